@@ -1,0 +1,128 @@
+"""A response's tokens and log-probabilities, reduced to its entropy, both tests and their forecasts."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.contexts import MAX_HISTORY, history_before, repeat_distances
+from dandyroll_engine.figures import (
+    CANDIDATES,
+    CHECKPOINTS,
+    FATES,
+    LEVEL,
+    NEAR_CERTAIN,
+    PARTS,
+    SURPRISAL_EDGES,
+    TESTS,
+    Summary,
+)
+from dandyroll_engine.forecast import informed_power, text_power
+from dandyroll_engine.informed import BINS, Tables, null_curve, surprisal_bins, tables
+from dandyroll_engine.jit import compiled
+from dandyroll_engine.prf import text_words
+from dandyroll_engine.schemes import scheme_of
+from dandyroll_engine.watermark import Watermark
+
+TRUST = 0.95
+
+_Z_SCORES = -special.ndtri(LEVEL / np.array(CANDIDATES))
+_ANSWER = PARTS.index("answer")
+_REASONING, _OPENING, _REPEATED, _UNKNOWN, _CERTAIN, _CARRYING = range(len(FATES))
+
+
+class Generation(NamedTuple):
+    """One choice. Its tokens are reasoning, then the answer, then tool calls; any may be empty."""
+
+    tokens: Ints
+    logprobs: Floats
+    """Of the distribution that was sampled; NaN where unknown."""
+    answer_start: int
+    answer_end: int
+    prompt: Ints
+    """Needed only for the dedup scope `all`."""
+
+
+def summarise(generation: Generation, mark: Watermark, key: int) -> Summary:
+    tokens, logprobs, answer_start, answer_end, prompt = generation
+    scheme, width = scheme_of(mark), mark.context_width
+    history = history_before(prompt, width, mark.dedup)
+    distances = repeat_distances(np.concatenate((history, tokens)), width)[len(history) :]
+    words = text_words(scheme.subkeys(key), tokens, width)
+
+    carrier, fates, repeated, histogram = _classify(logprobs, distances, width, answer_start)
+    bounds = np.array([0, len(tokens), answer_start, answer_end, 0, answer_start, answer_end, len(tokens)])
+    counted, scored, nats, scores, log_ratios, p_values, forecasts = _read_views(
+        bounds, carrier, distances, width, scheme.scores(words), scheme.outcomes(words),
+        tables(scheme, TRUST), scheme.score_step,
+    )  # fmt: skip
+    p_values[:, 0] = scheme.p_value(scores, scored)
+    return Summary(counted, scored, nats, p_values, forecasts, fates, repeated, histogram, log_ratios[0])
+
+
+@compiled
+def _classify(logprobs: Floats, distances: Ints, width: int, answer_start: int) -> tuple[Floats, Ints, int, Ints]:
+    """Log-probabilities with 0 where a token can carry nothing new, and the counts that say why."""
+    carrier = np.zeros(len(logprobs))
+    fates = np.zeros(len(FATES), np.int64)
+    histogram = np.zeros(len(SURPRISAL_EDGES) + 1, np.int64)
+    repeated = 0
+    for position, logprob in enumerate(logprobs):
+        if position < width:
+            fate = _OPENING
+        elif distances[position] <= MAX_HISTORY:
+            fate, repeated = _REPEATED, repeated + 1
+        elif math.isnan(logprob):
+            fate = _UNKNOWN
+        else:
+            fate, carrier[position] = _CERTAIN if -logprob < NEAR_CERTAIN else _CARRYING, min(logprob, 0.0)
+        fates[_REASONING if position < answer_start else fate] += 1
+        if not math.isnan(logprob):
+            bucket = 0
+            for edge in SURPRISAL_EDGES:
+                bucket += -logprob >= edge
+            histogram[bucket] += 1
+    return carrier, fates, repeated, histogram
+
+
+@compiled
+def _read_views(
+    bounds: Ints, carrier: Floats, distances: Ints, width: int, scores: Floats, outcomes: Ints,
+    model: Tables, score_step: float,
+) -> tuple[Ints, Ints, Floats, Floats, Floats, Floats, Floats]:  # fmt: skip
+    views = len(PARTS) + len(CHECKPOINTS)
+    tokens, scored = np.zeros(views, np.int64), np.zeros(views, np.int64)
+    counts = np.zeros((views, BINS), np.int64)
+    sums = np.zeros((3, views))
+    nats, score, log_ratio = sums[0], sums[1], sums[2]
+    bins = surprisal_bins(carrier)
+
+    for part in range(len(PARTS)):
+        start, end = bounds[2 * part], bounds[2 * part + 1]
+        tokens[part], reached = end - start, 0
+        for position in range(start + width, end):
+            if position - distances[position] >= start + width:
+                continue
+            scored[part] += 1
+            counts[part, bins[position]] += 1
+            nats[part] -= carrier[position]
+            score[part] += scores[position]
+            log_ratio[part] += model.log_ratios[bins[position], outcomes[position]]
+            if part == _ANSWER and reached < len(CHECKPOINTS) and scored[part] == CHECKPOINTS[reached]:
+                view, reached = len(PARTS) + reached, reached + 1
+                tokens[view], scored[view] = position + 1 - start, scored[part]
+                counts[view], sums[:, view] = counts[part], sums[:, part]
+
+    p_values = np.ones((views, len(TESTS)))
+    forecasts = np.zeros((views, len(TESTS), len(CANDIDATES)))
+    for view in range(views):
+        if not scored[view]:
+            continue
+        curve = null_curve(counts[view], model.null_cgf)
+        p_values[view, 1] = 0.5 * math.erfc(np.interp(log_ratio[view], curve[0], curve[1]) / math.sqrt(2))
+        for column, z in enumerate(_Z_SCORES):
+            forecasts[view, 0, column] = text_power(counts[view], model.score_cumulants, score_step, z)
+            forecasts[view, 1, column] = informed_power(counts[view], model.marked_cumulants, curve, z)
+    return tokens, scored, nats, score, log_ratio, p_values, forecasts

@@ -1,0 +1,50 @@
+"""The chance that a test finds the mark, from the surprisal of the tokens alone.
+
+A sum of scores is taken to follow the shifted Gamma that has its first three cumulants.
+"""
+
+import math
+
+import numpy as np
+
+from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.jit import compiled
+
+
+@compiled
+def _summed(counts: Ints, cumulants: Floats) -> tuple[float, float, float]:
+    """Mean, standard deviation and skewness."""
+    mean = variance = third = 0.0
+    for index, count in enumerate(counts):
+        mean += count * cumulants[index, 0]
+        variance += count * cumulants[index, 1]
+        third += count * cumulants[index, 2]
+    deviation = math.sqrt(max(variance, 1e-18))
+    skew = third / deviation**3
+    return mean, deviation, math.copysign(min(max(abs(skew), 1e-6), 3.0), skew)
+
+
+@compiled
+def power(counts: Ints, cumulants: Floats, threshold: float) -> float:
+    """The chance that the sum over marked tokens with these bin counts passes `threshold`."""
+    mean, deviation, skew = _summed(counts, cumulants)
+    z = 6 / skew * (np.cbrt(1 + skew * (threshold - mean) / deviation / 2) - 1) + skew / 6
+    return 0.5 * math.erfc(z / math.sqrt(2))
+
+
+@compiled
+def text_power(counts: Ints, score_cumulants: Floats, score_step: float, z: float) -> float:
+    """The power of the text-only test at the false-positive rate whose z-score is `z`."""
+    scored = counts.sum()
+    if scored == 0:
+        return 0.0
+    mean, deviation, skew = _summed(np.full(1, scored), score_cumulants)
+    quantile = 2 / skew * ((1 + skew * z / 6 - skew**2 / 36) ** 3 - 1)
+    return power(counts, score_cumulants, mean + deviation * quantile + score_step / 2)
+
+
+@compiled
+def informed_power(counts: Ints, marked_cumulants: Floats, curve: tuple[Floats, Floats], z: float) -> float:
+    """The same for the informed test, given its `null_curve`."""
+    statistics, z_scores = curve
+    return power(counts, marked_cumulants, float(np.interp(z, z_scores, statistics))) if z < z_scores[-1] else 0.0

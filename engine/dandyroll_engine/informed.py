@@ -1,0 +1,107 @@
+"""The informed test: weigh each token's keyed values by how free the model was.
+
+The statistic is the log likelihood ratio of marked against unmarked. It ignores the tokens that had
+no choice, which drown the text-only test. Tokens are grouped into bins by surprisal, so the null
+distribution depends on a text only through its bin counts, and a saddlepoint approximation of it is
+a sum of precomputed rows.
+
+The test is valid whenever the probabilities do not depend on the key under test. Wrong ones cost
+power, not false positives.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.jit import compiled
+from dandyroll_engine.schemes import Scheme
+
+_LEAST_SURPRISAL, _BIN_RATIO, BINS = 0.01, 1.2, 40
+
+BIN_PROBABILITIES: Floats = np.append(1, np.exp(-_LEAST_SURPRISAL * _BIN_RATIO ** np.arange(0.5, BINS - 1)))
+"""The probability that stands for each bin. Bin 0 holds the tokens that carry nothing."""
+
+_TILTS = np.concatenate((-np.geomspace(20, 0.02, 10), np.geomspace(0.02, 100, 38)))
+
+
+@compiled
+def surprisal_bins(logprobs: Floats) -> Ints:
+    """NaN, for a token that is unkeyed or of unknown probability, falls into bin 0."""
+    bins = np.zeros(len(logprobs), np.int64)
+    for position, logprob in enumerate(logprobs):
+        if -logprob >= _LEAST_SURPRISAL:
+            bins[position] = int(min(BINS - 1, 1 + math.log(-logprob / _LEAST_SURPRISAL) / math.log(_BIN_RATIO)))
+    return bins
+
+
+class Tables(NamedTuple):
+    log_ratios: Floats
+    """(bins, outcomes): a token's term in the statistic."""
+    null_cgf: Floats
+    """(bins, 3, tilts): that term's cumulant generating function and its first two derivatives."""
+    marked_cumulants: Floats
+    """(bins, 3): its mean, variance and third central moment on marked text."""
+    score_cumulants: Floats
+    """(bins, 3): the same for the text-only score."""
+
+
+@lru_cache(maxsize=256)
+def tables(scheme: Scheme, trust: float) -> Tables:
+    """`trust` is the chance that a token is keyed and its probability right.
+
+    Below 1, a single edited or unkeyed token cannot sink the result.
+    """
+    marked = scheme.outcome_probabilities(BIN_PROBABILITIES)
+    unmarked = marked[0]
+    log_ratios = np.log1p(trust * (marked / unmarked - 1))
+    mean = (marked * log_ratios).sum(axis=1)
+    central = [(marked * (log_ratios - mean[:, None]) ** power).sum(axis=1) for power in (2, 3)]
+    return Tables(
+        log_ratios,
+        np.stack([_cgf(row, unmarked) for row in log_ratios]),
+        np.stack([mean, *central], axis=1),
+        scheme.score_cumulants(BIN_PROBABILITIES),
+    )
+
+
+def _cgf(values: Floats, chances: Floats) -> Floats:
+    exponents = _TILTS[:, None] * values
+    peak = exponents.max(axis=1)
+    weights = chances * np.exp(exponents - peak[:, None])
+    total = weights.sum(axis=1)
+    mean = weights @ values / total
+    variance = (weights * (values - mean[:, None]) ** 2).sum(axis=1) / total
+    return np.stack([peak + np.log(total), mean, variance])
+
+
+@compiled
+def null_curve(counts: Ints, null_cgf: Floats) -> tuple[Floats, Floats]:
+    """Rising values of the statistic, and the z-score of each on unmarked text (Barndorff-Nielsen's r*)."""
+    sums = np.zeros(null_cgf.shape[1:])
+    for index in range(1, BINS):
+        if counts[index]:
+            row, flat = null_cgf[index].ravel(), sums.ravel()
+            for column in range(flat.size):
+                flat[column] += counts[index] * row[column]
+    cgf, statistics, variances = sums[0], sums[1], sums[2]
+    z_scores = np.empty(len(_TILTS))
+    highest = -40.0
+    for index, tilt in enumerate(_TILTS):
+        w = math.copysign(math.sqrt(2 * max(0.0, tilt * statistics[index] - cgf[index])), tilt)
+        v = tilt * math.sqrt(variances[index])
+        # At the ends of the support the formula turns back, or is undefined; hold the last good value.
+        if v * w > 1e-12 and (tilt > 0 or v < -0.3 or v / w > 0.5):
+            highest = max(highest, w + math.log(v / w) / w)
+        z_scores[index] = highest
+    return statistics, z_scores
+
+
+def informed_p_values(bins: Ints, outcomes: Ints, model: Tables) -> Floats:
+    """One p-value for each row of `outcomes`, (keys, tokens). Put tokens that must not count into bin 0."""
+    statistics, z_scores = null_curve(np.bincount(bins, minlength=BINS), model.null_cgf)
+    log_ratios = model.log_ratios[bins, outcomes].sum(axis=-1)
+    return np.asarray(special.ndtr(-np.interp(log_ratios, statistics, z_scores)))

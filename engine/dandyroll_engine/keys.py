@@ -1,0 +1,45 @@
+"""Key files: `<id>.key` holds one decimal 64-bit integer, the format of vLLM's `key_file`."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+from dandyroll_engine.watermark import KEY_ID_PATTERN
+
+
+class KeyFileError(ValueError):
+    """Names the file and the cause, never the content."""
+
+
+def key_path(folder: Path, key_id: str) -> Path:
+    if not re.fullmatch(KEY_ID_PATTERN, key_id):
+        raise KeyFileError("a key id is a letter, then at most 47 letters, digits, '_', '.' or '-'")
+    return folder / f"{key_id}.key"
+
+
+def read_key(folder: Path, key_id: str) -> int:
+    path = key_path(folder, key_id)
+    try:
+        digits = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise KeyFileError(f"{path}: {error.strerror}") from None
+    if not re.fullmatch(r"[0-9]{1,20}", digits) or int(digits) >= 2**64:
+        raise KeyFileError(f"{path}: expected one decimal integer from 0 to 2**64 - 1, in UTF-8")
+    return int(digits)
+
+
+def read_keys(folder: Path) -> dict[str, int]:
+    return {path.stem: read_key(folder, path.stem) for path in sorted(folder.glob("[!.]*.key"))}
+
+
+def create_key(folder: Path, key_id: str) -> Path:
+    """Write a random key that only its owner can read. An existing key is never replaced."""
+    path = key_path(folder, key_id)
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise KeyFileError(f"{path}: {error.strerror}") from None
+    with os.fdopen(descriptor, "w") as file:
+        file.write(f"{secrets.randbits(64)}\n")
+    return path

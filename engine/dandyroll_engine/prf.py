@@ -1,0 +1,115 @@
+"""The keyed values behind every scheme: vLLM's `philox4x32-10-v1`, bit for bit.
+
+A key and a context give a state. The state and a token id give one 32-bit word, which each scheme
+reads in its own way. Changing anything here makes marked text undetectable.
+"""
+
+import numpy as np
+
+from dandyroll_engine.arrays import Floats, Ints, Keys, Words
+from dandyroll_engine.jit import compiled
+
+MULTIPLIER_0, MULTIPLIER_1 = 0xD2511F53, 0xCD9E8D57
+KEY_STEP_0, KEY_STEP_1 = 0x9E3779B9, 0xBB67AE85
+ROUNDS = 10
+CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
+PADDING = -1
+
+u32 = np.uint32
+Block = tuple[u32, u32, u32, u32]
+
+
+@compiled
+def philox(counter: Block, key_low: u32, key_high: u32) -> Block:
+    a, b, c, d = counter
+    for _ in range(ROUNDS):
+        left = np.uint64(a) * np.uint64(MULTIPLIER_0)
+        right = np.uint64(c) * np.uint64(MULTIPLIER_1)
+        a, b, c, d = u32(right >> 32 ^ b ^ key_low), u32(right), u32(left >> 32 ^ d ^ key_high), u32(left)
+        key_low, key_high = u32(key_low + KEY_STEP_0), u32(key_high + KEY_STEP_1)
+    return a, b, c, d
+
+
+@compiled
+def _absorb(state: Block, group: Block, key: np.uint64, offset: int) -> Block:
+    a, b, c, d = state
+    counter = u32(a ^ group[0]), u32(b ^ group[1]), u32(c ^ group[2]), u32(d ^ group[3])
+    return philox(counter, u32(u32(key) ^ offset), u32(key >> 32))
+
+
+@compiled
+def _first_state(width: int) -> Block:
+    return u32(CONTEXT_DOMAIN), u32(width), u32(0), u32(0)
+
+
+@compiled
+def _group(tokens: Ints, start: int, count: int) -> Block:
+    """Up to four tokens of a context; an unused lane i holds -1 - i."""
+    at = np.uint64(start)  # unsigned, or the check for negative indices keeps callers from vectorising
+    return (
+        u32(tokens[at]),
+        u32(tokens[at + np.uint64(1)] if count > 1 else -2),
+        u32(tokens[at + np.uint64(2)] if count > 2 else -3),
+        u32(tokens[at + np.uint64(3)] if count > 3 else -4),
+    )
+
+
+@compiled
+def context_state(key: np.uint64, context: Ints) -> Block:
+    state = _first_state(len(context))
+    for offset in range(0, len(context), 4):
+        state = _absorb(state, _group(context, offset, len(context) - offset), key, offset)
+    return state
+
+
+@compiled
+def token_block(key: np.uint64, state: Block, block: int) -> Block:
+    """The words of the tokens 4 * block to 4 * block + 3."""
+    counter = u32(block), state[0], state[1], state[2]
+    return philox(counter, u32(u32(key) ^ state[3]), u32(u32(key >> 32) ^ TOKEN_DOMAIN))
+
+
+@compiled
+def token_word(key: np.uint64, state: Block, token: int) -> u32:
+    a, b, c, d = token_block(key, state, token >> 2)
+    return (d if token & 1 else c) if token & 2 else (b if token & 1 else a)
+
+
+@compiled
+def uniform(word: u32) -> np.float32:
+    """A value strictly between 0 and 1 from the word's top 24 bits."""
+    return np.float32(((word >> 8) + 1) / (2**24 + 1))
+
+
+@compiled
+def uniforms(words: Words) -> Floats:
+    result = np.empty(words.shape)
+    source, target = words.ravel(), result.ravel()
+    for index in range(source.size):
+        target[index] = uniform(source[index])
+    return result
+
+
+@compiled
+def text_words(keys: Keys, tokens: Ints, width: int) -> Words:
+    """The word of every token of a text, in its own context, under each key: (keys, tokens).
+
+    The loops run over positions innermost so that they vectorise.
+    """
+    count = len(tokens)
+    padded = np.full(count + width + 3, PADDING, np.int64)
+    padded[width : width + count] = tokens
+    words = np.empty((len(keys), count), np.uint32)
+    states = np.empty((4, count), np.uint32)
+    a, b, c, d = states[0], states[1], states[2], states[3]
+    for row, key in enumerate(keys):
+        a[:], b[:], c[:], d[:] = _first_state(width)
+        for offset in range(0, width, 4):
+            shifted, lanes = padded[offset:], width - offset
+            for i in range(count):
+                group = _group(shifted, i, lanes)
+                a[i], b[i], c[i], d[i] = _absorb((a[i], b[i], c[i], d[i]), group, key, offset)
+        keyed = words[row]
+        for i in range(count):
+            keyed[i] = token_word(key, (a[i], b[i], c[i], d[i]), tokens[i])
+    return words

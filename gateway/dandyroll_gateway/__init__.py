@@ -1,0 +1,1 @@
+"""The gateway: proxy, ledger, audit and command line."""

@@ -1,0 +1,1 @@
+"""Config files become frozen policies; a policy and a request become a decision. No network."""
