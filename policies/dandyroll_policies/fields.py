@@ -1,0 +1,40 @@
+"""Field types that the config files share."""
+
+import re
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9}
+
+
+class Section(BaseModel):
+    """Frozen, and a misspelt field is an error. Errors never quote a value, which may be a secret."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
+
+
+def _quantity(value: object, units: dict[str, int], example: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).strip().lower())
+    if not match or match[2] not in units or float(match[1]) == 0:
+        raise ValueError(f"expected a positive number and a unit ({', '.join(units)}), such as {example}")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_duration(value: object) -> float:
+    """Seconds."""
+    return _quantity(value, _SECONDS, "30d")
+
+
+def _digest(value: object) -> str:
+    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest := str(value).strip().lower()):
+        raise ValueError('expected "sha256:" and the 64 hex digits of the token\'s digest, not the token')
+    return digest
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Size = Annotated[int, BeforeValidator(lambda value: int(_quantity(value, _BYTES, "16MB")))]
+TokenDigest = Annotated[str, BeforeValidator(_digest)]
+
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

@@ -1,0 +1,25 @@
+"""Why a request was not served quite as its policy or its caller wanted."""
+
+from enum import IntFlag
+
+
+class Reason(IntFlag):
+    """Records store these bits: add to them, never renumber."""
+
+    TEMPERATURE_ZERO = 1
+    BEAM_SEARCH = 2
+    TOP_K_ONE = 4
+    NEAR_GREEDY = 8
+    TEMPERATURE_RAISED = 16
+    IDENTICAL_CHOICES = 32
+    OPTED_OUT = 64
+    OPT_OUT_DENIED = 128
+    PREVIOUS_KEY = 256
+
+    @property
+    def labels(self) -> list[str]:
+        """As they stand in headers, logs and receipts: `temperature-zero`."""
+        return [str(reason.name).lower().replace("_", "-") for reason in self]
+
+
+NO_REASON = Reason(0)

@@ -1,0 +1,123 @@
+"""`dandyroll.yaml`: where to listen, where the records go, and the backends."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dandyroll_policies.fields import Duration, Lowercase, Section, Size
+from dandyroll_policies.tenant import WatermarkOrOff
+
+STOCK_SCHEMES = ("gumbel", "dual_key_gumbel")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+
+def parse_address(value: object) -> Address:
+    """A bare port is on loopback."""
+    match = re.fullmatch(r"(?:\[?([\w.:-]*?)\]?:)?(\d{1,5})", str(value).strip())
+    if not match or int(match[2]) > 65535:
+        raise ValueError("expected host:port, such as 127.0.0.1:8080")
+    return Address(match[1] or "127.0.0.1", int(match[2]))
+
+
+def _backend_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("expected http://host:port or https://host:port")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("takes no credentials or query; name a key in api_key_file")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _redis_url(url: str) -> str:
+    if not re.match(r"(rediss?(\+cluster|\+sentinel)?|unix)://", url):
+        raise ValueError("expected redis://, rediss://, unix://, redis+cluster:// or redis+sentinel://")
+    return url
+
+
+ListenAddress = Annotated[Address, BeforeValidator(parse_address)]
+RedisUrl = Annotated[str, AfterValidator(_redis_url)]
+
+
+class SamplingDefaults(Section):
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=0)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+
+
+class BackendSettings(Section):
+    url: Annotated[str, AfterValidator(_backend_url)]
+    watermark: WatermarkOrOff
+    """What a stock engine was started with."""
+    plugin: bool = False
+    """Written as `watermark: plugin`."""
+    speculative: bool = False
+    defaults: SamplingDefaults = SamplingDefaults()
+    tokenizer: str | None = None
+    api_key_file: Path | None = None
+    ca_file: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_plugin(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(kind := fields.get("watermark"), str):
+            if kind.lower() == "plugin":
+                return fields | {"watermark": "off", "plugin": True}
+            if kind.lower() != "off":
+                raise ValueError("watermark must be plugin, off, or the mapping that vLLM was started with")
+        return fields
+
+    @model_validator(mode="after")
+    def _stock_can_apply_it(self) -> Self:
+        if self.watermark and (self.plugin or self.watermark.scheme not in STOCK_SCHEMES):
+            raise ValueError(f"stock vLLM has only {' and '.join(STOCK_SCHEMES)}; use watermark: plugin")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.url.partition("://")[2]
+
+
+class RequestLimits(Section):
+    body: Size = 32 * 10**6
+    choices: int = Field(default=128, ge=1, le=65_535)
+
+
+class Timeouts(Section):
+    connect: Duration = 5
+    idle: Duration = 600
+    """The longest silence from a backend. A reply that is not streamed is silent until it is complete."""
+    drain: Duration = 120
+
+
+class SpoolSettings(Section):
+    size: Size = 10**9
+    when_full: Annotated[Literal["refuse", "serve"], Lowercase] = "refuse"
+
+
+class Settings(Section):
+    listen: ListenAddress = Address("127.0.0.1", 8080)
+    metrics_listen: ListenAddress | None = None
+    redis: RedisUrl | None = Field(default=None, repr=False)
+    state: Path = Path("state")
+    backends: tuple[BackendSettings, ...] = ()
+    limits: RequestLimits = RequestLimits()
+    timeouts: Timeouts = Timeouts()
+    spool: SpoolSettings = SpoolSettings()
+
+    @model_validator(mode="after")
+    def _backends_differ(self) -> Self:
+        if len({backend.url for backend in self.backends}) < len(self.backends):
+            raise ValueError("backends: a url is listed twice")
+        return self

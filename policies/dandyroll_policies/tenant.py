@@ -1,0 +1,88 @@
+"""A tenant's file: who may call, and how their output is marked."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
+from dandyroll_policies.fields import Duration, Lowercase, Section, TokenDigest
+
+Unmarkable = Literal["warn", "reject", "raise_temperature"]
+
+
+def _none_if_off(value: object) -> object:
+    if value is False or (isinstance(value, str) and value.lower() == "off"):  # YAML reads a bare off as false
+        return None
+    if not isinstance(value, dict | Watermark):
+        raise ValueError("expected off, or a mapping such as {key: acme-1, scheme: dual_key_gumbel}")
+    return value
+
+
+WatermarkOrOff = Annotated[Watermark | None, BeforeValidator(_none_if_off)]
+
+
+class Policy(Section):
+    """What a tenant can set for all models, and override for one."""
+
+    watermark: WatermarkOrOff
+    previous_keys: tuple[KeyId, ...] = ()
+    unmarkable: Annotated[Unmarkable, Lowercase] = "warn"
+    raised_temperature: float = Field(default=0.7, ge=0.3, le=2)
+    allow_opt_out: bool = False
+
+    @cached_property
+    def marks(self) -> tuple[Watermark, ...]:
+        """The marks that satisfy this policy, best first. Earlier keys serve while stock engines are replaced."""
+        mark = self.watermark
+        return (mark, *(mark.model_copy(update={"key": key}) for key in self.previous_keys)) if mark else ()
+
+
+class Limits(Section):
+    requests_per_minute: int | None = Field(default=None, ge=1)
+    tokens_per_minute: int | None = Field(default=None, ge=1)
+    concurrent_requests: int | None = Field(default=None, ge=1)
+
+
+class Tenant(Policy):
+    api_keys: tuple[TokenDigest, ...] = ()
+    auditor_keys: tuple[TokenDigest, ...] = ()
+    allowed_models: tuple[str, ...] | None = None
+    models: dict[str, Policy] = Field(default_factory=dict)
+    retention: Duration = 90 * 86_400
+    limits: Limits | None = None
+    stream_interval: int = Field(default=1, ge=1, le=256)
+    served_match: bool = False
+    caller_detections_per_minute: int = Field(default=0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _overrides_inherit(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(fields.get("models"), dict):
+            return fields
+        general = {name: fields[name] for name in Policy.model_fields if name in fields}
+        return fields | {"models": {model: _inherit(general, own) for model, own in fields["models"].items()}}
+
+    def allows(self, model: str) -> bool:
+        return self.allowed_models is None or model in self.allowed_models
+
+    def policy_for(self, model: str) -> Policy:
+        return self.models.get(model, self)
+
+    @property
+    def policies(self) -> tuple[Policy, ...]:
+        return (self, *self.models.values())
+
+
+def _inherit(general: dict[str, Any], own: Any) -> Any:
+    if not isinstance(own, dict):
+        return own
+    merged = general | own
+    base, change = general.get("watermark"), own.get("watermark")
+    if isinstance(base, dict) and isinstance(change, dict):
+        if change.get("scheme", base.get("scheme")) != base.get("scheme"):
+            base = {name: base[name] for name in base if all(name not in names for names in PARAMETERS.values())}
+        merged["watermark"] = base | change
+        if "key" in change:  # the earlier keys belong to the key that is not inherited
+            merged["previous_keys"] = own.get("previous_keys", ())
+    return merged
