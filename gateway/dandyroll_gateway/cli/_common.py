@@ -1,0 +1,52 @@
+"""What the subcommands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+config_option = click.option(
+    "--config",
+    "folder",
+    type=FOLDER,
+    default=".",
+    envvar="DANDYROLL_CONFIG",
+    show_envvar=True,
+    metavar="DIR",
+    help="The config folder.  [default: this one]",
+)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Show a bad config or key file as a message, not a traceback."""
+    from dandyroll_engine.keys import KeyFileError
+    from dandyroll_policies.files import ConfigError
+
+    try:
+        yield
+    except (ConfigError, KeyFileError) as error:
+        raise click.ClickException(str(error)) from None
+
+
+@contextmanager
+def open_ledger(folder: Path) -> Iterator[Any]:
+    """A client of the config folder's Redis."""
+    from redis.exceptions import RedisClusterException, RedisError
+
+    from dandyroll_gateway.ledger.connection import connect, describe, redis_url
+    from dandyroll_gateway.ledger.embedded import EmbeddedServerError
+    from dandyroll_gateway.ledger.record import UnknownVersionError
+    from dandyroll_policies.config import load_settings
+
+    try:
+        with explained(), redis_url(folder, load_settings(folder)) as url, connect(url) as client:
+            yield client
+    except (EmbeddedServerError, UnknownVersionError) as error:
+        raise click.ClickException(str(error)) from None
+    except (RedisError, RedisClusterException) as error:
+        raise click.ClickException(f"Redis: {describe(error)}") from None

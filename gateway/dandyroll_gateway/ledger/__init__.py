@@ -1,0 +1,1 @@
+"""The record, and its way into and out of Redis."""

@@ -1,0 +1,62 @@
+"""A Redis client for a URL: one server, Sentinel or Cluster, with or without TLS."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+import redis.asyncio
+import redis.asyncio.retry
+import redis.retry
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import RedisClusterException, RedisError
+
+from dandyroll_gateway.ledger.embedded import embedded_server
+from dandyroll_policies.settings import Settings
+
+Client = Any
+"""redis-py's clients share their commands but no type that declares them."""
+
+FAILURES = (RedisError, RedisClusterException, OSError)
+
+
+def connect(url: str, *, timeout: float = 30, asynchronous: bool = False) -> Client:
+    """It never retries: callers know whether to wait. Replies are bytes."""
+    library: Any = redis.asyncio if asynchronous else redis
+    options = {
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": library.retry.Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    parts = urlsplit(url)
+    scheme, _, topology = parts.scheme.partition("+")
+    if topology == "cluster":
+        return library.RedisCluster.from_url(url.replace("+cluster", "", 1), max_connections=2**20, **options)
+    if topology == "sentinel":
+        # redis+sentinel://user:password@host:port,host:port/service
+        credentials, at, hosts = parts.netloc.rpartition("@")
+        sentinels = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        options |= parse_url(f"redis://{credentials}{at}?{parts.query}") | {"ssl": scheme == "rediss"}
+        addresses = [(sentinel.hostname, sentinel.port or 26379) for sentinel in sentinels]
+        watcher = library.Sentinel(addresses, sentinel_kwargs=options, **options)
+        return watcher.master_for(parts.path.strip("/"), max_connections=2**20)
+    return library.Redis.from_url(url, max_connections=2**20, **options)
+
+
+def describe(error: BaseException) -> str:
+    """redis-py names the address and the cause; in a pipeline it also quotes the command, which we leave out."""
+    return f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2]}"
+
+
+@contextmanager
+def redis_url(folder: Path, settings: Settings) -> Iterator[str]:
+    """The configured Redis, or the config folder's embedded one, which runs for as long as anyone uses it."""
+    if settings.redis:
+        yield settings.redis
+    else:
+        with embedded_server(folder / settings.state / "redis") as url:
+            yield url

@@ -1,0 +1,1 @@
+"""Routes, authentication, backends and the relay."""

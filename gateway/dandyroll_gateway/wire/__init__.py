@@ -1,0 +1,1 @@
+"""Bytes in, bytes and tokens out. No I/O."""
