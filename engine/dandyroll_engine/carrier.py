@@ -45,7 +45,7 @@ class Generation(NamedTuple):
     """Needed only for the dedup scope `all`."""
 
 
-def summarise(generation: Generation, mark: Watermark, key: int) -> Summary:
+def summarise(generation: Generation, mark: Watermark, key: int, *, speculative: bool = False) -> Summary:
     tokens, logprobs, answer_start, answer_end, prompt = generation
     scheme, width = scheme_of(mark), mark.context_width
     history = history_before(prompt, width, mark.dedup)
