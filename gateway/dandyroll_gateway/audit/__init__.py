@@ -1,0 +1,1 @@
+"""The entropy audit: records in, one report out, in four formats."""

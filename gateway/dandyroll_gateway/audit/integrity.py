@@ -1,0 +1,90 @@
+"""Backends and periods in which the mark was missing, or weaker than forecast, beyond what chance explains."""
+
+import math
+from collections.abc import Callable
+from itertools import groupby
+
+from dandyroll_gateway.audit.report import Incident
+from dandyroll_gateway.audit.tally import Tally
+from dandyroll_gateway.audit.totals import Totals, combined, utc
+from dandyroll_gateway.ledger.record import STATUSES
+
+FALSE_MISSING = 0.001
+"""A marked response is called `missing` at most this often."""
+
+FORECAST_ERROR = 0.05
+
+_SURPRISE = 7
+"""In nats: chance does this less than once in a thousand times."""
+
+_MAX_STRETCHES = 5
+"""A fault that comes and goes more often is one incident."""
+
+
+def incidents(tally: Tally) -> list[Incident]:
+    found = []
+    for backend, places in groupby(sorted(tally.backends), key=lambda place: place[0]):
+        periods = {period: tally.backends[backend, period] for _, period in places}
+        for stretch in _stretches(periods, _lack):
+            lacking = combined(tally.missing[backend, period] for period in stretch)
+            asked = _asked(combined(periods[period] for period in stretch))
+            times = utc(lacking.first), utc(lacking.last)
+            found.append(Incident("missing", backend, *times, asked, lacking.responses, FALSE_MISSING * asked))
+        for stretch in _stretches(periods, _weakness):
+            totals = combined(periods[period] for period in stretch)
+            _, detected, forecast = _worst_test(totals)
+            times = utc(totals.first), utc(totals.last)
+            found.append(Incident("weaker", backend, *times, int(totals["reached"][0]), detected, forecast))
+    return found
+
+
+def _stretches(periods: dict[int, Totals], surprise: Callable[[Totals], float]) -> list[list[int]]:
+    """Runs of poor periods that are beyond chance. A fault too faint for any one run shows over all the rest."""
+
+    def is_bad(stretch: list[int]) -> bool:
+        return surprise(combined(periods[period] for period in stretch)) > _SURPRISE
+
+    stretches, rest = [], []
+    for poor, group in groupby(periods, key=lambda period: surprise(periods[period]) > 0):
+        run = list(group)
+        if poor and (is_bad(run) or any(is_bad([period]) for period in run)):
+            stretches.append(run)
+        else:
+            rest += run
+    if is_bad(rest) or len(stretches) > _MAX_STRETCHES:
+        return [list(periods)]
+    return stretches
+
+
+def _asked(totals: Totals) -> int:
+    """Responses for which the backend was to apply the mark."""
+    return int(totals["reached"][0] + totals["statuses"][STATUSES.index("missing")])
+
+
+def _lack(totals: Totals) -> float:
+    return _excess(totals["statuses"][STATUSES.index("missing")], _asked(totals), FALSE_MISSING)
+
+
+def _weakness(totals: Totals) -> float:
+    return _worst_test(totals)[0] if totals["reached"][0] else 0
+
+
+def _worst_test(totals: Totals) -> tuple[float, int, float]:
+    """Surprise, detections and forecast. On long texts the informed test saturates, and only the other one shows a loss."""
+    responses = totals["reached"][0]
+    return max(
+        (
+            _excess(responses - detected, responses, 1 - forecast / responses + FORECAST_ERROR),
+            int(detected),
+            float(forecast),
+        )
+        for detected, forecast in zip(totals["detected"][0, :, 0], totals["forecast"][0, :, 0], strict=True)
+    )
+
+
+def _excess(events: float, trials: float, rate: float) -> float:
+    """Minus the log of Chernoff's bound on so many events, which holds also where the trials' rates differ."""
+    if events <= trials * rate:
+        return 0
+    pairs = (events, trials * rate), (trials - events, trials * (1 - rate))
+    return sum(seen * math.log(seen / expected) for seen, expected in pairs if seen)

@@ -1,0 +1,162 @@
+"""The report as data. The JSON format is exactly this; shares run from 0 to 1, and are null where nothing was counted."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class Entropy(Struct):
+    """Over the responses that had the mark applied."""
+
+    responses: int
+    nats_per_token: float | None
+    nats_per_response: float | None
+    token_histogram: list[int]
+    response_histogram: list[int]
+
+
+class Figures(Struct):
+    responses: int
+    tokens: int
+    scored_tokens: int
+    carrier_nats: float
+    statuses: dict[str, int]
+    marked_tokens: int
+    detectable_tokens: int
+    outcomes: dict[str, int]
+    token_fates: dict[str, int]
+    warnings: dict[str, int]
+    long_unmarked: dict[str, int]
+    long_weak: int
+    incomplete: int
+    estimated: int
+    entropy: Entropy
+
+
+class Group(Struct):
+    tenant: str
+    model: str
+    workload: str
+    figures: Figures
+
+
+class Headline(Struct):
+    marked_responses: float | None
+    marked_tokens: float | None
+    detectable_responses: float | None
+    detectable_tokens: float | None
+    biggest_loss: str | None
+    """The commonest outcome after `detectable`."""
+    biggest_token_loss: str | None
+
+
+class Point(Struct):
+    scored_tokens: int
+    responses: int
+    detected: int
+    observed: float
+    low: float
+    high: float
+    forecast: float
+
+
+class Need(Struct):
+    """Scored tokens for 95% detection: `about`, `at_most` or `more_than` this many."""
+
+    bound: str
+    scored_tokens: int
+
+
+class Curve(Struct):
+    test: str
+    candidates: int
+    points: list[Point]
+    need: Need | None
+
+
+class Period(Struct):
+    start: datetime
+    figures: Figures
+
+
+class Key(Struct):
+    tenant: str
+    model: str
+    key: str
+    scheme: str
+    responses: int
+    first: datetime
+    last: datetime
+
+
+class Rotation(Struct):
+    time: datetime
+    tenant: str
+    previous: str
+    key: str
+
+
+class Incident(Struct):
+    """`missing`: `observed` of the `responses` lacked the mark. `weaker`: only so many were detected."""
+
+    kind: str
+    backend: str
+    first: datetime
+    last: datetime
+    responses: int
+    observed: int
+    expected: float
+
+
+class Loss(Struct):
+    tenant: str
+    records: int
+    first: datetime
+    last: datetime
+
+
+class Example(Struct):
+    id: str
+    choice: int
+    time: datetime
+    tenant: str
+    model: str
+    workload: str
+    answer_tokens: int
+    cause: str
+
+
+class Scope(Struct):
+    tenants: tuple[str, ...]
+    models: tuple[str, ...]
+    keys: tuple[str, ...]
+    workloads: tuple[str, ...]
+    since: datetime | None
+    until: datetime | None
+
+
+class Report(Struct, kw_only=True):
+    version: int = 1
+    generated: datetime
+    scope: Scope
+    first: datetime | None
+    last: datetime | None
+    headline: Headline
+    total: Figures
+    groups: list[Group]
+    tenants: dict[str, Figures]
+    models: dict[str, Figures]
+    workloads: dict[str, Figures]
+    backends: dict[str, Figures]
+    token_histogram_edges: tuple[float, ...]
+    response_histogram_edges: tuple[float, ...]
+    period_seconds: int
+    periods: list[Period]
+    keys: list[Key]
+    rotations: list[Rotation]
+    surface: dict[str, list[Curve]]
+    """By workload."""
+    incidents: list[Incident]
+    lost: list[Loss]
+    latest_long_unmarked: list[Example]
+    advice: list[str]

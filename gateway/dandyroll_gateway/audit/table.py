@@ -1,0 +1,128 @@
+"""The report for a terminal, and as CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.report import Figures, Report
+from dandyroll_gateway.audit.words import TERMS, percent, printable
+from dandyroll_gateway.ledger.record import STATUSES
+
+
+def as_table(report: Report, width: int = 160, colour: bool = False) -> str:
+    output = io.StringIO()
+    console = Console(file=output, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False)
+    for part in _parts(report, width):
+        console.print(part, soft_wrap=isinstance(part, Text))
+    return output.getvalue()
+
+
+def _parts(report: Report, width: int) -> Iterator[RenderableType]:
+    total, headline = report.total, report.headline
+    yield Text(printable(words.scope(report)), "bold")
+    if total.responses:
+        for title, responses, tokens in (
+            ("Verified as marked:", headline.marked_responses, headline.marked_tokens),
+            ("Detectable from the text:", headline.detectable_responses, headline.detectable_tokens),
+        ):
+            yield Text(f"{title:26}{percent(responses)} of responses, {percent(tokens)} of tokens")
+        if cause := headline.biggest_loss:
+            part = f"{percent(total.outcomes[cause], total.responses)} of responses"
+            yield Text(f"{'Biggest cause of loss:':26}{TERMS[cause].name.lower()}, {part}")
+        yield from _groups(report, width)
+        fates = [(TERMS[fate].name, f"{n:,}", percent(n, total.tokens)) for fate, n in total.token_fates.items() if n]
+        yield from _table(["where the tokens went"], ["tokens", "share"], fates)
+        yield from _needs(report)
+    notes = [*words.caveats(report), words.long_unmarked(report)] if total.responses else []
+    yield from _list("Integrity", words.alerts(report), notes)
+    yield from _list("Advice", [], report.advice)
+
+
+def _groups(report: Report, width: int) -> Iterator[RenderableType]:
+    def counts(figures: Figures) -> dict[str, str]:
+        return {"responses": f"{figures.responses:,}"} | {
+            status: f"{figures.statuses[status]:,}" for status in STATUSES
+        }
+
+    def strength(figures: Figures) -> dict[str, str]:
+        nats = figures.entropy.nats_per_token
+        return {
+            "tokens": f"{figures.tokens:,}",
+            "nats/token": "-" if nats is None else f"{nats:.2f}",
+            "text alone": percent(figures.outcomes["detectable"], figures.responses),
+        }
+
+    rows = [((group.tenant, group.model, group.workload), group.figures) for group in report.groups]
+    if len(rows) > 1:
+        rows.append((("all", "", ""), report.total))
+    # One table where it fits, so that no name or figure is cut.
+    names_width = sum(max(8, *(len(names[column]) for names, _ in rows)) + 2 for column in range(3))
+    for columns in [(counts, strength)] if names_width + 88 <= width else [(counts,), (strength,)]:
+        headers = [header for column in columns for header in column(report.total)]
+        cells = [
+            (*names, *(cell for column in columns for cell in column(figures).values())) for names, figures in rows
+        ]
+        yield from _table(["tenant", "model", "workload"], headers, cells)
+
+
+def _needs(report: Report) -> Iterator[RenderableType]:
+    rows = [
+        (workload, *(words.need(curve.need) for curve in curves if curve.candidates == 1))
+        for workload, curves in report.surface.items()
+        if any(curve.need for curve in curves)
+    ]
+    if rows:
+        yield from _table(["scored tokens for 95% detection"], ["text alone", "informed"], rows)
+
+
+def _table(names: list[str], figures: list[str], rows: Iterable[Iterable[str]]) -> Iterator[RenderableType]:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for header in names:
+        table.add_column(header, overflow="fold")
+    for header in figures:
+        table.add_column(header, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    yield from ("", table)
+
+
+def _list(title: str, urgent: list[str], plain: list[str]) -> Iterator[RenderableType]:
+    if urgent or plain:
+        yield Text(f"\n{title}", "bold")
+        yield from (Text(f"! {printable(line)}", "red") for line in urgent)
+        yield from (Text(f"- {printable(line)}") for line in plain)
+
+
+def as_csv(report: Report) -> str:
+    """One row a tenant, model and workload."""
+    output = io.StringIO()
+    writer = csv.writer(output)
+    writer.writerow(["tenant", "model", "workload", *_flat(report.total)])
+    for group in report.groups:
+        writer.writerow([*map(_inert, (group.tenant, group.model, group.workload)), *_flat(group.figures).values()])
+    return output.getvalue()
+
+
+def _flat(figures: Figures) -> dict[str, Any]:
+    prefixes = {"statuses": "", "outcomes": "outcome_", "token_fates": "tokens_", "long_unmarked": "long_"}
+    cells: dict[str, Any] = {}
+    for name, value in msgspec.structs.asdict(figures).items():
+        if name in prefixes:
+            cells |= {prefixes[name] + part: count for part, count in value.items()}
+        elif isinstance(value, int | float):
+            cells[name] = value
+    return cells | {name: getattr(figures.entropy, name) for name in ("nats_per_token", "nats_per_response")}
+
+
+def _inert(label: str) -> str:
+    """No formula for a spreadsheet, not even one that splits cells at semicolons."""
+    return re.sub(r'(^|;)(?=[\s"]*[-+=@])', r"\1'", printable(label))

@@ -1,0 +1,172 @@
+"""The sums that a report is made from, and how a page of records becomes them."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dandyroll_engine.arrays import Floats, Ints, Mask
+from dandyroll_engine.figures import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
+from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
+from dandyroll_policies.reasons import Reason
+
+UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
+OUTCOMES = ("detectable", "short", "predictable", *UNMARKED)
+"""What became of a response, for someone who holds only its text. The first three had the mark applied."""
+
+SHORT = 50
+"""Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
+
+LONG = 200
+"""Tokens of the answer, above which the EU code of practice asks for a watermark."""
+
+COOL = 0.5
+"""A temperature under this one costs much of the carrier."""
+
+RESPONSE_NATS_EDGES = (1, 2, 5, 10, 20, 50, 100)
+
+_SURFACE = (1 + len(CHECKPOINTS), len(TESTS), len(CANDIDATES))
+
+SUMS = np.dtype(
+    [
+        ("statuses", "f8", len(STATUSES)),
+        ("status_tokens", "f8", len(STATUSES)),
+        ("outcomes", "f8", len(OUTCOMES)),
+        ("outcome_tokens", "f8", len(OUTCOMES)),
+        ("long", "f8", len(OUTCOMES)),
+        ("long_weak", "f8"),
+        ("reasons", "f8", len(Reason)),
+        ("incomplete", "f8"),
+        ("estimated", "f8"),
+        ("scored", "f8"),
+        ("nats", "f8"),
+        # Over the responses that had the mark applied: `marked` and `weak`.
+        ("fates", "f8", len(FATES)),
+        ("carrier_nats", "f8"),
+        ("surprisals", "f8", len(SURPRISAL_EDGES) + 1),
+        ("response_nats", "f8", len(RESPONSE_NATS_EDGES) + 1),
+        ("cool", "f8"),
+        ("cool_detectable", "f8"),
+        ("reached", "f8", _SURFACE[0]),  # the whole response, then each checkpoint
+        ("detected", "f8", _SURFACE),
+        ("forecast", "f8", _SURFACE),
+    ]
+)
+"""Doubles throughout, so that they add as one vector. Counts are exact up to 2**53."""
+
+_ALL, _ANSWER, _TOOL = (PARTS.index(part) for part in ("all", "answer", "tool"))
+_WEAK, _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("weak", "missing", "bypassed", "off"))
+_NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
+
+
+def outcomes_of(rows: NDArray[np.void]) -> Ints:
+    status, reasons, tokens = rows["status"].copy(), rows["reasons"].copy(), rows["tokens"]
+    tool_call = tokens[:, _TOOL] > tokens[:, _ANSWER]
+
+    def visible(parts: NDArray[Any]) -> NDArray[Any]:
+        return np.where(tool_call, parts[:, _TOOL], parts[:, _ANSWER])
+
+    first_that_holds = {
+        "opted_out": (status >= _BYPASSED) & (reasons & Reason.OPTED_OUT.value > 0),
+        "off": status == _OFF,
+        "temperature_zero": (status == _BYPASSED) & (reasons & Reason.TEMPERATURE_ZERO.value > 0),
+        "other_bypass": status == _BYPASSED,
+        "missing": status == _MISSING,
+        "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= _NEEDED_EVIDENCE[0],
+        "short": visible(rows["scored"]) < SHORT,
+    }
+    numbers = [OUTCOMES.index(name) for name in first_that_holds]
+    return np.select(list(first_that_holds.values()), numbers, OUTCOMES.index("predictable"))
+
+
+def is_long(rows: NDArray[np.void]) -> Mask:
+    return np.asarray(rows["tokens"][:, _ANSWER] > LONG)
+
+
+def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
+    """SUMS, as one vector for each run of `rows`. The rows of a run share their outcome and status."""
+    sums = np.zeros(len(starts), SUMS)
+    runs, lengths = np.arange(len(starts)), np.diff(starts, append=len(rows))
+    status, outcome = rows["status"][starts], outcomes[starts]
+
+    def total(values: NDArray[Any], dtype: type = np.float64) -> NDArray[Any]:
+        return np.add.reduceat(values, starts, dtype=dtype)
+
+    def number(small: NDArray[Any]) -> NDArray[Any]:
+        return total(small, np.uint32)
+
+    tokens, long, nats = total(rows["tokens"][:, _ALL]), number(is_long(rows)), rows["nats"][:, _ALL].copy()
+    sums["statuses"][runs, status] = sums["outcomes"][runs, outcome] = lengths
+    sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
+    sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
+    bits = np.unpackbits(rows["reasons"].copy().view(np.uint8), bitorder="little")
+    sums["reasons"] = number(bits.reshape(len(rows), -1))[:, : len(Reason)]
+    sums["incomplete"] = lengths - number(rows["complete"])
+    sums["estimated"] = number(rows["entropy"] == ENTROPIES.index("estimated"))
+    sums["scored"] = total(rows["scored"][:, _ALL])
+    sums["nats"] = sums["carrier_nats"] = total(nats)
+
+    sums["fates"], sums["surprisals"] = total(rows["fates"]), total(rows["histogram"])
+    at_least = [lengths, *(number(nats >= edge) for edge in RESPONSE_NATS_EDGES), 0 * lengths]
+    sums["response_nats"] = -np.diff(at_least, axis=0).T
+    sums["cool"] = number(rows["sampling"][:, 0] < COOL)
+    sums["cool_detectable"] = sums["cool"] * (outcome == OUTCOMES.index("detectable"))
+
+    # An answer that ends before a checkpoint has neither evidence nor a forecast there.
+    scored = rows["scored"][:, _ANSWER].copy()
+    sums["reached"] = np.transpose([lengths, *(number(scored >= checkpoint) for checkpoint in CHECKPOINTS)])
+    evidence = np.concatenate((rows["evidence"][:, :1], rows["checkpoint_evidence"]), axis=1)
+    for column, needed in enumerate(_NEEDED_EVIDENCE):
+        sums["detected"][..., column] = number(evidence >= needed)
+    sums["forecast"] = np.delete(number(rows["forecasts"]), _ANSWER, axis=1) / 255
+
+    vectors = sums.view(np.float64).reshape(len(starts), -1)
+    vectors[status > _WEAK, _APPLIED_ONLY:] = 0
+    return vectors
+
+
+_APPLIED_ONLY = (SUMS.fields or {})["fates"][1] // 8
+
+
+class Totals:
+    """The SUMS of some records by name, and the times of the first and the last."""
+
+    __slots__ = ("first", "last", "vector")
+
+    def __init__(self) -> None:
+        self.vector, self.first, self.last = np.zeros(SUMS.itemsize // 8), np.inf, -np.inf
+
+    def add(self, vector: Floats, first: float, last: float) -> None:
+        self.vector += vector
+        self.first, self.last = min(self.first, first), max(self.last, last)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.vector.view(SUMS)[0][name]
+
+    def counts(self, name: str, labels: tuple[str, ...]) -> dict[str, int]:
+        return dict(zip(labels, map(int, self[name]), strict=True))
+
+    @property
+    def responses(self) -> int:
+        return int(self["statuses"].sum())
+
+    @property
+    def tokens(self) -> int:
+        return int(self["status_tokens"].sum())
+
+
+def combined(parts: Iterable[Totals]) -> Totals:
+    whole = Totals()
+    for part in parts:
+        whole.add(part.vector, part.first, part.last)
+    return whole
+
+
+def utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

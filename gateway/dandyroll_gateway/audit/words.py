@@ -1,0 +1,118 @@
+"""Figures in plain words, the same in every format."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from dandyroll_gateway.audit.report import Incident, Loss, Need, Report
+from dandyroll_gateway.audit.totals import LONG, SHORT
+
+
+class Term(NamedTuple):
+    name: str
+    meaning: str
+
+
+TERMS = {
+    "detectable": Term("Detectable from the text", "The text and the key are enough to show the mark."),
+    "short": Term("Too short", f"The mark was applied, but under {SHORT} tokens are often too few to show it."),
+    "predictable": Term(
+        "Too predictable", "The mark was applied, but the model had too little choice of words to show it."
+    ),
+    "off": Term("Off by policy", "The tenant's policy asks for no mark."),
+    "opted_out": Term("Caller opted out", "The caller asked for no mark, and the policy allows that."),
+    "temperature_zero": Term("Temperature 0", "The model had to take its likeliest word, so nothing could be marked."),
+    "other_bypass": Term("Other greedy settings", "Beam search, top_k=1 and the like leave no choice to mark."),
+    "missing": Term("Mark missing", "The backend should have marked these, and did not."),
+    "reasoning": Term("Hidden reasoning", "Not part of the answer that readers get."),
+    "opening": Term("Opening tokens", "The mark depends on the tokens before, so the first few carry none."),
+    "repeated": Term("Repeated contexts", "A run of tokens that comes back adds no evidence."),
+    "unknown": Term("Not measured", "The backend sent no probability for these."),
+    "certain": Term("Near-certain tokens", "The model was over 95% sure, so there was hardly a choice to mark."),
+    "carrying": Term("Left to carry the mark", "The model had a real choice here."),
+}
+
+
+def printable(text: str) -> str:
+    """Control and direction characters spelled out, so that a label can neither move the cursor nor reorder a line."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def percent(part: float | None, whole: float = 1) -> str:
+    """It says 0% and 100% only of none and all."""
+    if part is None or not whole:
+        return "-"
+    share = part / whole
+    if 0 < share < 0.001 or 0.999 < share < 1:
+        return "<0.1%" if share < 0.5 else ">99.9%"
+    return f"{share:.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S}"
+
+
+def between(first: datetime, last: datetime) -> str:
+    end = f"{last:%H:%M:%S}" if first.date() == last.date() else moment(last)
+    return f"at {moment(first)} UTC" if moment(first) == moment(last) else f"from {moment(first)} to {end} UTC"
+
+
+def need(need: Need | None) -> str:
+    if need is None:
+        return "too few responses"
+    return {"about": "about {}", "at_most": "{} or fewer", "more_than": "over {}"}[need.bound].format(
+        need.scored_tokens
+    )
+
+
+def scope(report: Report) -> str:
+    """What the report covers."""
+    asked = report.scope
+    names = {"tenant": asked.tenants, "model": asked.models, "key": asked.keys, "workload": asked.workloads}
+    limits = [f"{kind} {' or '.join(wanted)}" for kind, wanted in names.items() if wanted]
+    limits += [f"{word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
+    selected = f" for {', '.join(limits)}" if limits else ""
+    if not (report.first and report.last):
+        return f"No records{selected}."
+    size = f"{counted(report.total.responses, 'response')} and {counted(report.total.tokens, 'token')}"
+    return f"{size}{selected}, recorded {between(report.first, report.last)}."
+
+
+def incident(incident: Incident) -> str:
+    where, when = f"Backend {incident.backend}", between(incident.first, incident.last)
+    if incident.kind == "missing":
+        return f"{where} left the mark out of {counted(incident.observed, 'response')} {when}."
+    detections = f"{incident.observed:,} of {incident.responses:,} responses detected, not {incident.expected:,.0f}"
+    return f"{where} marked more weakly than forecast {when}: {detections}."
+
+
+def loss(loss: Loss) -> str:
+    records = counted(loss.records, "record")
+    return f"The gateway lost {records} of {loss.tenant} {between(loss.first, loss.last)}; no figure here counts them."
+
+
+def alerts(report: Report) -> list[str]:
+    return [*map(incident, report.incidents), *map(loss, report.lost)]
+
+
+def caveats(report: Report) -> list[str]:
+    """What is short of perfect in the records, but no cause for alarm."""
+    total = report.total
+    stray = total.statuses["missing"] - sum(found.observed for found in report.incidents if found.kind == "missing")
+    notes = [
+        (stray, "with the mark missing, outside any incident: too few to tell from chance"),
+        (total.incomplete, "incomplete: cut short, or with tokens that the gateway could not score"),
+        (total.estimated, "with estimated entropy: the backend reports probabilities from before temperature"),
+    ]
+    return [f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}." for count, note in notes if count]
+
+
+def long_unmarked(report: Report) -> str:
+    causes = report.total.long_unmarked
+    if not any(causes.values()):
+        return f"No response of over {LONG} tokens went out unmarked."
+    listed = ", ".join(f"{TERMS[cause].name.lower()}: {count:,}" for cause, count in causes.items() if count)
+    return f"{counted(sum(causes.values()), 'response')} of over {LONG} tokens went out unmarked ({listed})."
