@@ -4,10 +4,13 @@ A key and a context give a state. The state and a token id give one 32-bit word,
 reads in its own way. Changing anything here makes marked text undetectable.
 """
 
+from typing import cast
+
+import numba
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Keys, Words
-from dandyroll_engine.jit import compiled
+from dandyroll_engine.jit import Function, compiled
 
 MULTIPLIER_0, MULTIPLIER_1 = 0xD2511F53, 0xCD9E8D57
 KEY_STEP_0, KEY_STEP_1 = 0x9E3779B9, 0xBB67AE85
@@ -15,22 +18,36 @@ ROUNDS = 10
 CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
 PADDING = -1
 
-u32 = np.uint32
+u32, u64 = np.uint32, np.uint64
+_HALF = u64(32)
 Block = tuple[u32, u32, u32, u32]
 
 
-@compiled
+def _inlined(function: Function) -> Function:
+    """Compiled into its callers, whose loops cannot vectorise around a call."""
+    return cast(Function, numba.njit(function, cache=True, forceinline=True, error_model="numpy"))
+
+
+@_inlined
+def _pair(high: u32, low: u32) -> u64:
+    return u64(high) << _HALF | u64(low)
+
+
+@_inlined
 def philox(counter: Block, key_low: u32, key_high: u32) -> Block:
+    """Philox4x32-10, with two words to a 64-bit lane: vectorised, a round then needs no shuffle."""
     a, b, c, d = counter
+    left, right = _pair(a, b), _pair(c, d)
     for _ in range(ROUNDS):
-        left = np.uint64(a) * np.uint64(MULTIPLIER_0)
-        right = np.uint64(c) * np.uint64(MULTIPLIER_1)
-        a, b, c, d = u32(right >> 32 ^ b ^ key_low), u32(right), u32(left >> 32 ^ d ^ key_high), u32(left)
+        left, right = (
+            (right >> _HALF) * u64(MULTIPLIER_1) ^ (left ^ u64(key_low)) << _HALF,
+            (left >> _HALF) * u64(MULTIPLIER_0) ^ (right ^ u64(key_high)) << _HALF,
+        )
         key_low, key_high = u32(key_low + KEY_STEP_0), u32(key_high + KEY_STEP_1)
-    return a, b, c, d
+    return u32(left >> _HALF), u32(left), u32(right >> _HALF), u32(right)
 
 
-@compiled
+@_inlined
 def _absorb(state: Block, group: Block, key: np.uint64, offset: int) -> Block:
     a, b, c, d = state
     counter = u32(a ^ group[0]), u32(b ^ group[1]), u32(c ^ group[2]), u32(d ^ group[3])
@@ -42,7 +59,7 @@ def _first_state(width: int) -> Block:
     return u32(CONTEXT_DOMAIN), u32(width), u32(0), u32(0)
 
 
-@compiled
+@_inlined
 def _group(tokens: Ints, start: int, count: int) -> Block:
     """Up to four tokens of a context; an unused lane i holds -1 - i."""
     at = np.uint64(start)  # unsigned, or the check for negative indices keeps callers from vectorising
@@ -62,14 +79,14 @@ def context_state(key: np.uint64, context: Ints) -> Block:
     return state
 
 
-@compiled
+@_inlined
 def token_block(key: np.uint64, state: Block, block: int) -> Block:
     """The words of the tokens 4 * block to 4 * block + 3."""
     counter = u32(block), state[0], state[1], state[2]
     return philox(counter, u32(u32(key) ^ state[3]), u32(u32(key >> 32) ^ TOKEN_DOMAIN))
 
 
-@compiled
+@_inlined
 def token_word(key: np.uint64, state: Block, token: int) -> u32:
     a, b, c, d = token_block(key, state, token >> 2)
     return (d if token & 1 else c) if token & 2 else (b if token & 1 else a)

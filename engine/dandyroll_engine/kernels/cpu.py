@@ -17,6 +17,7 @@ from dandyroll_engine.kernels.cpu_chunks import (
     chunk_weights,
     chunk_words,
     f32,
+    word_at,
 )
 from dandyroll_engine.prf import Block, context_state, token_word, u32, uniform
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
@@ -126,13 +127,14 @@ def _race(
         highest = u32(0)
         for i in range(len(words)):
             highest = max(highest, words[i])
-        needed = (1 - math.exp(-gap)) * 2**32 - 1024  # since -ln(-ln u) < -ln(1 - u)
+        needed = int(max(0.0, 1 - math.exp(-gap)) * 2**32) - 1024  # since -ln(-ln u) < -ln(1 - u)
         if highest < needed:
             continue
         for i, logit in enumerate(chunk_of(logits, chunk)):
-            if words[i] < needed or not logit > MASKED:
+            word = words[word_at(i)]
+            if word < needed or not logit > MASKED:
                 continue
-            token, value = chunk * CHUNK + i, logit - np.log(-np.log(uniform(words[i])))
+            token, value = chunk * CHUNK + i, logit - np.log(-np.log(uniform(word)))
             if value >= best and green_below < _ALL_GREEN and token_word(green_key, green_state, token) >= green_below:
                 value -= f32(red_penalty)
             if value > best or (value == best and token < winner):
@@ -145,9 +147,13 @@ def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: f
     peaks, state = chunk_peaks(logits), context_state(key, context)
     chunks, top = np.flatnonzero(peaks > MASKED), peaks.max()
     weights, words = np.zeros(len(chunks) * CHUNK, f32), np.empty(len(chunks) * CHUNK, u32)
+    shuffled = np.empty(CHUNK, u32)
     for slot, chunk in enumerate(chunks):
         chunk_weights(chunk_of(logits, chunk), top, chunk_of(weights, slot))
-        chunk_words(key, state, chunk, words[slot * CHUNK : (slot + 1) * CHUNK])
+        chunk_words(key, state, chunk, shuffled)
+        ordered = words[slot * CHUNK :]
+        for i in range(CHUNK):
+            ordered[i] = shuffled[word_at(i)]
     tournament(weights, words, layers)
     left, last = coin, -1
     for index in range(len(weights)):

@@ -11,6 +11,7 @@ Logits = NDArray[np.float32]
 f32, i32 = np.float32, np.int32
 
 CHUNK = 256
+_BLOCKS = CHUNK // 4
 MASKED = f32(-np.inf)
 
 
@@ -39,10 +40,16 @@ def chunk_peaks(logits: Logits) -> Logits:
 
 @compiled
 def chunk_words(key: np.uint64, state: Block, chunk: int, words: Words) -> None:
-    """Fill `words` with the PRF's word for each token of the chunk."""
-    for i in range(len(words) // 4):
-        block = token_block(key, state, chunk * (CHUNK // 4) + i)
-        words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3] = block
+    """Fill `words` with the PRF's word for each token of the chunk, in the order that `word_at` undoes."""
+    blocks = len(words) // 4
+    a, b, c, d = words, words[blocks:], words[2 * blocks :], words[3 * blocks :]
+    for i in range(blocks):
+        a[i], b[i], c[i], d[i] = token_block(key, state, chunk * _BLOCKS + i)
+
+
+@compiled
+def word_at(offset: int) -> np.uint64:
+    return np.uint64((offset & 3) * _BLOCKS + (offset >> 2))
 
 
 @compiled
