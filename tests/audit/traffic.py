@@ -66,14 +66,17 @@ def mixed_rows(count=300, seed=0):
 
 
 def name_at(seconds, rng, choice=0):
-    return int(seconds * 1000).to_bytes(8) + rng.bytes(8) + choice.to_bytes(2)
+    return int(seconds * 1000).to_bytes(8) + rng.bit_generator.random_raw().to_bytes(8) + choice.to_bytes(2)
+
+
+@cache
+def _mark(key):
+    return key and MARK.model_copy(update={"key": key})
 
 
 def entry(row, seconds, rng, tenant="acme", model="smol", workload="prose", backend="gpu-1:8000", key="acme-1"):
-    mark = key and MARK.model_copy(update={"key": key})
-    return store.Entry(
-        tenant, name_at(seconds, rng), row + record.encode_labels(model, workload, backend, mark), RETENTION
-    )
+    labels = record.encode_labels(model, workload, backend, _mark(key))
+    return store.Entry(tenant, name_at(seconds, rng), row + labels, RETENTION)
 
 
 def mixed_entries(count, seconds, seed=0):

@@ -1,4 +1,4 @@
-"""What an operator could change, each with the figure that prompts it. Faults come first, then losses by size."""
+"""What an operator could change, each with the figure that prompts it. Faults, then settings, then workloads."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +8,7 @@ from dandyroll_gateway.audit.surface import ENOUGH, wilson
 from dandyroll_gateway.audit.totals import COOL, Totals
 from dandyroll_gateway.audit.words import counted, percent
 
-MAX_ADVICE = 10
+MAX_OF_A_KIND = 4
 
 Weighted = Iterator[tuple[float, str]]
 """Advice, each with the number of responses that it concerns."""
@@ -29,20 +29,20 @@ _BY_WARNING = {
 
 
 def advise(report: Report, tenants: Mapping[str, Totals]) -> list[str]:
-    losses = []
+    settings, workloads = [], []
     for name, figures in report.tenants.items():
-        losses += [*_settings(name, figures), *_temperature(name, tenants[name], figures)]
+        settings += [*_settings(name, figures), *_temperature(name, tenants[name], figures)]
     for name, figures in report.workloads.items():
-        losses += _workload(name, figures, report.surface[name])
-    ranked = [text for _, text in sorted(losses, key=lambda advice: -advice[0])]
-    return [*_faults(report), *ranked][:MAX_ADVICE]
+        workloads += [*_workload(name, figures, report.surface[name])]
+    largest = [text for kind in (settings, workloads) for _, text in sorted(kind, reverse=True)[:MAX_OF_A_KIND]]
+    return [*_faults(report), *largest]
 
 
 def _faults(report: Report) -> Iterator[str]:
     if backends := sorted({incident.backend for incident in report.incidents}):
         yield f"Run `dandyroll check`, and find out what changed on {', '.join(backends)}."
     if report.lost:
-        yield "Records are lost when the spool fills during a Redis outage. Raise `spool.size`, or set `when_full: refuse`."
+        yield "The spool filled up while Redis was away. Raise `spool.size`, or set `spool.when_full: refuse`."
     if backends := [name for name, figures in report.backends.items() if figures.estimated]:
         yield f"For exact entropy figures, start {', '.join(backends)} with `--logprobs-mode processed_logprobs`."
 
@@ -76,7 +76,7 @@ def _workload(name: str, figures: Figures, curves: list[Curve]) -> Weighted:
         f"In “{name}”, the text alone shows the mark in {percent(found, applied)} of {counted(applied, 'response')}"
     )
     advice += f"; 95% takes {words.need(text)} scored tokens." if text else "."
-    if figures.statuses["marked"] > found:
+    if figures.statuses["marked"] > found + applied / 10:
         verified = percent(figures.statuses["marked"], applied)
         advice += f" The gateway verified {verified}, so keep the receipts, and use `dandyroll detect --scorer`."
     if fates["reasoning"] > figures.tokens / 2:

@@ -22,6 +22,7 @@ _MAX_STRETCHES = 5
 
 
 def incidents(tally: Tally) -> list[Incident]:
+    """The gravest first."""
     found = []
     for backend, places in groupby(sorted(tally.backends), key=lambda place: place[0]):
         periods = {period: tally.backends[backend, period] for _, period in places}
@@ -35,7 +36,7 @@ def incidents(tally: Tally) -> list[Incident]:
             _, detected, forecast = _worst_test(totals)
             times = utc(totals.first), utc(totals.last)
             found.append(Incident("weaker", backend, *times, int(totals["reached"][0]), detected, forecast))
-    return found
+    return sorted(found, key=lambda incident: -abs(incident.observed - incident.expected))
 
 
 def _stretches(periods: dict[int, Totals], surprise: Callable[[Totals], float]) -> list[list[int]]:
@@ -70,7 +71,7 @@ def _weakness(totals: Totals) -> float:
 
 
 def _worst_test(totals: Totals) -> tuple[float, int, float]:
-    """Surprise, detections and forecast. On long texts the informed test saturates, and only the other one shows a loss."""
+    """Surprise, detections and forecast. On long texts, only the text-only test still shows a loss."""
     responses = totals["reached"][0]
     return max(
         (

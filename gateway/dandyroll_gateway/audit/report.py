@@ -1,4 +1,4 @@
-"""The report as data. The JSON format is exactly this; shares run from 0 to 1, and are null where nothing was counted."""
+"""The report as data, and so its JSON format. Shares run from 0 to 1, and are null where nothing was counted."""
 
 from datetime import datetime
 

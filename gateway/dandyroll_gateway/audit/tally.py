@@ -56,7 +56,7 @@ class _Source(NamedTuple):
 
 class Tally:
     def __init__(self, seconds: float, workloads: Iterable[str] = ()) -> None:
-        """The records span at most `seconds`. The `workloads` are sure of a name; others get one while there is room."""
+        """The records span `seconds`. The `workloads` are sure of a name; others get one while any are left."""
         weeks = 604_800 * int(seconds // (604_800 * MAX_PERIODS) + 1)
         self.period = next((period for period in _PERIODS if seconds <= period * MAX_PERIODS), weeks)
         self.cells: dict[Cell, Totals] = defaultdict(Totals)

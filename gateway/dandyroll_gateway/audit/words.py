@@ -13,14 +13,12 @@ class Term(NamedTuple):
 
 
 TERMS = {
-    "detectable": Term("Detectable from the text", "The text and the key are enough to show the mark."),
-    "short": Term("Too short", f"The mark was applied, but under {SHORT} tokens are often too few to show it."),
-    "predictable": Term(
-        "Too predictable", "The mark was applied, but the model had too little choice of words to show it."
-    ),
+    "detectable": Term("Detectable from the text", "The text and the key are enough."),
+    "short": Term("Too short", f"Under about {SHORT} tokens, a text often ends before the mark shows."),
+    "predictable": Term("Too predictable", "The model had too little choice of words for the mark to show."),
     "off": Term("Off by policy", "The tenant's policy asks for no mark."),
     "opted_out": Term("Caller opted out", "The caller asked for no mark, and the policy allows that."),
-    "temperature_zero": Term("Temperature 0", "The model had to take its likeliest word, so nothing could be marked."),
+    "temperature_zero": Term("Temperature 0", "The model must take its likeliest word, which cannot be marked."),
     "other_bypass": Term("Other greedy settings", "Beam search, top_k=1 and the like leave no choice to mark."),
     "missing": Term("Mark missing", "The backend should have marked these, and did not."),
     "reasoning": Term("Hidden reasoning", "Not part of the answer that readers get."),
@@ -60,9 +58,14 @@ def between(first: datetime, last: datetime) -> str:
     return f"at {moment(first)} UTC" if moment(first) == moment(last) else f"from {moment(first)} to {end} UTC"
 
 
+def duration(seconds: int) -> str:
+    units = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+    return next(counted(seconds // size, unit) for unit, size in units.items() if seconds % size == 0)
+
+
 def need(need: Need | None) -> str:
     if need is None:
-        return "too few responses"
+        return "unknown"
     return {"about": "about {}", "at_most": "{} or fewer", "more_than": "over {}"}[need.bound].format(
         need.scored_tokens
     )
@@ -84,7 +87,7 @@ def scope(report: Report) -> str:
 def incident(incident: Incident) -> str:
     where, when = f"Backend {incident.backend}", between(incident.first, incident.last)
     if incident.kind == "missing":
-        return f"{where} left the mark out of {counted(incident.observed, 'response')} {when}."
+        return f"{where} failed to mark {counted(incident.observed, 'response')} {when}."
     detections = f"{incident.observed:,} of {incident.responses:,} responses detected, not {incident.expected:,.0f}"
     return f"{where} marked more weakly than forecast {when}: {detections}."
 

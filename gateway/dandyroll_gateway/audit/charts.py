@@ -1,0 +1,149 @@
+"""The report's charts, as SVG. Each is small enough for a phone, and none holds a label that a client chose."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from datetime import UTC, timedelta
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from dandyroll_engine.figures import CHECKPOINTS
+from dandyroll_gateway.audit.report import Curve, Figures, Report
+from dandyroll_gateway.audit.surface import GOAL
+
+STATUS_COLOURS = {"marked": "#1b7f5c", "weak": "#e9b949", "missing": "#c9302c", "bypassed": "#7a5ea8", "off": "#9aa3ad"}
+CANDIDATE_COLOURS = ("#12518f", "#d9730d", "#8b5fbf")
+CANDIDATE_MARKERS = ("o", "s", "^")
+ENTROPY_COLOURS = ("#e4e7eb", "#c9d3dc", "#a9d6e5", "#74b9d6", "#4597c2", "#2572a8", "#174f85", "#0c2f57")
+_INK, _FAINT = "#3e4852", "#e4e7eb"
+
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "dandyroll",
+    "font.size": 9,
+    "axes.edgecolor": "#9aa3ad",
+    "axes.labelcolor": _INK,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": _FAINT,
+    "xtick.color": _INK,
+    "ytick.color": _INK,
+    "ytick.left": False,
+}
+
+
+def _chart(draw: Callable[[Axes], None]) -> str:
+    """A data URL."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(4.2, 2.4))
+        draw(figure.add_axes((0.125, 0.24, 0.83, 0.68)))
+        svg = io.BytesIO()
+        figure.canvas.print_figure(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def detection(curves: Sequence[Curve]) -> str:
+    """One test's curves: the forecast as lines, and what was observed as points with intervals."""
+
+    def draw(axes: Axes) -> None:
+        axes.axhline(GOAL, color=_INK, linewidth=0.7, linestyle=":")
+        for index, (curve, colour, marker) in enumerate(zip(curves, CANDIDATE_COLOURS, CANDIDATE_MARKERS, strict=True)):
+            places = np.arange(len(curve.points)) + 0.09 * (index - 1)
+            forecast, observed, low, high = np.transpose(
+                [(p.forecast, p.observed, p.low, p.high) for p in curve.points]
+            )
+            axes.plot(places, forecast, color=colour, linewidth=1.4, marker="_", markersize=8)
+            axes.vlines(places, low, high, color=colour, linewidth=1, alpha=0.55)
+            axes.plot(places, observed, marker, color=colour, markersize=4.5, clip_on=False)
+        counts = {point.scored_tokens: point.responses for point in curves[0].points}
+        axes.set_xticks(range(len(CHECKPOINTS)), [f"{n}\n({_short(counts.get(n, 0))})" for n in CHECKPOINTS])
+        axes.set(xlim=(-0.35, len(CHECKPOINTS) - 0.65), xlabel="scored tokens (responses that long)")
+        _percentages(axes)
+
+    return _chart(draw)
+
+
+def statuses(report: Report) -> str:
+    def draw(axes: Axes) -> None:
+        edges, counts = _by_period(report, lambda figures: list(figures.statuses.values()))
+        _stack(axes, edges, counts, list(STATUS_COLOURS.values()))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.yaxis.set_major_formatter(lambda count, _: _short(count))
+        _timeline(axes, report, edges)
+
+    return _chart(draw)
+
+
+def mean_entropy(report: Report) -> str:
+    def draw(axes: Axes) -> None:
+        edges, nats = _by_period(report, lambda figures: [figures.entropy.nats_per_token])
+        axes.plot((edges[1:] + edges[:-1]) / 2, nats[:, 0], ".-", color=ENTROPY_COLOURS[5], linewidth=1.2, markersize=4)
+        axes.set_ylim(0, 1.1 * np.nan_to_num(nats).max() or 1)
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        _timeline(axes, report, edges)
+
+    return _chart(draw)
+
+
+def distribution(report: Report, histogram: str) -> str:
+    def draw(axes: Axes) -> None:
+        edges, counts = _by_period(report, lambda figures: getattr(figures.entropy, histogram))
+        _stack(axes, edges, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), ENTROPY_COLOURS)
+        _percentages(axes)
+        _timeline(axes, report, edges)
+
+    return _chart(draw)
+
+
+def _by_period(report: Report, values_of: Callable[[Figures], Sequence[float | None]]) -> tuple[Any, Any]:
+    """The periods' edges, and a row of values for each; NaN where there was no traffic."""
+    start, step = report.periods[0].start, timedelta(seconds=report.period_seconds)
+    places = [(period.start - start) // step for period in report.periods]
+    values = np.full((places[-1] + 1, len(values_of(report.total))), np.nan)
+    values[places] = np.array([values_of(period.figures) for period in report.periods], float)
+    return dates.date2num([start + step * index for index in range(len(values) + 1)]), values
+
+
+def _stack(axes: Axes, edges: Any, values: Any, colours: Sequence[str]) -> None:
+    layers = np.nan_to_num(np.vstack((values, values[-1:]))).T
+    axes.stackplot(edges, layers, colors=colours, step="post", linewidth=0)
+
+
+def _timeline(axes: Axes, report: Report, edges: Any) -> None:
+    locator = dates.AutoDateLocator(tz=UTC, minticks=2, maxticks=5)
+    axes.xaxis.set_major_locator(locator)
+    seconds = (edges[-1] - edges[0]) * 86_400
+    shape = (
+        "%H:%M:%S"
+        if seconds < 300
+        else "%H:%M"
+        if seconds < 43_200
+        else "%b %d\n%H:%M"
+        if seconds < 400_000
+        else "%b %d\n%Y"
+    )
+    axes.xaxis.set_major_formatter(dates.DateFormatter(shape, tz=UTC))
+    axes.set(xlim=(edges[0], edges[-1]), xlabel="UTC")
+    times = dates.date2num([rotation.time for rotation in report.rotations])
+    across = axes.get_xaxis_transform()
+    axes.vlines(times, 0, 1.04, transform=across, color="black", linewidth=1, linestyle="--", clip_on=False)
+    axes.plot(times, [1.06] * len(times), "v", transform=across, color="black", markersize=5, clip_on=False)
+
+
+def _percentages(axes: Axes) -> None:
+    axes.set(ylim=(0, 1), yticks=[0, 0.25, 0.5, 0.75, 1])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _short(count: float) -> str:
+    return f"{count / 1e6:.3g}M" if count >= 999_500 else f"{count / 1e3:.3g}k" if count >= 10_000 else f"{count:,.0f}"
