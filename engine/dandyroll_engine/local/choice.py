@@ -1,0 +1,143 @@
+"""One text being generated: what was asked, how its next token is drawn, and when it ends."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from dandyroll_engine.carrier import Generation
+from dandyroll_engine.contexts import is_keyed
+from dandyroll_engine.kernels.cpu import Row
+from dandyroll_engine.kernels.cpu_chunks import Logits
+from dandyroll_engine.kernels.cpu_truncation import truncated
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.watermark import Watermark
+
+_PLAIN = Sampling()
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int = 200
+    sampling: Sampling = _PLAIN
+    mark: Watermark | None = None
+    key: int = 0
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    alternatives: int = 0
+    """How many of the likeliest tokens to report beside each drawn one."""
+    prompt_alternatives: int | None = None
+    """The same for the prompt's tokens, whose log-probabilities are otherwise not computed."""
+
+
+class Odds(NamedTuple):
+    token: int
+    logprob: float
+    rank: int
+
+
+class Step(NamedTuple):
+    odds: list[Odds]
+    """The drawn token, then the likeliest others."""
+    text: str
+    """What can now be shown. It lags the tokens while a stop string or a character may be under way."""
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+def odds_of(logits: Logits, token: int, alternatives: int) -> list[Odds]:
+    top = logits.max()
+    total = float(top + np.log(np.exp(logits - top).sum()))
+    odds = [Odds(token, float(logits[token]) - total, int(np.count_nonzero(logits >= logits[token])))]
+    if alternatives:
+        likeliest = np.argpartition(-logits, alternatives)[:alternatives].tolist()
+        for rank, other in enumerate(sorted(likeliest, key=lambda other: -logits[other]), start=1):
+            if other != token:
+                odds.append(Odds(other, float(logits[other]) - total, rank))
+    return odds
+
+
+class Choice:
+    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.steps: list[Step] = []
+        self.prompt_odds: list[list[Odds]] = []
+        """For each token of the prompt but the first."""
+        self.finish_reason: str | None = None
+        self._prompt = np.array(request.prompt, np.int64)
+        self._end_tokens = [] if request.ignore_eos else end_tokens
+        self._tokenizer, self._held = tokenizer, ""
+        self._decoder = DecodeStream(list(request.prompt[-8:]), skip_special_tokens=request.skip_special_tokens)
+
+    @property
+    def text(self) -> str:
+        return "".join(step.text for step in self.steps)
+
+    @property
+    def generation(self) -> Generation:
+        logprobs = np.array([step.odds[0].logprob for step in self.steps])
+        return Generation(np.array(self.tokens, np.int64), logprobs, 0, len(self.tokens), self._prompt)
+
+    def processed(self, logits: Logits) -> Logits:
+        """The logits that the next token is drawn from, before the mark."""
+        request, logits = self.request, logits.copy()
+        for token, bias in request.logit_bias.items():
+            logits[token] += bias
+        if len(self.tokens) < request.min_tokens:
+            logits[[*self._end_tokens, *request.stop_token_ids]] = -np.inf
+        if request.repetition_penalty != 1:
+            seen = [*request.prompt, *self.tokens]
+            logits[seen] *= np.where(logits[seen] > 0, 1 / request.repetition_penalty, request.repetition_penalty)
+        if self.tokens and (request.presence_penalty or request.frequency_penalty):
+            used, counts = np.unique(self.tokens, return_counts=True)
+            logits[used] -= request.presence_penalty + request.frequency_penalty * counts
+        return truncated(logits, request.sampling) if request.sampling.temperature else logits
+
+    def row(self) -> Row:
+        request, mark, context = self.request, self.request.mark, None
+        output = np.array(self.tokens, np.int64)
+        if mark and is_keyed(self._prompt, output, mark.context_width, mark.dedup):
+            context = output[-mark.context_width :]
+        return Row(request.seed, len(output), mark, request.key, context, greedy=not request.sampling.temperature)
+
+    def append(self, odds: list[Odds]) -> None:
+        request, token = self.request, odds[0].token
+        self.tokens.append(token)
+        stop_reason: int | str | None = None
+        if token in self._end_tokens:
+            self.finish_reason = "stop"
+        elif token in request.stop_token_ids:
+            self.finish_reason, stop_reason = "stop", token
+        if not self.finish_reason or request.include_stop_str_in_output:
+            before = len(self._held)
+            self._held += self._decoder.step(self._tokenizer, token) or ""
+            if len(self.tokens) > request.min_tokens and (stop := self._cut_at_stop(before)):
+                self.finish_reason, stop_reason = "stop", stop
+        if not self.finish_reason and len(self.tokens) >= request.max_tokens:
+            self.finish_reason = "length"
+        keep = 0 if self.finish_reason else max(map(len, request.stop), default=1) - 1
+        shown = max(0, len(self._held) - keep)
+        self.steps.append(Step(odds, self._held[:shown], self.finish_reason, stop_reason))
+        self._held = self._held[shown:]
+
+    def _cut_at_stop(self, searched: int) -> str | None:
+        found = [(self._held.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self.request.stop]
+        at, stop = min((match for match in found if match[0] >= 0), default=(0, ""))
+        if stop:
+            self._held = self._held[: at + len(stop) * self.request.include_stop_str_in_output]
+        return stop or None

@@ -1,0 +1,111 @@
+"""Continuous batching: each step draws one token for every running choice, and admits waiting ones."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from dandyroll_engine.kernels.cpu import draw
+from dandyroll_engine.kernels.cpu_chunks import Logits
+from dandyroll_engine.local import DEFAULT_MODEL
+from dandyroll_engine.local.choice import Choice, Request, odds_of
+from dandyroll_engine.local.model import Feed, Model
+
+_PROMPT_TOKENS_A_STEP = 512
+_LOGIT_ROWS_AT_ONCE = 128
+
+
+class Engine:
+    """`add` may be called, and a choice ended by setting its `finish_reason`, while another thread is in `step`."""
+
+    def __init__(self, name: str = DEFAULT_MODEL, *, max_batch: int = 64, raw_logprobs: bool = False) -> None:
+        self.name, self.model, self.tokenizer = name, Model(name), AutoTokenizer.from_pretrained(name)
+        self._max_batch, self._raw_logprobs = max_batch, raw_logprobs
+        self._end_tokens = np.ravel(self.model.generation_defaults.get("eos_token_id", [])).tolist()
+        self._waiting: deque[Choice] = deque()
+        self._running: dict[Choice, Logits] = {}
+
+    @property
+    def load(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def chat_prompt(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """A string is one message from the user."""
+        conversation: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        options = {"add_generation_prompt": True, "return_dict": False} | options
+        tokens: Any = self.tokenizer.apply_chat_template(conversation, **options)
+        return list(tokens)
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Choice]:
+        """The finished choices, in the order of the requests, which all run together."""
+        for choice in [self.add(request) for request in requests]:
+            while not choice.finish_reason:
+                self.step()
+            yield choice
+
+    def add(self, request: Request) -> Choice:
+        self.check(request)
+        choice = Choice(request, self.tokenizer.backend_tokenizer, self._end_tokens)
+        self._waiting.append(choice)
+        return choice
+
+    def check(self, request: Request) -> None:
+        """Raises ValueError for what would otherwise fail a whole batch."""
+        length, limit = len(request.prompt), self.model.max_length
+        if not length:
+            raise ValueError("the prompt is empty")
+        if length >= limit or length + request.max_tokens > limit:
+            raise ValueError(
+                f"this model's maximum context length is {limit} tokens; the prompt has {length} "
+                f"and the completion may have {request.max_tokens}"
+            )
+        tokens = (*request.prompt, *request.stop_token_ids, *request.logit_bias)
+        if min(tokens) < 0 or max(tokens) >= self.model.vocabulary:
+            raise ValueError(f"token ids run from 0 to {self.model.vocabulary - 1}")
+
+    def step(self) -> list[Choice]:
+        """The choices that gained a token."""
+        self._admit()
+        choices = list(self._running)
+        if not choices:
+            return []
+        feeds = [self._feed(choice) for choice in choices]
+        hidden = self.model.read(feeds).split([len(feed.tokens) for feed in feeds])
+        raw = self.model.logits(torch.stack([states[-1] for states in hidden]))
+        for choice, states, logits in zip(choices, hidden, raw, strict=True):
+            if not choice.tokens:
+                self._score_prompt(choice, states)
+            processed = choice.processed(logits)
+            token = int(draw(processed[None], [choice.row()])[0])
+            choice.append(odds_of(logits if self._raw_logprobs else processed, token, choice.request.alternatives))
+        self._drop_finished()
+        return choices
+
+    def _drop_finished(self) -> None:
+        self._running = {choice: cache for choice, cache in self._running.items() if not choice.finish_reason}
+
+    def _admit(self) -> None:
+        self._drop_finished()
+        budget = _PROMPT_TOKENS_A_STEP
+        while self._waiting and budget > 0 and len(self._running) < self._max_batch:
+            choice = self._waiting.popleft()
+            if not choice.finish_reason:
+                budget -= len(choice.request.prompt)
+                self._running[choice] = self.model.new_cache(len(choice.request.prompt) + choice.request.max_tokens)
+
+    def _feed(self, choice: Choice) -> Feed:
+        prompt, cache = choice.request.prompt, self._running[choice]
+        if choice.tokens:
+            return Feed(choice.tokens[-1:], len(prompt) + len(choice.tokens) - 1, cache)
+        return Feed(list(prompt), 0, cache)
+
+    def _score_prompt(self, choice: Choice, states: torch.Tensor) -> None:
+        prompt, alternatives = choice.request.prompt, choice.request.prompt_alternatives
+        if alternatives is not None:
+            rows = (row for part in states.split(_LOGIT_ROWS_AT_ONCE) for row in self.model.logits(part))
+            choice.prompt_odds = [
+                odds_of(row, token, alternatives) for token, row in zip(prompt[1:], rows, strict=False)
+            ]
