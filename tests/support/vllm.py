@@ -77,6 +77,7 @@ def vllm_python(mode="0.36"):
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker shares the engine's process: one import fewer
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -84,7 +85,7 @@ def vllm_python(mode="0.36"):
         "KMP_BLOCKTIME": "0",  # idle threads would otherwise spin on the core that the test needs
         "LD_PRELOAD": str(HOME / "venv/lib/libiomp5.so"),
         "NUMBA_CACHE_DIR": str(HOME / "numba"),  # vLLM pins another numba than ours
-        "PYTHONDONTWRITEBYTECODE": "",  # three processes import thousands of modules at each start
+        "PYTHONDONTWRITEBYTECODE": "",  # each process imports thousands of modules
         "PYTHONPYCACHEPREFIX": str(HOME / "bytecode"),
     }
     if mode != "fast":

@@ -1,23 +1,82 @@
 """Loaded by every process of a test vLLM: lets its GPU model runner work under Triton's interpreter."""
 
+import dataclasses
 import importlib.abc
 import importlib.machinery
 import sys
 
 
-def _claim_triton(module):
-    module.HAS_TRITON = True  # vLLM looks for a driver, which the interpreter does not need
+def claim_triton(importing):
+    importing.HAS_TRITON = True  # vLLM looks for a driver, which the interpreter does not need
+
+
+def hasten(interpreter):
+    """Drop two kinds of bookkeeping that take most of the interpreter's time and change no result."""
+    builder, patch, launch = interpreter.interpreter_builder, interpreter._patch_lang, interpreter.GridExecutor.__call__
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It patches triton.language anew at each call of a device function; once a module and launch is enough.
+    patched = set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+        return None
+
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def mend_masks(interpreter):
+    """In Triton 3.9 a scalar comparison, once broadcast, is no longer boolean, which breaks vLLM's grammar kernel."""
+    builder = interpreter.InterpreterBuilder
+    store = builder.create_masked_store
+
+    def store_with_a_boolean_mask(self, pointers, value, mask, *rest):
+        mask.data = mask.data.astype(bool)
+        return store(self, pointers, value, mask, *rest)
+
+    builder.create_masked_store = store_with_a_boolean_mask
+
+
+def widen_blocks(*launchers):
+    """The interpreter pays by the block, not by the token, so give the vocabulary a single one."""
+
+    def hook(module):
+        for function in (getattr(module, name) for name in launchers):
+            constants = [65536 if value in (1024, 8192) else value for value in function.__code__.co_consts]
+            function.__code__ = function.__code__.replace(co_consts=tuple(constants))
+
+    return hook
+
+
+def truncate_with_torch(ops):
+    """0.36 wants a CPU operator that the binaries of 0.32 lack, and 0.32 a kernel that interprets slowly."""
+    ops.apply_top_k_top_p_cpu = ops.apply_top_k_top_p_triton = ops.apply_top_k_top_p_pytorch
+
+
+HOOKS = {
+    "triton.runtime.interpreter": lambda module: (hasten(module), mend_masks(module)),
+    "vllm.triton_utils.importing": claim_triton,
+    "vllm.v1.sample.ops.topk_topp_sampler": truncate_with_torch,
+    "vllm.v1.worker.gpu.sample.gumbel": widen_blocks("apply_temperature", "gumbel_sample"),
+    "vllm.v1.worker.gpu.sample.logprob": widen_blocks("compute_token_logprobs", "compute_topk_scores"),
+    "vllm.v1.worker.gpu.sample.min_p": widen_blocks("apply_min_p"),
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils": widen_blocks("rejection_sample"),
+}
 
 
 class AfterImport(importlib.abc.MetaPathFinder):
-    hooks = {"vllm.triton_utils.importing": _claim_triton}  # noqa: RUF012
-
     def find_spec(self, name, path, target=None):
-        if name not in self.hooks:
+        if name not in HOOKS:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), self.hooks[name](module))
+        spec.loader.exec_module = lambda module: (execute(module), HOOKS[name](module))
         return spec
 
 
