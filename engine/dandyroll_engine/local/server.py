@@ -1,0 +1,158 @@
+"""The engine behind vLLM's routes, as a plugin backend: each request names its mark in `vllm_xargs`."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable
+from functools import cache
+from http import HTTPStatus
+from pathlib import Path
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from jinja2 import TemplateError
+from pydantic import ValidationError
+
+from dandyroll_engine.keys import read_key
+from dandyroll_engine.local.bodies import Body, ChatBody, ChatPrompt, CompletionBody, Prompted, TextPrompt
+from dandyroll_engine.local.choice import Choice
+from dandyroll_engine.local.engine import Engine
+from dandyroll_engine.local.replies import ChatReply, CompletionReply, Json, Reply
+from dandyroll_engine.watermark import Watermark
+
+log = logging.getLogger(__name__)
+
+
+class UnknownModelError(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, engine: Engine, keys: Path) -> None:
+        self._engine, self._keys, self._started = engine, keys, int(time.time())
+        self._spell = cache(lambda token: engine.tokenizer.backend_tokenizer.decode([token], False))
+        self._work, self._stepped = asyncio.Event(), asyncio.Event()
+
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[_errors], client_max_size=4 << 20)
+        application.cleanup_ctx.append(self._stepping)
+        application.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/load", self._load),
+                web.get("/v1/models", self._models),
+                web.post("/tokenize", self._tokenize),
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/completions", self._completion),
+            ]
+        )
+        return application
+
+    async def _stepping(self, _: web.Application) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._step_forever())
+        yield
+        task.cancel()
+
+    async def _step_forever(self) -> None:
+        while await self._work.wait():
+            try:
+                await asyncio.to_thread(self._engine.step)
+            except Exception:
+                log.exception("a step failed")
+                raise web.GracefulExit from None  # as in vLLM: nobody is left waiting on a dead engine
+            self._stepped.set()
+            self._stepped = asyncio.Event()
+            if not self._engine.load:
+                self._work.clear()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _load(self, _: web.Request) -> web.Response:
+        return _json({"server_load": self._engine.load})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        name = self._engine.name
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "dandyroll", "root": name}
+        rest = {"parent": None, "max_model_len": self._engine.model.max_length, "permission": ()}
+        return _json({"object": "list", "data": [card | rest]})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        given = msgspec.json.decode(await request.read(), type=Json)
+        body = (ChatPrompt if "messages" in given else TextPrompt).model_validate(given)
+        self._check_model(body)
+        tokens, limit = body.prompts(self._engine)[0], self._engine.model.max_length
+        return _json({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatBody.model_validate_json(await request.read()), ChatReply)
+
+    async def _completion(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, CompletionBody.model_validate_json(await request.read()), CompletionReply)
+
+    def _check_model(self, body: Prompted) -> None:
+        if body.model not in ("", self._engine.name):
+            raise UnknownModelError(f"The model `{body.model}` does not exist.")
+
+    def _start(self, body: Body) -> list[Choice]:
+        self._check_model(body)
+        mark = Watermark.from_xargs(body.vllm_xargs)
+        requests = body.requests(self._engine, mark, read_key(self._keys, mark.key) if mark else 0)
+        for request in requests:
+            self._engine.check(request)
+        self._work.set()
+        return [self._engine.add(request) for request in requests]
+
+    async def _generate(self, request: web.Request, body: Body, shape: type[Reply]) -> web.StreamResponse:
+        choices = self._start(body)
+        try:
+            reply = shape(body, self._engine.name, choices, self._spell)
+            if body.stream:
+                return await self._stream(request, reply)
+            while not all(choice.steps and choice.steps[-1].finish_reason for choice in choices):
+                await self._stepped.wait()
+            return _json(reply.whole())
+        finally:  # a client that leaves cancels this handler
+            for choice in choices:
+                choice.finish_reason = choice.finish_reason or "abort"
+
+    async def _stream(self, request: web.Request, reply: Reply) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        await response.write(_events(reply.opening_chunks()))
+        while not reply.all_sent:
+            if chunks := reply.new_chunks():
+                await response.write(_events(chunks))
+            else:
+                await self._stepped.wait()
+        await response.write_eof(_events(reply.closing_chunks()) + b"data: [DONE]\n\n")
+        return response
+
+
+def _events(chunks: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+def _json(content: Json, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")
+
+
+def _error(status: int, message: str) -> web.Response:
+    kind = HTTPStatus(status).phrase.replace(" ", "") + "Error"
+    return _json({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ValidationError as error:
+        causes = (filter(None, (".".join(map(str, each["loc"])), each["msg"])) for each in error.errors()[:5])
+        return _error(400, "; ".join(map(": ".join, causes)))
+    except (ValueError, msgspec.DecodeError, TemplateError) as error:
+        return _error(400, str(error))
+    except UnknownModelError as error:
+        return _error(404, str(error))
+    except web.HTTPClientError as error:
+        return _error(error.status, error.reason)
