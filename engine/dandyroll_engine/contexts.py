@@ -4,11 +4,15 @@ The context of a position is the `width` generated tokens before it. A context t
 brings the same keyed values, so generation skips it (to avoid loops) and scoring counts it once.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from dandyroll_engine.arrays import Ints, Mask
 from dandyroll_engine.jit import compiled
-from dandyroll_engine.watermark import Dedup
+
+if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
+    from dandyroll_engine.watermark import Dedup
 
 MAX_HISTORY = 8192
 """How far back generation looks for a repeated context; vLLM's default."""
@@ -56,7 +60,7 @@ def scored_positions(tokens: Ints, width: int, *, padded: bool = False) -> Mask:
     return scored
 
 
-def history_before(prompt: Ints, width: int, dedup: Dedup) -> Ints:
+def history_before(prompt: Ints, width: int, dedup: "Dedup") -> Ints:
     """The part of the prompt that generation searches for repeated contexts."""
     return prompt[-(MAX_HISTORY + width) :] if dedup == "all" else prompt[:0]
 
@@ -71,7 +75,7 @@ def is_repeated(history: Ints, width: int) -> bool:
     return position >= oldest
 
 
-def is_keyed(prompt: Ints, output: Ints, width: int, dedup: Dedup) -> bool:
+def is_keyed(prompt: Ints, output: Ints, width: int, dedup: "Dedup") -> bool:
     """Whether the token after `output` is drawn under the key."""
     if len(output) < width:
         return False

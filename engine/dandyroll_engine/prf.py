@@ -4,6 +4,8 @@ A key and a context give a state. The state and a token id give one 32-bit word,
 reads in its own way. Changing anything here makes marked text undetectable.
 """
 
+import hashlib
+from functools import lru_cache
 from typing import cast
 
 import numba
@@ -21,6 +23,13 @@ PADDING = -1
 u32, u64 = np.uint32, np.uint64
 _HALF = u64(32)
 Block = tuple[u32, u32, u32, u32]
+
+
+@lru_cache(maxsize=4096)
+def dual_keys(key: int) -> Keys:
+    """The two keys that `dual_key_gumbel` derives from one."""
+    digests = (hashlib.sha256(domain + key.to_bytes(8)).digest() for domain in (b"key_a", b"key_b"))
+    return np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
 
 
 def _inlined(function: Function) -> Function:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from dandyroll_engine.kernels.cpu_chunks import (
     f32,
     word_at,
 )
-from dandyroll_engine.prf import Block, context_state, token_word, u32, uniform
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
-from dandyroll_engine.watermark import Watermark
+from dandyroll_engine.prf import Block, context_state, dual_keys, token_word, u32, uniform
+
+if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
+    from dandyroll_engine.watermark import Watermark
 
 _NOISE, _COIN = 0, 1
 _ALL_GREEN = 2**32
@@ -36,7 +37,7 @@ class Row(NamedTuple):
     seed: int
     position: int
     """With the seed, the source of all chance that is not keyed."""
-    mark: Watermark | None = None
+    mark: "Watermark | None" = None
     key: int = 0
     context: Ints | None = None
     """The last `context_width` tokens, or None at a position that is not keyed."""
@@ -64,7 +65,7 @@ def _draw_row(logits: Logits, row: Row) -> int:
             return _gumbel(logits, key, context)
         case "dual_key_gumbel":
             second = _coin(seed, row.position) < mark.alpha
-            return _gumbel(logits, DualKeyGumbel(mark.alpha).subkeys(row.key)[int(second)], context)
+            return _gumbel(logits, dual_keys(row.key)[int(second)], context)
         case "synthid":
             return _synthid(logits, key, context, mark.layers, _coin(seed, row.position))
         case "greenlist":

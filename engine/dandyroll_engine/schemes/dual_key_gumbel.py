@@ -1,12 +1,11 @@
 """Gumbel-max under two derived keys, with a coin for each token, so that one prompt gives many texts."""
 
-import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Keys, Words
+from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.schemes.base import Scheme
 from dandyroll_engine.schemes.gumbel import Gumbel, exponentials, gamma_tail
 
@@ -15,19 +14,13 @@ _UNMARKED = np.ones(1)
 _NULL_OUTCOMES = _SINGLE.outcome_probabilities(_UNMARKED)
 
 
-@lru_cache(maxsize=4096)
-def _derived(key: int) -> Keys:
-    digests = (hashlib.sha256(domain + key.to_bytes(8)).digest() for domain in (b"key_a", b"key_b"))
-    return np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
-
-
 @dataclass(frozen=True)
 class DualKeyGumbel(Scheme):
     alpha: float
     """The chance of the second key, and its weight in the score."""
 
     def subkeys(self, key: int) -> Keys:
-        return _derived(key)
+        return dual_keys(key)
 
     def scores(self, words: Words) -> Floats:
         return np.asarray(np.array([1 - self.alpha, self.alpha]) @ exponentials(words))
