@@ -1,13 +1,13 @@
-"""A stand-in language model for statistical tests: thousands of texts a second, with known probabilities."""
+"""A stand-in language model for statistical tests: known probabilities, drawn by the real kernel."""
 
 import numpy as np
 
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.prf import text_words, uniforms
-from dandyroll_engine.schemes import scheme_of
+from dandyroll_engine.kernels.cpu import Row, draw
 
 STORY, CODE = 0.55, 0.12  # share of free positions: about 0.9 and 0.2 nats a token
 _CHOICES = 12
+_VOCABULARY = 256
 
 
 def toy_distributions(rng, length, freedom):
@@ -29,18 +29,23 @@ def unmarked(rng, length, freedom):
     return as_generation(rng.integers(50_000, size=length), np.log(p[np.arange(length), picks]))
 
 
-def gumbel_marked(rng, length, freedom, mark, key):
-    """The Gumbel schemes, drawn the slow and obvious way."""
-    p = toy_distributions(rng, length, freedom)
-    width, subkeys = mark.context_width, scheme_of(mark).subkeys(key)
-    tokens, logprobs = list(rng.integers(50_000, size=width)), [-1.0] * width
-    for row in p[width:]:
-        offered = rng.integers(4000) * _CHOICES + np.arange(_CHOICES)
-        # One row a candidate: the context, then the candidate.
-        rows = np.column_stack([np.tile(tokens[-width:], (_CHOICES, 1)), offered]).ravel()
-        which = int(len(subkeys) > 1 and rng.random() < mark.alpha)
-        u = uniforms(text_words(subkeys, rows, width))[which, width :: width + 1]
-        pick = (np.log(row + 1e-300) - np.log(-np.log(u))).argmax()
-        tokens.append(offered[pick])
-        logprobs.append(np.log(row[pick]))
-    return as_generation(tokens, logprobs)
+def redrawn(rng, logprobs, mark, key):
+    """A marked text whose positions have these distributions, (length, choices), whatever came before."""
+    length, choices = logprobs.shape
+    positions, width, seed = np.arange(length), mark.context_width, int(rng.integers(2**63))
+    logits = np.full((length, _VOCABULARY), -np.inf, np.float32)
+    offered = (rng.integers(_VOCABULARY, size=(length, 1)) + np.arange(choices)) % _VOCABULARY
+    logits[positions[:, None], offered] = logprobs
+    tokens = np.empty(length, np.int64)
+    for position in range(length):
+        context = tokens[position - width : position] if position >= width else None
+        (tokens[position],) = draw(logits[position : position + 1], [Row(seed, position, mark, key, context)])
+    return as_generation(tokens, logits[positions, tokens])
+
+
+def marked(rng, length, freedom, mark, key):
+    with np.errstate(divide="ignore"):
+        return redrawn(rng, np.log(toy_distributions(rng, length, freedom)), mark, key)
+
+
+gumbel_marked = marked

@@ -1,8 +1,12 @@
 """One file a scheme: its score, its null distribution and what it does to a token's keyed values."""
 
+import math
+
 from dandyroll_engine.schemes.base import Scheme
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
+from dandyroll_engine.schemes.greenlist import Greenlist
 from dandyroll_engine.schemes.gumbel import Gumbel
+from dandyroll_engine.schemes.synthid import SynthID
 from dandyroll_engine.watermark import Watermark
 
 __all__ = ["Scheme", "scheme_of"]
@@ -14,4 +18,7 @@ def scheme_of(mark: Watermark) -> Scheme:
             return Gumbel()
         case "dual_key_gumbel":
             return DualKeyGumbel(mark.alpha)
-    raise NotImplementedError(mark.scheme)
+        case "synthid":
+            return SynthID(mark.layers)
+        case "greenlist":
+            return Greenlist(mark.gamma, math.inf if mark.hard else mark.delta)

@@ -38,4 +38,19 @@ class Scheme(ABC):
 
     @abstractmethod
     def outcome_probabilities(self, p: Floats) -> Floats:
-        """How a marked token falls into those classes: (len(p), classes)."""
+        """How a marked token falls into those classes: (len(p), classes).
+
+        Where that depends on how the other tokens shared 1 - p, this is the case of a single rival. It
+        leaves the faintest mark, so a faint mark is never taken for a missing one.
+        """
+
+    def typical_probabilities(self, p: Floats) -> Floats:
+        """The same among the rivals that a language model usually has, for forecasts."""
+        return self.outcome_probabilities(p)
+
+
+def cumulants(values: Floats, chances: Floats) -> Floats:
+    """Mean, variance and third central moment of each row."""
+    mean = (chances * values).sum(axis=1)
+    central = [(chances * (values - mean[:, None]) ** power).sum(axis=1) for power in (2, 3)]
+    return np.stack([mean, *central], axis=1)
