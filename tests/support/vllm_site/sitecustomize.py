@@ -32,15 +32,15 @@ def hasten(interpreter):
 
 
 def mend_masks(interpreter):
-    """In Triton 3.9 a scalar comparison, once broadcast, is no longer boolean, which breaks vLLM's grammar kernel."""
-    builder = interpreter.InterpreterBuilder
-    store = builder.create_masked_store
+    """In Triton 3.9 a scalar comparison stops being boolean when broadcast, which breaks grammars and n-gram drafts."""
+    splat = interpreter.InterpreterBuilder.create_splat
 
-    def store_with_a_boolean_mask(self, pointers, value, mask, *rest):
-        mask.data = mask.data.astype(bool)
-        return store(self, pointers, value, mask, *rest)
+    def splat_keeping_booleans(builder, result_type, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, interpreter.tl.int1)
+        return splat(builder, result_type, scalar)
 
-    builder.create_masked_store = store_with_a_boolean_mask
+    interpreter.InterpreterBuilder.create_splat = splat_keeping_booleans
 
 
 def widen_blocks(*launchers):

@@ -1,0 +1,49 @@
+"""In the worker: from a request's sampling parameters to its mark and key. An exception here would stop the engine."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from dandyroll_engine.keys import KeyFileError, read_key
+from dandyroll_engine.watermark import Watermark
+
+logger = logging.getLogger("vllm.dandyroll")
+
+
+class Intake:
+    def __init__(self, keys: Path) -> None:
+        self._folder = keys
+        self._last_read: dict[str, int] = {}
+
+    def __call__(self, params: Any) -> tuple[Any, Watermark | None, int]:
+        """The parameters to sample with, and the mark and key, if any."""
+        try:
+            mark = Watermark.from_xargs(params.extra_args)
+            if mark is None or params.temperature == 0:
+                return params, None, 0
+            return params, mark, self._key(mark.key)
+        except ValueError as error:
+            # The API server let it pass: this machine lacks the key, or the request came another way.
+            cause = error if isinstance(error, KeyFileError) else "its mark is not valid"
+            logger.error("Dandyroll ends a request without text, as it cannot be marked: %s", cause)
+            return _silenced(params), None, 0
+
+    def _key(self, key_id: str) -> int:
+        try:
+            self._last_read[key_id] = read_key(self._folder, key_id)
+        except KeyFileError:
+            # A preempted request comes through here again, and must outlive the removal of its key.
+            if key_id not in self._last_read:
+                raise
+        return self._last_read[key_id]
+
+
+def _silenced(params: Any) -> Any:
+    """A worker cannot fail one request, but it can leave it nothing to say except the end of text."""
+    silent = copy.copy(params)
+    silent.allowed_token_ids = [
+        params.eos_token_id if params.eos_token_id is not None else min(params.all_stop_token_ids, default=0)
+    ]
+    silent.min_tokens, silent._bad_words_token_ids = 0, None
+    return silent

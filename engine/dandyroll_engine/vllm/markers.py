@@ -1,0 +1,84 @@
+"""Each request's mark and key, kept by slot in the form that a device's kernels want."""
+
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+import torch
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+
+from dandyroll_engine.arrays import Ints
+from dandyroll_engine.contexts import is_keyed
+from dandyroll_engine.kernels import cpu, gpu_rows
+from dandyroll_engine.kernels.batch import Batch, Requests
+from dandyroll_engine.kernels.gpu import GpuDraw
+
+if TYPE_CHECKING:
+    from dandyroll_engine.watermark import Watermark
+
+
+class Marker(Protocol):
+    kernels: str
+
+    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None: ...
+
+    def upload(self) -> None:
+        """Called once after a step's assignments."""
+
+    def draw(self, drawn: torch.Tensor, batch: Batch, requests: Requests, slots: Ints | None) -> None:
+        """Overwrite the tokens of the marked rows. `slots` is the batch's requests, or None to compile every kernel."""
+
+
+class GpuMarker:
+    kernels = "Triton"
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self._table = UvaBackedTensor((slots, gpu_rows.COLUMNS.value), dtype=torch.int64)
+        self._synthid = np.zeros(slots, bool)
+        self._draw = GpuDraw(device)
+
+    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None:
+        self._table.np[slot] = 0 if mark is None else gpu_rows.table_row(mark, key)
+        self._synthid[slot] = mark is not None and mark.scheme == "synthid"
+
+    def upload(self) -> None:
+        self._table.copy_to_uva()
+
+    def draw(self, drawn: torch.Tensor, batch: Batch, requests: Requests, slots: Ints | None) -> None:
+        self._draw(drawn, batch, requests, self._table.gpu, synthid=slots is None or bool(self._synthid[slots].any()))
+
+
+class CpuMarker:
+    kernels = "numba"
+
+    def __init__(self) -> None:
+        self._marks: dict[int, tuple[Watermark | None, int]] = {}
+        _compile_cpu_kernels()
+
+    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None:
+        self._marks[slot] = mark, key
+
+    def upload(self) -> None:
+        pass
+
+    def draw(self, drawn: torch.Tensor, batch: Batch, requests: Requests, slots: Ints | None) -> None:
+        seeds, histories, lengths, prompt_lengths = (tensor.numpy() for tensor in requests)
+        for row, (slot, position) in enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)):
+            mark, key = self._marks.get(slot, (None, 0))
+            if mark is None:
+                continue
+            text = histories[slot, : position + 1].astype(np.int64)
+            if batch.inputs is not None and (drafts := len(text) - lengths[slot]) > 0:
+                text[-drafts:] = batch.inputs[row + 1 - drafts : row + 1].numpy()
+            keyed = is_keyed(text[: prompt_lengths[slot]], text[prompt_lengths[slot] :], mark.context_width, mark.dedup)
+            how = cpu.Row(int(seeds[slot]), position, mark, key, text[-mark.context_width :] if keyed else None)
+            drawn[row] = int(cpu.draw(batch.logits[row : row + 1].float().numpy(), [how])[0])
+
+
+def _compile_cpu_kernels() -> None:
+    """Or the first request of each scheme would hold up all the others for seconds."""
+    from dandyroll_engine.watermark import PARAMETERS, Watermark
+
+    text = np.arange(8, dtype=np.int64)
+    is_keyed(text, text, 4, "all")
+    rows = [cpu.Row(0, 0, Watermark(key="none", scheme=scheme), 0, text[-4:]) for scheme in PARAMETERS]
+    cpu.draw(np.zeros((len(rows) + 1, 8), np.float32), [*rows, cpu.Row(0, 0)])

@@ -1,0 +1,49 @@
+"""vLLM's worker for this device, with the plugin's hooks in its sampler."""
+
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+from dandyroll_engine.vllm import UnsupportedEngineError, keys_folder
+from dandyroll_engine.vllm.compatibility import check_config, check_runner
+
+if current_platform.is_cpu():
+    from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
+elif current_platform.is_cuda():
+    from vllm.v1.worker.gpu_worker import Worker as StockWorker
+else:
+    raise UnsupportedEngineError(f"there are no kernels for {current_platform.device_name}")
+
+logger = init_logger("vllm.dandyroll")
+
+
+class Worker(StockWorker):  # type: ignore[misc]
+    _hooks = None
+
+    def init_device(self) -> None:
+        check_config(self.vllm_config)
+        super().init_device()
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        # Imported late, as the CPU worker first has to adapt vLLM's buffers.
+        from dandyroll_engine.vllm.hooks import SamplerHooks
+        from dandyroll_engine.vllm.intake import Intake
+        from dandyroll_engine.vllm.markers import CpuMarker, GpuMarker
+
+        super().load_model(*arguments, **options)
+        runner = self.model_runner
+        if not getattr(runner, "is_last_pp_rank", True):
+            return
+        check_runner(runner)
+        triton = not current_platform.is_cpu() or self.vllm_config.additional_config.get("dandyroll_triton")
+        marker = GpuMarker(runner.max_num_reqs, runner.device) if triton else CpuMarker()
+        keys = keys_folder(self.vllm_config)
+        self._hooks = SamplerHooks(runner.sampler, runner.rejection_sampler, marker, Intake(keys))
+        logger.info("Dandyroll marks requests with %s kernels and the keys in %s", marker.kernels, keys)
+
+    def compile_or_warm_up_model(self, *arguments: Any, **options: Any) -> Any:
+        result = super().compile_or_warm_up_model(*arguments, **options)
+        if self._hooks is not None:
+            self._hooks.warming_up = False
+        return result

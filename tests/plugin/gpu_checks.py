@@ -1,0 +1,211 @@
+"""The GPU kernels against the CPU ones, token for token. Needs only torch, triton and numba.
+
+python -m tests.plugin.gpu_checks                       on a GPU
+TRITON_INTERPRET=1 python -m tests.plugin.gpu_checks    anywhere, at a small size
+"""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dandyroll_engine.contexts import MAX_HISTORY, is_keyed
+from dandyroll_engine.kernels import cpu
+from dandyroll_engine.kernels.batch import Batch, Requests
+from dandyroll_engine.kernels.gpu import BLOCK, GpuDraw
+from dandyroll_engine.kernels.gpu_rows import COLUMNS, table_row
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+UNTOUCHED = -7
+
+
+class Mark(NamedTuple):
+    """A Watermark's fields, without pydantic."""
+
+    scheme: str = "gumbel"
+    context_width: int = 4
+    dedup: str = "single_turn"
+    alpha: float = 0.1
+    layers: int = 30
+    gamma: float = 0.25
+    delta: float = 2.0
+    hard: bool = False
+
+
+class Request(NamedTuple):
+    mark: Mark | None
+    key: int
+    seed: int
+    prompt: np.ndarray
+    output: np.ndarray
+    drafts: np.ndarray
+
+
+def on_device(values, dtype):
+    return torch.as_tensor(np.asarray(values)).to(DEVICE, dtype)
+
+
+def as_tensors(requests, logits):
+    """Slots run against the order of the rows. What lies past a history's end is junk, as in vLLM."""
+    by_slot = requests[::-1]
+    texts = [np.concatenate((request.prompt, request.output)) for request in by_slot]
+    histories = np.full((len(texts), max(map(len, texts)) + 8), 1)
+    marks = np.zeros((len(texts), COLUMNS.value), np.int64)
+    for slot, (request, text) in enumerate(zip(by_slot, texts, strict=True)):
+        histories[slot, : len(text)] = text
+        marks[slot] = table_row(request.mark, request.key) if request.mark else 0
+    slots, positions, inputs = zip(
+        *(
+            (slot, len(texts[slot]) - 1 + offset, token)
+            for slot in reversed(range(len(texts)))
+            for offset, token in enumerate([texts[slot][-1], *by_slot[slot].drafts])
+        ),
+        strict=True,
+    )
+    inputs = on_device(inputs, torch.int32) if len(slots) > len(requests) else None
+    state = Requests(
+        on_device([request.seed for request in by_slot], torch.int64),
+        on_device(histories, torch.int32),
+        on_device([len(text) for text in texts], torch.int32),
+        on_device([len(request.prompt) for request in by_slot], torch.int32),
+    )
+    batch = Batch(logits.to(DEVICE), on_device(slots, torch.int64), on_device(positions, torch.int64), inputs)
+    return batch, state, on_device(marks, torch.int64)
+
+
+def cpu_rows(requests):
+    for mark, key, seed, prompt, committed, drafts in requests:
+        for count in range(len(drafts) + 1):
+            output = np.concatenate((committed, drafts[:count]))
+            keyed = mark and is_keyed(prompt, output, mark.context_width, mark.dedup)
+            context = output[-mark.context_width :] if keyed else None
+            yield cpu.Row(seed, len(prompt) + len(output) - 1, mark, key, context)
+
+
+def compare(requests, logits, draw):
+    """Returns the rows as the CPU saw them."""
+    rows = list(cpu_rows(requests))
+    expected = np.where([bool(row.mark) for row in rows], cpu.draw(logits.float().numpy(), rows), UNTOUCHED)
+    batch, state, marks = as_tensors(requests, logits)
+    before, drawn = batch.logits.clone(), torch.full((len(rows),), UNTOUCHED, device=DEVICE)
+    draw(drawn, batch, state, marks, synthid=True)
+    wrong = [rows[index] for index in np.flatnonzero(drawn.cpu().numpy() != expected)]
+    # SynthID sums a whole row, in another order on each device; in a flat one the coin can fall a token further.
+    tolerated = sum(row.mark.scheme == "synthid" for row in rows if row.mark) // 50
+    assert len(wrong) <= tolerated and all(row.mark.scheme == "synthid" for row in wrong), wrong
+    torch.testing.assert_close(batch.logits, before, rtol=0, atol=0, equal_nan=True)
+    return rows
+
+
+SCHEMES = (
+    Mark("gumbel"),
+    Mark("dual_key_gumbel", alpha=0.5),
+    Mark("synthid", layers=30),
+    Mark("synthid", layers=3),
+    Mark("greenlist", gamma=0.3, delta=1.5),
+    Mark("greenlist", gamma=0.2, hard=True),
+    None,
+)
+
+
+def random_request(rng, mark, drafts=0):
+    """Few distinct tokens, so that about half of the contexts are repeats."""
+    if mark:
+        width, dedup = rng.choice([1, 2, 3, 4, 5, 8, 9, 16]), rng.choice(["none", "single_turn", "all"])
+        mark = mark._replace(context_width=int(width), dedup=str(dedup))
+    alphabet = rng.integers(150_000, size=rng.choice([2, 3, 500]))
+    prompt, output, drafts = (rng.choice(alphabet, size) for size in (rng.integers(1, 40), rng.integers(60), drafts))
+    return Request(
+        mark, int(rng.integers(2**64, dtype=np.uint64)), int(rng.integers(-(2**63), 2**63)), prompt, output, drafts
+    )
+
+
+def random_logits(rng, rows, vocabulary):
+    """Flat and peaked, whole and truncated, with a few NaN."""
+    logits = rng.normal(size=(rows, vocabulary)) * rng.choice([0.5, 3, 12], (rows, 1)) + rng.normal(size=(rows, 1)) * 30
+    for row in logits:
+        row[row < np.sort(row)[-rng.choice([2, 40, vocabulary])]] = -np.inf
+        row[rng.choice(np.flatnonzero(row < row.max()), 3)] = np.nan
+    return torch.from_numpy(logits).float()
+
+
+def check_mixed_batches():
+    """Small batches, where programs share a row, and a large one, where they do not."""
+    rng = np.random.default_rng(0)
+    block, vocabulary, sizes = (256, 1003, (1, 14, 70)) if INTERPRETED else (BLOCK, 151_936, (1, 14, 70, 300))
+    draw, rows = GpuDraw(DEVICE, block), []
+    for size in sizes:
+        requests = [random_request(rng, SCHEMES[index % len(SCHEMES)]) for index in range(size)]
+        rows += compare(requests, random_logits(rng, size, vocabulary), draw)
+    assert 0.3 < np.mean([row.context is not None for row in rows]) < 0.8
+
+
+def check_drafts_in_bfloat16_with_padded_rows():
+    rng = np.random.default_rng(1)
+    requests = [random_request(rng, mark, drafts=rng.integers(1, 5)) for mark in SCHEMES * (2 if INTERPRETED else 10)]
+    rows, vocabulary = sum(len(request.drafts) + 1 for request in requests), 500 if INTERPRETED else 50_257
+    compare(
+        requests,
+        random_logits(rng, rows, vocabulary + 7).bfloat16()[:, :vocabulary].nan_to_num(-30, neginf=-30),
+        GpuDraw(DEVICE),
+    )
+
+
+def check_the_ends_of_the_dedup_window():
+    """A context that stood at the oldest position searched, just before it, in the prompt, or among the drafts."""
+    rng, context, requests = np.random.default_rng(2), [7, 8], []
+
+    def add(dedup, prompt, output, drafts=()):
+        texts = (np.array(text, np.int64) for text in (prompt, output, drafts))
+        requests.append(Request(Mark(context_width=2, dedup=dedup), 5, len(requests), *texts))
+
+    for distance in (MAX_HISTORY, MAX_HISTORY + 1):
+        between = range(100, 100 + distance - 2)
+        add("single_turn", [1], [*context, *between, *context])
+        add("all", [*context, *between], context)
+    for dedup in ("single_turn", "all"):
+        add(dedup, [1, 7], [8, 9, *context])
+    add("single_turn", [1], [7], [8, 7, 8])
+    rows = compare(requests, torch.from_numpy(rng.normal(size=(10, 999))).float(), GpuDraw(DEVICE))
+    assert [int(row.context is not None) for row in rows] == [0, 0, 1, 1, 1, 0, 0, 1, 1, 0]
+
+
+def check_forced_and_empty_rows():
+    """One token left, in the last block or at a thinking budget's 1e9, and none left at all."""
+    rng, marks = np.random.default_rng(3), [mark for mark in SCHEMES if mark]
+    requests = [Request(mark, 3, 4, np.arange(3), np.arange(9), np.arange(0)) for mark in marks for _ in range(3)]
+    logits = torch.full((len(requests), 5000), -torch.inf)
+    logits[0::3, -1] = -2e4
+    logits[1::3] = torch.from_numpy(rng.normal(size=5000)).float()
+    logits[1::3, 77] = 1e9
+    compare(requests, logits, GpuDraw(DEVICE))
+
+
+def check_nothing_is_read_back():
+    rng, draw = np.random.default_rng(4), GpuDraw(DEVICE)
+    tensors = as_tensors([random_request(rng, mark) for mark in SCHEMES], random_logits(rng, len(SCHEMES), 151_936))
+    drawn = torch.zeros(len(SCHEMES), dtype=torch.int64, device=DEVICE)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        draw(drawn, *tensors, synthid=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def main():
+    checks = [
+        check_mixed_batches,
+        check_drafts_in_bfloat16_with_padded_rows,
+        check_the_ends_of_the_dedup_window,
+        check_forced_and_empty_rows,
+    ]
+    for check in checks + [check_nothing_is_read_back] * (not INTERPRETED):
+        with np.errstate(all="ignore"):  # the interpreter computes with numpy
+            check()
+        print(f"{check.__name__}: passed on {'the interpreter' if INTERPRETED else torch.cuda.get_device_name()}")
+
+
+if __name__ == "__main__":
+    main()
