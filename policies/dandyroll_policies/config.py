@@ -15,6 +15,7 @@ from dandyroll_policies.tenant import Tenant
 
 SETTINGS_FILE = "dandyroll.yaml"
 TENANT_NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_.-]{0,39}"
+TENANT_NAME_RULE = "a tenant's name is a letter, then at most 39 letters, digits, '_', '.' or '-'"
 REDIS_VARIABLE = "DANDYROLL_REDIS"
 """Overrides `redis`, so that a password need not stand in the file."""
 
@@ -119,12 +120,14 @@ def _tenant_problems(folder: Path, files: Mapping[Path, Tenant], keys: Mapping[s
     owners: dict[str, Path] = {}
     for path, tenant in files.items():
         if not re.fullmatch(TENANT_NAME_PATTERN, path.stem):
-            yield f"{path}: a tenant's name is a letter, then at most 39 letters, digits, '_', '.' or '-'"
+            yield f"{path}: {TENANT_NAME_RULE}"
         if owners.setdefault(path.stem, path) != path:
             yield f"{path}: the tenant is also defined in {owners[path.stem]}"
         for digest in (*tenant.api_keys, *tenant.auditor_keys):
             if owners.setdefault(digest, path) != path:
                 yield f"{path}: api_keys or auditor_keys: a token also belongs to {owners[digest]}"
+        if tenant.served_match and not keys:
+            yield f"{path}: served_match: fingerprints are keyed, and {folder / 'keys'} holds no key"
         for key in sorted({mark.key for policy in tenant.policies for mark in policy.marks} - keys.keys()):
             yield f"{path}: watermark.key: there is no {folder / 'keys' / key}.key"
 

@@ -30,7 +30,7 @@ def parse_address(value: object) -> Address:
     return Address(match[1] or "127.0.0.1", int(match[2]))
 
 
-def _backend_url(url: str) -> str:
+def backend_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected http://host:port or https://host:port")
@@ -57,7 +57,7 @@ class SamplingDefaults(Section):
 
 
 class BackendSettings(Section):
-    url: Annotated[str, AfterValidator(_backend_url)]
+    url: Annotated[str, AfterValidator(backend_url)]
     watermark: WatermarkOrOff
     """What a stock engine was started with."""
     plugin: bool = False
@@ -102,7 +102,9 @@ class Timeouts(Section):
 
 
 class SpoolSettings(Section):
-    size: Size = 10**9
+    size: Size = Field(default=10**9, ge=10**5)
+    confirm_after: Duration = 60
+    """How long after delivery a record is looked for again. Longer than a failover takes."""
     when_full: Annotated[Literal["refuse", "serve"], Lowercase] = "refuse"
 
 

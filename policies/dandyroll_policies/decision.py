@@ -1,0 +1,100 @@
+"""A policy and a request become a decision."""
+
+from typing import Any, Literal, NamedTuple
+
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.watermark import Watermark
+from dandyroll_policies.reasons import NO_REASON, Reason
+from dandyroll_policies.tenant import Policy
+
+# Past these, nearly every token is the likeliest one, whatever the key says.
+LOWEST_TEMPERATURE, LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.1, 0.9
+
+State = Literal["on", "bypassed", "off"]
+
+
+class Wish(NamedTuple):
+    """What the caller asked for, with the model's defaults filled in."""
+
+    sampling: Sampling
+    choices: int = 1
+    beam_search: bool = False
+    opt_out: bool = False
+
+
+class Decision(NamedTuple):
+    state: State
+    mark: Watermark | None
+    reasons: Reason
+    sampling: Sampling
+    """As it will be sampled."""
+    changes: dict[str, Any]
+    """Request fields that the policy overrides."""
+
+
+class UnmarkableError(ValueError):
+    def __init__(self, reasons: Reason) -> None:
+        super().__init__(
+            f"These sampling settings leave no room for a watermark ({', '.join(reasons.labels)}), "
+            f"and your policy refuses such requests. Use a temperature of at least {LOWEST_TEMPERATURE}, top_p above "
+            f"{LOWEST_TOP_P}, min_p below {HIGHEST_MIN_P}, a top_k other than 1 and no beam search. "
+            "A setting that you leave out takes the model's default."
+        )
+        self.reasons = reasons
+
+
+def acceptable_marks(policy: Policy, opt_out: bool) -> tuple[Watermark | None, ...]:
+    """What a backend must be able to apply, best first; None is no mark."""
+    return (None,) if policy.watermark is None or (opt_out and policy.allow_opt_out) else policy.marks
+
+
+def decide(policy: Policy, mark: Watermark | None, wish: Wish) -> Decision:
+    """`mark` is the one of `acceptable_marks` that the chosen backend can apply."""
+    if mark is None:
+        return Decision("off", None, Reason.OPTED_OUT if policy.watermark else NO_REASON, wish.sampling, {})
+
+    reasons, changes = _obstacles(wish, policy.raised_temperature)
+    state: State = "on"
+    sampling = wish.sampling
+    if changes and policy.unmarkable == "reject":
+        raise UnmarkableError(reasons)
+    if changes and policy.unmarkable == "warn":
+        state, changes = "bypassed", {}
+    elif changes:
+        reasons |= Reason.TEMPERATURE_RAISED
+        sampling = sampling._replace(**{name: changes[name] for name in Sampling._fields if name in changes})
+
+    if wish.opt_out:
+        reasons |= Reason.OPT_OUT_DENIED
+    if mark is not policy.watermark:
+        reasons |= Reason.PREVIOUS_KEY
+    if wish.choices > 1 and state == "on" and _one_key_decides(mark):
+        reasons |= Reason.IDENTICAL_CHOICES
+    return Decision(state, mark, reasons, sampling, changes)
+
+
+def _obstacles(wish: Wish, raised_temperature: float) -> tuple[Reason, dict[str, Any]]:
+    """What keeps the sampler from choosing, and the changes that would free it."""
+    temperature, top_p, top_k, min_p = wish.sampling
+    reasons = NO_REASON
+    changes: dict[str, Any] = {}
+    if temperature < LOWEST_TEMPERATURE:
+        reasons |= Reason.NEAR_GREEDY if temperature else Reason.TEMPERATURE_ZERO
+        changes["temperature"] = raised_temperature
+    if top_p <= LOWEST_TOP_P:
+        reasons |= Reason.NEAR_GREEDY
+        changes["top_p"] = 1.0
+    if min_p >= HIGHEST_MIN_P:
+        reasons |= Reason.NEAR_GREEDY
+        changes["min_p"] = 0.0
+    if top_k == 1:
+        reasons |= Reason.TOP_K_ONE
+        changes["top_k"] = 0
+    if wish.beam_search:
+        reasons |= Reason.BEAM_SEARCH
+        changes["use_beam_search"] = False
+    return reasons, changes
+
+
+def _one_key_decides(mark: Watermark) -> bool:
+    return mark.scheme == "gumbel" or (mark.scheme == "dual_key_gumbel" and mark.alpha in (0, 1))
