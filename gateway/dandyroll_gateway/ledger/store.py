@@ -17,6 +17,7 @@ import msgspec
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import Client
+from dandyroll_gateway.ledger.fingerprints import queue_writes
 from dandyroll_gateway.ledger.record import as_json, field_of, time_of
 
 TENANTS = "dandyroll:tenants"
@@ -48,6 +49,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     retention: float
     served: str | None = None
     """From `served_member`, where a mark was applied."""
+    fingerprints: bytes = b""
     lost: bool = False
     """Then `value` is no record but a decimal count of dropped ones."""
 
@@ -86,6 +88,9 @@ def write(client: Client, entries: Sequence[Entry]) -> None:
     if times:
         pipeline.zadd(FIRST_SERVED, {member: min(seen) for member, seen in times.items()}, lt=True)
         pipeline.zadd(LAST_SERVED, {member: max(seen) for member, seen in times.items()}, gt=True)
+    for entry in entries:
+        if entry.fingerprints:
+            queue_writes(pipeline, entry.tenant, entry.field, entry.fingerprints, entry.expires)
     for key, group in by_key.items():
         tenant, expires = group[0].tenant, math.ceil(max(entry.expires for entry in group))
         pipeline.sadd(TENANTS, tenant)
