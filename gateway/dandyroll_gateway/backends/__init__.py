@@ -1,0 +1,1 @@
+"""The backends: what each can do, found by probing it, and which one gets a request."""

@@ -1,0 +1,77 @@
+"""All backends, and the choice among them."""
+
+import asyncio
+import zlib
+from collections.abc import Collection, Sequence
+
+from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.backends.probe import Card, authorization
+from dandyroll_policies.config import Config
+
+# A prompt stays with its backend, where its prefix is cached, until that one is this much busier than the idlest.
+_SLACK_RATIO, _SLACK_REQUESTS = 1.25, 4
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.backends: list[Backend] = []
+        self._started = False
+        self._watches: dict[Backend, asyncio.Task[None]] = {}
+
+    def adopt(self, config: Config) -> None:
+        """A backend whose settings did not change keeps what is known of it."""
+        known = {backend.settings: backend for backend in self.backends}
+        self.backends = []
+        for settings in config.settings.backends:
+            backend = known.get(settings)
+            if backend and backend.headers == authorization(config, settings):
+                backend.adopt(config)
+            else:
+                backend = Backend(config, settings)
+                self._watches[backend] = asyncio.create_task(backend.watch())
+            self.backends.append(backend)
+        for gone in self._watches.keys() - self.backends:
+            self._watches.pop(gone).cancel()
+
+    async def close(self) -> None:
+        for watch in self._watches.values():
+            watch.cancel()
+        await asyncio.gather(*self._watches.values(), return_exceptions=True)
+
+    @property
+    def examined(self) -> bool:
+        return all(backend.examined for backend in self.backends)
+
+    @property
+    def started(self) -> bool:
+        """Unlike `examined`, it stays true while a backend that a reload brought is probed."""
+        self._started = self._started or self.examined
+        return self._started
+
+    @property
+    def models(self) -> dict[str, Card]:
+        return {name: card for backend in self.backends for name, card in backend.models.items()}
+
+    def serving(self, model: str, but: Collection[Backend] = ()) -> list[Backend]:
+        return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]
+
+    def choose(
+        self, model: str, marks: Sequence[Watermark | None], affinity: bytes, but: Collection[Backend] = ()
+    ) -> tuple[Backend, Watermark | None] | None:
+        """A backend for the first of `marks` that any can apply."""
+        serving = self.serving(model, but)
+        for mark in marks:
+            if able := [backend for backend in serving if backend.can_apply(mark)]:
+                return balanced(able, affinity), mark
+        return None
+
+
+def balanced(backends: Sequence[Backend], affinity: bytes) -> Backend:
+    """Rendezvous hashing, which keeps no state and so agrees between replicas, among those not overloaded."""
+    if len(backends) == 1:
+        return backends[0]
+    ceiling = min(backend.in_flight for backend in backends) * _SLACK_RATIO + _SLACK_REQUESTS
+    prompt = zlib.crc32(affinity)
+    idle = (backend for backend in backends if backend.in_flight < ceiling)
+    return max(idle, key=lambda backend: hash((prompt, zlib.crc32(backend.name.encode()))))

@@ -1,0 +1,175 @@
+"""Find out what a backend really does, by having it generate a few tokens."""
+
+import asyncio
+import math
+import secrets
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import httpx
+import numpy as np
+
+from dandyroll_engine.arrays import Ints
+from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.schemes import scheme_of
+from dandyroll_engine.text_test import text_test
+from dandyroll_engine.watermark import XARG, Watermark
+from dandyroll_gateway.wire.track import NO_VALUE
+from dandyroll_policies.config import Config
+from dandyroll_policies.settings import STOCK_SCHEMES, BackendSettings
+
+# At this temperature each token carries about 8 nats, so a handful leave no doubt.
+_FREE = {"temperature": 2.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+_QUICK_TOKENS, _THOROUGH_TOKENS = 5, 32
+_CONVINCING = 1e-6
+
+
+Card = dict[str, Any]
+
+
+class ProbeError(Exception):
+    """The probe could not tell. The message quotes nothing that the backend said."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Traits(NamedTuple):
+    logprobs_mode: str
+    defaults: Sampling
+    fingerprint: str | None
+
+
+def tls_context(config: Config, backend: BackendSettings) -> ssl.SSLContext | bool:
+    return ssl.create_default_context(cafile=config.folder / backend.ca_file) if backend.ca_file else True
+
+
+def authorization(config: Config, backend: BackendSettings) -> dict[str, str]:
+    api_key = config.backend_api_keys.get(backend.url)
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def probe_client(config: Config, backend: BackendSettings) -> httpx.AsyncClient:
+    timeouts = config.settings.timeouts
+    return httpx.AsyncClient(
+        base_url=backend.url,
+        headers=authorization(config, backend),
+        verify=tls_context(config, backend),
+        timeout=httpx.Timeout(timeouts.idle, connect=timeouts.connect),
+        limits=httpx.Limits(max_connections=16, keepalive_expiry=3),
+        trust_env=False,
+    )
+
+
+@dataclass(frozen=True)
+class Prober:
+    client: httpx.AsyncClient
+    backend: BackendSettings
+
+    async def models(self) -> dict[str, Card]:
+        """By name. This is also the health check."""
+        await self._call("/health", timeout=15)
+        try:
+            cards = {card["id"]: card for card in (await self._call("/v1/models", timeout=15))["data"]}
+        except (KeyError, TypeError):
+            raise ProbeError("/v1/models is not in OpenAI's format") from None
+        if not cards:
+            raise ProbeError("/v1/models lists no model")
+        return cards
+
+    async def traits(self, model: str) -> Traits:
+        (mode, fingerprint), echoed, top_k = await asyncio.gather(
+            self._logprobs_mode(model), self._echoed_defaults(model), self._default_top_k(model)
+        )
+        declared = self.backend.defaults.model_dump(exclude_none=True)
+        return Traits(mode, Sampling(top_k=top_k)._replace(**echoed | declared), fingerprint)
+
+    async def applies(self, model: str, mark: Watermark, key: int, *, opt_out: bool = False) -> bool:
+        """Whether the backend's text bears this mark. Only a long sample without it counts as a no."""
+        for count in (_QUICK_TOKENS,) if opt_out else (_QUICK_TOKENS, _THOROUGH_TOKENS):
+            if _bears(await self.sample(model, mark, count, opt_out=opt_out), mark, key):
+                return True
+        return False
+
+    async def identify(self, model: str, mark: Watermark, keys: Mapping[str, int]) -> Watermark | None:
+        """The mark that a stock backend applies, if it uses one of these keys."""
+        tokens = await self.sample(model, mark, _THOROUGH_TOKENS)
+        guesses = (
+            Watermark.model_validate({"key": name, "scheme": scheme, "context_width": width, "dedup": mark.dedup})
+            for name in keys
+            for scheme in STOCK_SCHEMES
+            for width in range(1, 17)
+        )
+        return next((guess for guess in guesses if _bears(tokens, guess, keys[guess.key], _CONVINCING**2)), None)
+
+    async def sample(self, model: str, mark: Watermark, scored: int, *, opt_out: bool = False) -> Ints:
+        fields = {"vllm_xargs": {XARG: mark.to_json()}} if self.backend.plugin else {"watermarking": not opt_out}
+        choice = await self._complete(model, mark.context_width + scored, _FREE | fields)
+        return np.array(choice["token_ids"], np.int64)
+
+    async def _logprobs_mode(self, model: str) -> tuple[str, str | None]:
+        choice = await self._complete(model, 1, _FREE | {"top_k": 2, "logprobs": ALTERNATIVES})
+        values = list(choice["logprobs"]["top_logprobs"][0].values())
+        total = sum(math.exp(min(value, 1)) for value in values)
+        # Processed values leave nothing to the tokens that top_k removed. bfloat16 ties can keep a few more.
+        if min(values) <= NO_VALUE or abs(total - 1) < 1e-4:
+            mode = "processed_logprobs" if abs(total - 1) < 0.01 else "processed_logits"
+        else:
+            mode = "raw_logprobs" if 1e-6 < total < 1 else "raw_logits"
+        return mode, choice["fingerprint"]
+
+    async def _echoed_defaults(self, model: str) -> dict[str, float]:
+        """Only the Responses API tells what a model's own settings are."""
+        try:
+            reply = await self._call("/v1/responses", {"model": model, "input": "Hi", "max_output_tokens": 1})
+        except ProbeError as error:
+            if error.status not in (400, 404, 405, 501):  # no such route, or no chat template
+                raise
+            return {"temperature": 0} if await self._always_likeliest(model, {"top_k": 0, "top_p": 1}) else {}
+        return {name: reply[name] for name in ("temperature", "top_p") if reply.get(name) is not None}
+
+    async def _default_top_k(self, model: str) -> int:
+        return int(await self._always_likeliest(model, {"temperature": 2.0, "top_p": 1.0}))
+
+    async def _always_likeliest(self, model: str, settings: dict[str, float]) -> bool:
+        for count in (2, _THOROUGH_TOKENS):
+            logprobs = (await self._complete(model, count, settings | {"logprobs": 1}))["logprobs"]
+            pairs = zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+            if any(own < max(others.values()) for own, others in pairs):
+                return False
+        return True
+
+    async def _complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> dict[str, Any]:
+        prompt = f"Some random words, list {secrets.randbelow(10**6)}:"
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
+        reply = await self._call("/v1/completions", body | dict(fields))
+        choice = (reply.get("choices") or [{}])[0]
+        if not choice.get("token_ids") or ("logprobs" in fields and not choice.get("logprobs")):
+            raise ProbeError("/v1/completions returns no token ids or log-probabilities; is this vLLM 0.30 or later?")
+        return dict(choice, fingerprint=reply.get("system_fingerprint"))
+
+    async def _call(self, path: str, body: dict[str, Any] | None = None, **options: Any) -> Any:
+        try:
+            response = await self.client.request("POST" if body else "GET", path, json=body, **options)
+            if response.status_code != 200:
+                hint = "; check api_key_file" if response.status_code in (401, 403) else ""
+                raise ProbeError(f"{path} answered {response.status_code}{hint}", response.status_code)
+            return response.json() if path != "/health" else None
+        except httpx.HTTPError as error:
+            cause = "its TLS certificate is not trusted" if "CERTIFICATE" in str(error) else type(error).__name__
+            raise ProbeError(f"no answer ({cause})") from None
+        except ValueError:
+            raise ProbeError(f"{path} did not answer in JSON") from None
+
+
+def _bears(tokens: Ints, mark: Watermark, key: int, level: float = _CONVINCING) -> bool:
+    return text_test(tokens, scheme_of(mark), key, mark.context_width).p_value < level
+
+
+def plugin_test_mark(key_id: str) -> Watermark:
+    """A plugin that has a key applies it with any scheme, so use the one that shows soonest."""
+    return Watermark(key=key_id, scheme="gumbel", context_width=1)

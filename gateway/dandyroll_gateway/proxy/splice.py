@@ -1,0 +1,105 @@
+"""Move a stream from a backend to a client without waking a task for each chunk.
+
+Most of what a relayed chunk costs is the wake-up, not the bytes. So while both sides keep up, a
+chunk is read, tapped and written inside the event loop's own read callback. The request's task wakes
+only when the stream ends or the client falls behind.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import cast
+
+from aiohttp import ClientResponse, HttpVersion11, web
+
+_CLIENT_BUFFER = 64 * 1024
+
+
+class ClientStalledError(ConnectionResetError):
+    pass
+
+
+class Splice(asyncio.Protocol):
+    def __init__(self, upstream: ClientResponse, request: web.Request, tap: Callable[[bytes], bytes]) -> None:
+        if request.transport is None:
+            raise ConnectionResetError
+        self.first_chunk_at: float | None = None
+        self._upstream, self._content, self._request, self._tap = upstream, upstream.content, request, tap
+        self._client = request.transport
+        self._chunked = request.version >= HttpVersion11
+        self._stopped: asyncio.Future[None]
+        self._source: asyncio.Transport
+        self._parser: asyncio.Protocol
+
+    async def run(self, idle: float) -> None:
+        """Raises TimeoutError if the backend is silent for `idle` seconds, ClientStalledError if the client is."""
+        while True:
+            self._pass_on()
+            if self._content.at_eof():
+                return
+            if self._client.get_write_buffer_size() > _CLIENT_BUFFER:
+                await self._wait_for_client(idle)  # meanwhile aiohttp fills its own buffer, then stops reading
+            else:
+                await self._stand_in(idle)
+
+    def _pass_on(self) -> bool:
+        """Returns whether the client keeps up."""
+        if data := self._tap(self._content.read_nowait()):
+            self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            if self.first_chunk_at is None:
+                self.first_chunk_at = time.monotonic()
+        return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
+
+    async def _wait_for_client(self, idle: float) -> None:
+        try:
+            async with asyncio.timeout(idle):
+                await self._request.writer.drain()
+        except TimeoutError:
+            self._client.abort()
+            raise ClientStalledError from None
+
+    async def _stand_in(self, idle: float) -> None:
+        """Take aiohttp's place on the backend's socket, and hand it each read to parse."""
+        connection = self._upstream.connection
+        if connection is None or connection.transport is None:
+            await asyncio.sleep(0)  # the end, or the error, is already on its way into the buffer
+            return
+        self._source, self._parser = connection.transport, cast(asyncio.Protocol, connection.protocol)
+        self._stopped = asyncio.get_running_loop().create_future()
+        self._source.set_protocol(self)
+        try:
+            silent_looks = 0
+            while not self._stopped.done():  # a timer that each chunk had to reset would cost more than the chunk
+                seen = self._content.total_bytes
+                await asyncio.wait([self._stopped], timeout=idle / 4)
+                silent_looks = silent_looks + 1 if self._content.total_bytes == seen else 0
+                if silent_looks == 4:
+                    raise TimeoutError
+            self._stopped.result()
+        finally:
+            self._stop()
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.data_received(data)
+        try:
+            if not self._pass_on() or self._content.is_eof():
+                self._stop()
+        except Exception as error:
+            self._stop(error)
+
+    def eof_received(self) -> bool | None:
+        return self._parser.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop()
+        self._parser.connection_lost(exc)
+
+    def _stop(self, error: Exception | None = None) -> None:
+        """At once, since at the end of the stream aiohttp may give the connection to another request."""
+        if self._stopped.done():
+            return
+        self._source.set_protocol(self._parser)
+        if error:
+            self._stopped.set_exception(error)
+        else:
+            self._stopped.set_result(None)

@@ -1,0 +1,89 @@
+"""One worker: an event loop that serves the supervisor's socket until it is told to drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import prometheus_client
+import uvloop
+from aiohttp import web
+
+from dandyroll_gateway.proxy.app import build_app
+from dandyroll_gateway.proxy.gateway import open_gateway
+from dandyroll_gateway.server.reload import follow
+from dandyroll_gateway.server.warm import warm
+from dandyroll_policies.config import Config
+
+log = logging.getLogger(__name__)
+
+_GRACE = 1.0
+"""For this long after it stops accepting, a worker still answers on open connections, and closes each as it does."""
+
+
+def work(config: Config, redis_url: str, listener: socket.socket, supervisor: Connection) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a stream takes two
+    for collector in (
+        prometheus_client.GC_COLLECTOR,
+        prometheus_client.PLATFORM_COLLECTOR,
+        prometheus_client.PROCESS_COLLECTOR,
+    ):
+        prometheus_client.REGISTRY.unregister(collector)
+    warm(config)
+    uvloop.run(_serve(config, redis_url, listener, supervisor))
+
+
+async def _serve(config: Config, redis_url: str, listener: socket.socket, supervisor: Connection) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def report() -> None:
+        with suppress(OSError):
+            supervisor.send(list(prometheus_client.REGISTRY.collect()))
+
+    def answer_supervisor() -> None:
+        try:
+            supervisor.recv()
+        except (EOFError, OSError):  # it was killed
+            loop.remove_reader(supervisor.fileno())
+            stop.set()
+        else:
+            report()
+
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    async with open_gateway(config, redis_url) as gateway:
+        runner = web.AppRunner(
+            build_app(gateway),
+            access_log=None,
+            handler_cancellation=True,
+            keepalive_timeout=3600,
+            shutdown_timeout=1,
+        )
+        await runner.setup()
+        site = web.SockSite(runner, listener, backlog=4096)
+        await site.start()
+        following = asyncio.create_task(follow(gateway))
+        loop.add_reader(supervisor.fileno(), answer_supervisor)
+        report()
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)  # a request allocates a thousand objects and leaves few cycles
+
+        await stop.wait()
+        gateway.draining = True
+        log.info("draining", extra={"fields": {"requests": gateway.in_flight}})
+        await site.stop()
+        following.cancel()
+        if runner.server and runner.server.connections:
+            await asyncio.sleep(_GRACE)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(gateway.config.settings.timeouts.drain):
+                while gateway.in_flight:
+                    await asyncio.sleep(0.05)
+        await runner.cleanup()
+        await asyncio.sleep(0)  # for the last records
+        report()

@@ -1,0 +1,98 @@
+"""A real `dandyroll serve`, on a config folder that the test writes."""
+
+import json
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import Popen
+
+import httpx
+import openai
+import yaml
+
+from dandyroll_engine.keys import create_key, key_path
+from dandyroll_policies.config import token_digest
+from tests.support.processes import DANDYROLL, dandyroll, free_port, running, wait_until
+
+
+def api_token(tenant):
+    return f"api-token-of-{tenant}"
+
+
+def auditor_token(tenant):
+    return f"auditor-token-of-{tenant}"
+
+
+def ensure_key(folder, key_id):
+    (folder / "keys").mkdir(parents=True, exist_ok=True)
+    if not key_path(folder / "keys", key_id).exists():
+        create_key(folder / "keys", key_id)
+
+
+def write_tenant(folder, name, **fields):
+    """With the two tokens above, and a new key for each id that has none."""
+    for policy in (fields, *fields.get("models", {}).values()):
+        if isinstance(mark := policy.get("watermark"), dict) and "key" in mark:
+            ensure_key(folder, mark["key"])
+    tokens = {"api_keys": [token_digest(api_token(name))], "auditor_keys": [token_digest(auditor_token(name))]}
+    (folder / "tenants").mkdir(parents=True, exist_ok=True)
+    (folder / "tenants" / f"{name}.yaml").write_text(yaml.safe_dump(tokens | fields))
+
+
+def write_config(folder, backends, tenants, **settings):
+    """`backends` is the list of dandyroll.yaml; `tenants` maps a name to the fields of its file."""
+    for name, fields in tenants.items():
+        write_tenant(folder, name, **fields)
+    (folder / "dandyroll.yaml").write_text(yaml.safe_dump({"backends": backends, **settings}))
+    return folder
+
+
+@dataclass
+class RunningGateway:
+    folder: Path
+    url: str
+    process: Popen
+    log: Path
+
+    def client(self, tenant, **options):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_token(tenant), max_retries=0, **options)
+
+    def http(self, token):
+        return httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=600)
+
+    def receipt(self, tenant, request_id):
+        """With scores. Its own fields are those of the first choice; `records` has all."""
+        with self.http(auditor_token(tenant)) as http:
+            return http.get(f"/v1/receipts/{request_id}").raise_for_status().json()
+
+    def records(self):
+        time.sleep(0.2)
+        return [
+            json.loads(line) for line in dandyroll("audit", "--config", self.folder, "--records").stdout.splitlines()
+        ]
+
+    def logged(self, message=None):
+        lines = [json.loads(line) for line in self.log.read_text().splitlines() if line.endswith("}")]
+        return [line for line in lines if message in (None, line["message"])]
+
+    def stop(self):
+        """Drain and flush."""
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.log.read_text()
+
+
+@contextmanager
+def gateway(folder, *flags, env=None, port=None, timeout=600):
+    """Ready, which means that the backends have been probed."""
+    port = port or free_port()
+    url, log = f"http://127.0.0.1:{port}", folder / f"gateway-{port}.log"
+
+    def ready():
+        assert process.poll() is None, log.read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/readyz").status_code == 200
+
+    with running([*DANDYROLL, "serve", "--config", folder, "--listen", port, *flags], log, env) as process:
+        wait_until(ready, timeout)
+        yield RunningGateway(folder, url, process, log)

@@ -1,0 +1,278 @@
+"""A backend for faults and load: vLLM's wire format around replayed, really marked tokens.
+
+    python -m tests.support.scripted_backend --port N --keys DIR [--mark JSON|plugin|off] [--raw]
+
+A request's `script` field, which the gateway passes on like any unknown field, picks a fault.
+POST /control changes the backend itself, and GET /control tells what it has seen.
+"""
+
+import argparse
+import asyncio
+import json
+import ssl
+import sys
+import zlib
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+
+import httpx
+import msgspec
+import numpy as np
+import uvloop
+from aiohttp import web
+from scipy.special import log_softmax
+
+from dandyroll_engine.contexts import is_keyed
+from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.keys import read_key
+from dandyroll_engine.watermark import Watermark
+from tests.support.processes import free_port, running, wait_until
+
+MODEL = "scripted"
+VOCABULARY, VARIANTS = 2000, 4
+FINGERPRINT = "scripted-1"
+encode = msgspec.json.encode
+
+
+def word(token):
+    return f" w{token}"
+
+
+@lru_cache(maxsize=256)
+def generate(mark, key, variant, count, temperature, top_k, raw):
+    """For each token, (id, logprob) of itself and then of the likeliest others. About as free as a story."""
+    rng, steps, tokens = np.random.default_rng(variant), [], np.zeros(count, np.int64)
+    for position in range(count):
+        logits = rng.gumbel(size=VOCABULARY) * (4 if rng.random() < 0.7 else 1.6)
+        ranked = np.argsort(-logits)[:21]
+        tempered = logits / (temperature or 1)
+        if top_k > 0:
+            tempered[tempered < tempered[ranked[min(top_k, 21) - 1]]] = -np.inf
+        keyed = mark and is_keyed(tokens[:0], tokens[:position], mark.context_width, mark.dedup)
+        context = tokens[position - mark.context_width : position] if keyed else None
+        row = Row(variant, position, mark, key, context, greedy=temperature == 0)
+        tokens[position] = token = int(draw(tempered[None].astype(np.float32), [row])[0])
+        logprobs = np.maximum(log_softmax(logits if raw else tempered), -9999).astype(np.float32)
+        steps.append([(int(other), float(logprobs[other])) for other in (token, *ranked[ranked != token])])
+    return steps
+
+
+def chat_logprobs(steps, count):
+    def entry(token, logprob):
+        return {"token": word(token), "logprob": logprob, "bytes": list(word(token).encode())}
+
+    return {"content": [entry(*step[0]) | {"top_logprobs": [entry(*top) for top in step[:count]]} for step in steps]}
+
+
+def completion_logprobs(steps, count):
+    return {
+        "text_offset": [0] * len(steps),
+        "token_logprobs": [step[0][1] for step in steps],
+        "tokens": [word(step[0][0]) for step in steps],
+        "top_logprobs": [{word(token): logprob for token, logprob in step[: count + 1]} for step in steps],
+    }
+
+
+@lru_cache(maxsize=256)
+def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval):
+    """A stream's events, or a whole reply in a list of one."""
+    steps = generate(*drawn)
+    head = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion", "created": 1798868575, "model": MODEL}
+    head["object"] += ".chunk" if stream else ""
+    prompt = [100 + index % 50_000 for index in range(prompt_tokens)] if ids else None
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": len(steps) * choices}
+    counts["total_tokens"] = sum(counts.values())
+
+    def choice(index, part, last):
+        text = "".join(word(step[0][0]) for step in part)
+        body = {"delta": {"content": text}} if stream else {"message": {"role": "assistant", "content": text}}
+        logprobs = (
+            None if alternatives is None else (chat_logprobs if chat else completion_logprobs)(part, alternatives)
+        )
+        ending = {"finish_reason": "length", "stop_reason": None} if last else {"finish_reason": None}
+        own_ids = {"token_ids": [step[0][0] for step in part] if ids else None}
+        return {"index": index, **(body if chat else {"text": text}), "logprobs": logprobs, **ending, **own_ids}
+
+    stamp = {"system_fingerprint": FINGERPRINT}
+    if not stream:
+        every = [choice(index, steps, True) for index in range(choices)]
+        return [encode(head | {"choices": every, **stamp, "usage": counts, "prompt_token_ids": prompt})]
+    role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+    chunks = [{"choices": [{"index": index, **role}], "prompt_token_ids": prompt} for index in range(choices * chat)]
+    for start in range(0, len(steps), interval):
+        last = start + interval >= len(steps)
+        for index in range(choices):
+            chunks.append({"choices": [choice(index, steps[start : start + interval], last)]})
+            chunks[-1] |= stamp if last and not usage else {}
+    chunks += [{"choices": [], "usage": counts, **stamp}] * usage
+    return [b"data: %b\n\n" % encode(head | chunk) for chunk in chunks] + [b"data: [DONE]\n\n"]
+
+
+class ScriptedBackend:
+    def __init__(self, options):
+        self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
+        self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False}
+        self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
+        self.fields = {}
+        self.released = asyncio.Event()
+        self.used_connections = set()
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def keyed(self, text):
+        mark = Watermark.model_validate_json(text)
+        return mark, read_key(self.keys, mark.key)
+
+    async def control(self, request):
+        if request.method == "POST":
+            self.settings |= await request.json()
+            self.released.set() if self.settings.pop("release", False) else None
+        return web.Response(body=encode(self.seen | {"body": self.fields}), content_type="application/json")
+
+    async def models(self, request):
+        if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "root": MODEL}]})
+
+    async def complete(self, request):
+        fields = msgspec.json.decode(raw := await request.read(), type=dict[str, msgspec.Raw])
+        body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
+        probe = str(body.get("prompt")).startswith("Some random words")
+        self.seen["probes" if probe else "served"] += 1
+        if not probe:
+            self.seen["headers"], self.fields = dict(request.headers), fields
+        self.seen["open"] += 1
+        self.seen["peak"] = max(self.seen["peak"], self.seen["open"])
+        try:
+            return await self.play(request, body, self.events(request, body, len(raw)), body.get("script", {}))
+        except (asyncio.CancelledError, ConnectionError):
+            self.seen["aborted"] += 1
+            raise
+        finally:
+            self.seen["open"] -= 1
+
+    def events(self, request, body, size):
+        text = self.settings["mark"]
+        if text == "plugin":
+            text = (body.get("vllm_xargs") or {}).get("dandyroll", "off")
+        elif body.get("watermarking") is False and not self.settings["enforce"]:
+            text = "off"
+        try:
+            mark, key = (None, 0) if text == "off" else self.keyed(text)
+        except ValueError:
+            raise web.HTTPBadRequest(
+                text='{"error":{"message":"unknown key"}}', content_type="application/json"
+            ) from None
+        variant = body.get("seed", zlib.crc32(str(body.get("prompt", self.seen["served"])).encode()) % VARIANTS)
+        temperature = float(self.settings["temperature"] if body.get("temperature") is None else body["temperature"])
+        drawn = mark, key, variant, body.get("max_tokens") or 60, temperature, body.get("top_k") or 0, self.raw
+        chat, usage = "chat" in request.path, bool((body.get("stream_options") or {}).get("include_usage"))
+        alternatives = (
+            (body.get("top_logprobs") or 0 if body.get("logprobs") else None) if chat else body.get("logprobs")
+        )
+        prompt_tokens = 100 if size < 10_000 else int(round(size / 4, -3))
+        wishes = bool(body.get("stream")), body.get("n") or 1, alternatives, bool(body.get("return_token_ids")), usage
+        return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1))
+
+    async def play(self, request, body, events, script):
+        if script.get("drop_reused_connection"):
+            if request.transport in self.used_connections:
+                request.transport.abort()
+                return web.Response()
+            self.used_connections.add(request.transport)
+        if script.get("hold"):
+            await self.released.wait()
+        if "delay" in script:
+            await asyncio.sleep(script["delay"])
+        if "status" in script and (body.get("logprobs") or not script.get("only_with_logprobs")):
+            text = script.get("text", '{"error":{"message":"scripted","type":"Scripted","param":null,"code":0}}')
+            return web.Response(status=script["status"], text=text, content_type=script.get("type", "application/json"))
+        for old, new in script.get("replace", ()):
+            events = [event.replace(old.encode(), new.encode()) for event in events]
+        if not body.get("stream"):
+            response = web.Response(body=events[0], content_type="application/json")
+            if script.get("gzip"):
+                response.enable_compression(web.ContentCoding.gzip)
+            return response
+
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        writes = events[: script.get("events")]
+        if size := script.get("write_size"):
+            whole = b"".join(writes)
+            writes = [whole[start : start + size] for start in range(0, len(whole), size)]
+        pace = script.get("pace", self.settings["pace"]) * body.get("stream_interval", 1)
+        for index, data in enumerate(writes):
+            await response.write(data)
+            if index == script.get("hold_after"):
+                await self.released.wait()
+            if pace and index < len(writes) - 3:
+                await asyncio.sleep(pace)
+        if script.get("end") == "reset":
+            await asyncio.sleep(0.1)
+            request.transport.abort()
+        return response
+
+
+async def anything(request):
+    """Routes that the gateway must keep closed answer here, and so does /v1/embeddings."""
+    return web.json_response({"path": request.path}, status=404 if request.path == "/v1/responses" else 200)
+
+
+async def serve(options):
+    backend, app = ScriptedBackend(options), web.Application(client_max_size=2**30)
+    generate(Watermark(key="a"), 1, 0, 8, 1.0, 0, False)  # compiles
+    app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in ("completions", "chat/completions")])
+    app.add_routes([web.get("/v1/models", backend.models), web.route("*", "/control", backend.control)])
+    app.add_routes([web.route("*", "/{path:.*}", anything)])
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+    await runner.setup()
+    context = None
+    if options.certificate:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(options.certificate)
+    await web.TCPSite(runner, "127.0.0.1", options.port, ssl_context=context, backlog=4096).start()
+    await asyncio.Event().wait()
+
+
+class Handle:
+    def __init__(self, url, process):
+        self.url, self.port, self.process = url, httpx.URL(url).port, process
+
+    def seen(self):
+        return httpx.get(f"{self.url}/control", verify=False).json()
+
+    def change(self, **settings):
+        httpx.post(f"{self.url}/control", json=settings, verify=False).raise_for_status()
+
+
+@contextmanager
+def scripted_backend(keys, mark="plugin", *flags, port=None):
+    """`mark` is plugin, off, or a stock engine's watermark as a dict."""
+    port = port or free_port()
+    keys.mkdir(parents=True, exist_ok=True)
+    mark = mark if isinstance(mark, str) else json.dumps(mark)
+    command = [sys.executable, "-m", __name__, "--port", port, "--keys", keys, "--mark", mark, *flags]
+    log = keys.parent / f"backend-{port}.log"
+    with running(command, log, {"PYTHONPATH": str(Path(__file__).parents[2])}) as process:
+        handle = Handle(f"{'https' if '--certificate' in flags else 'http'}://127.0.0.1:{port}", process)
+
+        def answers():
+            assert process.poll() is None, log.read_text()
+            with suppress(httpx.TransportError):
+                return handle.seen()
+
+        wait_until(answers, 300)
+        yield handle
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--keys", type=Path, required=True)
+    parser.add_argument("--mark", default="plugin")
+    parser.add_argument("--raw", action="store_true", help="report raw log-probabilities")
+    parser.add_argument("--pace", type=float, default=0, help="seconds between tokens")
+    parser.add_argument("--api-key")
+    parser.add_argument("--certificate")
+    uvloop.run(serve(parser.parse_args()))
