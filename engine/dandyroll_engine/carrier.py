@@ -24,6 +24,7 @@ from dandyroll_engine.informed import BINS, Tables, null_curve, surprisal_bins, 
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
 from dandyroll_engine.schemes import scheme_of
+from dandyroll_engine.speculation import STOCK_SCHEMES, speculated
 from dandyroll_engine.watermark import Watermark
 
 TRUST = 0.95
@@ -45,9 +46,11 @@ class Generation(NamedTuple):
     """Needed only for the dedup scope `all`."""
 
 
-def summarise(generation: Generation, mark: Watermark, key: int, *, speculative: bool = False) -> Summary:
+def summarise(generation: Generation, mark: Watermark, key: int, *, speculative: bool | None = False) -> Summary:
+    """`speculative` says whether a stock vLLM decoded with drafts, and is None if that is not known."""
     tokens, logprobs, answer_start, answer_end, prompt = generation
-    scheme, width = scheme_of(mark), mark.context_width
+    scheme, trust = speculated(mark) if speculative and mark.scheme in STOCK_SCHEMES else (scheme_of(mark), TRUST)
+    width = mark.context_width
     history = history_before(prompt, width, mark.dedup)
     distances = repeat_distances(np.concatenate((history, tokens)), width)[len(history) :]
     words = text_words(scheme.subkeys(key), tokens, width)
@@ -56,10 +59,14 @@ def summarise(generation: Generation, mark: Watermark, key: int, *, speculative:
     bounds = np.array([0, len(tokens), answer_start, answer_end, 0, answer_start, answer_end, len(tokens)])
     counted, scored, nats, scores, log_ratios, p_values, forecasts = _read_views(
         bounds, carrier, distances, width, scheme.scores(words), scheme.outcomes(words),
-        tables(scheme, TRUST), scheme.score_step,
+        tables(scheme, trust), scheme.score_step,
     )  # fmt: skip
     p_values[:, 0] = scheme.p_value(scores, scored)
-    return Summary(counted, scored, nats, p_values, forecasts, fates, repeated, histogram, log_ratios[0])
+    summary = Summary(counted, scored, nats, p_values, forecasts, fates, repeated, histogram, log_ratios[0])
+    if speculative is None and mark.scheme == "dual_key_gumbel" and summary.finding == "missing":
+        # Drafts would make a sound mark look missing, so it must be missing on that reading too.
+        return summary._replace(log_ratio=summarise(generation, mark, key, speculative=True).log_ratio)
+    return summary
 
 
 @compiled

@@ -21,6 +21,9 @@ from tests.support.vllm import MODEL, vllm_python, vllm_server
 
 MODE = os.environ.get("DANDYROLL_TEST_VLLM", "0.36")
 VOCABULARY, TOP_K = 49_152, 12
+NGRAM_DRAFTS = (
+    '--speculative-config={"method":"ngram_gpu","num_speculative_tokens":3,"prompt_lookup_min":2,"prompt_lookup_max":3}'
+)
 KEYS = {"acme-1": 11400714819323198485, "bolt-1": 2870177450012600261, "cask-1": 9650029242287828579}
 MARKS = [
     Watermark(key="acme-1", scheme="gumbel"),

@@ -6,7 +6,6 @@
 import numba
 import numpy as np
 
-from dandyroll_engine.carrier import summarise
 from dandyroll_engine.prf import context_state, token_word, uniform
 from dandyroll_engine.schemes import scheme_of
 from tests.support.toy_model import as_generation
@@ -25,40 +24,31 @@ def _keyed_choice(chances, first_id, key, context):
 
 @numba.njit
 def speculate(target, draft, first_ids, drafts, draft_key, target_key, coins):
-    """Each position's choice, given both models' chances there, and how many drafts were accepted and tried.
+    """Each position's choice, given both models' chances there.
 
     A choice's token id is its position's `first_ids` plus its index. The first WIDTH choices are 0.
     """
-    tokens, run, accepted, tried = first_ids.copy(), 0, 0, 0
+    tokens, run = first_ids.copy(), 0
     for position in range(WIDTH, len(tokens)):
         p, q, context = target[position], draft[position], tokens[position - WIDTH : position]
         if run < drafts:
-            choice, tried = _keyed_choice(q, first_ids[position], draft_key, context), tried + 1
+            choice = _keyed_choice(q, first_ids[position], draft_key, context)
             if p[choice] > coins[position] * q[choice]:
-                tokens[position], run, accepted = tokens[position] + choice, run + 1, accepted + 1
+                tokens[position], run = tokens[position] + choice, run + 1
                 continue
             p = np.maximum(p - q, 0)
         tokens[position], run = tokens[position] + _keyed_choice(p, first_ids[position], target_key, context), 0
-    return tokens - first_ids, accepted, tried
+    return tokens - first_ids
 
 
 def response(rng, target, draft, drafts, mark, key):
-    """A generation and its share of accepted drafts. Under plain `gumbel`, vLLM leaves the drafts unkeyed."""
+    """Under plain `gumbel`, vLLM leaves the drafts unkeyed."""
     *draft_key, target_key = scheme_of(mark).subkeys(key)
     draft_key = draft_key[0] if draft_key else rng.integers(2**64, dtype=np.uint64)
-    first_ids = rng.integers(150_000, size=len(target))
-    choices, accepted, tried = speculate(
-        target, draft, first_ids, drafts, draft_key, target_key, rng.random(len(target))
-    )
+    first_ids, coins = rng.integers(150_000, size=len(target)), rng.random(len(target))
+    choices = speculate(target, draft, first_ids, drafts, draft_key, target_key, coins)
     with np.errstate(divide="ignore"):
-        return as_generation(first_ids + choices, np.log(target[np.arange(len(target)), choices])), accepted / tried
-
-
-def summaries(rng, pairs, drafts, mark, *, speculative):
-    """One for each pair of the target's and the drafter's chances, under a key of its own."""
-    for target, draft in pairs:
-        key = int(rng.integers(2**63))
-        yield summarise(response(rng, target, draft, drafts, mark, key)[0], mark, key, speculative=speculative)
+        return as_generation(first_ids + choices, np.log(target[np.arange(len(target)), choices]))
 
 
 def worsened(rng, chances, noise, sharpness=1.0):
