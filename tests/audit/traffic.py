@@ -16,6 +16,10 @@ KEY = 0x5EED5EED5EED
 MARK = Watermark(key="acme-1", scheme="gumbel")
 DAY = 86_400
 RETENTION = 400 * DAY
+HOSTILE = [
+    "<script>alert(1)</script>", '"><img src=x onerror=alert(1)>', "`<b>`{{ 7*7 }}", r"$\frac{$", "[red]x[/]:smile:",
+    "=1+1", " @SUM(A1)", "-2", "a;=1+1", "\t=1", "a,b\r\n=1", "\x1b[2J\x00", "\u202eesrever", "W" * 32, "物語",
+]  # fmt: skip
 FREEDOMS = {"prose": toy_model.STORY, "code": toy_model.CODE, "json": 0.05, "chat": 0.3}
 
 
@@ -30,7 +34,7 @@ def row(generation, status=None, reasons=NO_REASON, temperature=0.7, entropy="ex
 
 
 def marked(rng, length, freedom):
-    return toy_model.gumbel_marked(rng, length, freedom, MARK, KEY)
+    return toy_model.marked(rng, length, freedom, MARK, KEY)
 
 
 @cache

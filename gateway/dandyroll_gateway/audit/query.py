@@ -9,6 +9,8 @@ from datetime import UTC, date, datetime
 from dandyroll_gateway.ledger.reader import Selection
 from dandyroll_policies.fields import parse_duration
 
+_LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
+
 
 class QueryError(ValueError):
     def __init__(self, parameter: str, problem: str) -> None:
@@ -45,5 +47,5 @@ def _moment(parameter: str, text: str) -> float:
     if parameter == "until":
         with suppress(ValueError):
             date.fromisoformat(text)
-            return seconds + 86_400
-    return seconds
+            seconds += 86_400
+    return min(max(0, seconds), _LAST_DAY)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,7 @@ SUMS = np.dtype(
 
 _ALL, _ANSWER, _TOOL = (PARTS.index(part) for part in ("all", "answer", "tool"))
 _WEAK, _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("weak", "missing", "bypassed", "off"))
+_APPLIED_ONLY = sum(SUMS[name].itemsize for name in takewhile("fates".__ne__, SUMS.names or ())) // 8
 _NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
 
 
@@ -92,7 +94,8 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     status, outcome = rows["status"][starts], outcomes[starts]
 
     def total(values: NDArray[Any], dtype: type = np.float64) -> NDArray[Any]:
-        return np.add.reduceat(values, starts, dtype=dtype)
+        flat = np.add.reduceat(values.reshape(len(rows), -1), starts, dtype=dtype)  # numpy is slow on short axes
+        return flat.reshape(len(starts), *values.shape[1:])
 
     def number(small: NDArray[Any]) -> NDArray[Any]:
         return total(small, np.uint32)
@@ -101,8 +104,8 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     sums["statuses"][runs, status] = sums["outcomes"][runs, outcome] = lengths
     sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
     sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
-    bits = np.unpackbits(rows["reasons"].copy().view(np.uint8), bitorder="little")
-    sums["reasons"] = number(bits.reshape(len(rows), -1))[:, : len(Reason)]
+    reasons = rows["reasons"].copy()
+    sums["reasons"] = np.transpose([number(reasons & reason.value > 0) for reason in Reason])
     sums["incomplete"] = lengths - number(rows["complete"])
     sums["estimated"] = number(rows["entropy"] == ENTROPIES.index("estimated"))
     sums["scored"] = total(rows["scored"][:, _ALL])
@@ -117,17 +120,16 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     # An answer that ends before a checkpoint has neither evidence nor a forecast there.
     scored = rows["scored"][:, _ANSWER].copy()
     sums["reached"] = np.transpose([lengths, *(number(scored >= checkpoint) for checkpoint in CHECKPOINTS)])
-    evidence = np.concatenate((rows["evidence"][:, :1], rows["checkpoint_evidence"]), axis=1)
+    # Half floats compare slowly, but their bits as integers keep the order that matters here.
+    whole, checkpoints = rows["evidence"][:, _ALL].T.copy(), rows["checkpoint_evidence"].view(np.int16).T.copy()
     for column, needed in enumerate(_NEEDED_EVIDENCE):
-        sums["detected"][..., column] = number(evidence >= needed)
+        passed = np.concatenate(((whole >= needed)[:, None], checkpoints >= np.float16(needed).view(np.int16)), axis=1)
+        sums["detected"][..., column] = np.add.reduceat(passed, starts, axis=-1, dtype=np.uint32).T
     sums["forecast"] = np.delete(number(rows["forecasts"]), _ANSWER, axis=1) / 255
 
     vectors = sums.view(np.float64).reshape(len(starts), -1)
     vectors[status > _WEAK, _APPLIED_ONLY:] = 0
     return vectors
-
-
-_APPLIED_ONLY = (SUMS.fields or {})["fates"][1] // 8
 
 
 class Totals:
@@ -140,7 +142,10 @@ class Totals:
 
     def add(self, vector: Floats, first: float, last: float) -> None:
         self.vector += vector
-        self.first, self.last = min(self.first, first), max(self.last, last)
+        if first < self.first:
+            self.first = first
+        if last > self.last:
+            self.last = last
 
     def __getitem__(self, name: str) -> Any:
         return self.vector.view(SUMS)[0][name]

@@ -4,8 +4,9 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import click
 
@@ -16,11 +17,11 @@ UNDER_THRESHOLD = 3
 """The exit status, apart from 1 for an error and 2 for a wrong option."""
 
 
-def _parse_share(text: str) -> float:
+def _parse_share(text: str) -> Fraction:
     match = re.fullmatch(r"(\d*\.?\d+) ?(%?)", str(text).strip())
     if not match or float(match[1]) > 100:
         raise ValueError("expected a percentage, such as 90%")
-    return float(match[1]) / (100 if match[2] or float(match[1]) > 1 else 1)
+    return Fraction(match[1]) / (100 if match[2] or float(match[1]) > 1 else 1)
 
 
 @click.command("audit")
@@ -64,7 +65,7 @@ def command(
     shape: str | None,
     output: str | None,
     records: bool,
-    fail_under: float | None,
+    fail_under: Fraction | None,
 ) -> None:
     """Report how much output can be attributed, and why not the rest.
 
@@ -109,14 +110,14 @@ def command(
             else:
                 stream.write(render(report, shape))
 
-    if fail_under is not None and not (responses and marked / responses >= fail_under):
+    if fail_under is not None and not (responses and marked >= fail_under * responses):
         found = f"{marked:,} of {responses:,} responses are verified as marked" if responses else "There are no records"
-        click.echo(f"{found}: under {fail_under * 100:g}%.", err=True)
+        click.echo(f"{found}: under {float(fail_under * 100):g}%.", err=True)
         sys.exit(UNDER_THRESHOLD)
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[BinaryIO]:
+def _writing(path: str) -> Iterator[IO[bytes]]:
     """An earlier report stays until the new one is whole."""
     if path == "-" or (Path(path).exists() and not Path(path).is_file()):
         with click.open_file(path, "wb") as stream:

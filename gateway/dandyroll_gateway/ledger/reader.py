@@ -4,10 +4,11 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +28,16 @@ from dandyroll_gateway.ledger.record import (
     time_of,
 )
 
-PAGE = 8192
+PAGE = 24_000
+"""Records in a page, give or take a round."""
+
+ROUND = 8192
 """Records asked for in one round trip. Redis serves nobody else for the few milliseconds that it takes."""
 
 _MAX_MINUTES_AT_ONCE = 512
+_NONE_SEEN = np.empty(0, np.uint64)
 
+Item = TypeVar("Item")
 Progress = Callable[[float], None]
 """Is told the share that has been read."""
 
@@ -95,9 +101,6 @@ class _Scan:
         return int(f"{self.cursor:064b}"[::-1], 2) / 2**64
 
 
-_NONE_SEEN = np.empty(0, np.uint64)
-
-
 class Reader:
     def __init__(self, client: Client, selection: Selection = EVERYTHING) -> None:
         self._client, self.selection = client, selection
@@ -124,11 +127,11 @@ class Reader:
         for tenant, minutes in self._minutes.items():
             fields: list[bytes] = []
             values: list[bytes] = []
-            for replies, read in self._rounds(tenant, minutes.tolist()):
+            for replies, read in _one_ahead(self._rounds(tenant, minutes.tolist())):
                 for found in replies:
                     fields += found
                     values += found.values()
-                if fields and (len(fields) >= PAGE // 2 or read == len(minutes)):
+                if fields and (len(fields) >= PAGE or read == len(minutes)):
                     if len((page := self._page(tenant, fields, values)).rows):
                         yield page
                     fields, values = [], []
@@ -143,7 +146,7 @@ class Reader:
             scans = [waiting.popleft() for _ in range(min(width, len(waiting)))]
             pipeline = self._client.pipeline(transaction=False)
             for scan in scans:
-                pipeline.hscan(scan.key, scan.cursor, count=PAGE // len(scans))
+                pipeline.hscan(scan.key, scan.cursor, count=ROUND // len(scans))
             replies = [scan.advance(*reply) for scan, reply in zip(scans, pipeline.execute(), strict=True)]
             unfinished = [scan for scan in scans if scan.cursor]
             waiting.extendleft(reversed(unfinished))
@@ -183,8 +186,8 @@ class Reader:
     def lost(self) -> Iterator[tuple[str, float, int]]:
         """The tenant, time and number of records that were dropped. Their labels went with them."""
         for tenant, minutes in self._minutes.items():
-            for start in range(0, len(minutes), PAGE):
-                keys = [store.lost_key(tenant, minute) for minute in minutes[start : start + PAGE].tolist()]
+            for start in range(0, len(minutes), ROUND):
+                keys = [store.lost_key(tenant, minute) for minute in minutes[start : start + ROUND].tolist()]
                 if not self._client.exists(*keys):
                     continue
                 pipeline = self._client.pipeline(transaction=False)
@@ -194,6 +197,15 @@ class Reader:
                     for name, number in counts.items():
                         if self.selection.since <= time_of(name) < self.selection.until:
                             yield tenant, time_of(name), int(number)
+
+
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """So that Redis works on the next round while we work on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _stored(name: str) -> Labels:

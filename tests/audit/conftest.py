@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.connection import connect
+from tests.audit.traffic import DAY, config_folder, mixed_entries
+from tests.support.processes import redis_server
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def client(redis_url):
+    with connect(redis_url) as client:
+        yield client
+
+
+@pytest.fixture
+def folder(tmp_path, redis_url):
+    return config_folder(tmp_path / "config", redis_url)
+
+
+@pytest.fixture(scope="session")
+def mixed_folder(tmp_path_factory):
+    """A config folder whose Redis holds three days of every kind of record. Not to be written to."""
+    scratch = tmp_path_factory.mktemp("mixed")
+    with redis_server(scratch) as server, connect(server.url) as client:
+        store.write(client, list(mixed_entries(3000, 3 * DAY)))
+        yield config_folder(scratch / "config", server.url)

@@ -1,0 +1,85 @@
+import json
+import time
+
+import pytest
+
+from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.formats import render
+from dandyroll_gateway.audit.words import printable
+from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.reader import Reader
+from tests.audit.browser import DESKTOP, PHONE, chromium, open_page
+from tests.audit.traffic import DAY, HOSTILE, entry, marked, row
+from tests.support import toy_model
+from tests.support.processes import dandyroll
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def mixed_file(mixed_folder, tmp_path_factory):
+    file = tmp_path_factory.mktemp("page") / "report.html"
+    assert dandyroll("audit", "--config", mixed_folder, file).stderr == ""
+    return file
+
+
+def written(client, entries, file):
+    store.write(client, entries)
+    file.write_bytes(render(build_report(Reader(client)), "html"))
+    return file
+
+
+def check_sound(page, viewport):
+    assert len(page.fetched) == 1 and page.complaints == []
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_first_screen_has_the_answer_offline(browser, mixed_folder, mixed_file, viewport):
+    report = json.loads(dandyroll("audit", "--config", mixed_folder, "--format", "json").stdout)
+    page = open_page(browser, mixed_file, viewport)
+    check_sound(page, viewport)
+    assert page.locator("img").count() == 4 * 2 + 4
+    for card, name in (("#verified", "marked"), ("#detectable", "detectable")):
+        for unit in ("responses", "tokens"):
+            assert f"{report['headline'][f'{name}_{unit}']:.0%} of {unit}" in " ".join(page.inner_text(card).split())
+    box = page.locator("#loss").bounding_box()
+    assert box["y"] + box["height"] < viewport["height"]
+    counts = page.locator("#carrier .bar-row > .soft").all_inner_texts()
+    assert sum(int(count.replace(",", "")) for count in counts) == report["total"]["tokens"]
+    assert "acme-2" in page.inner_text("#time") and "no statement of compliance" in page.inner_text("#long")
+
+
+def test_on_paper_no_table_is_cut_off(browser, mixed_file):
+    page = open_page(browser, mixed_file, {"width": 688, "height": 1000})  # A4 within the margins
+    page.emulate_media(media="print")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 688
+    assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 10
+
+
+def test_hostile_labels_stay_text(browser, client, rng, tmp_path):
+    rows = [row(marked(rng, 40, 0.05)) for _ in range(30)] + [row(toy_model.unmarked(rng, 250, 0.5), "off")]
+    entries = [entry(one, time.time(), rng, model=label, workload=label) for label in HOSTILE for one in rows]
+    page = open_page(browser, written(client, entries, tmp_path / "report.html"), PHONE)
+    check_sound(page, PHONE)
+    assert set(page.locator("#groups td:nth-child(3)").all_text_contents()) == set(map(printable, HOSTILE))
+    assert page.locator("script, [onerror], #advice b").count() == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("status", "length", "days"),
+    [("weak", 0, [0]), ("off", 300, [0, 1]), ("marked", 30, [0, 390]), ("missing", 9, [3])],
+)
+def test_the_smallest_ledgers_make_a_page(browser, client, rng, tmp_path, status, length, days):
+    one = row(toy_model.unmarked(rng, length, 0.5), status)
+    file = written(client, [entry(one, time.time() - day * DAY, rng) for day in days], tmp_path / "report.html")
+    page = open_page(browser, file)
+    check_sound(page, DESKTOP)
+    assert page.inner_text("#verified strong") == ("100%" if status == "marked" else "0%")
+    assert "nan" not in page.inner_text("body").lower().split()

@@ -1,0 +1,81 @@
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import pytest
+
+from dandyroll_gateway.audit.formats import MEDIA_TYPES
+from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.proxy.audit_routes import MAX_AT_ONCE
+from tests.audit.traffic import DAY, RETENTION, mixed_entries, name_at
+from tests.support.gateway import api_token, auditor_token, gateway, write_config
+from tests.support.processes import dandyroll, free_port, redis_server
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A gateway on two tenants' records. A report needs no backend, so its only one is down."""
+    scratch = tmp_path_factory.mktemp("route")
+    with redis_server(scratch / "redis") as server, connect(server.url) as client:
+        store.write(client, list(mixed_entries(400, DAY)))
+        backends = [{"url": f"http://127.0.0.1:{free_port()}", "watermark": "plugin"}]
+        tenants = {name: {"watermark": {"key": f"{name}-1"}} for name in ("acme", "globex", "initech")}
+        with gateway(write_config(scratch / "config", backends, tenants, redis=server.url)) as running:
+            running.redis, running.redis_process = client, server
+            yield running
+
+
+def get(served, query="", token=None):
+    with served.http(token or auditor_token("acme")) as http:
+        return http.get(f"/v1/audit?{query}")
+
+
+def test_it_is_the_commands_report_for_that_tenant(served):
+    options = ["--tenant", "acme", "--workload", "code", "--workload", "json", "--since", "2020-01-01"]
+    expected = json.loads(dandyroll("audit", "--config", served.folder, "--format", "json", *options).stdout)
+    report = get(served, "workload=code&workload=json&since=2020-01-01").json()
+    assert report | {"generated": 0} == expected | {"generated": 0}
+    assert report["workloads"].keys() == {"code", "json"}
+
+
+@pytest.mark.parametrize("shape", MEDIA_TYPES)
+def test_no_format_shows_another_tenant(served, shape):
+    reply = get(served, f"format={shape}").raise_for_status()
+    assert reply.headers["content-type"].startswith(MEDIA_TYPES[shape]) and reply.headers["cache-control"] == "no-store"
+    assert "acme" in reply.text and "globex" not in reply.text
+
+
+@pytest.mark.parametrize(
+    ("query", "token", "status", "code"),
+    [
+        ("", "unknown", 401, "invalid_api_key"),
+        ("", api_token("acme"), 403, "auditor_key_required"),
+        ("tenant=acme&tenant=globex", None, 403, "other_tenant"),
+        ("workloads=code", None, 400, "unknown_parameter"),
+        ("format=pdf", None, 400, "invalid_value"),
+        ("since=lately", None, 400, "invalid_value"),
+    ],
+)
+def test_refusals(served, query, token, status, code):
+    reply = get(served, query, token)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (status, code)
+
+
+def test_an_unknown_version_is_explained(served, rng):
+    store.write(served.redis, [store.Entry("initech", name_at(time.time(), rng), b"\x02later", RETENTION)])
+    reply = get(served, token=auditor_token("initech"))
+    assert reply.status_code == 500 and "format version 2" in reply.json()["error"]["message"]
+
+
+def test_the_gateway_goes_on_while_reports_wait_and_refuses_too_many(served):
+    with ThreadPoolExecutor(MAX_AT_ONCE + 1) as pool, served.http(api_token("acme")) as http:
+        served.redis_process.send_signal(signal.SIGSTOP)
+        try:
+            replies = as_completed([pool.submit(get, served) for _ in range(MAX_AT_ONCE + 1)])
+            assert next(replies).result().status_code == 429
+            assert http.get("/v1/models").status_code == 200
+        finally:
+            served.redis_process.send_signal(signal.SIGCONT)
+        assert [reply.result().status_code for reply in replies] == [200] * MAX_AT_ONCE
