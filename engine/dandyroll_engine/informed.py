@@ -19,11 +19,16 @@ from scipy import special
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
+from dandyroll_engine.schemes.base import cumulants
 
 _LEAST_SURPRISAL, _BIN_RATIO, BINS = 0.01, 1.2, 40
 
 BIN_PROBABILITIES: Floats = np.append(1, np.exp(-_LEAST_SURPRISAL * _BIN_RATIO ** np.arange(0.5, BINS - 1)))
 """The probability that stands for each bin. Bin 0 holds the tokens that carry nothing."""
+
+_LEAST_PROBABILITY = 0.03
+"""A rarer token is weighed as one of this probability. Its own term would be all but constant on
+unmarked text, and the saddlepoint would take that constant for a rare event."""
 
 _TILTS = np.concatenate((-np.geomspace(20, 0.02, 10), np.geomspace(0.02, 100, 38)))
 
@@ -55,15 +60,13 @@ def tables(scheme: Scheme, trust: float) -> Tables:
 
     Below 1, a single edited or unkeyed token cannot sink the result.
     """
-    marked = scheme.outcome_probabilities(BIN_PROBABILITIES)
+    marked = scheme.outcome_probabilities(np.maximum(BIN_PROBABILITIES, _LEAST_PROBABILITY))
     unmarked = marked[0]
     log_ratios = np.log1p(trust * (marked / unmarked - 1))
-    mean = (marked * log_ratios).sum(axis=1)
-    central = [(marked * (log_ratios - mean[:, None]) ** power).sum(axis=1) for power in (2, 3)]
     return Tables(
         log_ratios,
         np.stack([_cgf(row, unmarked) for row in log_ratios]),
-        np.stack([mean, *central], axis=1),
+        cumulants(log_ratios, scheme.typical_probabilities(BIN_PROBABILITIES)),
         scheme.score_cumulants(BIN_PROBABILITIES),
     )
 

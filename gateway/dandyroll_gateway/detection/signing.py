@@ -74,3 +74,13 @@ def verify(signed: str, key: Ed25519PublicKey) -> dict[str, Any]:
         raise SigningError("the signature does not match: the result was changed, or another key signed it") from None
     except jwt.InvalidTokenError:
         raise SigningError("not a signed detection result") from None
+
+
+def verify_saved(saved: object, key: Ed25519PublicKey) -> dict[str, Any]:
+    """A bare signature, or a result that holds one; then its readable fields must be the signed ones."""
+    if not isinstance(saved, dict):
+        return verify(str(saved), key)
+    claims = verify(str(saved.get("signed")), key)
+    if {name: saved[name] for name in saved.keys() - {"signed", "source"}} != claims["result"]:
+        raise SigningError("the result was changed: it differs from its signed copy")
+    return claims

@@ -1,0 +1,24 @@
+"""Find a watermark in a text. See docs/detection.md.
+
+`LocalScorer`, which needs torch, is in `dandyroll_engine.detect.local_scorer`.
+"""
+
+from dandyroll_engine.detect.candidates import Candidate
+from dandyroll_engine.detect.detector import Detector, Hints
+from dandyroll_engine.detect.result import Detection, DetectionError, Span
+from dandyroll_engine.detect.scorer import Reading, Scorer
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.watermark import Watermark
+
+__all__ = [
+    "Candidate",
+    "Detection",
+    "DetectionError",
+    "Detector",
+    "Hints",
+    "Reading",
+    "Sampling",
+    "Scorer",
+    "Span",
+    "Watermark",
+]

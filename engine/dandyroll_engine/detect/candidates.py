@@ -1,0 +1,83 @@
+"""The marks to look for, and their keyed values in a text."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dandyroll_engine.arrays import Ints, Keys, Words
+from dandyroll_engine.contexts import NEVER, repeat_distances
+from dandyroll_engine.detect.calibration import Calibration
+from dandyroll_engine.jit import compiled
+from dandyroll_engine.prf import text_words
+from dandyroll_engine.schemes import Scheme, scheme_of
+from dandyroll_engine.watermark import Watermark
+
+
+@dataclass(frozen=True)
+class Candidate:
+    mark: Watermark
+    secret: int = field(repr=False)
+    tokenizer: str | None = None
+    """Not needed for token ids."""
+    tenants: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    calibrations: tuple[Calibration, ...] = ()
+    """The key's. Those made for another scheme, width or tokenizer are ignored."""
+
+    def calibration(self, *, rescored: bool) -> Calibration | None:
+        """A calibration made with a scorer serves re-scoring best; the text-only one stands in for it."""
+        fitting = {
+            calibration.rescored: calibration
+            for calibration in self.calibrations
+            if calibration.fits(self.mark, self.tokenizer)
+        }
+        return fitting.get(rescored) or fitting.get(False)
+
+
+class Group(NamedTuple):
+    """Candidates that differ only in their key, and so are tested together."""
+
+    tokenizer: str | None
+    scheme: Scheme
+    width: int
+    candidates: list[Candidate]
+    subkeys: Keys
+    """(candidates, subkeys)"""
+
+
+def grouped(candidates: Iterable[Candidate]) -> list[Group]:
+    """Candidates that no test can tell apart become one, so that they are paid for once."""
+    groups: dict[tuple[str | None, Scheme, int], dict[int, Candidate]] = defaultdict(dict)
+    for candidate in candidates:
+        group = groups[candidate.tokenizer, scheme_of(candidate.mark), candidate.mark.context_width]
+        first = group.get(candidate.secret, candidate)
+        tenants, models = {*first.tenants, *candidate.tenants}, {*first.models, *candidate.models}
+        group[candidate.secret] = replace(first, tenants=tuple(sorted(tenants)), models=tuple(sorted(models)))
+    return [
+        Group(tokenizer, scheme, width, list(group.values()), np.stack([scheme.subkeys(key) for key in group]))
+        for (tokenizer, scheme, width), group in groups.items()
+    ]
+
+
+@compiled
+def first_uses(tokens: Ints, width: int) -> Ints:
+    """The positions that count as evidence: those with a full context that has not stood before."""
+    distances, positions, count = repeat_distances(tokens, width), np.empty(len(tokens), np.int64), 0
+    for position in range(width, len(tokens)):
+        positions[count] = position
+        count += distances[position] == NEVER
+    return positions[:count]
+
+
+@compiled
+def words_at(subkeys: Keys, tokens: Ints, width: int, positions: Ints) -> Words:
+    """(candidates, subkeys, positions)"""
+    words = text_words(subkeys.ravel(), tokens, width)
+    chosen = np.empty((len(words), len(positions)), np.uint32)
+    for row in range(len(words)):
+        for column, position in enumerate(positions):
+            chosen[row, column] = words[row, np.uint64(position)]
+    return chosen.reshape((subkeys.shape[0], subkeys.shape[1], len(positions)))

@@ -1,0 +1,52 @@
+"""A scorer that runs in this process. The only part of detection that imports torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from dandyroll_engine.detect.result import DetectionError
+from dandyroll_engine.detect.scorer import RIVALS, Messages, Reading, Scorer
+
+_STEP = 512
+"""Tokens in one forward pass, which bounds the memory that their logits take."""
+
+
+class LocalScorer(Scorer):
+    def __init__(self, model: str) -> None:
+        """`model` is a name on the Hugging Face hub, or a folder."""
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        self.name = self.tokenizer = model
+        self._device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
+            self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        except (OSError, ValueError) as error:
+            raise DetectionError(f"the scorer {model} cannot be loaded: {str(error).splitlines()[0]}") from None
+        self._model.to(self._device)
+        self.window = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
+
+    def chat_tokens(self, messages: Messages) -> list[int] | None:
+        if not self._tokenizer.chat_template:
+            return None
+        return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+
+    def plain_tokens(self, prompt: str) -> list[int]:
+        return list(self._tokenizer.encode(prompt))
+
+    @torch.inference_mode()
+    def read_window(self, context: list[int], tokens: list[int]) -> Reading:
+        ids = torch.tensor(context + tokens, device=self._device)
+        cache, parts = None, []
+        for start in range(0, len(ids) - 1, _STEP):
+            end = min(start + _STEP, len(ids) - 1)
+            following = ids[max(start + 1, len(context)) : end + 1, None]
+            output = self._model(ids[None, start:end], cache=cache, logits_to_keep=max(1, len(following)))
+            cache = output.cache
+            if len(following):
+                logprobs = output.logits[0].float().log_softmax(dim=-1)
+                own = logprobs.gather(1, following)[:, 0]
+                rival_logprobs, rivals = logprobs.scatter_(1, following, -torch.inf).topk(RIVALS)
+                parts.append((own.double(), rivals, rival_logprobs.double()))
+        return Reading(*(np.asarray(torch.cat(columns).cpu()) for columns in zip(*parts, strict=True)))

@@ -1,0 +1,88 @@
+"""Answers for people: lines for a terminal, or one page with the marked parts highlighted."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+Answer = dict[str, Any]
+
+_COLOURS = {"watermarked": "green", "not_watermarked": "blue", "uncertain": "yellow"}
+_TESTS = {
+    "text": "the text alone",
+    "spans": "a search for spans",
+    "rescored": "re-scoring",
+    "informed": "re-scoring with the prompt",
+}
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
+_EXCERPT = 120
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return _CONTROLS.sub(" ", text)
+
+
+def facts(answer: Answer) -> Iterator[str]:
+    if answer["key"]:
+        owners = (f"{name} {', '.join(answer[name + 's'])}" for name in ("tenant", "model") if answer[name + "s"])
+        yield "; ".join([f"Key {answer['key']} ({answer['scheme']})", *owners]) + "."
+    if count := answer["candidates"]:
+        windows = f" and {answer['windows']:,} windows" if answer["windows"] else ""
+        yield (
+            f"p = {_chance(answer['p_value'])} from {_TESTS[answer['test']]}, on {answer['scored_tokens']:,} scored "
+            f"tokens. Trying {count:,} candidate{'s' * (count > 1)}{windows} cost a factor of "
+            f"{answer['correction']:,.1f}{', with calibration' * answer['calibrated']}."
+        )
+    for problem in answer["untested"]:
+        yield f"Not tried: {problem}."
+    for match in answer["served"]:
+        yield (
+            f"Served match, not a watermark: at least {match['tokens']:,} tokens of this ({match['nats']:.1f} nats) "
+            f"were served to {match['tenant']} in request {match['request']} on {match['time'][:10]}."
+        )
+
+
+def _chance(p_value: float) -> str:
+    return f"{p_value:.2g}" if p_value else "less than 1e-300"
+
+
+def span_label(span: Answer) -> str:
+    start, end, unit = (span["start"], span["end"], "characters")
+    if start is None:
+        start, end, unit = span["token_start"], span["token_end"], "tokens"
+    return f"Marked under {span['key']}, p = {_chance(span['p_value'])}: {unit} {start:,} to {end:,}"
+
+
+def terminal_lines(answer: Answer, text: str | None) -> Iterator[str]:
+    verdict = click.style(answer["verdict"], fg=_COLOURS[answer["verdict"]], bold=True)
+    yield f"{printable(answer['source'])}: {verdict}"
+    yield from (f"  {printable(fact)}" for fact in facts(answer))
+    for span in answer["spans"]:
+        yield f"  {span_label(span)}"
+        if text and span["start"] is not None:
+            marked = text[span["start"] : span["end"]]
+            if len(marked) > 2 * _EXCERPT:
+                marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
+            yield f"    {click.style(printable(marked), reverse=True)}"
+    yield f"  {answer['reason']}"
+
+
+def page(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
+    import jinja2
+
+    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
+    return template.generate(answers=answers, facts=facts, span_label=span_label, pieces=_pieces)
+
+
+def _pieces(text: str, spans: list[Answer]) -> Iterator[tuple[str, Answer | None]]:
+    """The whole text in order, each piece with the span that it is."""
+    done = 0
+    for span in spans:
+        if span["start"] is not None and span["end"] > done:
+            yield text[done : span["start"]], None
+            yield text[max(done, span["start"]) : span["end"]], span
+            done = span["end"]
+    yield text[done:], None

@@ -1,0 +1,69 @@
+"""Questions from files, folders and standard input."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from dandyroll_engine.detect.tokens import MAX_CHARACTERS
+from dandyroll_gateway.detection.question import Question
+
+STANDARD_INPUT = Path("-")
+_MAX_BYTES = 10 * MAX_CHARACTERS
+_decode = msgspec.json.Decoder(Question, strict=False).decode
+
+
+class Input(NamedTuple):
+    source: str
+    size: int
+    """In bytes, for showing progress."""
+    question: Question | str
+    """Or what is wrong with it."""
+
+
+def files_under(paths: Iterable[Path]) -> list[Path]:
+    """Hidden files and folders inside a folder are left out."""
+
+    def inside(folder: Path) -> list[Path]:
+        found = (path for path in folder.rglob("*") if path.is_file())
+        return sorted(path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
+
+    return [file for path in paths for file in (inside(path) if path != STANDARD_INPUT and path.is_dir() else [path])]
+
+
+def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
+    for path in files:
+        source = str(path).encode(errors="replace").decode()
+        try:
+            with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
+                if jsonl or path.suffix.lower() in (".jsonl", ".ndjson"):
+                    yield from _rows(source, file)
+                else:
+                    data = file.read(_MAX_BYTES + 1)
+                    yield Input(source, len(data), _question(data, is_row=False))
+        except OSError as error:
+            yield Input(source, 0, error.strerror or "cannot be read")
+
+
+def _rows(source: str, file: BinaryIO) -> Iterator[Input]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_BYTES + 1), b""), start=1):
+        if line.strip(b" \t\r\n\xef\xbb\xbf"):
+            yield Input(f"{source}:{number}", len(line), _question(line, is_row=True))
+        if len(line) > _MAX_BYTES:
+            return
+
+
+def _question(data: bytes, *, is_row: bool) -> Question | str:
+    """A text keeps its BOM and line ends, so that its hash is the file's."""
+    if len(data) > _MAX_BYTES:
+        return f"larger than {_MAX_BYTES // 10**6} MB; split it"
+    try:
+        if b"\0" not in data:
+            return _decode(data.decode("utf-8-sig")) if is_row else Question(text=data.decode())
+    except (msgspec.DecodeError, RecursionError) as error:
+        return f"expected a JSON object on each line: {error}"
+    except UnicodeDecodeError:
+        pass
+    return "not UTF-8 text; save it as UTF-8"

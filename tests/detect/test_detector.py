@@ -1,0 +1,173 @@
+"""The Python API on marked text."""
+
+import random
+import subprocess
+import sys
+import unicodedata
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dandyroll_engine.detect import DetectionError, Detector, Hints, Sampling, Watermark
+from dandyroll_engine.detect.calibration import measure, read_calibrations, store_calibration
+from dandyroll_engine.detect.rescoring import sampled
+from dandyroll_engine.detect.scorer import Reading
+from dandyroll_engine.detect.tokens import MAX_CHARACTERS
+
+SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
+GUMBEL = Watermark(key="k", scheme="gumbel")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_the_right_key_is_found_among_all_schemes(scheme, model, candidates):
+    detector = Detector(candidate for each in SCHEMES for candidate in candidates(range(25), each))
+    result = detector.detect(model.text(200, Watermark(key="k", scheme=scheme), 17))
+    assert (result.verdict, result.key, result.scheme, result.candidates) == ("watermarked", "k-17", scheme, 100)
+
+
+def test_each_candidate_is_read_with_its_own_tokenizer(model, other_model, candidates):
+    detector = Detector(candidates(1) + candidates(2, tokenizer=other_model.tokenizer))
+    assert detector.detect(model.text(200, GUMBEL, 1)).key == "k-1"
+    assert detector.detect(other_model.text(200, GUMBEL, 2)).key == "k-2"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: f"\n  {text}\r\n\r\n",
+        lambda text: unicodedata.normalize("NFD", text),
+    ],
+)
+def test_saving_and_pasting_change_nothing(change, model, candidates):
+    text = model.text(150, GUMBEL, 1) + "\nViệt Nam 한국어 🙂 déjà\n" + model.text(150, GUMBEL, 1, seed=1)
+    detector = Detector(candidates(1))
+    assert change(text) != text
+    assert detector.detect(change(text)) == detector.detect(text)
+
+
+def test_an_excerpt_may_start_inside_a_word(model, candidates):
+    text, detector = model.text(300, GUMBEL, 1), Detector(candidates(1))
+    assert all(detector.detect(text[start:]).key == "k-1" for start in range(200, 230))
+
+
+@given(st.text(max_size=200))
+def test_any_text_gets_a_verdict(model, candidates, text):
+    result = Detector(candidates(1), scorer=model, spans=True, alpha=1e-9).detect(text)
+    assert result.verdict != "watermarked"
+    assert 0 < result.p_value <= 1
+
+
+@pytest.mark.parametrize("content", [[-1], [2**32], [1.5], "x" * (MAX_CHARACTERS + 1)], ids=range(4))
+def test_bad_content_is_refused(content, candidates):
+    with pytest.raises(DetectionError):
+        Detector(candidates(1)).detect(content)
+
+
+def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model):
+    words = random.Random(0).choices(["the", "a", "of", "value", "name", "is", "may", "be", "used", "when", "class", "if", "not", "each", "other"], k=900)
+    prose, code, detector = " ".join(words), "".join(f"{word}[0] " for word in words[:200]), Detector(candidates(1))
+    assert detector.detect(prose).verdict == "not_watermarked"
+    assert detector.detect(prose[:500]).verdict == "uncertain"
+    assert detector.detect(code).verdict == "uncertain"
+    assert "greedy" in detector.detect(prose, Hints(sampling=Sampling(0))).reason
+    assert detector.detect(prose, Hints(sampling=Sampling(0.1))).verdict == "uncertain"
+    assert Detector(candidates(1), min_entropy=0.05).detect(prose).verdict == "uncertain"
+    assert Detector(candidates(1), scorer=model).detect(model.text(400)).verdict == "not_watermarked"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_scorer_finds_faint_marks_and_never_denies_them(scheme, model, candidates):
+    """At this temperature the bigram model soon repeats itself, which leaves few tokens to score."""
+    mark, hints, found = Watermark(key="k", scheme=scheme), Hints("Go on.", Sampling(0.35)), np.zeros(2)
+    for key in range(60):
+        ids = model.write(30, mark, key, seed=key, temperature=0.35)
+        for column, scorer in enumerate((None, model)):
+            verdict = Detector(candidates(key, scheme), scorer=scorer).detect(ids, hints).verdict
+            assert verdict != "not_watermarked"
+            found[column] += verdict == "watermarked"
+    assert found[1] >= found[0] + (10 if "gumbel" in scheme else 0), found
+
+
+def test_a_scorer_with_another_vocabulary_still_weighs(model, other_model, candidates):
+    result = Detector(candidates(1), scorer=other_model).detect(model.text(200, GUMBEL, 1))
+    assert (result.key, result.test) == ("k-1", "rescored")
+
+
+def test_a_long_text_is_read_in_windows_that_lose_no_token(model, human_ids, monkeypatch):
+    whole = model.read([5], human_ids[:1000])
+    monkeypatch.setattr(model, "window", 64)
+    for part, expected in zip(model.read([1] * 100 + [5], human_ids[:1000]), whole, strict=True):
+        assert np.array_equal(part, expected)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(1), [0.3, 0.5, 0.15, 0.05]),
+        (Sampling(1, top_p=0.9), np.array([0.3, 0.5, 0.15, 0]) / 0.95),
+        (Sampling(1, top_k=2), [0.375, 0.625, 0, 0]),
+        (Sampling(1, min_p=0.5), [0.375, 0.625, 0, 0]),
+        (Sampling(0.5), np.array([0.09, 0.25, 0.0225, 0.0025]) / 0.365),
+    ],
+)
+def test_sampling_settings_reshape_a_reading(sampling, expected):
+    freedom = sampled(Reading(np.log([0.3]), np.array([[1, 2, 3]]), np.log([[0.5, 0.15, 0.05]])), sampling)
+    assert [np.exp(freedom.logprobs[0]), *freedom.rivals.chances[0]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_marked_passage_is_outlined_in_a_long_document(scheme, model, human, candidates):
+    overlaps = []
+    for key in range(10):
+        story, start = model.text(200, Watermark(key="k", scheme=scheme), key, seed=key), 3000 * key + 1
+        document = "\ufeff" + f"{human[: start - 1]} {story} {human[start:40_000]}".replace("\n", "\r\n")
+        start, story = document.index(story[:30].replace("\n", "\r\n")), story.replace("\n", "\r\n")
+        (span,) = Detector(candidates(key, scheme)).detect(document).spans
+        ends = sorted((start, start + len(story), span.start, span.end))
+        overlaps.append((ends[2] - ends[1]) / (ends[3] - ends[0]))
+    assert np.mean(overlaps) > 0.8
+
+
+def test_passages_under_two_keys_are_told_apart(model, human_ids, candidates):
+    first, second, third = (model.write(200, GUMBEL, key, seed=seed) for seed, key in enumerate((1, 2, 1)))
+    result = Detector(candidates(range(5))).detect([*first, *human_ids[:900], *second, *human_ids[900:1600], *third])
+    assert [span.key for span in result.spans] == ["k-1", "k-2", "k-1"]
+    ends = [end for span in result.spans for end in (span.token_start, span.token_end)]
+    assert ends == pytest.approx([0, 200, 1100, 1300, 2000, 2200], abs=50)
+    assert result.windows > 1000
+
+
+def test_calibration_brings_an_unlucky_key_back_to_the_nominal_rate(candidates, human_ids, tmp_path):
+    """Every passage opens with one phrase, and the key is the one of 300 under which that scores best."""
+    phrase, rng = human_ids[2000:2030], np.random.default_rng(0)
+    (unlucky,) = candidates(Detector(candidates(range(300))).p_values(phrase).argmin())
+    passages = [np.append(phrase, rng.integers(4000, size=70)) for _ in range(8000)]
+    plain = Detector([unlucky])
+    measured = measure(np.ravel([plain.p_values(ids) for ids in passages[:4000]]), GUMBEL, None, rescored=False)
+    assert measured.levels[1].interval[0] > 0.03
+
+    store_calibration(tmp_path, "k", measured)
+    calibrated = Detector([replace(unlucky, calibrations=read_calibrations(tmp_path, "k"))])
+    results = [calibrated.detect(ids) for ids in passages[4000:]]
+    assert results[0].calibrated
+    assert 0.005 < np.mean([result.verdict == "watermarked" for result in results]) < 0.016
+
+
+def test_calibration_never_loosens_a_threshold():
+    calibration = measure(np.linspace(0.2, 1, 2000), GUMBEL, None, rescored=False)
+    assert [calibration.adjusted(p) for p in (1e-9, 0.01, 0.5)] == pytest.approx([1e-9, 0.01, 0.5])
+
+
+def test_text_only_detection_imports_no_torch(model):
+    code = (
+        "import sys; from dandyroll_engine.detect import *; import dandyroll_gateway.detection.remote;"
+        "Detector([Candidate(Watermark(key='k'), 1, sys.argv[1])]).detect('some words ' * 600);"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, model.tokenizer], check=True)
