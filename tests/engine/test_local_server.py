@@ -13,7 +13,7 @@ from tests.support.local_engine import MODEL, local_engine
 from tests.support.processes import wait_until
 from tests.support.toy_model import as_generation
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 KEY = 2**63 + 12345
 STORY = [{"role": "user", "content": "Write a story about a lighthouse keeper."}]
@@ -124,6 +124,11 @@ def test_a_prompt_of_token_ids_is_scored_as_it_was_generated(client, url):
     assert scored.prompt_logprobs[0] is None
     rows = zip(scored.prompt_logprobs[len(prompt) :], made.token_ids, strict=True)
     assert [row[str(token)]["logprob"] for row, token in rows] == pytest.approx(made.logprobs.token_logprobs, abs=1e-3)
+
+
+def test_a_prompt_that_ends_in_a_broken_character_stays_out_of_the_text(client):
+    (choice,) = complete(client, prompt="secret \ufffd", max_tokens=2, logit_bias={"504": 100}).choices
+    assert choice.text == "TheThe"
 
 
 def test_a_list_of_prompts_gives_n_choices_each(client):

@@ -118,7 +118,7 @@ def _race(
     in the other chunks only the few words high enough to close the gap need their logarithms.
     """
     peaks, words = chunk_peaks(logits), np.empty(CHUNK, u32)
-    best, winner, first = MASKED, -1, peaks.argmax()
+    best, winner, first = MASKED, -1, int(peaks.argmax())
     for turn in range(len(peaks)):
         chunk = first if turn == 0 else turn - (turn <= first)
         gap = best - peaks[chunk] - _ROUNDING * (1 + abs(peaks[first]) / 1000)
@@ -150,8 +150,8 @@ def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: f
     weights, words = np.zeros(len(chunks) * CHUNK, f32), np.empty(len(chunks) * CHUNK, u32)
     shuffled = np.empty(CHUNK, u32)
     for slot, chunk in enumerate(chunks):
-        chunk_weights(chunk_of(logits, chunk), top, chunk_of(weights, slot))
-        chunk_words(key, state, chunk, shuffled)
+        chunk_weights(chunk_of(logits, int(chunk)), top, chunk_of(weights, slot))
+        chunk_words(key, state, int(chunk), shuffled)
         ordered = words[slot * CHUNK :]
         for i in range(CHUNK):
             ordered[i] = shuffled[word_at(i)]

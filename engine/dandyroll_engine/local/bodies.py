@@ -144,7 +144,7 @@ class Body(Prompted):
             raise ValueError(f"a request may have at most {MAX_CHOICES} choices")
         as_given = {"min_tokens", "ignore_eos", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"}
         defaults = engine.model.generation_defaults
-        shared = self.model_dump(include=as_given | {"presence_penalty", "frequency_penalty"}) | {
+        shared: dict[str, Any] = self.model_dump(include=as_given | {"presence_penalty", "frequency_penalty"}) | {
             "sampling": self._sampling(defaults),
             "repetition_penalty": self._setting("repetition_penalty", defaults),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,

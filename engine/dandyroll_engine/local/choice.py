@@ -82,7 +82,10 @@ class Choice:
         self._prompt = np.array(request.prompt, np.int64)
         self._end_tokens = [] if request.ignore_eos else end_tokens
         self._tokenizer, self._held = tokenizer, ""
-        self._decoder = DecodeStream(list(request.prompt[-8:]), skip_special_tokens=request.skip_special_tokens)
+        # The prompt's end decides a leading space. After a broken character it would come out as new text.
+        before = list(request.prompt[-8:])
+        before = [] if tokenizer.decode(before).endswith("\ufffd") else before
+        self._decoder = DecodeStream(before, skip_special_tokens=request.skip_special_tokens)
 
     @property
     def text(self) -> str:

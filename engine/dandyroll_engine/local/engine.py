@@ -17,6 +17,7 @@ from dandyroll_engine.watermark import PARAMETERS, Watermark
 
 _PROMPT_TOKENS_A_STEP = 512
 _LOGIT_ROWS_AT_ONCE = 128
+_CACHE_BYTES = 4 << 30
 
 
 class Engine:
@@ -79,7 +80,7 @@ class Engine:
         if not choices:
             return []
         feeds = [self._feed(choice) for choice in choices]
-        hidden = self.model.read(feeds).split([len(feed.tokens) for feed in feeds])
+        hidden = torch.split(self.model.read(feeds), [len(feed.tokens) for feed in feeds])
         raw = self.model.logits(torch.stack([states[-1] for states in hidden]))
         for choice, states, logits in zip(choices, hidden, raw, strict=True):
             if not choice.tokens:
@@ -96,11 +97,15 @@ class Engine:
     def _admit(self) -> None:
         self._drop_finished()
         budget = _PROMPT_TOKENS_A_STEP
-        while self._waiting and budget > 0 and len(self._running) < self._max_batch:
+        while self._waiting and budget > 0 and self._has_room():
             choice = self._waiting.popleft()
             if not choice.finish_reason:
                 budget -= len(choice.request.prompt)
                 self._running[choice] = self.model.new_cache(len(choice.request.prompt) + choice.request.max_tokens)
+
+    def _has_room(self) -> bool:
+        caches = self._running.values()
+        return len(caches) < self._max_batch and sum(cache.nbytes for cache in caches) < _CACHE_BYTES
 
     def _feed(self, choice: Choice) -> Feed:
         prompt, cache = choice.request.prompt, self._running[choice]
@@ -111,7 +116,7 @@ class Engine:
     def _score_prompt(self, choice: Choice, states: torch.Tensor) -> None:
         prompt, alternatives = choice.request.prompt, choice.request.prompt_alternatives
         if alternatives is not None:
-            rows = (row for part in states.split(_LOGIT_ROWS_AT_ONCE) for row in self.model.logits(part))
+            rows = (row for part in torch.split(states, _LOGIT_ROWS_AT_ONCE) for row in self.model.logits(part))
             choice.prompt_odds = [
                 odds_of(row, token, alternatives) for token, row in zip(prompt[1:], rows, strict=False)
             ]

@@ -25,7 +25,9 @@ class Feed(NamedTuple):
 class Model:
     def __init__(self, name: str) -> None:
         AttentionInterface.register(_ATTENTION, _attend)
-        self._network = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=_ATTENTION)
+        self._network: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation=_ATTENTION
+        )
         self._config = self._network.config
         self.vocabulary: int = self._config.vocab_size
         # Attention here sees a whole sequence, which is the same as a sliding window only until that is full.

@@ -10,8 +10,10 @@ from scipy import special
 from dandyroll_engine.arrays import Floats, Ints, Words
 from dandyroll_engine.schemes.base import Scheme, cumulants
 
-# How the tokens that were not drawn usually share the remaining probability.
+# How the tokens that were not drawn usually share the remaining probability, and the mass that truncation takes
+# from their end. Fitted to SmolLM2-135M's stories. Untruncated, a hard list does better still: all is green.
 _RIVALS = np.array([0.55, 0.17, 0.09, 0.06, 0.04, 0.03, 0.03, 0.03])
+_CUT_OFF = 0.065
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,20 @@ class Greenlist(Scheme):
         return (words[..., 0, :] < int(self.gamma * 2**32)).astype(np.int64)
 
     def outcome_probabilities(self, p: Floats) -> Floats:
-        return self._among(np.ones(1), p)
+        return self._among(np.ones((len(p), 1)), p)
 
     def typical_probabilities(self, p: Floats) -> Floats:
-        return self._among(_RIVALS, p)
+        kept = np.outer(1 - p, _RIVALS[::-1].cumsum()[::-1]) > _CUT_OFF
+        kept[:, 0] = True
+        return self._among(kept * _RIVALS / (kept @ _RIVALS)[:, None], p)
 
     def _among(self, rivals: Floats, p: Floats) -> Floats:
         """Red or green, by Bayes' rule from the chance of being drawn under every colouring."""
-        colourings = np.array(list(itertools.product((0, 1), repeat=len(rivals))))
+        colourings = np.array(list(itertools.product((0, 1), repeat=rivals.shape[1])))
         chances = np.where(colourings, self.gamma, 1 - self.gamma).prod(axis=1)
         weights = np.array([max(math.exp(-self.delta), 1e-100), 1])  # above 0, so that all red is the ordinary draw
         own = np.outer(p, weights)[..., None]
-        drawn = (own / (own + (1 - p)[:, None, None] * (weights[colourings] @ rivals))) @ chances
+        drawn = (own / (own + ((1 - p)[:, None] * rivals @ weights[colourings].T)[:, None])) @ chances
         joint: Floats = drawn * [1 - self.gamma, self.gamma]
         return np.asarray(joint / joint.sum(axis=1, keepdims=True))
 

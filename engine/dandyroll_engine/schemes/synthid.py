@@ -20,8 +20,8 @@ _STAGES = (0, 5, 14)
 
 _GRID = np.concatenate(([0], special.expit(np.arange(-24, 10, 0.2)), [1]))
 
-# The lead of the strongest rival over the others in the first layer, and how fast it takes the rest.
-_LEAD, _LEAD_GROWTH = 0.7, 0.1
+# The strongest rival's lead in the first layer, and how fast it takes the rest. Fitted to SmolLM2-135M's stories.
+_LEAD, _LEAD_GROWTH = 0.6, 0.07
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class SynthID(Scheme):
 
     def mean_score(self, score: Floats, scored: Ints) -> Floats:
         """The mean, or weighted mean, of the g-values: 0.5 on unmarked text."""
-        return score / (np.maximum(scored, 1) * sum(self._weights))
+        return np.asarray(score / (np.maximum(scored, 1) * sum(self._weights)))
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
         if not self.weighted:
