@@ -1,4 +1,4 @@
-"""`dandyroll audit` against merely reading the same records from Redis.
+"""`dandyroll audit` against merely reading the same records from Redis, and a stream beside a report over HTTP.
 
 python -m benchmarks.audit_scale [--records 1000000]
 """
@@ -6,15 +6,38 @@ python -m benchmarks.audit_scale [--records 1000000]
 import argparse
 import os
 import subprocess
+import sys
 import tempfile
 import time
-from itertools import islice
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, pairwise
 from pathlib import Path
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from tests.audit.traffic import DAY, config_folder, mixed_entries
+from tests.audit.traffic import DAY, mixed_entries
+from tests.support.gateway import api_token, auditor_token, gateway, write_config
 from tests.support.processes import DANDYROLL, redis_server
+from tests.support.scripted_backend import MODEL, scripted_backend
+
+# It fetches every record and drops it: large hashes by scanning, small ones in pipelines.
+MERELY_READ = """
+import sys, redis
+client, busy, records = redis.from_url(sys.argv[1], protocol=2), sys.argv[2] == "True", 0
+for tenant in client.smembers("dandyroll:tenants"):
+    keys = [b"dandyroll:r:%s:%s" % (tenant, minute) for minute in client.zrange(b"dandyroll:minutes:" + tenant, 0, -1)]
+    for key in keys if busy else ():
+        cursor = None
+        while cursor != 0:
+            cursor, found = client.hscan(key, cursor or 0, count=8192)
+            records += len(found)
+    for start in () if busy else range(0, len(keys), 512):
+        pipeline = client.pipeline(transaction=False)
+        for key in keys[start : start + 512]:
+            pipeline.hgetall(key)
+        records += sum(map(len, pipeline.execute()))
+assert records == int(sys.argv[3])
+"""
 
 
 def fill(client, count, seconds):
@@ -24,29 +47,10 @@ def fill(client, count, seconds):
         store.write(client, batch)
 
 
-def merely_read(client, busy):
-    """Seconds, with no start-up, to fetch every record and drop it. Large hashes are scanned, small ones pipelined."""
-    start, records = time.perf_counter(), 0
-    for tenant in map(bytes.decode, client.smembers(store.TENANTS)):
-        keys = (store.records_key(tenant, int(minute)) for minute in client.zrange(store.minutes_key(tenant), 0, -1))
-        while batch := list(islice(keys, 1 if busy else 512)):
-            if busy:
-                cursor = None
-                while cursor != 0:
-                    cursor, found = client.hscan(batch[0], cursor or 0, count=8192)
-                    records += len(found)
-            else:
-                pipeline = client.pipeline(transaction=False)
-                for key in batch:
-                    pipeline.hgetall(key)
-                records += sum(map(len, pipeline.execute()))
-    return time.perf_counter() - start, records
-
-
-def audit(folder, shape):
-    """Seconds and peak megabytes of the whole command."""
+def measure(*command):
+    """Seconds and peak megabytes of a whole process."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen([*DANDYROLL, "audit", "--config", folder, "--format", shape, os.devnull]) as process:
+    with subprocess.Popen(list(map(str, command))) as process:
         # Not rusage, whose peak starts from that of this process.
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
@@ -56,23 +60,56 @@ def audit(folder, shape):
     return time.perf_counter() - start, peak / 1000
 
 
+def longest_pauses(folder):
+    """In milliseconds, of a stream with a token every 10 ms: alone, and while a report is made."""
+
+    def pause():
+        body = {"model": MODEL, "prompt": "x", "max_tokens": 200, "stream": True, "script": {"pace": 0.01}}
+        with caller.stream("POST", "/v1/completions", json=body) as reply:
+            times = [time.perf_counter() for _ in reply.raise_for_status().iter_raw()]
+        return 1000 * max(later - earlier for earlier, later in pairwise(times))
+
+    with (
+        gateway(folder) as running,
+        running.http(api_token("acme")) as caller,
+        running.http(auditor_token("acme")) as auditor,
+        ThreadPoolExecutor() as pool,
+    ):
+        pause()
+        alone, beside = pause(), []
+        report = pool.submit(auditor.get, "/v1/audit?format=html")
+        while not report.done():
+            beside.append(pause())
+        report.result().raise_for_status()
+        return alone, max(beside)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--records", type=int, default=1_000_000)
     most = parser.parse_args().records
     print("| Records | Spread over | Format | Merely reading | `dandyroll audit` | Ratio | Peak memory |")
     print("|---|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch, redis_server(Path(scratch)) as server, connect(server.url) as client:
-        folder = config_folder(Path(scratch) / "config", server.url)
-        for spread, seconds in (("3 minutes", 180), ("90 days", 90 * DAY)):
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        redis_server(Path(scratch, "redis")) as server,
+        connect(server.url) as client,
+        scripted_backend(Path(scratch, "keys")) as backend,
+    ):
+        backends, tenants = [{"url": backend.url, "watermark": "plugin"}], {"acme": {"watermark": {"key": "acme-1"}}}
+        folder = write_config(Path(scratch), backends, tenants, redis=server.url)
+        for spread, seconds in (("90 days", 90 * DAY), ("3 minutes", 180)):
             for count in (most // 10, most):
                 fill(client, count, seconds)
-                reading, records = min(merely_read(client, busy=seconds < DAY) for _ in range(2))
-                assert records == count
+                reading, _ = measure(sys.executable, "-c", MERELY_READ, server.url, seconds < DAY, count)
                 for shape in ("table", "html"):
-                    took, peak = audit(folder, shape)
+                    took, peak = measure(*DANDYROLL, "audit", "--config", folder, "--format", shape, os.devnull)
                     figures = f"{reading:.2f} s | {took:.2f} s | {took / reading:.2f} | {peak:.0f} MB"
                     print(f"| {count:,} | {spread} | {shape} | {figures} |", flush=True)
+        alone, beside = longest_pauses(folder)
+    print(
+        f"\nLongest pause in a stream with a token every 10 ms: {alone:.0f} ms alone, {beside:.0f} ms beside a report."
+    )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import UTC, timedelta
 from typing import Any
 
@@ -19,9 +20,11 @@ from dandyroll_gateway.audit.surface import GOAL
 
 STATUS_COLOURS = {"marked": "#1b7f5c", "weak": "#e9b949", "missing": "#c9302c", "bypassed": "#7a5ea8", "off": "#9aa3ad"}
 CANDIDATE_COLOURS = ("#12518f", "#d9730d", "#8b5fbf")
-CANDIDATE_MARKERS = ("o", "s", "^")
 ENTROPY_COLOURS = ("#e4e7eb", "#c9d3dc", "#a9d6e5", "#74b9d6", "#4597c2", "#2572a8", "#174f85", "#0c2f57")
 _INK, _FAINT = "#3e4852", "#e4e7eb"
+
+_TIME_FORMATS = {300: "%H:%M:%S", 43_200: "%H:%M", 400_000: "%b %d\n%H:%M", np.inf: "%b %d\n%Y"}
+"""By the seconds that an axis spans at most."""
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -42,22 +45,24 @@ _STYLE: Any = {
 }
 
 
-def _chart(draw: Callable[[Axes], None]) -> str:
-    """A data URL."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(4.2, 2.4))
-        draw(figure.add_axes((0.125, 0.24, 0.83, 0.68)))
+class Charts:
+    """Each method returns a data URL. They draw on the same axes in turn, since making axes is half the cost."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._axes = report, Figure(figsize=(4.2, 2.4)).add_axes((0.125, 0.24, 0.81, 0.68))
+
+    def _finish(self) -> str:
         svg = io.BytesIO()
-        figure.canvas.print_figure(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        self._axes.figure.canvas.print_figure(svg, format="svg", metadata={"Date": None, "Creator": None})
+        for artist in (*self._axes.lines, *self._axes.collections):
+            artist.remove()
+        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
-
-def detection(curves: Sequence[Curve]) -> str:
-    """One test's curves: the forecast as lines, and what was observed as points with intervals."""
-
-    def draw(axes: Axes) -> None:
+    def detection(self, curves: Sequence[Curve]) -> str:
+        """One test's curves: the forecast as lines, and what was observed as points with intervals."""
+        axes = self._axes
         axes.axhline(GOAL, color=_INK, linewidth=0.7, linestyle=":")
-        for index, (curve, colour, marker) in enumerate(zip(curves, CANDIDATE_COLOURS, CANDIDATE_MARKERS, strict=True)):
+        for index, (curve, colour, marker) in enumerate(zip(curves, CANDIDATE_COLOURS, "os^", strict=True)):
             places = np.arange(len(curve.points)) + 0.09 * (index - 1)
             forecast, observed, low, high = np.transpose(
                 [(p.forecast, p.observed, p.low, p.high) for p in curve.points]
@@ -67,42 +72,46 @@ def detection(curves: Sequence[Curve]) -> str:
             axes.plot(places, observed, marker, color=colour, markersize=4.5, clip_on=False)
         counts = {point.scored_tokens: point.responses for point in curves[0].points}
         axes.set_xticks(range(len(CHECKPOINTS)), [f"{n}\n({_short(counts.get(n, 0))})" for n in CHECKPOINTS])
-        axes.set(xlim=(-0.35, len(CHECKPOINTS) - 0.65), xlabel="scored tokens (responses that long)")
+        axes.set(xlim=(-0.35, len(CHECKPOINTS) - 0.65), xlabel="scored tokens (answers that long)")
         _percentages(axes)
+        return self._finish()
 
-    return _chart(draw)
+    def statuses(self) -> str:
+        edges, counts = _by_period(self._report, lambda figures: list(figures.statuses.values()))
+        _stack(self._axes, edges, counts, list(STATUS_COLOURS.values()))
+        _scale(self._axes, np.nansum(counts, axis=1).max(), _short, whole=True)
+        return self._over_time(edges)
+
+    def mean_entropy(self) -> str:
+        edges, nats = _by_period(self._report, lambda figures: [figures.entropy.nats_per_token])
+        middles = (edges[1:] + edges[:-1]) / 2
+        self._axes.plot(middles, nats[:, 0], ".-", color=ENTROPY_COLOURS[5], linewidth=1.2, markersize=4)
+        _scale(self._axes, np.nan_to_num(nats).max() or 1, "{:.3g}".format, whole=False)
+        return self._over_time(edges)
+
+    def distribution(self, histogram: str) -> str:
+        edges, counts = _by_period(self._report, lambda figures: getattr(figures.entropy, histogram))
+        _stack(self._axes, edges, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), ENTROPY_COLOURS)
+        _percentages(self._axes)
+        return self._over_time(edges)
+
+    def _over_time(self, edges: Any) -> str:
+        axes, seconds = self._axes, (edges[-1] - edges[0]) * 86_400
+        axes.xaxis.set_major_locator(dates.AutoDateLocator(tz=UTC, minticks=2, maxticks=5))
+        shape = next(shape for limit, shape in _TIME_FORMATS.items() if seconds < limit)
+        axes.xaxis.set_major_formatter(dates.DateFormatter(shape, tz=UTC))
+        times = dates.date2num([rotation.time for rotation in self._report.rotations])
+        style: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}
+        axes.vlines(times, 0, 1.04, linewidth=1, linestyle="--", **style)
+        axes.plot(times, [1.06] * len(times), "v", markersize=5, **style)
+        axes.set(xlim=(edges[0], edges[-1]), xlabel="UTC")
+        return self._finish()
 
 
-def statuses(report: Report) -> str:
-    def draw(axes: Axes) -> None:
-        edges, counts = _by_period(report, lambda figures: list(figures.statuses.values()))
-        _stack(axes, edges, counts, list(STATUS_COLOURS.values()))
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axes.yaxis.set_major_formatter(lambda count, _: _short(count))
-        _timeline(axes, report, edges)
-
-    return _chart(draw)
-
-
-def mean_entropy(report: Report) -> str:
-    def draw(axes: Axes) -> None:
-        edges, nats = _by_period(report, lambda figures: [figures.entropy.nats_per_token])
-        axes.plot((edges[1:] + edges[:-1]) / 2, nats[:, 0], ".-", color=ENTROPY_COLOURS[5], linewidth=1.2, markersize=4)
-        axes.set_ylim(0, 1.1 * np.nan_to_num(nats).max() or 1)
-        axes.yaxis.set_major_locator(MaxNLocator(4))
-        _timeline(axes, report, edges)
-
-    return _chart(draw)
-
-
-def distribution(report: Report, histogram: str) -> str:
-    def draw(axes: Axes) -> None:
-        edges, counts = _by_period(report, lambda figures: getattr(figures.entropy, histogram))
-        _stack(axes, edges, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), ENTROPY_COLOURS)
-        _percentages(axes)
-        _timeline(axes, report, edges)
-
-    return _chart(draw)
+@contextmanager
+def charts_of(report: Report) -> Iterator[Charts]:
+    with matplotlib.rc_context(_STYLE):
+        yield Charts(report)
 
 
 def _by_period(report: Report, values_of: Callable[[Figures], Sequence[float | None]]) -> tuple[Any, Any]:
@@ -119,25 +128,10 @@ def _stack(axes: Axes, edges: Any, values: Any, colours: Sequence[str]) -> None:
     axes.stackplot(edges, layers, colors=colours, step="post", linewidth=0)
 
 
-def _timeline(axes: Axes, report: Report, edges: Any) -> None:
-    locator = dates.AutoDateLocator(tz=UTC, minticks=2, maxticks=5)
-    axes.xaxis.set_major_locator(locator)
-    seconds = (edges[-1] - edges[0]) * 86_400
-    shape = (
-        "%H:%M:%S"
-        if seconds < 300
-        else "%H:%M"
-        if seconds < 43_200
-        else "%b %d\n%H:%M"
-        if seconds < 400_000
-        else "%b %d\n%Y"
-    )
-    axes.xaxis.set_major_formatter(dates.DateFormatter(shape, tz=UTC))
-    axes.set(xlim=(edges[0], edges[-1]), xlabel="UTC")
-    times = dates.date2num([rotation.time for rotation in report.rotations])
-    across = axes.get_xaxis_transform()
-    axes.vlines(times, 0, 1.04, transform=across, color="black", linewidth=1, linestyle="--", clip_on=False)
-    axes.plot(times, [1.06] * len(times), "v", transform=across, color="black", markersize=5, clip_on=False)
+def _scale(axes: Axes, highest: float, label: Callable[[float], str], whole: bool) -> None:
+    axes.set_ylim(0, 1.08 * highest)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=whole, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda value, _: label(value))
 
 
 def _percentages(axes: Axes) -> None:

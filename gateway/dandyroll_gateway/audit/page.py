@@ -56,13 +56,15 @@ def as_html(report: Report) -> str:
     }
     templates.globals |= {"words": words, "terms": words.TERMS, "charts": charts, "max_rows": MAX_ROWS}
     with_points = [(name, curves) for name, curves in report.surface.items() if curves[0].points]
-    return templates.get_template("report.html").render(
-        report=report,
-        total=report.total,
-        charted=with_points[:MAX_CHARTED_WORKLOADS],
-        uncharted=len(with_points[MAX_CHARTED_WORKLOADS:]),
-        candidates=CANDIDATES,
-        level=LEVEL,
-        enough=surface.ENOUGH,
-        long=totals.LONG,
-    )
+    with charts.charts_of(report) as draw:
+        return templates.get_template("report.html").render(
+            report=report,
+            draw=draw,
+            total=report.total,
+            charted=with_points[:MAX_CHARTED_WORKLOADS],
+            uncharted=len(with_points[MAX_CHARTED_WORKLOADS:]),
+            candidates=CANDIDATES,
+            level=LEVEL,
+            enough=surface.ENOUGH,
+            long=totals.LONG,
+        )

@@ -93,7 +93,7 @@ def command(
     shape = shape or (ending if ending in FORMATS else "table")
     on_screen = path == "-" and sys.stdout.isatty()
 
-    with _writing(path) as stream, open_ledger(folder) as client:
+    with open_ledger(folder) as client, _writing(path) as stream:
         reader = Reader(client, selection)
         if records:
             responses = marked = 0

@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count, islice
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -110,10 +110,10 @@ class Reader:
         self._models = {_stored(name).model for name in selection.models}
         self._workloads = {_stored(name).workload for name in selection.workloads}
 
-    def _minutes_of(self, tenant: str) -> NDArray[np.int32]:
+    def _minutes_of(self, tenant: str) -> Ints:
         listed = self._client.zrangebyscore(store.minutes_key(tenant), time.time(), "+inf")
-        minutes = np.sort(np.fromiter(map(int, listed), np.int32))
-        return minutes[((minutes + 1) * 60.0 > self.selection.since) & (minutes * 60.0 < self.selection.until)]
+        minutes = np.sort(np.fromiter(map(int, listed), np.int64))
+        return minutes[((minutes + 1) * 60 > self.selection.since) & (minutes * 60 < self.selection.until)]
 
     @property
     def seconds(self) -> float:
@@ -127,7 +127,7 @@ class Reader:
         for tenant, minutes in self._minutes.items():
             fields: list[bytes] = []
             values: list[bytes] = []
-            for replies, read in _one_ahead(self._rounds(tenant, minutes.tolist())):
+            for replies, read in _one_ahead(self._rounds(tenant, minutes)):
                 for found in replies:
                     fields += found
                     values += found.values()
@@ -138,21 +138,21 @@ class Reader:
                 progress((done + read) / total)
             done += len(minutes)
 
-    def _rounds(self, tenant: str, minutes: list[int]) -> Iterator[tuple[list[dict[bytes, bytes]], float]]:
+    def _rounds(self, tenant: str, minutes: Ints) -> Iterator[tuple[list[dict[bytes, bytes]], float]]:
         """What each round trip brought, and the minutes read so far. A round takes many quiet minutes or a busy one."""
-        waiting = deque(_Scan(store.records_key(tenant, minute)) for minute in minutes)
-        width = 1
-        while waiting:
-            scans = [waiting.popleft() for _ in range(min(width, len(waiting)))]
+        untouched = (_Scan(store.records_key(tenant, int(minute))) for minute in minutes)
+        begun: list[_Scan] = []
+        width, finished = 1, 0
+        while scans := list(islice(chain(begun, untouched), width)):
             pipeline = self._client.pipeline(transaction=False)
             for scan in scans:
                 pipeline.hscan(scan.key, scan.cursor, count=ROUND // len(scans))
             replies = [scan.advance(*reply) for scan, reply in zip(scans, pipeline.execute(), strict=True)]
             unfinished = [scan for scan in scans if scan.cursor]
-            waiting.extendleft(reversed(unfinished))
+            begun, finished = unfinished + begun[width:], finished + len(scans) - len(unfinished)
             busy = 2 * len(unfinished) > len(scans)
             width = max(1, width // 2) if busy else min(2 * width, _MAX_MINUTES_AT_ONCE)
-            yield replies, len(minutes) - len(waiting) + sum(scan.share for scan in unfinished)
+            yield replies, finished + sum(scan.share for scan in begun)
 
     def _page(self, tenant: str, fields: list[bytes], values: list[bytes]) -> Page:
         ids: dict[bytes, int] = defaultdict(count().__next__)
