@@ -5,7 +5,8 @@ import random
 
 _JOBS = """merge two sorted lists; check whether a string is a palindrome; count the words in a text file;
 find the longest common prefix of several strings; flatten a nested list; convert Roman numerals to integers;
-validate an email address; compute a moving average; parse a CSV file into dictionaries; find duplicate files in a folder;
+validate an email address; compute a moving average; parse a CSV file into dictionaries;
+find duplicate files in a folder;
 sort a list with quicksort; search a sorted list with binary search; reverse a linked list; walk a binary tree in order;
 find the shortest path in a graph; multiply two matrices; list the primes below a limit; compute Fibonacci numbers;
 encrypt a message with a Caesar cipher; check that brackets are balanced; group words that are anagrams;
@@ -33,10 +34,12 @@ _REQUESTS = (
     "Please give me well-structured Python code to {}.",
     "Using only the standard library, write Python code to {}.",
 )
-_HEROES = """a lighthouse keeper; an old robot; two sisters; a retired detective; a young baker; a stray cat; a ship's cook;
-a mapmaker; a shy dragon; a night nurse; a street musician; an astronaut; a beekeeper; a taxi driver; a librarian"""
-_PLOTS = """finding a hidden letter; getting lost in a storm; meeting a stranger; a broken promise; the last day of summer;
-a journey across the desert; a strange inheritance; a town that forgets; an unexpected friendship; coming home"""
+_HEROES = """a lighthouse keeper; an old robot; two sisters; a retired detective; a young baker; a stray cat;
+a ship's cook; a mapmaker; a shy dragon; a night nurse; a street musician; an astronaut;
+a beekeeper; a taxi driver; a librarian"""
+_PLOTS = """finding a hidden letter; getting lost in a storm; meeting a stranger; a broken promise;
+the last day of summer; a journey across the desert; a strange inheritance; a town that forgets;
+an unexpected friendship; coming home"""
 
 
 def _items(listing):

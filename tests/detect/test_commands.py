@@ -100,7 +100,7 @@ def test_a_config_tries_what_was_served_and_hints_narrow_it(tmp_path, redis_url,
         assert detect("--tenant", "idle", key="idle-1") == (1, ["idle"])
         assert "no such tenant" in run("detect", "--config", folder, "--tenant", "x", input="a", status=1).stderr
 
-        long = json.dumps({"token_ids": list(range(20_000))})
+        long = json.dumps({"token_ids": list(range(60_000))})
         assert (
             rows("detect", "--config", folder, "--jsonl", "--alpha", 1e-9, input=long)[0]["verdict"]
             == "not_watermarked"

@@ -69,11 +69,11 @@ def test_bad_content_is_refused(content, candidates):
         Detector(candidates(1)).detect(content)
 
 
-def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model):
-    words = random.Random(0).choices(["the", "a", "of", "value", "name", "is", "may", "be", "used", "when", "class", "if", "not", "each", "other"], k=900)
+def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model, human):
+    words = random.Random(0).choices([word for word in human[:20_000].split() if word.isalpha()], k=900)
     prose, code, detector = " ".join(words), "".join(f"{word}[0] " for word in words[:200]), Detector(candidates(1))
     assert detector.detect(prose).verdict == "not_watermarked"
-    assert detector.detect(prose[:500]).verdict == "uncertain"
+    assert detector.detect(prose[:400]).verdict == "uncertain"
     assert detector.detect(code).verdict == "uncertain"
     assert "greedy" in detector.detect(prose, Hints(sampling=Sampling(0))).reason
     assert detector.detect(prose, Hints(sampling=Sampling(0.1))).verdict == "uncertain"

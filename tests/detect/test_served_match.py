@@ -72,7 +72,7 @@ def test_writes_can_be_repeated_and_hold_no_tokens(client):
     request, size = serve(client, ids), client.dbsize()
     serve(client, ids, request=request)
     assert client.dbsize() == size
-    stored = b"".join(name + client.dump(name) for name in client.keys())
+    stored = b"".join(name + client.dump(name) for name in client.scan_iter())
     assert not any(token.to_bytes(4, order) in stored for token in ids for order in ("big", "little"))
 
 

@@ -13,7 +13,7 @@ from dandyroll_engine.detect.candidates import Candidate, grouped
 from dandyroll_engine.detect.reach import POWER, assumed_nats, tokens_needed
 from dandyroll_engine.detect.rescoring import Belief, Freedom
 from dandyroll_engine.detect.result import Detection, DetectionError, Span, Verdict
-from dandyroll_engine.detect.scorer import Messages, Scorer
+from dandyroll_engine.detect.scorer import Prompt, Scorer
 from dandyroll_engine.detect.tokens import Tokens, load_tokenizer, same_vocabulary
 from dandyroll_engine.detect.trial import Trial
 from dandyroll_engine.sampling import Sampling
@@ -21,9 +21,10 @@ from dandyroll_engine.sampling import Sampling
 Content = str | Sequence[int] | Ints
 """A text, or token ids."""
 
-_FOUND = (
+_FOUND: tuple[Verdict, str] = (
+    "watermarked",
     "A model wrote some or all of this under the key that is named. "
-    "That does not show who asked for it, or that nobody edited it."
+    "That does not show who asked for it, or that nobody edited it.",
 )
 _ABSENT = "A mark on the whole text would have been found{}. That does not show that a person wrote it."
 
@@ -31,8 +32,11 @@ _ABSENT = "A mark on the whole text would have been found{}. That does not show 
 class Hints(NamedTuple):
     """What is known of how the text was generated. Wrong hints cost power, never false positives."""
 
-    prompt: str | Messages | Sequence[int] | None = None
+    prompt: Prompt | None = None
     sampling: Sampling | None = None
+
+
+_NO_HINTS = Hints()
 
 
 class Detector:
@@ -67,7 +71,7 @@ class Detector:
         calibrations = (calibration for group in self._calibrations for calibration in group.values())
         self._strictest_level = min(map(self._level, (None, *calibrations)))
 
-    def detect(self, content: Content, hints: Hints = Hints()) -> Detection:  # noqa: B008
+    def detect(self, content: Content, hints: Hints = _NO_HINTS) -> Detection:
         trials, count = self._trials(content, hints), len(self.candidates)
         p_value, spans, windows = math.inf, [], 0
         for trial, calibrations in zip(trials, self._calibrations, strict=True):
@@ -80,7 +84,7 @@ class Detector:
                     spans += self._locate(trial, found, p_values.item(found) * count, calibrations.get(found))
 
         test, uncorrected = best.best_test(index)
-        verdict, reason = ("watermarked", _FOUND) if p_value <= self.alpha else self._absent(trials, content, hints)
+        verdict, reason = _FOUND if p_value <= self.alpha else self._absent(trials, content, hints)
         result = Detection(
             verdict, min(p_value, 1.0), None, None, len(best.positions), len(best.tokens.ids), reason, self.alpha,
             test, uncorrected, count, windows, p_value / uncorrected if uncorrected else count, calibrated,
@@ -92,9 +96,9 @@ class Detector:
             result.tenants, result.models = winner.tenants, winner.models
         return result
 
-    def p_values(self, content: Content, hints: Hints = Hints()) -> Floats:  # noqa: B008
+    def p_values(self, content: Content, hints: Hints = _NO_HINTS) -> Floats:
         """What each of `candidates` would get alone, before calibration."""
-        return np.minimum(1, np.concatenate([trial.p_values for trial in self._trials(content, hints)]))
+        return np.concatenate([trial.p_values for trial in self._trials(content, hints)]).clip(max=1)
 
     def _trials(self, content: Content, hints: Hints) -> list[Trial]:
         """A text is tokenized, and read by the scorer, once for each tokenizer."""
@@ -127,10 +131,9 @@ class Detector:
                 raise DetectionError(f"a token id is not in the vocabulary of the scorer {self.scorer.name}")
             assumed = rescoring.USUAL_SAMPLING if sampling is None or sampling.greedy else sampling
             readings[name] = rescoring.sampled(self.scorer.read(context, own.ids), assumed)
-        freedom = (
-            readings[name] if own is tokens else rescoring.transferred(readings[name], own.edges(), tokens.edges())
-        )
-        return freedom, rescoring.INFORMED if prompt and sampling and own is tokens else rescoring.RESCORED
+        if own is not tokens:
+            return rescoring.transferred(readings[name], own.edges(), tokens.edges()), rescoring.RESCORED
+        return readings[name], rescoring.INFORMED if prompt and sampling else rescoring.RESCORED
 
     def _locate(self, trial: Trial, index: int, p_value: float, calibration: Calibration | None) -> list[Span]:
         """Where no window stands out, the evidence is spread over the whole text."""

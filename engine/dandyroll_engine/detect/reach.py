@@ -42,6 +42,6 @@ def tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
     z = -special.ndtri(level)
 
     def enough(tokens: int) -> bool:
-        return text_power(tokens * shares, cumulants, scheme.score_step, z) >= POWER
+        return text_power(np.rint(tokens * shares).astype(np.int64), cumulants, scheme.score_step, z) >= POWER
 
     return bisect.bisect(range(10**9), False, key=enough)

@@ -24,7 +24,7 @@ from dandyroll_engine.schemes.base import cumulants
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_engine.schemes.gumbel import Gumbel
 
-USUAL_SAMPLING = Sampling(temperature=0.7)
+USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
 """Assumed where none is given."""
 
 
@@ -40,8 +40,8 @@ class Belief(NamedTuple):
     """The same chance at its worst, for saying that a mark would have been found."""
 
 
-INFORMED = Belief("informed", trust=0.85, blur=0.2, least_trust=0.4)
-RESCORED = Belief("rescored", trust=0.75, blur=0.5, least_trust=0.2)
+INFORMED = Belief("informed", trust=0.85, blur=0.25, least_trust=0.4)
+RESCORED = Belief("rescored", trust=0.8, blur=0.5, least_trust=0.2)
 
 
 class Rivals(NamedTuple):

@@ -11,6 +11,8 @@ from dandyroll_engine.detect.result import DetectionError
 
 RIVALS = 8
 Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int | Mapping[str, Any]]
+"""A text, token ids or chat messages."""
 
 _UNKNOWN_PROMPT: Messages = [{"role": "user", "content": "Write your answer."}]
 _LONGEST_WINDOW = 4096
@@ -44,7 +46,7 @@ class Scorer(ABC):
     @abstractmethod
     def read_window(self, context: list[int], tokens: list[int]) -> Reading: ...
 
-    def context(self, prompt: str | Messages | Sequence[int] | None) -> list[int]:
+    def context(self, prompt: Prompt | None) -> list[int]:
         """A string is one user message, or for a model without a chat template the text to continue."""
         if prompt is None:
             return self.chat_tokens(_UNKNOWN_PROMPT) or self.plain_tokens("\n")

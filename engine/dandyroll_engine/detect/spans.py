@@ -100,7 +100,7 @@ def _log_ratios(scheme: Scheme, mean_score: float) -> Floats:
 @lru_cache(maxsize=64)
 def _free_token(scheme: Scheme) -> tuple[Floats, float, float]:
     outcomes, means = scheme.typical_probabilities(BIN_PROBABILITIES), scheme.score_cumulants(BIN_PROBABILITIES)[:, 0]
-    return FREE_TOKENS @ outcomes / outcomes[0], means[0], FREE_TOKENS @ means
+    return FREE_TOKENS @ outcomes / outcomes[0], means[0], float(FREE_TOKENS @ means)
 
 
 @compiled

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,25 +18,27 @@ class Tokens:
     """A text's token ids, and on demand where each stands in the text."""
 
     def __init__(self, content: str | Sequence[int] | Ints, tokenizer: str | None) -> None:
-        if not isinstance(content, str):
-            self.ids, self._encoding = token_array(content), None
-            return
-        if tokenizer is None:
-            raise DetectionError("a text needs the tokenizer of the model that may have written it")
-        if len(content) > MAX_CHARACTERS:
-            raise DetectionError(f"the text has more than {MAX_CHARACTERS:,} characters; split it")
-        self._encoding = load_tokenizer(tokenizer).encode(content, add_special_tokens=False)
-        self.ids = token_array(self._encoding.ids)
+        self._text = content if isinstance(content, str) else None
+        if isinstance(content, str):
+            if tokenizer is None:
+                raise DetectionError("a text needs the tokenizer of the model that may have written it")
+            if len(content) > MAX_CHARACTERS:
+                raise DetectionError(f"the text has more than {MAX_CHARACTERS:,} characters; split it")
+            self._tokenizer = load_tokenizer(tokenizer)
+            content = self._tokenizer.encode_batch_fast([content], add_special_tokens=False)[0].ids
+        self.ids = token_array(content)
+
+    @cached_property
+    def _offsets(self) -> list[tuple[int, int]]:
+        """Tracking them slows the tokenizer by half, and most texts never need them."""
+        return list(self._tokenizer.encode(self._text, add_special_tokens=False).offsets)
 
     def characters(self, start: int, end: int) -> tuple[int, int] | tuple[None, None]:
-        if self._encoding is None:
-            return None, None
-        return self._encoding.token_to_chars(start)[0], self._encoding.token_to_chars(end - 1)[1]
+        return (None, None) if self._text is None else (self._offsets[start][0], self._offsets[end - 1][1])
 
     def edges(self) -> Ints:
         """0, then the character at which each token ends. For a text only."""
-        assert self._encoding is not None
-        return np.array([0, *(end for _, end in self._encoding.offsets)])
+        return np.array([0, *(end for _, end in self._offsets)])
 
 
 def token_array(ids: Sequence[int] | Ints) -> Ints:
@@ -60,8 +62,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     except Exception as error:  # tokenizers raises no narrower type
         raise DetectionError(f"the tokenizer {name} cannot be loaded: {str(error).splitlines()[0]}") from None
     steps = [
-        normalizers.Replace(Regex("\ufeff|\r(?=\r*\n)"), ""),
-        normalizers.Replace("\r", "\n"),
+        normalizers.Replace("\ufeff", ""),
+        normalizers.Replace(Regex("\r\n?"), "\n"),
         normalizers.NFC(),
         normalizers.Strip(),
     ]

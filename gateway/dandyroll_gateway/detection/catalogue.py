@@ -64,9 +64,9 @@ class Catalogue:
             elif for_text and tokenizer and (problem := problems.get(tokenizer) or tokenizer_problem(tokenizer)):
                 problems[tokenizer] = problem
             else:
-                who = (tuple(filter(None, [name])) for name in (entry.tenant, entry.model))
+                tenants, models = (tuple(filter(None, [name])) for name in (entry.tenant, entry.model))
                 calibrations = read_calibrations(self.keys_folder, key)
-                candidates.append(Candidate(entry.watermark, self.keys[key], tokenizer, *who, calibrations))
+                candidates.append(Candidate(entry.watermark, self.keys[key], tokenizer, tenants, models, calibrations))
         return candidates, list(problems.values())
 
     def _narrowed(self, selection: Selection) -> Iterator[Served]:

@@ -74,7 +74,7 @@ def page(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
     import jinja2
 
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
-    return template.generate(answers=answers, facts=facts, span_label=span_label, pieces=_pieces)
+    yield from template.generate(answers=answers, facts=facts, span_label=span_label, pieces=_pieces)
 
 
 def _pieces(text: str, spans: list[Answer]) -> Iterator[tuple[str, Answer | None]]:

@@ -65,7 +65,7 @@ def _answer(config: Config, redis_url: str, name: str, auditor: bool, body: byte
         raise ApiError(403, "other_tenant", "an auditor key tests only its own tenant's keys", param="tenant")
     signing_key = signing.read_signing_key(config.folder / "keys") if question.sign else None
 
-    options = {field: getattr(question, field) for field in ("alpha", "spans", "min_entropy") if field in given}
+    options = {field: getattr(question, field) for field in given if field in ("alpha", "spans", "min_entropy")}
     if question.scorer is not None:
         if len(body) > MAX_SCORED_BODY_BYTES:
             raise ApiError(413, "text_too_large", f"with a scorer, the limit is {MAX_SCORED_BODY_BYTES:,} bytes")
