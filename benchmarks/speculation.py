@@ -10,6 +10,7 @@ temporary folder.
 
 import argparse
 import tempfile
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -101,7 +102,7 @@ def stock_records(rng, answers, count):
     print(" `missing` if not declared | if declared `false` |\n|---" + "|---" * 8 + "|")
     for scheme, names in ("dual_key_gumbel", drafters(rng)), ("gumbel", ["135M", "the target itself"]):
         mark = Watermark(key="key", scheme=scheme)
-        for name, drafts in [(name, drafts) for name in names for drafts in ((1, 4) if name == "135M" else (4,))]:
+        for name, drafts in [("135M", 1), *zip(names, repeat(4))]:
             declared, unknown, denied = [], [], []
             for index in range(count):
                 (p, q), key = answers[index % len(answers)], int(rng.integers(2**63))

@@ -25,7 +25,7 @@ _SHARE_OF_A_KEY = 0.37
 
 
 def speculated(mark: Watermark) -> tuple[Scheme, float]:
-    """One of the STOCK_SCHEMES as it then behaves, and the trust to put in it. Scores and their p-values are unchanged."""
+    """One of the STOCK_SCHEMES as it then behaves, and the trust to put in it. The text-only test is unchanged."""
     if mark.scheme == "dual_key_gumbel":
         return _SpeculatedDualKey(mark.alpha), 0.8
     return _TargetOnlyGumbel(), 0.4

@@ -116,7 +116,14 @@ def run_inside_vllm(**variables):
     """Run `inside_vllm.py` in vLLM's Python, which borrows our pytest."""
     python, env = vllm_python(MODE)
     script = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r}); import pytest; sys.exit(pytest.main())"
-    arguments = ["-q", "--noconftest", "-p", "no:cacheprovider", Path(__file__).with_name("inside_vllm.py")]
+    arguments = [
+        "-q",
+        "--tb=short",
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        Path(__file__).with_name("inside_vllm.py"),
+    ]
     env = os.environ | env | variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     result = subprocess.run([*python, "-c", script, *arguments], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -91,10 +91,10 @@ def compare(requests, logits, draw):
     batch, state, marks = as_tensors(requests, logits)
     before, drawn = batch.logits.clone(), torch.full((len(rows),), UNTOUCHED, device=DEVICE)
     draw(drawn, batch, state, marks, synthid=True)
-    wrong = [rows[index] for index in np.flatnonzero(drawn.cpu().numpy() != expected)]
-    # SynthID sums a whole row, in another order on each device; in a flat one the coin can fall a token further.
-    tolerated = sum(row.mark.scheme == "synthid" for row in rows if row.mark) // 50
-    assert len(wrong) <= tolerated and all(row.mark.scheme == "synthid" for row in wrong), wrong
+    for row, token, wanted in zip(rows, drawn.tolist(), expected, strict=True):
+        # Each device sums SynthID's weights in its own order, so in a long, flat row the coin can fall one token off.
+        slack = not INTERPRETED and row.context is not None and row.mark.scheme == "synthid"
+        assert abs(token - wanted) <= slack, (row, token, wanted)
     torch.testing.assert_close(batch.logits, before, rtol=0, atol=0, equal_nan=True)
     return rows
 

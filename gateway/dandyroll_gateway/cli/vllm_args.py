@@ -6,7 +6,7 @@ import click
 @click.command()
 @click.option(
     "--keys",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=click.Path(readable=False, path_type=Path),
     required=True,
     metavar="DIR",
     help="The folder of key files, on the machine that runs vLLM.",
@@ -21,4 +21,7 @@ def command(keys: Path) -> None:
     """
     from dandyroll_engine.vllm import serve_flags
 
+    # Printed even for a wrong folder: a shell ignores our failure, and vLLM would start without the plugin.
     click.echo(" ".join(serve_flags(keys)))
+    if not keys.is_dir():
+        raise click.ClickException(f"{keys} is not a folder here. vLLM will refuse to start unless it finds it.")

@@ -43,6 +43,17 @@ def mend_masks(interpreter):
     interpreter.InterpreterBuilder.create_splat = splat_keeping_booleans
 
 
+def supply_log1p(libdevice):
+    """The interpreter has none of libdevice. vLLM needs this much for probabilistic drafts."""
+
+    def log1p(x):
+        import triton.language as tl
+
+        return tl.log(x.to(tl.float64) + 1).to(x.dtype)
+
+    libdevice.log1p = log1p
+
+
 def widen_blocks(*launchers):
     """The interpreter pays by the block, not by the token, so give the vocabulary a single one."""
 
@@ -60,6 +71,7 @@ def truncate_with_torch(ops):
 
 
 HOOKS = {
+    "triton.language.extra.libdevice": supply_log1p,
     "triton.runtime.interpreter": lambda module: (hasten(module), mend_masks(module)),
     "vllm.triton_utils.importing": claim_triton,
     "vllm.v1.sample.ops.topk_topp_sampler": truncate_with_torch,

@@ -1,0 +1,49 @@
+"""Each in a process of its own, as Triton decides on import whether it interprets or compiles."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.vllm import HOME, install
+
+ROOT = Path(__file__).parents[2]
+INTERPRETER = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests/support/vllm_site")}
+
+
+def run(module, *arguments, env=None):
+    """Without the engine's other dependencies, which a borrowed GPU machine may lack."""
+    hide = "import runpy, sys; sys.modules.update(scipy=None, pydantic=None)"
+    code = f"{hide}; runpy.run_module({module!r}, run_name='__main__')"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | (env or {}), cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_interpreted_kernels_draw_the_tokens_of_the_cpu_kernels():
+    assert run("tests.plugin.gpu_checks", env=INTERPRETER).count("passed") == 4
+
+
+def test_kernels_compile_for_sm_90_with_next_to_no_spill():
+    spills = re.findall(r"spill=(\d+)", run("tests.plugin.compile_kernels"))
+    assert len(spills) == 4 and max(map(int, spills)) <= 128
+
+
+@pytest.mark.vllm
+def test_the_benchmark_runs_on_vllms_kernel_files_alone():
+    install()
+    table = run("benchmarks.draw_gpu", "--vllm", HOME / "0.36/vllm", "--smoke", env=INTERPRETER)
+    assert len(re.findall(r"^\| 2 \|", table, re.MULTILINE)) == 10
+
+
+@pytest.mark.gpu
+def test_kernels_on_a_gpu():
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    assert run("tests.plugin.gpu_checks").count("passed") == 5
