@@ -1,0 +1,1 @@
+"""`dandyroll demo`: the whole product on one CPU."""
