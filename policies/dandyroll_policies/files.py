@@ -32,6 +32,10 @@ class _Loader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# No field is a date, and a model's name may look like one.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
 def read_section(path: Path, model: type[Model]) -> Model:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:

@@ -126,7 +126,9 @@ class ScriptedBackend:
     async def control(self, request):
         if request.method == "POST":
             self.settings |= await request.json()
-            self.released.set() if self.settings.pop("release", False) else None
+            if self.settings.pop("release", False):
+                self.released.set()
+                self.released = asyncio.Event()
         return web.Response(body=encode(self.seen | {"body": self.fields}), content_type="application/json")
 
     async def models(self, request):

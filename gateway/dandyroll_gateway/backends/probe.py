@@ -122,7 +122,7 @@ class Prober:
             mode = "raw_logprobs" if 1e-6 < total < 1 else "raw_logits"
         return mode, choice["fingerprint"]
 
-    async def _echoed_defaults(self, model: str) -> dict[str, float]:
+    async def _echoed_defaults(self, model: str) -> dict[str, Any]:
         """Only the Responses API tells what a model's own settings are."""
         try:
             reply = await self._call("/v1/responses", {"model": model, "input": "Hi", "max_output_tokens": 1})

@@ -84,6 +84,8 @@ class Call(Generic[Kind]):
         url, headers = backend.url_of(self.request.path), backend.headers | self.upstream_headers
         # A pooled connection can die just as it is reused, so a dropped one gets a second try.
         for _ in range(2):
+            if self.gateway.session.closed:
+                raise stopped()
             try:
                 response = await self.gateway.session.post(
                     url, data=body, headers=headers, ssl=backend.tls, allow_redirects=False
@@ -107,6 +109,10 @@ class Call(Generic[Kind]):
     def release(self, estimate: int) -> None:
         if self.caller.tenant.limits:
             self.gateway.limiter.release(self.caller.name, estimate, self.used_tokens or 0)
+
+
+def stopped() -> ApiError:
+    return ApiError(503, "gateway_stopped", "The gateway shut down before the reply was complete.")
 
 
 def model_not_found() -> ApiError:

@@ -29,7 +29,7 @@ async def pass_through(call: Call[Any], own_fields: dict[str, Any]) -> web.Respo
             with occupying(backend):
                 async with asyncio.timeout(call.config.settings.timeouts.idle):
                     if response := await call.post(backend, body):
-                        with response:
+                        async with response:
                             call.used_tokens = estimate
                             return await passed_on(response)
     except TimeoutError:

@@ -21,6 +21,7 @@ from dandyroll_gateway.proxy.call import Call
 from dandyroll_gateway.wire.tap import UNREADABLE, Tap
 from dandyroll_gateway.wire.track import WIDTH, Track
 from dandyroll_policies.decision import Decision
+from dandyroll_policies.reasons import Reason
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Ent
         fields = {"id": call.id, "tenant": caller.name, "backend": backend.name, "key": decision.mark.key}
         log.error("a response lacks its mark", extra={"fields": fields})
 
-    ending = _ending(track, tap)
+    ending = _ending(exchange, track)
     facts = Facts(
         status=status,
         ending=ending,
@@ -105,7 +106,7 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Ent
 
 def _as_sampled(exchange: Exchange, track: Track) -> Generation:
     generation, decision = track.generation(), exchange.decision
-    if decision.sampling.greedy or (decision.state == "bypassed" and getattr(exchange.call.ask, "use_beam_search", 0)):
+    if decision.sampling.greedy or (decision.state == "bypassed" and Reason.BEAM_SEARCH in decision.reasons):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))
     if exchange.tap.needs.alternatives:
         alternatives = np.array(track.alternatives, np.float64).reshape(-1, WIDTH)
@@ -139,11 +140,13 @@ def _judge(exchange: Exchange, generation: Generation) -> tuple[Watermark | None
             exchange.backend.suspect(mark.key)
             return other, found, "marked"
     # Raw log-probabilities overstate the entropy that is left after a bias or a penalty.
-    overstated = exchange.raw_logprobs and (call.ask.reshapes_logits or getattr(call.ask, "logprob_token_ids", None))
+    overstated = exchange.raw_logprobs and call.ask.misleads_raw_logprobs
     return mark, summary, "weak" if overstated else "missing"
 
 
-def _ending(track: Track, tap: Tap) -> Ending:
-    if track.finish_reason is None:
-        return "backend_failed" if tap.failed or tap.ended else "client_left"
-    return next((ending for ending in ENDINGS[:3] if ending == track.finish_reason), "other")
+def _ending(exchange: Exchange, track: Track) -> Ending:
+    if track.finish_reason:
+        return next((ending for ending in ENDINGS[:3] if ending == track.finish_reason), "other")
+    if exchange.call.gateway.session.closed:
+        return "gateway_stopped"
+    return "backend_failed" if exchange.tap.failed or exchange.tap.ended else "client_left"

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from dandyroll_engine.rebuild import needs_alternatives
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.probe import Traits
-from dandyroll_gateway.proxy.call import Call, occupying
+from dandyroll_gateway.proxy.call import Call, occupying, stopped
 from dandyroll_gateway.proxy.recording import Exchange, record
 from dandyroll_gateway.proxy.splice import Splice
 from dandyroll_gateway.wire import upstream
@@ -95,7 +95,7 @@ class _Attempt:
                 response = await self._open()
                 if response is None or response.status != 200:
                     self.refused = True
-                    return response and await passed_on(response)
+                    return await passed_on(response) if response else None
                 self._announce()
                 if not self.ask.stream:
                     return web.Response(
@@ -173,6 +173,8 @@ class _Attempt:
 
     def _failed(self, error: ApiError) -> ApiError:
         self.exchange.tap.failed = True
+        if self.call.gateway.session.closed:
+            return stopped()
         self.backend.suspect()
         fields = {"id": self.call.id, "backend": self.backend.name, "error": error.code}
         log.error("a backend failed during a request", extra={"fields": fields})

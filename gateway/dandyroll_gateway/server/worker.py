@@ -84,6 +84,7 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
             async with asyncio.timeout(gateway.config.settings.timeouts.drain):
                 while gateway.in_flight:
                     await asyncio.sleep(0.05)
+        await gateway.session.close()  # what is still open ends with an error, and a record
         await runner.cleanup()
         await asyncio.sleep(0)  # for the last records
         report()

@@ -64,7 +64,7 @@ class Ask(Addressed):
     thinking_token_budget: Any = None
 
     @property
-    def reshapes_logits(self) -> bool:
+    def misleads_raw_logprobs(self) -> bool:
         additive = abs(self.presence_penalty or 0) + abs(self.frequency_penalty or 0)
         forced = self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens
         return bool(forced or additive or self.thinking_token_budget is not None) or (self.repetition_penalty or 1) != 1
@@ -114,6 +114,10 @@ class ChoicesAsk(Ask):
     @property
     def longest_reply(self) -> int | None:
         return self.max_tokens
+
+    @property
+    def misleads_raw_logprobs(self) -> bool:
+        return bool(self.logprob_token_ids) or super().misleads_raw_logprobs  # those replace the alternatives
 
     @property
     def wants_usage_chunk(self) -> bool:

@@ -4,7 +4,7 @@ import re
 
 SAMPLE_CHARACTERS = 2000
 
-_JSON = re.compile(r'\s*(```json\s*)?(\{\s*["}]|\[\s*[\[{"\d\]])')
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))|[^`]*```json')
 _CODE_LINE = re.compile(r"\s*(def |class |import |from \S+ import |return\b|#include|SELECT |[\w.\[\]]+ [+-]?= )")
 _CODE_ENDINGS = (";", "{", "}", "):")
 

@@ -1,0 +1,18 @@
+# Mixed use, with a policy for each model and limits on the whole.
+api_keys: ["sha256:0000000000000000000000000000000000000000000000000000000000000004"]
+
+watermark: {key: engineering-1}
+allowed_models: [chat, coder, classifier]
+
+# An override inherits whatever it does not set.
+models:
+  coder:
+    watermark: {scheme: gumbel}   # code has little entropy, and one key makes the most of it
+    allow_opt_out: true           # a caller may send "watermarking": false
+  classifier:
+    watermark: off
+
+served_match: true                # for output at temperature 0, which no watermark can carry
+retention: 30d
+stream_interval: 4                # tokens a chunk: less work for vLLM and the gateway
+limits: {requests_per_minute: 600, tokens_per_minute: 1000000, concurrent_requests: 64}

@@ -1,0 +1,31 @@
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.support.gateway import gateway, write_config
+from tests.support.scripted_backend import scripted_backend
+
+MARK = {"key": "acme-1", "scheme": "gumbel"}
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def plugin_gateway(tmp_path_factory):
+    """Starts a scripted plugin backend, as `.backend`, and a gateway in front of it."""
+
+    @contextmanager
+    def start(tenants=None, *, flags=(), backend_flags=(), env=None, **settings):
+        folder = tmp_path_factory.mktemp("config")
+        with scripted_backend(folder / "keys", "plugin", *backend_flags) as backend:
+            backends = [{"url": backend.url, "watermark": "plugin"}]
+            write_config(folder, backends, tenants or {"acme": {"watermark": MARK}}, **settings)
+            with gateway(folder, *flags, env=env) as running:
+                running.backend = backend
+                yield running
+
+    return start

@@ -1,0 +1,190 @@
+"""Probing, routing, failover and key rotation."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from dandyroll_gateway.backends.fleet import balanced
+from tests.support.calls import chat, many, receipt
+from tests.support.gateway import ensure_key, gateway, write_config
+from tests.support.processes import dandyroll, wait_until
+from tests.support.scripted_backend import scripted_backend
+
+OLD, NEW = {"key": "acme-1", "scheme": "gumbel"}, {"key": "acme-2", "scheme": "gumbel"}
+ACME = {"acme": {"watermark": OLD}}
+FAILED, PASSED = "a backend failed its probe", "a backend passed its probe"
+
+
+@pytest.fixture
+def stock(tmp_path, stack):
+    def start(mark, *flags, **options):
+        if isinstance(mark, dict):
+            ensure_key(tmp_path, mark["key"])
+        return stack.enter_context(scripted_backend(tmp_path / "keys", mark, *flags, **options))
+
+    return start
+
+
+def declared(backend, mark, **fields):
+    return {"url": backend.url, "watermark": mark, **fields}
+
+
+def check(folder):
+    return dandyroll("check", "--config", folder, check=False)
+
+
+def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock):
+    backend = stock(OLD, "--raw")
+    ensure_key(tmp_path, "acme-2")
+    write_config(tmp_path, [declared(backend, OLD)], ACME)
+    result = check(tmp_path)
+    assert result.returncode == 0
+    assert "marks with acme-1 (gumbel, context width 4); raw_logprobs" in result.stdout
+
+    for mark, found in [
+        ('{"key": "acme-2", "scheme": "gumbel"}', "it marks with acme-2 (gumbel, context width 4)"),
+        ('{"key": "acme-1", "context_width": 2}', "it marks with acme-1 (dual_key_gumbel, context width 2)"),
+        ("off", "it marks with none of the keys"),
+    ]:
+        backend.change(mark=mark)
+        result = check(tmp_path)
+        assert result.returncode == 1
+        assert found in result.stdout
+        assert (
+            f'--watermark-config \'{{"algorithm": "gumbel", "key_file": "{tmp_path}/keys/acme-1.key"' in result.stdout
+        )
+
+
+def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
+    honest, liar, forcing = stock(OLD), stock("off"), stock(NEW)
+    forcing.change(enforce=True, temperature=0)
+    tenants = ACME | {
+        "greedy": {"watermark": NEW},
+        "wider": {"watermark": OLD | {"dedup": "all"}},
+        "duped": {"watermark": {"key": "duped-1"}},
+        "free": {"watermark": "off"},
+    }
+    backends = [declared(honest, OLD), declared(liar, {"key": "duped-1"}), declared(forcing, NEW)]
+    with gateway(write_config(tmp_path, backends, tenants)) as running:
+        assert receipt(running, chat(running))["status"] == "marked"
+        assert chat(running, "greedy").headers["x-dandyroll-warning"] == "temperature-zero"  # the model's own default
+        for tenant in ("wider", "duped"):
+            refusal = chat(running, tenant)
+            assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "no_backend_for_policy")
+        assert liar.seen()["served"] == 0
+        for number in range(20):
+            assert chat(running, "free", messages=[number]).headers["x-dandyroll-watermark"] == "off"
+        assert forcing.seen()["served"] == 1
+
+
+def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock):
+    backend = stock(OLD)
+    with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
+        backend.change(mark="off")
+        assert receipt(running, chat(running, max_tokens=200))["status"] == "missing"
+        wait_until(lambda: running.logged(FAILED))
+        assert chat(running).status_code == 503
+        backend.change(mark='{"key": "acme-1", "scheme": "gumbel"}')
+        wait_until(lambda: len(running.logged(PASSED)) == 2)
+        assert receipt(running, chat(running))["status"] == "marked"
+
+
+def test_no_tenant_can_take_a_backend_out(tmp_path, stock):
+    backend = stock(OLD)
+    with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
+        probes = backend.seen()["probes"]
+        other_tokens = {"replace": [['"token_ids":[', '"token_ids":[1']]}
+        for _ in range(5):
+            assert receipt(running, chat(running, stream=True, script=other_tokens))["status"] == "missing"
+            assert chat(running, script={"status": 503}).status_code == 502
+        wait_until(lambda: backend.seen()["probes"] > probes)
+        assert receipt(running, chat(running))["status"] == "marked"
+        assert not running.logged(FAILED)
+
+
+async def test_a_dead_backend_fails_no_request_and_is_probed_when_it_returns(tmp_path, stock):
+    first, second = stock(OLD), stock(OLD)
+    with gateway(write_config(tmp_path, [declared(first, OLD), declared(second, OLD)], ACME)) as running:
+        await many([running.url], 100, 50, script={"delay": 0.05})
+        assert min(first.seen()["served"], second.seen()["served"]) > 20
+        first.process.kill()
+        assert (await many([running.url], 100, 50, script={"delay": 0.05}))[0] == {200: 100}
+        wait_until(lambda: running.logged(FAILED))
+        unmarking = stock("off", port=first.port)
+        wait_until(lambda: "does not mark" in str(running.logged(FAILED)))
+        await many([running.url], 100, 50, script={"delay": 0.05})
+        assert unmarking.seen()["served"] == 0
+
+
+def test_a_prefix_stays_with_its_backend_until_that_is_overloaded():
+    backends = [SimpleNamespace(name=f"gpu-{number}:8000", in_flight=0) for number in range(4)]
+    prompts = [b"acme%d" % number for number in range(2000)]
+    homes = [balanced(backends, prompt) for prompt in prompts]
+    assert all(400 < sum(home is backend for home in homes) < 600 for backend in backends)
+    backends[0].in_flight = 10
+    for prompt, home in zip(prompts, homes, strict=True):
+        assert (balanced(backends, prompt) is home) == (home is not backends[0])
+
+
+def test_a_backend_behind_tls_and_an_api_key(tmp_path, stock):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    (tmp_path / "backend.secret").write_text("sesame\n")
+    backend = stock(OLD, "--certificate", tmp_path / "server.pem", "--api-key", "sesame")
+    assert "certificate is not trusted" in check(write_config(tmp_path, [declared(backend, OLD)], ACME)).stdout
+    assert (
+        "check api_key_file" in check(write_config(tmp_path, [declared(backend, OLD, ca_file="ca.pem")], ACME)).stdout
+    )
+    write_config(tmp_path, [declared(backend, OLD, ca_file="ca.pem", api_key_file="backend.secret")], ACME)
+    with gateway(tmp_path) as running:
+        for _ in range(2):
+            assert receipt(running, chat(running, stream=True, script={"pace": 0.001}))["complete"]
+        assert backend.seen()["headers"]["Authorization"] == "Bearer sesame"
+
+
+@pytest.mark.parametrize("kind", ["plugin", "stock"])
+async def test_rotation_under_load_fails_nothing_and_records_the_true_key(tmp_path, stock, kind):
+    old = declared(stock("plugin"), "plugin") if kind == "plugin" else declared(stock(OLD), OLD)
+    done = threading.Event()
+
+    def list_backends(*backends):
+        write_config(tmp_path, list(backends), {})
+
+    def operate():
+        try:
+            dandyroll("keys", "rotate", "acme", "--config", tmp_path)
+            if kind == "stock":
+                wait_until(lambda: chat(running).headers.get("x-dandyroll-warning") == "previous-key")
+                list_backends(old, new := declared(stock(NEW), NEW))
+            wait_until(lambda: receipt(running, chat(running))["key"] == "acme-2")
+            reloads = len(running.logged("the config was reloaded"))
+            dandyroll("keys", "retire", "acme-1", "--config", tmp_path)
+            if kind == "stock":
+                list_backends(new)
+            wait_until(lambda: len(running.logged("the config was reloaded")) > reloads)
+        finally:
+            done.set()
+
+    with gateway(write_config(tmp_path, [old], ACME)) as running:
+        load = many([running.url], 20_000, 4, until=done.is_set, stream=True, max_tokens=100, script={"delay": 0.03})
+        (statuses, ids), _ = await asyncio.gather(load, asyncio.to_thread(operate))
+        records = {record["id"]: record for record in running.records()}
+    assert list(statuses) == [200]
+    assert {(records[request]["key"], records[request]["status"]) for request in ids} == {
+        ("acme-1", "marked"),
+        ("acme-2", "marked"),
+    }
+    assert "retired" in dandyroll("keys", "list", "--config", tmp_path).stdout
+
+
+def test_an_engine_that_comes_back_under_the_new_key_unannounced_is_recorded_under_it(tmp_path, stock):
+    backend = stock(OLD)
+    write_config(tmp_path, [declared(backend, OLD)], {"acme": {"watermark": NEW, "previous_keys": ["acme-1"]}})
+    with gateway(tmp_path) as running:
+        backend.change(mark='{"key": "acme-2", "scheme": "gumbel"}')
+        record = receipt(running, chat(running, max_tokens=200))
+        assert (record["key"], record["status"]) == ("acme-2", "marked")

@@ -1,0 +1,205 @@
+"""Through the gateway, a client gets what real vLLM would have sent it, and the record sees every token."""
+
+import json
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests.support.gateway import api_token, gateway, write_config
+from tests.support.vllm import MODEL, vllm_server
+
+pytestmark = pytest.mark.vllm
+
+PARSER = Path(__file__).parents[1] / "support/first_sentence_parser.py"
+FLAGS = (
+    *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+    *("--reasoning-parser-plugin", PARSER, "--reasoning-parser", "first_sentence"),
+    "--no-enable-prefix-caching",  # a cached prefix shifts the logits a little
+    *("--override-generation-config", '{"temperature": 0.8, "top_p": 0.9}'),
+)
+
+# No full stop in the prompt, which would count as the end of the reasoning.
+MESSAGES = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Tell me about Paris"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+SHORT_REASONING = {"logit_bias": {"30": 9}}  # the full stop
+CALL = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}, "max_tokens": 30}
+
+CHAT = {
+    "plain": {},
+    "greedy": {"temperature": 0},
+    "two choices": {"n": 2},
+    "own logprobs": {"logprobs": True},
+    "fewer alternatives than ours": {"logprobs": True, "top_logprobs": 2},
+    "more alternatives than ours": {"logprobs": True, "top_logprobs": 9},
+    "chosen alternatives": {"logprobs": True, "logprob_token_ids": [30, 28]},
+    "own ids": {"return_token_ids": True},
+    "tokens as ids": {"logprobs": True, "top_logprobs": 1, "return_tokens_as_token_ids": True},
+    "stop string": {"stop": [" the", " of"]},
+    "echo": {"echo": True, "add_generation_prompt": False},
+    "reasoning": SHORT_REASONING,
+    "hidden reasoning": SHORT_REASONING | {"include_reasoning": False, "logprobs": True, "return_token_ids": True},
+    "tool call": SHORT_REASONING | CALL,
+    "unknown field": {"made_up": {"by": ["a client"]}},
+}
+COMPLETIONS = {
+    "plain": {},
+    "prompts and choices": {"prompt": ["One day", "In Paris, 中"], "n": 2},
+    "own logprobs": {"logprobs": 0},
+    "fewer alternatives than ours": {"logprobs": 2},
+    "own ids": {"return_token_ids": True},
+    "echo": {"echo": True},
+    "echo of ids": {"echo": True, "prompt": [[2705, 1194], [788]], "n": 2},
+    "echo with logprobs": {"echo": True, "logprobs": 0},
+    "echo with ids": {"echo": True, "return_token_ids": True},
+}
+RESPONSES = {
+    "plain": {},
+    "own logprobs": SHORT_REASONING | {"include": ["message.output_text.logprobs"], "top_logprobs": 2},
+    "reasoning": SHORT_REASONING,
+    "hidden reasoning": SHORT_REASONING | {"include_reasoning": False},
+    "own messages": {"enable_response_messages": True},
+}
+BASE = {
+    "chat/completions": {"messages": MESSAGES, "max_tokens": 8},
+    "completions": {"prompt": "Once upon a time", "max_tokens": 6},
+    "responses": {"input": MESSAGES, "max_output_tokens": 8},
+}
+CASES = [
+    pytest.param(path, fields, id=f"{path} {name}")
+    for path, cases in zip(BASE, (CHAT, COMPLETIONS, RESPONSES), strict=True)
+    for name, fields in cases.items()
+]
+
+
+@pytest.fixture(scope="module")
+def ends(tmp_path_factory):
+    """A client of vLLM, a client of the gateway, and the gateway. This vLLM cannot mark, so the policy is off."""
+    folder = tmp_path_factory.mktemp("same")
+    with vllm_server("fast", *FLAGS, log=folder / "vllm.log") as vllm:
+        write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
+        with gateway(folder) as running, running.http(api_token("acme")) as through:
+            yield httpx.Client(base_url=vllm.url, timeout=600), through, running
+
+
+def without_ids(value):
+    if isinstance(value, list):
+        return [without_ids(item) for item in value]
+    if isinstance(value, dict):
+        varying = ("id", "item_id", "call_id", "created", "created_at")
+        return {name: without_ids(item) for name, item in value.items() if name not in varying}
+    # Batches of another shape round differently.
+    return pytest.approx(value, abs=0.3) if isinstance(value, float) else value
+
+
+def read(response):
+    if "event-stream" not in response.headers["content-type"]:
+        return response.status_code, without_ids(response.json())
+    lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
+    events = [line if line == "[DONE]" else without_ids(json.loads(line)) for line in lines]
+    # Choices interleave as they please.
+    return response.status_code, sorted(events, key=choice_index)
+
+
+def choice_index(event):
+    return event["choices"][0]["index"] if event != "[DONE]" and event.get("choices") else 1000
+
+
+def both(ends, path, fields):
+    direct, through, running = ends
+    body = {"model": MODEL, "seed": 7} | BASE[path] | fields
+    # vLLM merges tokens into one chunk when it falls behind, so a difference must show more than once.
+    for _ in range(3):
+        expected, reply = read(direct.post(f"/v1/{path}", json=body)), through.post(f"/v1/{path}", json=body)
+        if read(reply) == expected:
+            break
+    assert read(reply) == expected
+    return reply, lambda: running.receipt("acme", reply.headers["x-request-id"])
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize(("path", "fields"), CASES)
+def test_reply_is_vllms_and_the_record_has_every_token(ends, path, fields, stream):
+    reply, receipt = both(ends, path, fields | {"stream": stream})
+    assert reply.status_code == 200
+    records = receipt()["records"]
+    assert sum(record["tokens"] for record in records) == records[0]["usage"]["completion_tokens"] > 0
+    assert path == "responses" or all(record["complete"] for record in records)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"include_usage": True},
+        {"include_usage": True, "continuous_usage_stats": True},
+        {"continuous_usage_stats": True},
+    ],
+)
+def test_usage_in_a_stream(ends, options):
+    both(ends, "chat/completions", {"stream": True, "stream_options": options})
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", {"use_beam_search": True, "n": 2, "max_tokens": 3}),
+        ("completions", {"echo": True, "max_tokens": 0, "logprobs": 1}),
+        ("completions", {"prompt_logprobs": 1}),
+    ],
+)
+def test_replies_that_are_never_streamed(ends, path, fields):
+    assert both(ends, path, fields)[0].status_code == 200
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"max_tokens": 10**6},
+        {"temperature": 0, "n": 2},
+        {"logprobs": True, "top_logprobs": 100},
+        {"logprobs": True, "top_logprobs": 100, "stream": True},
+        {"presence_penalty": 9},
+    ],
+)
+def test_errors_are_vllms(ends, fields):
+    assert '"error"' in both(ends, "chat/completions", fields)[0].text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_answer_and_tool_call_are_counted_apart(ends, stream):
+    _, through, running = ends
+
+    def record(fields):
+        body = {"model": MODEL, "seed": 7, "stream": stream, "ignore_eos": False} | BASE["chat/completions"] | fields
+        return running.receipt("acme", through.post("/v1/chat/completions", json=body).headers["x-request-id"])
+
+    whole = through.post(
+        "/v1/chat/completions",
+        json={"model": MODEL, "seed": 7, "return_token_ids": True} | BASE["chat/completions"] | {"max_tokens": 60},
+    )
+    ids = whole.json()["choices"][0]["token_ids"]
+    answered = record({"max_tokens": 60})
+    assert (answered["reasoning"]["tokens"], answered["tool"]["tokens"]) == (ids.index(30) + 1, 0)
+    assert answered["answer"]["tokens"] == len(ids) - ids.index(30) - 1 > 0
+
+    called = record(SHORT_REASONING | CALL)
+    assert called["workload"] == "tool_call"
+    assert called["answer"]["tokens"] == 0
+    assert called["tool"]["tokens"] >= 5
+
+
+def test_the_models_own_sampling_defaults_are_found(ends):
+    sampling = both(ends, "completions", {})[1]()["sampling"]
+    assert (sampling["temperature"], sampling["top_p"]) == (0.8, 0.9)
+
+
+def test_a_streamed_response_says_what_vllm_left_out(ends):
+    record = both(ends, "responses", SHORT_REASONING | {"stream": True, "max_output_tokens": 12})[1]()
+    assert not record["complete"]
+    assert record["token_fates"]["unknown"] > 0
+
+
+def test_models_are_vllms(ends):
+    direct, through, _ = ends
+    assert without_ids(through.get("/v1/models").json()) == without_ids(direct.get("/v1/models").json())

@@ -1,0 +1,128 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dandyroll_gateway.wire import sse
+from dandyroll_gateway.wire.ask import ChatAsk, CompletionsAsk, read_ask
+from dandyroll_gateway.wire.body import MAX_NESTING, nesting, split_fields
+from dandyroll_gateway.wire.choices_tap import ChoicesTap
+from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.tap import Needs
+from dandyroll_gateway.wire.workload import observed_workload
+
+# Text that looks like the patterns which the tap searches for.
+PIECES = ['"logprobs":{', '},"finish_reason":null,', '"token_ids":[1]}]}', '"delta":{},', "\\", '"', "\n\n", "中", "a"]
+texts = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+values = st.recursive(
+    st.none() | st.integers() | texts, lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=8
+)
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+def pieces(data, cuts):
+    edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
+    return [data[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+
+
+@given(st.lists(texts), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(0)))
+def test_events_do_not_depend_on_reads_or_line_ends(contents, newline, cuts):
+    stream = b"".join(b": note%bdata: %b%b%b" % (newline, compact(text), newline, newline) for text in contents)
+    framer = sse.Framer()
+    events = [event for piece in pieces(stream, cuts) for event in framer.feed(piece)]
+    assert [json.loads(sse.payload(event)) for event in events] == contents
+
+
+def test_an_endless_event_is_refused(monkeypatch):
+    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 100)
+    framer = sse.Framer()
+    with pytest.raises(sse.EventTooLargeError):
+        for _ in range(30):
+            framer.feed(b"data")
+
+
+def depth(value):
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else 1 + max(map(depth, children), default=0)
+
+
+@given(values)
+def test_nesting_ignores_brackets_in_strings(value):
+    assert nesting(compact(value)) == depth(value)
+
+
+def test_nesting_has_a_limit():
+    def nested(levels):
+        return b'{"a":%b%b}' % (b"[" * (levels - 1), b"]" * (levels - 1))
+
+    assert list(split_fields(nested(MAX_NESTING))) == ["a"]
+    with pytest.raises(ApiError, match="128 levels"):
+        split_fields(nested(MAX_NESTING + 1))
+
+
+@given(st.dictionaries(st.sampled_from([*ChatAsk.model_fields]), values).map(compact) | st.binary(max_size=20))
+def test_any_body_is_read_or_gets_a_400(body):
+    try:
+        assert isinstance(read_ask(ChatAsk, split_fields(body)), ChatAsk)
+    except ApiError as error:
+        assert error.status == 400
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"), [("a", 2), (["a", "b", "c"], 6), ([1, 2, 3], 2), ([[1], [2]], 4), ([], 2), (None, 2)]
+)
+def test_choices_are_prompts_times_n(prompt, count):
+    fields = split_fields(json.dumps({"prompt": prompt, "n": 2}).encode())
+    assert read_ask(CompletionsAsk, fields).choices(fields) == count
+
+
+def tap(**ask):
+    return ChoicesTap(ChatAsk(**ask), Needs(), alternatives=0, fingerprint=None, echo=None)
+
+
+def choice(part, text, token, audited, finish=None):
+    logprobs = {"content": [{"token": text, "logprob": -0.5, "top_logprobs": []}]} if audited else None
+    ids = [token] if audited else None
+    return {"index": 0, part: {"content": text}, "logprobs": logprobs, "finish_reason": finish, "token_ids": ids}
+
+
+@given(st.lists(texts), st.lists(st.integers(0)), st.sampled_from([compact, lambda value: json.dumps(value).encode()]))
+def test_a_stream_loses_our_fields_and_nothing_else(contents, cuts, spell):
+    def chunks(audited):
+        return [{"id": "x", "choices": [choice("delta", text, token, audited)]} for token, text in enumerate(contents)]
+
+    streaming = tap(stream=True)
+    stream = b"".join(b"data: %b\n\n" % spell(chunk) for chunk in chunks(True))
+    passed = b"".join(map(streaming.feed, pieces(stream, cuts)))
+    assert [json.loads(event[6:]) for event in passed.split(b"\n\n")[:-1]] == chunks(False)
+    streaming.settle()
+    assert list(streaming.tracks[0].tokens) == list(range(len(contents)))
+    assert list(streaming.tracks[0].logprobs) == [-0.5] * len(contents)
+
+
+@given(texts, values)
+def test_a_whole_reply_loses_our_fields_and_nothing_else(text, extra):
+    def reply(audited):
+        return {"choices": [choice("message", text, 7, audited, "stop")], "extra": extra}
+
+    assert json.loads(tap().whole(compact(reply(True)))) == reply(False)
+
+
+@pytest.mark.parametrize(
+    ("answer", "label"),
+    [
+        ("Once upon a time; long ago.\nThe end.", "prose"),
+        ("[1] is a citation, and {this} a brace.", "prose"),
+        ('  {"a": 1', "json"),
+        ("[1, 2, 3]", "json"),
+        ('Here it is:\n```json\n{"a": 1}', "json"),
+        ("Try this:\n```python\nprint(1)", "code"),
+        ("def f(x):\n    y = x + 1\n    return y", "code"),
+    ],
+)
+def test_workloads(answer, label):
+    assert observed_workload(answer, called_tool=False) == label
