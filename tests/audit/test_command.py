@@ -18,7 +18,7 @@ from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.cli.audit import command
 from dandyroll_gateway.ledger import store
 from tests.audit.recount import check_report, report_and_records
-from tests.audit.traffic import DAY, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
+from tests.audit.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
 from tests.support.processes import DANDYROLL, free_port
 
 
@@ -146,7 +146,8 @@ def test_a_narrow_terminal_gets_a_progress_bar_and_whole_figures(mixed_folder):
                 shown += part
     text = shown.decode()
     assert "Reading records" in text and "org/large" in text and "…" not in text
-    assert any(line.split()[:2] == ["all", "3,000"] for line in text.splitlines())
+    rows = [line.split() for line in text.splitlines() if line.startswith(tuple(FREEDOMS)) and "%" in line]
+    assert sum(int(row[1]) for row in rows) == 3000
 
 
 def test_it_loads_no_compiler_and_no_charts(mixed_folder):

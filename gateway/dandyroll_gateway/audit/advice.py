@@ -6,7 +6,7 @@ from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.report import Curve, Figures, Report
 from dandyroll_gateway.audit.surface import ENOUGH, wilson
 from dandyroll_gateway.audit.totals import COOL, Totals
-from dandyroll_gateway.audit.words import counted, percent
+from dandyroll_gateway.audit.words import percent
 
 MAX_OF_A_KIND = 4
 
@@ -72,9 +72,8 @@ def _workload(name: str, figures: Figures, curves: list[Curve]) -> Weighted:
     if applied < ENOUGH or wilson(found, applied)[1] >= 0.9:
         return
     text = next(curve.need for curve in curves if (curve.test, curve.candidates) == ("text", 1))
-    advice = (
-        f"In “{name}”, the text alone shows the mark in {percent(found, applied)} of {counted(applied, 'response')}"
-    )
+    advice = f"In “{name}”, the text alone shows the mark in {percent(found, applied)}"
+    advice += f" of {applied:,} marked or weak responses"
     advice += f"; 95% takes {words.need(text)} scored tokens." if text else "."
     if figures.statuses["marked"] > found + applied / 10:
         verified = percent(figures.statuses["marked"], applied)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, timedelta
@@ -23,8 +24,8 @@ CANDIDATE_COLOURS = ("#12518f", "#d9730d", "#8b5fbf")
 ENTROPY_COLOURS = ("#e4e7eb", "#c9d3dc", "#a9d6e5", "#74b9d6", "#4597c2", "#2572a8", "#174f85", "#0c2f57")
 _INK, _FAINT = "#3e4852", "#e4e7eb"
 
-_TIME_FORMATS = {300: "%H:%M:%S", 43_200: "%H:%M", 400_000: "%b %d\n%H:%M", np.inf: "%b %d\n%Y"}
-"""By the seconds that an axis spans at most."""
+_TIME_FORMATS = {60: "%b %d\n%H:%M:%S", 86_400: "%b %d\n%H:%M", math.inf: "%b %d\n%Y"}
+"""For periods of under so many seconds."""
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -96,9 +97,9 @@ class Charts:
         return self._over_time(edges)
 
     def _over_time(self, edges: Any) -> str:
-        axes, seconds = self._axes, (edges[-1] - edges[0]) * 86_400
-        axes.xaxis.set_major_locator(dates.AutoDateLocator(tz=UTC, minticks=2, maxticks=5))
-        shape = next(shape for limit, shape in _TIME_FORMATS.items() if seconds < limit)
+        axes = self._axes
+        axes.set_xticks(edges[:: math.ceil(len(edges) / 4)])
+        shape = next(shape for limit, shape in _TIME_FORMATS.items() if self._report.period_seconds < limit)
         axes.xaxis.set_major_formatter(dates.DateFormatter(shape, tz=UTC))
         times = dates.date2num([rotation.time for rotation in self._report.rotations])
         style: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}

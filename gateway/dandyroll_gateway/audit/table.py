@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ from dandyroll_gateway.audit.words import TERMS, percent, printable
 from dandyroll_gateway.ledger.record import STATUSES
 
 
-def as_table(report: Report, width: int = 160, colour: bool = False) -> str:
+def as_table(report: Report, width: int = 1000, colour: bool = False) -> str:
     output = io.StringIO()
     console = Console(file=output, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False)
     for part in _parts(report, width):
@@ -40,7 +41,7 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
             yield Text(f"{'Biggest cause of loss:':26}{TERMS[cause].name.lower()}, {part}")
         yield from _groups(report, width)
         fates = [(TERMS[fate].name, f"{n:,}", percent(n, total.tokens)) for fate, n in total.token_fates.items() if n]
-        yield from _table(["where the tokens went"], ["tokens", "share"], fates)
+        yield from ("", _table(["where the tokens went"], ["tokens", "share"], fates))
         yield from _needs(report)
     notes = [*words.caveats(report), words.long_unmarked(report)] if total.responses else []
     yield from _list("Integrity", words.alerts(report), notes)
@@ -48,30 +49,32 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
 
 
 def _groups(report: Report, width: int) -> Iterator[RenderableType]:
-    def counts(figures: Figures) -> dict[str, str]:
-        return {"responses": f"{figures.responses:,}"} | {
-            status: f"{figures.statuses[status]:,}" for status in STATUSES
-        }
+    """One table where it fits. Else one for each tenant and model, so that no name or figure is cut."""
+    headers = ["responses", *STATUSES, "tokens", "nats/token", "text alone"]
+    rows = [[group.tenant, group.model, group.workload, *_cells(group.figures)] for group in report.groups]
+    total = [["all", "", "", *_cells(report.total)]] if len(rows) > 1 else []
+    whole = _table(["tenant", "model", "workload"], headers, rows + total)
+    if _fits(whole, width):
+        yield from ("", whole)
+        return
+    for (tenant, model), group in groupby(rows, key=lambda row: row[:2]):
+        yield Text(f"\n{printable(tenant)}, {printable(model)}", "bold")
+        own = [row[2:] for row in group]
+        if _fits(table := _table(["workload"], headers, own), width):
+            yield table
+        else:
+            yield _table(["workload"], headers[:-3], [row[:-3] for row in own])
+            yield _table(["workload"], headers[-3:], [row[:1] + row[-3:] for row in own])
 
-    def strength(figures: Figures) -> dict[str, str]:
-        nats = figures.entropy.nats_per_token
-        return {
-            "tokens": f"{figures.tokens:,}",
-            "nats/token": "-" if nats is None else f"{nats:.2f}",
-            "text alone": percent(figures.outcomes["detectable"], figures.responses),
-        }
 
-    rows = [((group.tenant, group.model, group.workload), group.figures) for group in report.groups]
-    if len(rows) > 1:
-        rows.append((("all", "", ""), report.total))
-    # One table where it fits, so that no name or figure is cut.
-    names_width = sum(max(8, *(len(names[column]) for names, _ in rows)) + 2 for column in range(3))
-    for columns in [(counts, strength)] if names_width + 88 <= width else [(counts,), (strength,)]:
-        headers = [header for column in columns for header in column(report.total)]
-        cells = [
-            (*names, *(cell for column in columns for cell in column(figures).values())) for names, figures in rows
-        ]
-        yield from _table(["tenant", "model", "workload"], headers, cells)
+def _cells(figures: Figures) -> list[str]:
+    counts, nats = (figures.responses, *figures.statuses.values(), figures.tokens), figures.entropy.nats_per_token
+    detectable = percent(figures.outcomes["detectable"], figures.responses)
+    return [*(f"{count:,}" for count in counts), "-" if nats is None else f"{nats:.2f}", detectable]
+
+
+def _fits(table: Table, width: int) -> bool:
+    return Console(width=10**4).measure(table).maximum <= width
 
 
 def _needs(report: Report) -> Iterator[RenderableType]:
@@ -81,18 +84,18 @@ def _needs(report: Report) -> Iterator[RenderableType]:
         if any(curve.need for curve in curves)
     ]
     if rows:
-        yield from _table(["scored tokens for 95% detection"], ["text alone", "informed"], rows)
+        yield from ("", _table(["scored tokens for 95% detection"], ["text alone", "informed"], rows))
 
 
-def _table(names: list[str], figures: list[str], rows: Iterable[Iterable[str]]) -> Iterator[RenderableType]:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+def _table(names: list[str], figures: list[str], rows: Iterable[Iterable[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
     for header in names:
         table.add_column(header, overflow="fold")
     for header in figures:
         table.add_column(header, justify="right", no_wrap=True)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    yield from ("", table)
+    return table
 
 
 def _list(title: str, urgent: list[str], plain: list[str]) -> Iterator[RenderableType]:

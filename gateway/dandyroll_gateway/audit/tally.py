@@ -18,7 +18,7 @@ MAX_WORKLOADS = 40
 """Named in one report. Clients choose the labels, so the rest share OTHER."""
 OTHER = "(other)"
 
-MAX_PERIODS = 60
+MAX_PERIODS = 48
 _PERIODS = (10, 30, 60, 120, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400, 2 * 86_400)
 _EXAMPLES = 10
 _POPULAR = 1000
