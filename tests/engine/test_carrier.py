@@ -58,8 +58,10 @@ def test_forecasts_are_close_to_the_observed_rates(name, length, freedom):
     levels = LEVEL / np.array(CANDIDATES)
     observed = np.mean([summary.p_values[0, :, None] <= levels for summary in summaries], axis=0)
     forecast = np.mean([summary.forecasts[0] for summary in summaries], axis=0)
-    # A hard list's strength rests on how many tokens truncation left, which one log-probability does not tell.
-    assert forecast == pytest.approx(observed, abs=0.18 if name == "hard" else 0.08)
+    if name == "hard":  # its strength rests on how many rivals truncation left, and the toy has more than a real model
+        assert forecast[:, 0] == pytest.approx(observed[:, 0], abs=0.12)
+    else:
+        assert forecast == pytest.approx(observed, abs=0.08)
 
 
 @every_scheme

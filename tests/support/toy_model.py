@@ -46,6 +46,3 @@ def redrawn(rng, logprobs, mark, key):
 def marked(rng, length, freedom, mark, key):
     with np.errstate(divide="ignore"):
         return redrawn(rng, np.log(toy_distributions(rng, length, freedom)), mark, key)
-
-
-gumbel_marked = marked

@@ -11,9 +11,9 @@ from dandyroll_engine.arrays import Floats, Ints, Words
 from dandyroll_engine.schemes.base import Scheme, cumulants
 
 # How the tokens that were not drawn usually share the remaining probability, and the mass that truncation takes
-# from their end. Fitted to SmolLM2-135M's stories. Untruncated, a hard list does better still: all is green.
+# from their end. Fitted to SmolLM2-135M. Untruncated, a hard list does better still: all is green.
 _RIVALS = np.array([0.55, 0.17, 0.09, 0.06, 0.04, 0.03, 0.03, 0.03])
-_CUT_OFF = 0.065
+_CUT_OFF = 0.1
 
 
 @dataclass(frozen=True)
