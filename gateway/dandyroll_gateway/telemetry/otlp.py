@@ -12,21 +12,24 @@ _CLASSES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metri
 
 
 def exporter(signal: Literal["traces", "metrics"]) -> Any:
-    def setting(name: str) -> str | None:
-        return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_{name}") or os.environ.get(
-            f"OTEL_EXPORTER_OTLP_{name}"
-        )
+    def setting(name: str) -> str:
+        return _variable(f"EXPORTER_OTLP_{signal}_{name}") or _variable(f"EXPORTER_OTLP_{name}")
 
-    chosen = os.environ.get(f"OTEL_{signal.upper()}_EXPORTER")
-    if chosen != "otlp" and (chosen or not setting("ENDPOINT")):
+    chosen = _variable(f"{signal}_EXPORTER")
+    wanted = "otlp" in chosen if chosen else setting("ENDPOINT")
+    if not wanted or _variable("SDK_DISABLED") == "true":
         return None
     module, name = _CLASSES[signal]
     transport = "grpc" if setting("PROTOCOL") == "grpc" else "http"
     return getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}"), name)()
 
 
+def _variable(name: str) -> str:
+    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+
+
 @cache
 def resource() -> Resource:
-    # Each worker counts on its own, so each is an instance.
-    name = os.environ.get("OTEL_SERVICE_NAME", "dandyroll")
-    return Resource.create({"service.name": name, "service.instance.id": str(uuid.uuid4())})
+    own = Resource.create({"service.instance.id": str(uuid.uuid4())})  # each worker counts on its own
+    unnamed = str(own.attributes["service.name"]).startswith("unknown_service")
+    return own.merge(Resource({"service.name": "dandyroll"})) if unnamed else own

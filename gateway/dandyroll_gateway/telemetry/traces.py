@@ -56,12 +56,15 @@ class Traces:
             attributes,
             record_exception=False,  # its message could quote the request
             set_status_on_exception=False,
-        ) as span:
+        ):
             _PROPAGATOR.inject(call.upstream_headers)
             try:
                 yield
-            except (Exception, asyncio.CancelledError) as error:
-                _fail(span, error.code if isinstance(error, ApiError) else type(error).__name__)
+            except asyncio.CancelledError:
+                self.fail("gateway_stopped" if call.gateway.session.closed else "client_left")
+                raise
+            except Exception as error:
+                self.fail(error.code if isinstance(error, ApiError) else "internal_error")
                 raise
 
     def describe(self, exchange: "Exchange") -> None:
@@ -89,13 +92,14 @@ class Traces:
         }
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
         if tap.failed:
-            _fail(span, "backend_failed")
+            self.fail("backend_failed")
+
+    def fail(self, kind: str) -> None:
+        """Mark this request's span, if it has one."""
+        span = trace.get_current_span()
+        span.set_attribute("error.type", kind)
+        span.set_status(trace.StatusCode.ERROR)
 
     def close(self) -> None:
         if self._provider:
             self._provider.shutdown()
-
-
-def _fail(span: trace.Span, kind: str) -> None:
-    span.set_attribute("error.type", kind)
-    span.set_status(trace.StatusCode.ERROR)

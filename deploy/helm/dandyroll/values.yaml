@@ -1,0 +1,73 @@
+# Keys and passwords are never values, because Helm stores those in the release.
+secrets:
+  # A Secret with the files of keys/.
+  keys: dandyroll-keys
+  # A Secret whose `url` is the Redis URL.
+  redis: dandyroll-redis
+  pull: []
+
+# A name to the tenant's file: as a mapping, or as text with --set-file tenants.acme=config/tenants/acme.yaml
+tenants: {}
+
+# Goes into dandyroll.yaml. `backends` here are served beside the chart's own vLLM.
+# A backend's api_key_file or ca_file can lie in the keys Secret, as keys/NAME.
+settings: {}
+
+# How long open requests may take to finish when a gateway or an engine stops. It also sets the grace periods.
+drainSeconds: 120
+
+gateway:
+  # Built from deploy/docker/gateway.Dockerfile.
+  image: ""
+  workers: 2
+  # With autoscaling, the least number.
+  replicas: 2
+  autoscaling:
+    enabled: true
+    maxReplicas: 10
+    cpuPercent: 60
+  resources:
+    requests: {cpu: 2, memory: 1Gi}
+    limits: {memory: 4Gi}
+  # For each pod. It must hold settings.spool.size (1GB by default), and the tokenizers that detection downloads.
+  volume: {size: 4Gi, storageClass: ""}
+  serviceType: ClusterIP
+  # Such as OTEL_EXPORTER_OTLP_ENDPOINT or HF_TOKEN, in Kubernetes' own form.
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+vllm:
+  # Each replica is a plugin backend of its own. With 0, list your engines in settings.backends.
+  replicas: 1
+  # Built from deploy/docker/vllm.Dockerfile.
+  image: ""
+  model: ""
+  args: []
+  resources:
+    limits: {nvidia.com/gpu: 1}
+  # For each pod: the model and compiled kernels.
+  volume: {size: 100Gi, storageClass: ""}
+  env: []
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# Lists of NetworkPolicy peers. To shield an engine of your own in this namespace, label it dandyroll/engine: RELEASE.
+networkPolicy:
+  enabled: true
+  # Who may call the gateway. Empty means anyone.
+  clients: []
+  # Who may scrape the gateway. Empty means no one.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # Who may scrape vLLM. Its metrics share the API's port, so these can also generate without a mark.
+  engineScrapers: []
+
+# For the Prometheus Operator.
+monitoring:
+  podMonitor: false
+  # --set-file monitoring.rules=deploy/monitoring/alerts.yaml
+  rules: ""
+  labels: {}
