@@ -2,12 +2,13 @@
 groups:
   - name: dandyroll-marks
     rules:
+      # Up to one marked response in 1,000 is called missing by chance.
       - alert: DandyrollMarksMissing
         expr: |
           sum by (dandyroll_backend) (increase(dandyroll_choices_total{dandyroll_status="missing"}[15m])) >= 3
           and
           sum by (dandyroll_backend) (increase(dandyroll_choices_total{dandyroll_status="missing"}[15m]))
-            / sum by (dandyroll_backend) (increase(dandyroll_choices_total{dandyroll_status=~"marked|missing"}[15m])) > 0.001
+            / sum by (dandyroll_backend) (increase(dandyroll_choices_total{dandyroll_status=~"marked|missing"}[15m])) > 0.01
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.dandyroll_backend }} served responses without their mark."

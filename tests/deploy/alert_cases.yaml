@@ -9,7 +9,7 @@ tests:
       - &served {series: gen_ai_client_inference_duration_seconds_count, values: 0+1000x60}
       - {series: 'gen_ai_client_inference_duration_seconds_count{error_type="backend_failed"}', values: 0+1x60}
       - {series: 'dandyroll_choices_total{dandyroll_status="marked"}', values: 0+10000x60}
-      - {series: 'dandyroll_choices_total{dandyroll_status="missing"}', values: 0+1x60}
+      - {series: 'dandyroll_choices_total{dandyroll_status="missing"}', values: 0+10x60}
       - {series: 'dandyroll_choices_total{dandyroll_status="bypassed"}', values: 0+100x60}
       - {series: 'dandyroll_errors_total{error_type="invalid_api_key"}', values: 0+500x60}
       - {series: 'dandyroll_errors_total{error_type="backend_400"}', values: 0+500x60}
@@ -28,7 +28,7 @@ tests:
     input_series:
       - *up
       - {series: 'dandyroll_choices_total{dandyroll_status="marked"}', values: 0+100x60}
-      - {series: 'dandyroll_choices_total{dandyroll_status="missing"}', values: 0x30 4x30}
+      - {series: 'dandyroll_choices_total{dandyroll_status="missing"}', values: 0x30 20x30}
       - {series: 'dandyroll_choices_total{dandyroll_status="bypassed"}', values: 0+50x60}
       - {series: dandyroll_backend_failing, values: 0x30 1x30}
     promql_expr_test:
