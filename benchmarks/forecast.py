@@ -2,7 +2,7 @@
 
 python -m benchmarks.forecast DIR
 
-The first run generates about 100,000 tokens into the config folder DIR, which takes 10 to 30 minutes on two
+The first run generates about 100,000 tokens into the config folder DIR, which takes up to 40 minutes on two
 cores. Later runs only read it. The tenant acme has answers of natural length, some at temperature 0, a key rotation
 and a backend that stops marking; the other two add many short answers, for the statistics.
 """

@@ -5,12 +5,10 @@ import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, timedelta
 from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib import dates
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -18,6 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from dandyroll_engine.figures import CHECKPOINTS
 from dandyroll_gateway.audit.report import Curve, Figures, Report
 from dandyroll_gateway.audit.surface import GOAL
+from dandyroll_gateway.audit.totals import utc
 
 STATUS_COLOURS = {"marked": "#1b7f5c", "weak": "#e9b949", "missing": "#c9302c", "bypassed": "#7a5ea8", "off": "#9aa3ad"}
 CANDIDATE_COLOURS = ("#12518f", "#d9730d", "#8b5fbf")
@@ -97,11 +96,10 @@ class Charts:
         return self._over_time(edges)
 
     def _over_time(self, edges: Any) -> str:
-        axes = self._axes
-        axes.set_xticks(edges[:: math.ceil(len(edges) / 4)])
+        axes, ticks = self._axes, edges[:: math.ceil(len(edges) / 4)]
         shape = next(shape for limit, shape in _TIME_FORMATS.items() if self._report.period_seconds < limit)
-        axes.xaxis.set_major_formatter(dates.DateFormatter(shape, tz=UTC))
-        times = dates.date2num([rotation.time for rotation in self._report.rotations])
+        axes.set_xticks(ticks, [utc(tick).strftime(shape) for tick in ticks])
+        times = [rotation.time.timestamp() for rotation in self._report.rotations]
         style: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}
         axes.vlines(times, 0, 1.04, linewidth=1, linestyle="--", **style)
         axes.plot(times, [1.06] * len(times), "v", markersize=5, **style)
@@ -116,12 +114,12 @@ def charts_of(report: Report) -> Iterator[Charts]:
 
 
 def _by_period(report: Report, values_of: Callable[[Figures], Sequence[float | None]]) -> tuple[Any, Any]:
-    """The periods' edges, and a row of values for each; NaN where there was no traffic."""
-    start, step = report.periods[0].start, timedelta(seconds=report.period_seconds)
-    places = [(period.start - start) // step for period in report.periods]
+    """The periods' edges as Unix times, and a row of values for each; NaN where there was no traffic."""
+    start, step = report.periods[0].start.timestamp(), report.period_seconds
+    places = [round((period.start.timestamp() - start) / step) for period in report.periods]
     values = np.full((places[-1] + 1, len(values_of(report.total))), np.nan)
     values[places] = np.array([values_of(period.figures) for period in report.periods], float)
-    return dates.date2num([start + step * index for index in range(len(values) + 1)]), values
+    return start + step * np.arange(len(values) + 1), values
 
 
 def _stack(axes: Axes, edges: Any, values: Any, colours: Sequence[str]) -> None:
