@@ -61,8 +61,8 @@ def test_an_auditor_key_cannot_generate(gateway):
 
 @pytest.mark.parametrize(
     "path",
-    ["/invocations", "/v1/messages", "/v1/chat/completions/batch", "/v1/chat/completions/render", "/inference/v1/generate",
-     "/metrics", "/health", "/tokenize", "/v1/completions/%2e%2e/messages", "/v1/responses/x", "/control"],
+    ["/invocations", "/v1/messages", "/v1/chat/completions/batch", "/v1/chat/completions/render", "/metrics",
+     "/inference/v1/generate", "/health", "/tokenize", "/v1/completions/%2e%2e/messages", "/v1/responses/x", "/control"],
 )  # fmt: skip
 def test_every_other_route_is_closed(gateway, path):
     assert error(post(gateway, b"{}", path))[0] == error(gateway.http(api_token("acme")).get(path))[0] == 404

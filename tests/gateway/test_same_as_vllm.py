@@ -21,10 +21,15 @@ FLAGS = (
 
 # No full stop in the prompt, which would count as the end of the reasoning.
 MESSAGES = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Tell me about Paris"}]
-CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "strict": True, "parameters": CITY}}]
 SHORT_REASONING = {"logit_bias": {"30": 9}}  # the full stop
-CALL = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}, "max_tokens": 30}
+CALL = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}, "max_tokens": 50}
 
 CHAT = {
     "plain": {},

@@ -112,7 +112,7 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
 class ScriptedBackend:
     def __init__(self, options):
         self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
-        self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False}
+        self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
         self.fields = {}
         self.released = asyncio.Event()
@@ -143,6 +143,7 @@ class ScriptedBackend:
         self.seen["probes" if probe else "served"] += 1
         if not probe:
             self.seen["headers"], self.fields = dict(request.headers), fields
+            body |= self.settings["force"]
         self.seen["open"] += 1
         self.seen["peak"] = max(self.seen["peak"], self.seen["open"])
         try:

@@ -1,7 +1,7 @@
 """All backends, and the choice among them."""
 
 import asyncio
-import zlib
+import hashlib
 from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
@@ -72,6 +72,5 @@ def balanced(backends: Sequence[Backend], affinity: bytes) -> Backend:
     if len(backends) == 1:
         return backends[0]
     ceiling = min(backend.in_flight for backend in backends) * _SLACK_RATIO + _SLACK_REQUESTS
-    prompt = zlib.crc32(affinity)
     idle = (backend for backend in backends if backend.in_flight < ceiling)
-    return max(idle, key=lambda backend: hash((prompt, zlib.crc32(backend.name.encode()))))
+    return max(idle, key=lambda backend: hashlib.blake2s(backend.name.encode() + affinity).digest())

@@ -90,7 +90,7 @@ class Prober:
 
     async def applies(self, model: str, mark: Watermark, key: int, *, opt_out: bool = False) -> bool:
         """Whether the backend's text bears this mark. Only a long sample without it counts as a no."""
-        for count in (_QUICK_TOKENS,) if opt_out else (_QUICK_TOKENS, _THOROUGH_TOKENS):
+        for count in (_QUICK_TOKENS, _THOROUGH_TOKENS):
             if _bears(await self.sample(model, mark, count, opt_out=opt_out), mark, key):
                 return True
         return False
@@ -112,14 +112,14 @@ class Prober:
         return np.array(choice["token_ids"], np.int64)
 
     async def _logprobs_mode(self, model: str) -> tuple[str, str | None]:
-        choice = await self._complete(model, 1, _FREE | {"top_k": 2, "logprobs": ALTERNATIVES})
+        choice = await self._complete(model, 1, _FREE | {"top_k": 1, "logprobs": ALTERNATIVES})
         values = list(choice["logprobs"]["top_logprobs"][0].values())
         total = sum(math.exp(min(value, 1)) for value in values)
-        # Processed values leave nothing to the tokens that top_k removed. bfloat16 ties can keep a few more.
-        if min(values) <= NO_VALUE or abs(total - 1) < 1e-4:
+        # Processed values leave nothing to the tokens that top_k removed.
+        if min(values) <= NO_VALUE or len(values) == 1:
             mode = "processed_logprobs" if abs(total - 1) < 0.01 else "processed_logits"
         else:
-            mode = "raw_logprobs" if 1e-6 < total < 1 else "raw_logits"
+            mode = "raw_logprobs" if 1e-6 < total < 1.001 else "raw_logits"
         return mode, choice["fingerprint"]
 
     async def _echoed_defaults(self, model: str) -> dict[str, Any]:

@@ -88,8 +88,13 @@ async def _call_model(operation: str, kind: type[Addressed], request: web.Reques
     call = await read_call(request, kind)
     with call.gateway.traces.span(operation, call):
         if isinstance(call.ask, CompletionsAsk) and call.ask.only_scores:
-            return await pass_through(call, {"echo": True, "max_tokens": 0})
-        return await (generate(call) if isinstance(call.ask, Ask) else pass_through(call, {}))
+            reply: web.StreamResponse = await pass_through(call, {"echo": True, "max_tokens": 0})
+        else:
+            reply = await (generate(call) if isinstance(call.ask, Ask) else pass_through(call, {}))
+        if reply.status >= 400:
+            call.gateway.traces.fail(f"backend_{reply.status}")
+            call.gateway.metrics.count_error(f"backend_{reply.status}")
+        return reply
 
 
 async def _models(request: web.Request) -> web.Response:

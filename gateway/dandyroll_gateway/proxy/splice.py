@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from aiohttp import ClientResponse, HttpVersion11, web
+from aiohttp import ClientResponse, HttpVersion11, ServerDisconnectedError, web
 
 _CLIENT_BUFFER = 64 * 1024
 
@@ -34,21 +34,22 @@ class Splice(asyncio.Protocol):
     async def run(self, idle: float) -> None:
         """Raises TimeoutError if the backend is silent for `idle` seconds, ClientStalledError if the client is."""
         while True:
-            self._pass_on()
-            if self._content.at_eof():
-                return
-            if self._client.get_write_buffer_size() > _CLIENT_BUFFER:
+            if not self._pass_on():
                 await self._wait_for_client(idle)  # meanwhile aiohttp fills its own buffer, then stops reading
+            elif self._content.at_eof():
+                return
             else:
                 await self._stand_in(idle)
 
     def _pass_on(self) -> bool:
         """Returns whether the client keeps up."""
-        if data := self._tap(self._content.read_nowait()):
-            self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-            if self.first_chunk_at is None:
-                self.first_chunk_at = time.monotonic()
-        return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
+        while read := self._content.read_nowait():  # emptying aiohttp's buffer can make it parse more
+            if data := self._tap(read):
+                self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+                self.first_chunk_at = self.first_chunk_at or time.monotonic()
+                if self._client.get_write_buffer_size() > _CLIENT_BUFFER:
+                    return False
+        return True
 
     async def _wait_for_client(self, idle: float) -> None:
         try:
@@ -62,8 +63,7 @@ class Splice(asyncio.Protocol):
         """Take aiohttp's place on the backend's socket, and hand it each read to parse."""
         connection = self._upstream.connection
         if connection is None or connection.transport is None:
-            await asyncio.sleep(0)  # the end, or the error, is already on its way into the buffer
-            return
+            raise ServerDisconnectedError
         self._source, self._parser = connection.transport, cast(asyncio.Protocol, connection.protocol)
         self._stopped = asyncio.get_running_loop().create_future()
         self._source.set_protocol(self)

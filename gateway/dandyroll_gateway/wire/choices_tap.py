@@ -92,7 +92,8 @@ class ChoicesTap(Tap):
         """False for a chunk that exists only to carry what we asked for."""
         if not self._keeps_ids:
             _blank(choice, "token_ids")
-            _blank(choice, "prompt_token_ids")
+            if not (self._echo and self._ask.stream):  # vLLM streams the prompt's ids with an echo
+                _blank(choice, "prompt_token_ids")
         if self._own_alternatives is None:
             _blank(choice, "logprobs")
         elif self._trims and (logprobs := msgspec.json.decode(choice.get("logprobs", _NULL))):
@@ -159,9 +160,7 @@ def _first_ranks(entry: dict[str, float], count: int) -> dict[str, float]:
 def _hide_reasoning(choice: dict[str, Raw]) -> None:
     for part in choice.keys() & {"delta", "message"}:
         message = _decode_shallow(choice[part])
-        for name in message.keys() & {"reasoning", "reasoning_content"}:
-            if part == "delta":
-                del message[name]
-            else:
-                message[name] = _NULL
-        choice[part] = _raw(message)
+        _blank(message, "reasoning_content")
+        if "reasoning" in message or "role" not in message:
+            message["reasoning"] = _NULL
+        choice[part] = _raw(message if any(value not in (_NULL, Raw(b"[]")) for value in message.values()) else {})

@@ -1,0 +1,226 @@
+"""The gateway as users run it, beside other proxies, in front of one replaying backend on loopback.
+
+    python -m benchmarks.gateway [--full] [--seconds 4] [--only WORD] [--peers NAME ...]
+
+Needs nginx on PATH, and installs LiteLLM and vllm-router into a cache. The proxy under test has one
+core; the clients, the backend and Redis have the others. By default each row varies one thing from
+200 tokens, a 100-token prompt and 32 clients. --full runs every combination, for about an hour.
+"""
+
+import argparse
+import asyncio
+import itertools
+import os
+import random
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import psutil
+import uvloop
+
+from benchmarks.gateway_peers import PEERS, peer
+from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.ledger.connection import connect
+from tests.support.calls import CHAT, body, headers, metric, session
+from tests.support.gateway import gateway, write_config
+from tests.support.processes import free_port, redis_server
+from tests.support.scripted_backend import scripted_backend
+
+OURS = "Dandyroll"
+MARK = Watermark(key="acme-1")
+
+
+class Case(NamedTuple):
+    stream: bool
+    raw: bool = False
+    tokens: int = 200
+    prompt: int = 100
+    clients: int = 32
+    plain_peers: bool = False
+    """Peers get only what their clients asked for, not the gateway's longer chunks."""
+    interval: int = 1
+
+    def __str__(self):
+        notes = ["streamed" if self.stream else "whole", "raw" if self.raw else "processed"]
+        notes += [f"{self.tokens:,} tokens"] * (self.tokens != 200) + [f"prompt {self.prompt:,}"] * (self.prompt != 100)
+        notes += [f"{self.clients:,} client(s)"] * (self.clients != 32) + ["plain for peers"] * self.plain_peers
+        return ", ".join(notes + [f"stream_interval {self.interval}"] * (self.interval > 1))
+
+    @property
+    def pace(self):
+        """Seconds between tokens: 8,000 chunks a second in all, which the backend and clients can sustain."""
+        return max(self.clients / 8000, 0.001)
+
+
+def cases(full):
+    if full:
+        return [
+            Case(*values)
+            for values in itertools.product(
+                (False, True), (False, True), (20, 200, 4000), (100, 100_000), (1, 32, 1000)
+            )
+        ]
+    changes = [{}, {"raw": True}, {"plain_peers": True}, {"tokens": 20}, {"tokens": 4000, "clients": 8}]
+    changes += [{"prompt": 100_000}, {"clients": 1}, {"clients": 1000, "tokens": 20}]
+    return [*(Case(stream, **change) for stream in (False, True) for change in changes), Case(True, interval=8)]
+
+
+def family(process):
+    return [root := psutil.Process(process.pid), *root.children(recursive=True)]
+
+
+def cpu_seconds(process):
+    return sum(sum(member.cpu_times()[:2]) for member in family(process))
+
+
+def payload(case):
+    fields = body(stream=case.stream, max_tokens=case.tokens, temperature=0.7)
+    return msgspec.json.encode(fields | {"messages": [{"role": "user", "content": "the " * case.prompt}]})
+
+
+async def load(url, case, seconds):
+    """Closed-loop clients. Returns each request's time to its first token."""
+    firsts, data = [], payload(case)
+    own_headers = headers("batched" if case.interval > 1 else "acme") | {"Content-Type": "application/json"}
+    spread = min(case.tokens * case.pace, seconds / 2) if case.stream else case.clients / 2000
+
+    async def client():
+        await asyncio.sleep(random.uniform(0, spread))  # so that they do not all arrive in step
+        while time.perf_counter() < deadline:
+            start, first, tail = time.perf_counter(), None, b""
+            async with http.post(url + CHAT, data=data, headers=own_headers) as reply:
+                async for chunk in reply.content.iter_any():
+                    if first is None and b'" w' in chunk:
+                        first = time.perf_counter() - start
+                    tail = tail[-20:] + chunk
+            assert reply.status == 200 and first and (b"[DONE]" in tail or not case.stream), tail[-300:]
+            firsts.append(first)
+
+    async with session() as http:
+        deadline = time.perf_counter() + seconds
+        await asyncio.gather(*(client() for _ in range(case.clients)))
+    return np.array(firsts)
+
+
+async def longest_pause(url, seconds):
+    """In a stream of one token every 4 ms, while another client sends 100,000-token prompts."""
+    arrivals = []
+
+    async def bystander():
+        fields = body(stream=True, max_tokens=int(seconds / 0.005))
+        async with session() as http, http.post(url + CHAT, json=fields, headers=headers()) as reply:
+            async for _ in reply.content.iter_any():
+                arrivals.append(time.perf_counter())
+
+    await asyncio.gather(bystander(), load(url, Case(True, tokens=20, prompt=100_000, clients=1), seconds))
+    return np.percentile(np.diff(arrivals), [99, 100]) * 1000
+
+
+def table(title, columns, rows):
+    print(f"\n{title}\n\n| Case | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    for case, cells in rows:
+        print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+def figure(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 3 else f"{value:.2f}"
+
+
+def measure(raw, chosen, options, folder):
+    """Yields (case, {proxy: (CPU ms, added p50, added p99, MB)}), and last the pauses."""
+    first, *others = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others or [first])
+    with ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, [first, *others])
+        redis, metrics = stack.enter_context(redis_server(folder / "redis", "--appendonly", "yes")), free_port()
+        backend = stack.enter_context(scripted_backend(folder / "keys", "plugin", *["--raw"] * raw))
+        tenants = {
+            "acme": {"watermark": {"key": MARK.key}},
+            "batched": {"watermark": {"key": MARK.key}, "stream_interval": 8},
+        }
+        write_config(
+            folder, [{"url": backend.url, "watermark": "plugin"}], tenants, redis=redis.url, metrics_listen=metrics
+        )
+        os.sched_setaffinity(0, [first])
+        ours = stack.enter_context(gateway(folder))
+        ours.process.url = ours.url
+        proxies = {OURS: ours.process} | {
+            name: stack.enter_context(peer(name, folder, backend.url)) for name in options.peers
+        }
+        os.sched_setaffinity(0, others or [first])
+
+        audited = {"logprobs": True, "top_logprobs": ALTERNATIVES * raw, "return_token_ids": True}
+        audited |= {"vllm_xargs": {"dandyroll": MARK.to_json()}, "stream_options": {"include_usage": True}}
+        for case in chosen:
+            results, force = {}, audited | {"stream_interval": case.interval, "seed": 1}
+            backend.change(pace=0, force=force)
+            for proxy in proxies.values():  # the backend renders its reply, and everyone warms up
+                uvloop.run(load(proxy.url, case._replace(clients=1), 0.1))
+            backend.change(pace=case.pace)
+            direct = uvloop.run(load(backend.url, case, options.seconds))
+            for name, proxy in proxies.items():
+                backend.change(force={"seed": 1} if case.plain_peers and name != OURS else force)
+                before = cpu_seconds(proxy)
+                firsts = uvloop.run(load(proxy.url, case, options.seconds))
+                time.sleep(0.2)
+                added = (np.percentile(firsts, [50, 99]) - np.percentile(direct, [50, 99])) * 1000
+                memory = sum(member.memory_full_info().pss for member in family(proxy)) / 1e6
+                results[name] = (cpu_seconds(proxy) - before) / len(firsts) * 1000, *added, memory
+            yield case, results
+        if not raw and not options.only:
+            backend.change(pace=0.004, force=audited | {"seed": 1})
+            urls = {"direct": backend.url} | {name: proxy.url for name, proxy in proxies.items()}
+            uvloop.run(longest_pause(backend.url, options.seconds))
+            yield None, {name: uvloop.run(longest_pause(url, options.seconds)) for name, url in urls.items()}
+
+        client = connect(redis.url)
+        stored = sum(client.hlen(key) for key in client.scan_iter("dandyroll:r:*"))
+        assert stored == metric(metrics, "dandyroll_choices_total") > 0, "a record is missing"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--full", action="store_true")
+    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--only", nargs="*", default=[], help="the cases with exactly these names")
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
+    options = parser.parse_args()
+    wanted = [case for case in cases(options.full) if not options.only or str(case) in options.only]
+    found = {}
+    for raw in sorted({case.raw for case in wanted}):
+        with tempfile.TemporaryDirectory() as folder:
+            found |= measure(raw, [case for case in wanted if case.raw == raw], options, Path(folder))
+
+    names = [OURS, *options.peers]
+
+    def rows(cell):
+        return [(case, [cell(found[case], name) for name in names]) for case in wanted]
+
+    def cpu(results, name):
+        ratio = results[OURS][0] / results[name][0]
+        ours_in_theirs = f" ({ratio:.1f}x)" if ratio >= 0.5 else f" (1/{1 / ratio:.0f})"
+        return figure(results[name][0]) + ours_in_theirs * (name != OURS)
+
+    table("CPU ms a request; in brackets, the gateway's as a multiple of it", names, rows(cpu))
+    latency = rows(lambda results, name: " / ".join(map(figure, results[name][1:3])))
+    table("Added ms to the first token, p50 / p99", names, latency)
+    table(
+        "MB in memory (PSS, all processes) after each case, in this order",
+        names,
+        rows(lambda results, name: figure(results[name][3])),
+    )
+    if pauses := found.get(None):
+        cells = [" / ".join(map(figure, pause)) for pause in pauses.values()]
+        table(
+            "Ms between another stream's chunks, p99 / longest", list(pauses), [("beside 100,000-token prompts", cells)]
+        )
+
+
+if __name__ == "__main__":
+    main()

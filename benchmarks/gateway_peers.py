@@ -1,0 +1,110 @@
+"""The proxies that the gateway is measured beside. Each starts one worker in front of `backend`.
+
+Run as a module, this is the byte-copying proxy: python -m benchmarks.gateway_peers PORT BACKEND
+"""
+
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+import httpx
+import uvloop
+import yaml
+from aiohttp import web
+
+from tests.support.calls import CHAT, body, headers
+from tests.support.processes import free_port, running, wait_until
+from tests.support.scripted_backend import MODEL
+
+PEERS_HOME = Path.home() / ".cache/dandyroll-benchmarks/peers"
+
+_NGINX = """
+daemon off; pid {folder}/nginx.pid; error_log stderr; worker_processes 1; worker_rlimit_nofile 8192;
+events {{ worker_connections 4096; }}
+http {{
+    access_log off; client_max_body_size 32m; client_body_buffer_size 1m; keepalive_requests 1000000;
+    upstream backend {{ server {address}; keepalive 1000; keepalive_requests 1000000; }}
+    server {{
+        listen 127.0.0.1:{port} backlog=4096;
+        location / {{
+            proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection ""; proxy_buffering off;
+        }}
+    }}
+}}
+"""
+
+
+def installed(program):
+    if not (PEERS_HOME / "bin/vllm-router").exists():
+        subprocess.run([sys.executable, "-m", "venv", PEERS_HOME], check=True)
+        subprocess.run([PEERS_HOME / "bin/pip", "install", "--quiet", "litellm[proxy]", "vllm-router"], check=True)
+    return PEERS_HOME / "bin" / program
+
+
+def litellm(folder, port, backend):
+    parameters = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{backend}/v1", "api_key": "none"}
+    (folder / "litellm.yaml").write_text(
+        yaml.safe_dump({"model_list": [{"model_name": MODEL, "litellm_params": parameters}]})
+    )
+    return [installed("litellm"), "--config", folder / "litellm.yaml", "--host", "127.0.0.1", "--port", port]
+
+
+def router(folder, port, backend):
+    quiet = "--log-level", "error", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()
+    return [installed("vllm-router"), "--worker-urls", backend, "--host", "127.0.0.1", "--port", port, *quiet]
+
+
+def nginx(folder, port, backend):
+    (folder / "nginx.conf").write_text(_NGINX.format(folder=folder, port=port, address=backend.removeprefix("http://")))
+    return ["nginx", "-c", folder / "nginx.conf"]
+
+
+def byte_copy(folder, port, backend):
+    return [sys.executable, "-m", "benchmarks.gateway_peers", port, backend]
+
+
+PEERS = {"LiteLLM": litellm, "byte copy": byte_copy, "vllm-router": router, "nginx": nginx}
+
+
+@contextmanager
+def peer(name, folder, backend):
+    """Yields the process, with its address in `.url`, once it relays a request."""
+    port, log = free_port(), folder / f"{name}.log"
+    # The first keeps LiteLLM from fetching its price list, the second from calling home.
+    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
+
+    def relays():
+        assert process.poll() is None, log.read_text()[-3000:]
+        with suppress(httpx.TransportError):
+            return httpx.post(process.url + CHAT, json=body(), headers=headers(), timeout=60).is_success
+
+    with running(PEERS[name](folder, port, backend), log, env) as process:
+        process.url = f"http://127.0.0.1:{port}"
+        wait_until(relays, 300, 0.5)
+        yield process
+
+
+async def copying_app(backend):
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+
+    async def relay(request):
+        data, kind = await request.read(), {"Content-Type": "application/json"}
+        async with session.post(backend + request.path, data=data, headers=kind) as upstream:
+            if upstream.content_length is not None:
+                return web.Response(body=await upstream.read(), status=upstream.status, headers=kind)
+            reply = web.StreamResponse(headers={"Content-Type": upstream.content_type})
+            await reply.prepare(request)
+            async for chunk in upstream.content.iter_any():
+                await reply.write(chunk)
+            return reply
+
+    app = web.Application(client_max_size=2**25)
+    app.router.add_post("/{path:.*}", relay)
+    return app
+
+
+if __name__ == "__main__":
+    options = {"access_log": None, "backlog": 4096, "loop": uvloop.new_event_loop()}
+    web.run_app(copying_app(sys.argv[2]), host="127.0.0.1", port=int(sys.argv[1]), **options)

@@ -1,0 +1,54 @@
+"""On a backend with raw log-probabilities, carrier entropy lands within 10% of what processed ones give."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.gateway import gateway, write_config
+from tests.support.vllm import MODEL, vllm_server
+
+pytestmark = pytest.mark.vllm
+
+PROMPTS = {
+    "story": [f"Write a story about a {hero}." for hero in ("fox", "sailor", "robot", "baker")],
+    "code": [f"Write a Python function to {task}." for task in ("sort a list", "parse a date", "count words", "add")],
+}
+SETTINGS = [
+    {"temperature": 0.3},
+    {"temperature": 0.7},
+    {"temperature": 0.7, "top_p": 0.95},
+    {"temperature": 0.7, "top_p": 0.8, "top_k": 20},
+    {"temperature": 1.0, "top_p": 0.9},
+    {"temperature": 1.0, "min_p": 0.05},
+    {"temperature": 1.2, "top_k": 50},
+]
+CASES = [(kind, settings) for kind in PROMPTS for settings in SETTINGS]
+
+
+def run(mode, folder):
+    """For each case and prompt, the text and its record. In float32, one seed gives both engines the same text."""
+    with vllm_server("fast", "--logprobs-mode", mode, "--dtype", "float32", log=folder / "vllm.log") as vllm:
+        write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
+        with gateway(folder) as running, ThreadPoolExecutor(64) as pool:
+            create = running.client("acme").chat.completions.with_raw_response.create
+
+            def ask(prompt, settings):
+                messages = [{"role": "user", "content": prompt}]
+                reply = create(model=MODEL, messages=messages, seed=1, max_tokens=60, extra_body=settings)
+                return reply.parse().choices[0].message.content, running.receipt("acme", reply.headers["x-request-id"])
+
+            asked = [[pool.submit(ask, prompt, settings) for prompt in PROMPTS[kind]] for kind, settings in CASES]
+            return [[future.result() for future in case] for case in asked]
+
+
+def test_the_estimate_is_within_a_tenth(tmp_path_factory):
+    exact, estimated = (run(mode, tmp_path_factory.mktemp(mode)) for mode in ("processed_logprobs", "raw_logprobs"))
+    errors = []
+    for case, left, right in zip(CASES, exact, estimated, strict=True):
+        pairs = [(one, other) for (text, one), (same, other) in zip(left, right, strict=True) if text == same]
+        assert len(pairs) >= 2
+        assert {(one["entropy"], other["entropy"]) for one, other in pairs} == {("exact", "estimated")}
+        truth, estimate = (sum(record["carrier_nats"] for record in records) for records in zip(*pairs, strict=True))
+        errors.append(estimate / truth - 1)
+        print(f"{case}: {truth:.1f} nats, estimated {errors[-1]:+.1%}")
+    assert max(map(abs, errors)) < 0.1

@@ -1,0 +1,77 @@
+"""The main job, end to end: OpenAI's client, the gateway, real vLLM 0.36 with its own watermark, a real Redis."""
+
+import shlex
+
+import pytest
+
+from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.backends.command_line import serve_line
+from tests.support.gateway import ensure_key, gateway, write_config
+from tests.support.processes import dandyroll
+from tests.support.vllm import MODEL, vllm_server
+
+pytestmark = pytest.mark.vllm
+
+MARK = {"key": "acme-1", "scheme": "dual_key_gumbel"}
+STORY = [{"role": "user", "content": "Write a story about a lighthouse keeper."}]
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    """Started with the very line that `init` and `check` print."""
+    folder = tmp_path_factory.mktemp("stock")
+    ensure_key(folder, "acme-1")
+    flags = shlex.split(serve_line(MODEL, folder / "keys", Watermark(**MARK), plugin=False))[3:]
+    with vllm_server("0.36", *flags, log=folder / "vllm.log") as server:
+        server.folder = folder
+        yield server
+
+
+def configure(vllm, mark, **settings):
+    return write_config(vllm.folder, [{"url": vllm.url, "watermark": mark}], {"acme": {"watermark": mark}}, **settings)
+
+
+def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both(vllm, redis_url):
+    with gateway(configure(vllm, MARK, redis=redis_url)) as running:
+        create = running.client("acme").chat.completions.with_raw_response.create
+        story = create(
+            model=MODEL, messages=STORY, stream=True, temperature=1, max_tokens=36, extra_body={"min_tokens": 36}
+        )
+        chunks = list(story.parse())
+        assert story.headers["x-dandyroll-watermark"] == "on"
+        assert len("".join(chunk.choices[0].delta.content or "" for chunk in chunks).split()) > 10
+        record = running.receipt("acme", story.headers["x-request-id"])
+        assert (record["status"], record["tokens"], record["entropy"], record["complete"]) == (
+            "marked",
+            36,
+            "exact",
+            True,
+        )
+
+        greedy = create(model=MODEL, messages=STORY, stream=True, temperature=0, max_tokens=5)
+        list(greedy.parse())
+        assert (greedy.headers["x-dandyroll-watermark"], greedy.headers["x-dandyroll-warning"]) == (
+            "bypassed",
+            "temperature-zero",
+        )
+        record = running.receipt("acme", greedy.headers["x-request-id"])
+        assert (record["status"], record["warnings"]) == ("bypassed", ["temperature-zero"])
+
+        reply = running.client("acme").responses.with_raw_response.create(
+            model=MODEL, input=STORY, temperature=1.5, max_output_tokens=14, extra_body={"min_tokens": 14}
+        )
+        assert running.receipt("acme", reply.headers["x-request-id"])["status"] == "marked"
+
+    table = dandyroll("audit", "--config", vllm.folder).stdout.splitlines()
+    header, total = (next(line.split() for line in table if line.startswith(start)) for start in ("tenant", "all"))
+    counts = dict(zip(header[3:8], total[1:6], strict=True))
+    assert counts == {"responses": "3", "marked": "2", "weak": "0", "missing": "0", "bypassed": "1"}
+
+
+def test_check_catches_a_backend_that_was_started_with_another_key(vllm):
+    result = dandyroll("check", "--config", configure(vllm, MARK | {"key": "acme-2"}), check=False)
+    assert result.returncode == 1
+    assert "it does not mark with acme-2" in result.stdout
+    assert "it marks with acme-1 (dual_key_gumbel, context width 4)" in result.stdout
+    assert f"vllm serve {MODEL}" in result.stdout
+    assert "keys/acme-2.key" in result.stdout
