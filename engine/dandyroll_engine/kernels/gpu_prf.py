@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """The PRF in Triton, word for word the same as in `prf`. A state is four 32-bit scalars."""
 
 import triton

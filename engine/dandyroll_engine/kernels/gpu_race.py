@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Context, dedup and a Gumbel-max draw in one kernel: every marked row but SynthID's keyed ones.
 
 A few programs share a row's blocks. They meet in one 64-bit score, which orders candidates by

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """What the kernels know of a row before they look at its logits: its mark, its context, and whether that is new."""
 
 import math

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """SynthID's tournament in closed form, for the rows that the race left.
 
 Each layer needs a sum over all tokens still in play, so one program takes a whole row. It keeps those

@@ -75,7 +75,7 @@ class Admission:
 
 
 def _is_stream(start: Message) -> bool:
-    return bool(dict(start["headers"]).get(b"content-type", b"").startswith(b"text/event-stream"))
+    return bool(dict(start.get("headers", ())).get(b"content-type", b"").startswith(b"text/event-stream"))
 
 
 def _refusal(frame: bytes) -> bytes | None:

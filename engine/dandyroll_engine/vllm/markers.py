@@ -66,9 +66,10 @@ class CpuMarker:
             mark, key = self._marks.get(slot, (None, 0))
             if mark is None:
                 continue
-            text = histories[slot, : position + 1].astype(np.int64)
-            if batch.inputs is not None and (drafts := len(text) - lengths[slot]) > 0:
-                text[-drafts:] = batch.inputs[row + 1 - drafts : row + 1].numpy()
+            text = histories[slot, : min(position + 1, lengths[slot])].astype(np.int64)
+            if batch.inputs is not None:
+                drafts = position + 1 - len(text)
+                text = np.append(text, batch.inputs[row + 1 - drafts : row + 1].numpy())
             keyed = is_keyed(text[: prompt_lengths[slot]], text[prompt_lengths[slot] :], mark.context_width, mark.dedup)
             how = cpu.Row(int(seeds[slot]), position, mark, key, text[-mark.context_width :] if keyed else None)
             drawn[row] = int(cpu.draw(batch.logits[row : row + 1].float().numpy(), [how])[0])
