@@ -145,8 +145,9 @@ class Reader:
         width, finished = 1, 0
         while scans := list(islice(chain(begun, untouched), width)):
             pipeline = self._client.pipeline(transaction=False)
-            for scan in scans:
-                pipeline.hscan(scan.key, scan.cursor, count=ROUND // len(scans))
+            size = b"%d" % (ROUND // len(scans))
+            for scan in scans:  # as bytes, since encoding is much of what a quiet minute costs
+                pipeline.execute_command("HSCAN", scan.key.encode(), b"%d" % scan.cursor, b"COUNT", size)
             replies = [scan.advance(*reply) for scan, reply in zip(scans, pipeline.execute(), strict=True)]
             unfinished = [scan for scan in scans if scan.cursor]
             begun, finished = unfinished + begun[width:], finished + len(scans) - len(unfinished)
