@@ -1,6 +1,6 @@
 """A marked story of 200 tokens inside 10,000 tokens of human prose: is it found, and how well is it outlined?
 
-python -m benchmarks.detect_spans [--stories 100]
+python -m benchmarks.detect_spans [--stories 100] [--schemes gumbel ...]
 """
 
 import argparse
@@ -31,10 +31,12 @@ def overlap(story, human, scheme, keys):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stories", type=int, default=100)
-    count = parser.parse_args().stories
+    parser.add_argument("--schemes", nargs="+", default=["gumbel"])
+    options = parser.parse_args()
+    count = options.stories
     humans = passages("prose", 50 * count, 200, SMALL).reshape(count, -1)
     print("| Scheme | Keys | Stories | Nats a token | Found | Mean IoU, misses as 0 |\n|---|--:|--:|--:|--:|--:|")
-    for scheme in ("gumbel", "dual_key_gumbel"):
+    for scheme in options.schemes:
         stories = marked_texts("stories", SMALL, scheme, STORIES, count)
         nats = -np.mean([story["logprobs"] for story in stories])
         for keys in (1, 100):

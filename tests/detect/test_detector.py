@@ -41,6 +41,7 @@ def test_each_candidate_is_read_with_its_own_tokenizer(model, other_model, candi
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),
         lambda text: f"\n  {text}\r\n\r\n",
+        lambda text: text.replace(" ", "\u00a0").replace("tion", "\u00adtion"),
         lambda text: unicodedata.normalize("NFD", text),
     ],
 )
@@ -74,6 +75,7 @@ def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model, hum
     prose, code, detector = " ".join(words), "".join(f"{word}[0] " for word in words[:200]), Detector(candidates(1))
     assert detector.detect(prose).verdict == "not_watermarked"
     assert detector.detect(prose[:400]).verdict == "uncertain"
+    assert detector.detect(prose[:900].translate({ord("a") + n: 0x915 + n for n in range(26)})).verdict == "uncertain"
     assert detector.detect(code).verdict == "uncertain"
     assert "greedy" in detector.detect(prose, Hints(sampling=Sampling(0))).reason
     assert detector.detect(prose, Hints(sampling=Sampling(0.1))).verdict == "uncertain"

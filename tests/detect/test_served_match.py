@@ -13,7 +13,7 @@ from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import fingerprints, in_use, queue_writes
 from dandyroll_gateway.ledger.record import field_of, new_request_id
 from dandyroll_policies.tenant import Tenant
-from tests.support.processes import wait_until
+from tests.support.processes import free_port, redis_server, wait_until
 from tests.support.toy_model import as_generation
 
 CONFIG = SimpleNamespace(tenants={"acme": Tenant(watermark="off")}, keys={"k": 7})
@@ -96,3 +96,14 @@ def test_a_look_up_reads_no_more_as_the_ledger_grows(client):
     for start in range(1000, 61_000, 120):
         serve(client, list(range(start, start + 120)))
     assert reads() == before
+
+
+def test_fingerprints_work_on_a_cluster(tmp_path):
+    with redis_server(tmp_path, "--cluster-enabled", "yes", "--cluster-port", free_port()) as server:
+        with connect(server.url) as node:
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+            wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
+        with connect(server.url.replace("redis:", "redis+cluster:")) as client:
+            request = serve(client, list(range(120)))
+            assert [match.request for match in matches(client, list(range(120)))] == [request]
+            assert in_use(client, "acme") == [("k", "a-tokenizer")]

@@ -161,7 +161,8 @@ class Detector:
                         "No mark was found, but the text is too short or too predictable to rule one out.",
                     )
                 continue
-            nats = self._min_entropy or assumed_nats(content, hints.sampling and hints.sampling.temperature)
+            temperature = hints.sampling and hints.sampling.temperature
+            nats = self._min_entropy or assumed_nats(content, len(trial.tokens.ids), temperature)
             if scored < (needed := tokens_needed(trial.group.scheme, nats, level * trial.shares["text"])):
                 return "uncertain", (
                     f"No mark was found, but {scored:,} scored tokens are too few to rule one out. "

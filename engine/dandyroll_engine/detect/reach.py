@@ -5,6 +5,7 @@ Without a model the entropy of a text is unknown, so a low figure is assumed, an
 
 import bisect
 import re
+import unicodedata
 from functools import lru_cache
 
 import numpy as np
@@ -28,10 +29,17 @@ FREE_TOKENS: Floats = np.append(0, _FREEST * np.exp(-_FREEST) / (_FREEST * np.ex
 _NOT_PROSE = re.compile(r"[][{}()<>=_|\\/`$+^\d]")
 
 
-def assumed_nats(content: object, temperature: float | None) -> float:
-    """Code, data and arithmetic leave a model less freedom than prose, and so does a low temperature."""
-    is_prose = isinstance(content, str) and _NOT_PROSE.subn("", content)[1] < 0.02 * len(content.strip())
-    return (PROSE_NATS if is_prose else OTHER_NATS) * (1 if temperature is None else min(1, temperature / 0.7))
+def assumed_nats(content: object, tokens: int, temperature: float | None) -> float:
+    """Code, data and arithmetic leave a model less freedom than prose.
+
+    So do a low temperature, and a script that the tokenizer cuts into tokens of under four bytes.
+    """
+    nats = OTHER_NATS
+    if isinstance(content, str) and (words := " ".join(content.replace("\ufeff", "").split())):
+        words = unicodedata.normalize("NFC", words)
+        if _NOT_PROSE.subn("", words)[1] < 0.02 * len(words):
+            nats = max(nats, round(PROSE_NATS * min(1, len(words.encode()) / max(tokens, 1) / 4), 2))
+    return nats * (1 if temperature is None else min(1, temperature / 0.7))
 
 
 @lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ class Tokens:
         self._text = content if isinstance(content, str) else None
         if isinstance(content, str):
             if tokenizer is None:
-                raise DetectionError("a text needs the tokenizer of the model that may have written it")
+                raise DetectionError("no tokenizer is known: give that of the model that may have written the text")
             if len(content) > MAX_CHARACTERS:
                 raise DetectionError(f"the text has more than {MAX_CHARACTERS:,} characters; split it")
             self._tokenizer = load_tokenizer(tokenizer)
@@ -62,7 +62,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     except Exception as error:  # tokenizers raises no narrower type
         raise DetectionError(f"the tokenizer {name} cannot be loaded: {str(error).splitlines()[0]}") from None
     steps = [
-        normalizers.Replace("\ufeff", ""),
+        normalizers.Replace(Regex("[\ufeff\u00ad]"), ""),  # a BOM or a soft hyphen
+        normalizers.Replace("\u00a0", " "),
         normalizers.Replace(Regex("\r\n?"), "\n"),
         normalizers.NFC(),
         normalizers.Strip(),

@@ -83,7 +83,9 @@ def _mark_fields(given: dict[str, Any]) -> dict[str, Any]:
         return Watermark.model_validate(fields | {"key": "any"}).model_dump(exclude={"key"})
     except ValidationError as error:
         detail = error.errors()[0]
-        raise click.UsageError(": ".join([*map(str, detail["loc"]), detail["msg"]])) from None
+        raise click.UsageError(
+            ": ".join([*map(str, detail["loc"]), detail["msg"].removeprefix("Value error, ")])
+        ) from None
 
 
 def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":

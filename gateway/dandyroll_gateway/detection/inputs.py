@@ -49,7 +49,11 @@ def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
 
 def _rows(source: str, file: BinaryIO) -> Iterator[Input]:
     for number, line in enumerate(iter(lambda: file.readline(_MAX_BYTES + 1), b""), start=1):
-        if line.strip(b" \t\r\n\xef\xbb\xbf"):
+        row = line.strip(b" \t\r\n\xef\xbb\xbf")
+        if number == 1 and row.startswith(b"["):
+            yield Input(source, 0, "expected one JSON object a line, not an array; `jq -c '.[]'` converts it")
+            return
+        if row:
             yield Input(f"{source}:{number}", len(line), _question(line, is_row=True))
         if len(line) > _MAX_BYTES:
             return
