@@ -78,9 +78,8 @@ def commands(folder):
             show("a reload with 1,000 tenants, from edit to effect", seconds(lambda: wait_until(served, interval=0.01)))
             show("`check --offline`, 1,000 tenants", seconds(run(*DANDYROLL, "check", "--offline", *config)))
     show("`demo --exit`, model downloaded", seconds(run(*DANDYROLL, "demo", "--exit", cwd=folder)))
-    print(
-        f"\nFirst request {first * 1000:.0f} ms, second {second * 1000:.0f} ms; slowest during the reload {max(waits) * 1000:.0f} ms."
-    )
+    first, second, slowest = (f"{wait * 1000:.0f} ms" for wait in (first, second, max(waits)))
+    print(f"\nFirst request {first}, second {second}; slowest during the reload {slowest}.")
 
 
 def engine(folder):

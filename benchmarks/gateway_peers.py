@@ -1,18 +1,12 @@
-"""The proxies that the gateway is measured beside. Each starts one worker in front of `backend`.
-
-Run as a module, this is the byte-copying proxy: python -m benchmarks.gateway_peers PORT BACKEND
-"""
+"""The proxies that the gateway is measured beside. Each starts one worker in front of `backend`."""
 
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import aiohttp
 import httpx
-import uvloop
 import yaml
-from aiohttp import web
 
 from tests.support.calls import CHAT, body, headers
 from tests.support.processes import free_port, running, wait_until
@@ -62,7 +56,7 @@ def nginx(folder, port, backend):
 
 
 def byte_copy(folder, port, backend):
-    return [sys.executable, "-m", "benchmarks.gateway_peers", port, backend]
+    return [sys.executable, "-m", "benchmarks.copying_proxy", port, backend]
 
 
 PEERS = {"LiteLLM": litellm, "byte copy": byte_copy, "vllm-router": router, "nginx": nginx}
@@ -84,27 +78,3 @@ def peer(name, folder, backend):
         process.url = f"http://127.0.0.1:{port}"
         wait_until(relays, 300, 0.5)
         yield process
-
-
-async def copying_app(backend):
-    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-
-    async def relay(request):
-        data, kind = await request.read(), {"Content-Type": "application/json"}
-        async with session.post(backend + request.path, data=data, headers=kind) as upstream:
-            if upstream.content_length is not None:
-                return web.Response(body=await upstream.read(), status=upstream.status, headers=kind)
-            reply = web.StreamResponse(headers={"Content-Type": upstream.content_type})
-            await reply.prepare(request)
-            async for chunk in upstream.content.iter_any():
-                await reply.write(chunk)
-            return reply
-
-    app = web.Application(client_max_size=2**25)
-    app.router.add_post("/{path:.*}", relay)
-    return app
-
-
-if __name__ == "__main__":
-    options = {"access_log": None, "backlog": 4096, "loop": uvloop.new_event_loop()}
-    web.run_app(copying_app(sys.argv[2]), host="127.0.0.1", port=int(sys.argv[1]), **options)

@@ -19,8 +19,8 @@ from dandyroll_engine.figures import (
     TESTS,
     Summary,
 )
-from dandyroll_engine.forecast import informed_power, text_power
-from dandyroll_engine.informed import BINS, Tables, null_curve, surprisal_bins, tables
+from dandyroll_engine.forecast import informed_power, interpolate, text_power
+from dandyroll_engine.informed import BINS, null_curve, surprisal_bins, tables
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
 from dandyroll_engine.schemes import scheme_of
@@ -59,7 +59,7 @@ def summarise(generation: Generation, mark: Watermark, key: int, *, speculative:
     bounds = np.array([0, len(tokens), answer_start, answer_end, 0, answer_start, answer_end, len(tokens)])
     counted, scored, nats, scores, log_ratios, p_values, forecasts = _read_views(
         bounds, carrier, distances, width, scheme.scores(words), scheme.outcomes(words),
-        tables(scheme, trust), scheme.score_step,
+        *tables(scheme, trust), scheme.score_step,
     )  # fmt: skip
     p_values[:, 0] = scheme.p_value(scores, scored)
     summary = Summary(counted, scored, nats, p_values, forecasts, fates, repeated, histogram, log_ratios[0])
@@ -97,7 +97,7 @@ def _classify(logprobs: Floats, distances: Ints, width: int, answer_start: int) 
 @compiled
 def _read_views(
     bounds: Ints, carrier: Floats, distances: Ints, width: int, scores: Floats, outcomes: Ints,
-    model: Tables, score_step: float,
+    log_ratios: Floats, null_cgf: Floats, marked_cumulants: Floats, score_cumulants: Floats, score_step: float,
 ) -> tuple[Ints, Ints, Floats, Floats, Floats, Floats, Floats]:  # fmt: skip
     views = len(PARTS) + len(CHECKPOINTS)
     tokens, scored = np.zeros(views, np.int64), np.zeros(views, np.int64)
@@ -116,7 +116,7 @@ def _read_views(
             counts[part, bins[position]] += 1
             nats[part] -= carrier[position]
             score[part] += scores[position]
-            log_ratio[part] += model.log_ratios[bins[position], outcomes[position]]
+            log_ratio[part] += log_ratios[bins[position], outcomes[position]]
             if part == _ANSWER and reached < len(CHECKPOINTS) and scored[part] == CHECKPOINTS[reached]:
                 view, reached = len(PARTS) + reached, reached + 1
                 tokens[view], scored[view] = position + 1 - start, scored[part]
@@ -127,9 +127,9 @@ def _read_views(
     for view in range(views):
         if not scored[view]:
             continue
-        curve = null_curve(counts[view], model.null_cgf)
-        p_values[view, 1] = 0.5 * math.erfc(np.interp(log_ratio[view], curve[0], curve[1]) / math.sqrt(2))
+        curve = null_curve(counts[view], null_cgf)
+        p_values[view, 1] = 0.5 * math.erfc(interpolate(log_ratio[view], curve[0], curve[1]) / math.sqrt(2))
         for column, z in enumerate(_Z_SCORES):
-            forecasts[view, 0, column] = text_power(counts[view], model.score_cumulants, score_step, z)
-            forecasts[view, 1, column] = informed_power(counts[view], model.marked_cumulants, curve, z)
+            forecasts[view, 0, column] = text_power(counts[view], score_cumulants, score_step, z)
+            forecasts[view, 1, column] = informed_power(counts[view], marked_cumulants, curve, z)
     return tokens, scored, nats, score, log_ratio, p_values, forecasts

@@ -12,6 +12,17 @@ from dandyroll_engine.jit import compiled
 
 
 @compiled
+def interpolate(x: float, xs: Floats, ys: Floats) -> float:
+    """np.interp for one value; numba's allocates arrays, which would double the cost of a record."""
+    above = 0
+    while above < len(xs) and xs[above] <= x:
+        above += 1
+    if above == 0 or above == len(xs):
+        return float(ys[min(above, len(xs) - 1)])
+    return float(ys[above - 1] + (ys[above] - ys[above - 1]) * (x - xs[above - 1]) / (xs[above] - xs[above - 1]))
+
+
+@compiled
 def _summed(counts: Ints, cumulants: Floats) -> tuple[float, float, float]:
     """Mean, standard deviation and skewness."""
     mean = variance = third = 0.0
@@ -47,4 +58,4 @@ def text_power(counts: Ints, score_cumulants: Floats, score_step: float, z: floa
 def informed_power(counts: Ints, marked_cumulants: Floats, curve: tuple[Floats, Floats], z: float) -> float:
     """The same for the informed test, given its `null_curve`."""
     statistics, z_scores = curve
-    return power(counts, marked_cumulants, float(np.interp(z, z_scores, statistics))) if z < z_scores[-1] else 0.0
+    return power(counts, marked_cumulants, interpolate(z, z_scores, statistics)) if z < z_scores[-1] else 0.0

@@ -6,13 +6,11 @@ reads in its own way. Changing anything here makes marked text undetectable.
 
 import hashlib
 from functools import lru_cache
-from typing import cast
 
-import numba
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Keys, Words
-from dandyroll_engine.jit import Function, compiled
+from dandyroll_engine.jit import compiled, inlined
 
 MULTIPLIER_0, MULTIPLIER_1 = 0xD2511F53, 0xCD9E8D57
 KEY_STEP_0, KEY_STEP_1 = 0x9E3779B9, 0xBB67AE85
@@ -20,7 +18,8 @@ ROUNDS = 10
 CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
 PADDING = -1
 
-u32, u64 = np.uint32, np.uint64
+u32 = np.uint32
+u64 = np.uint64
 _HALF = u64(32)
 Block = tuple[u32, u32, u32, u32]
 
@@ -32,17 +31,12 @@ def dual_keys(key: int) -> Keys:
     return np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
 
 
-def _inlined(function: Function) -> Function:
-    """Compiled into its callers, whose loops cannot vectorise around a call."""
-    return cast(Function, numba.njit(function, cache=True, forceinline=True, error_model="numpy"))
-
-
-@_inlined
+@inlined
 def _pair(high: u32, low: u32) -> u64:
     return u64(high) << _HALF | u64(low)
 
 
-@_inlined
+@inlined
 def philox(counter: Block, key_low: u32, key_high: u32) -> Block:
     """Philox4x32-10, with two words to a 64-bit lane: vectorised, a round then needs no shuffle."""
     a, b, c, d = counter
@@ -56,7 +50,7 @@ def philox(counter: Block, key_low: u32, key_high: u32) -> Block:
     return u32(left >> _HALF), u32(left), u32(right >> _HALF), u32(right)
 
 
-@_inlined
+@inlined
 def _absorb(state: Block, group: Block, key: np.uint64, offset: int) -> Block:
     a, b, c, d = state
     counter = u32(a ^ group[0]), u32(b ^ group[1]), u32(c ^ group[2]), u32(d ^ group[3])
@@ -68,7 +62,7 @@ def _first_state(width: int) -> Block:
     return u32(CONTEXT_DOMAIN), u32(width), u32(0), u32(0)
 
 
-@_inlined
+@inlined
 def _group(tokens: Ints, start: int, count: int) -> Block:
     """Up to four tokens of a context; an unused lane i holds -1 - i."""
     at = np.uint64(start)  # unsigned, or the check for negative indices keeps callers from vectorising
@@ -88,14 +82,14 @@ def context_state(key: np.uint64, context: Ints) -> Block:
     return state
 
 
-@_inlined
+@inlined
 def token_block(key: np.uint64, state: Block, block: int) -> Block:
     """The words of the tokens 4 * block to 4 * block + 3."""
     counter = u32(block), state[0], state[1], state[2]
     return philox(counter, u32(u32(key) ^ state[3]), u32(u32(key >> 32) ^ TOKEN_DOMAIN))
 
 
-@_inlined
+@inlined
 def token_word(key: np.uint64, state: Block, token: int) -> u32:
     a, b, c, d = token_block(key, state, token >> 2)
     return (d if token & 1 else c) if token & 2 else (b if token & 1 else a)

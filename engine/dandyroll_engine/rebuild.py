@@ -25,7 +25,7 @@ def needs_alternatives(sampling: Sampling) -> bool:
 def sampled_logprobs(raw: Floats, alternatives: Floats, sampling: Sampling) -> Floats:
     """`alternatives` has a row a token, in vLLM's order: the sampled one, then the others by rank.
 
-    Short rows are filled with -inf.
+    Short rows are filled with NaN.
     """
     return _rebuild(raw, alternatives, *sampling) if needs_alternatives(sampling) else raw
 
@@ -49,7 +49,7 @@ def _rank(own: float, others: Floats, ranked: Floats) -> int:
     for other in others:
         if not placed and own >= other:
             ranked[known], known, placed = own, known + 1, True
-        if other > -np.inf:
+        if not math.isnan(other):
             ranked[known], known = other, known + 1
     return known
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import ssl
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -137,5 +138,8 @@ def _backend_problems(folder: Path, settings: Settings, keys: Mapping[str, int])
         where = f"{folder / SETTINGS_FILE}: backends[{index}]"
         if backend.watermark and backend.watermark.key not in keys:
             yield f"{where}.watermark.key: there is no {folder / 'keys' / backend.watermark.key}.key"
-        if backend.ca_file and not (folder / backend.ca_file).is_file():
-            yield f"{where}.ca_file: there is no {folder / backend.ca_file}"
+        try:
+            if backend.ca_file:
+                ssl.create_default_context(cafile=folder / backend.ca_file)
+        except OSError as error:
+            yield f"{where}.ca_file: {'no PEM certificate' if isinstance(error, ssl.SSLError) else error.strerror}"

@@ -33,16 +33,20 @@ class _Loader(yaml.CSafeLoader):
 
 
 # No field is a date, and a model's name may look like one.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_section(path: Path, model: type[Model]) -> Model:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB")
-        fields = yaml.load(path.read_bytes(), _Loader)
+        content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB")
+    try:
+        fields = yaml.load(content, _Loader)
+    except (ValueError, KeyError):
+        raise ConfigError(f"{path}: a value looks like a number or has a tag, but cannot be read; quote it") from None
     except yaml.MarkedYAMLError as error:
         # Not str(error), which quotes the line.
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""

@@ -62,7 +62,8 @@ class BackendSettings(Section):
     """What a stock engine was started with."""
     plugin: bool = False
     """Written as `watermark: plugin`."""
-    speculative: bool = False
+    speculative: bool | None = None
+    """None if the operator has not said."""
     defaults: SamplingDefaults = SamplingDefaults()
     tokenizer: str | None = None
     api_key_file: Path | None = None

@@ -58,6 +58,13 @@ def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock)
         )
 
 
+def test_an_embedding_backend_passes_the_check(tmp_path, stock):
+    generating, embedding = stock(OLD), stock("off")
+    embedding.change(generates=False)
+    result = check(write_config(tmp_path, [declared(generating, OLD), declared(embedding, "off")], ACME))
+    assert (result.returncode, "generates nothing" in result.stdout) == (0, True)
+
+
 def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
     honest, liar, forcing = stock(OLD), stock("off"), stock(NEW)
     forcing.change(enforce=True, temperature=0)
@@ -80,11 +87,16 @@ def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
         assert forcing.seen()["served"] == 1
 
 
-def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock):
-    backend = stock(OLD)
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({}, "missing"), ({"min_tokens": 1}, "weak"), ({"script": {"status": 500, "only_with_logprobs": True}}, "weak")],
+    ids=["plain", "entropy unsure", "entropy unknown"],
+)
+def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fields, status):
+    backend = stock(OLD, "--raw")
     with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
         backend.change(mark="off")
-        assert receipt(running, chat(running, max_tokens=200))["status"] == "missing"
+        assert receipt(running, chat(running, max_tokens=200, **fields))["status"] == status
         wait_until(lambda: running.logged(FAILED))
         assert chat(running).status_code == 503
         backend.change(mark='{"key": "acme-1", "scheme": "gumbel"}')
@@ -99,7 +111,7 @@ def test_no_tenant_can_take_a_backend_out(tmp_path, stock):
         other_tokens = {"replace": [['"token_ids":[', '"token_ids":[1']]}
         for _ in range(5):
             assert receipt(running, chat(running, stream=True, script=other_tokens))["status"] == "missing"
-            assert chat(running, script={"status": 503}).status_code == 502
+            assert chat(running, script={"status": 503}).status_code == 503
         wait_until(lambda: backend.seen()["probes"] > probes)
         assert receipt(running, chat(running))["status"] == "marked"
         assert not running.logged(FAILED)

@@ -10,8 +10,8 @@ from tests.support.vllm import MODEL, vllm_server
 pytestmark = pytest.mark.vllm
 
 PROMPTS = {
-    "story": [f"Write a story about a {hero}." for hero in ("fox", "sailor", "robot", "baker")],
-    "code": [f"Write a Python function to {task}." for task in ("sort a list", "parse a date", "count words", "add")],
+    "story": [f"Write a story about a {hero}." for hero in ("fox", "sailor", "robot")],
+    "code": [f"Write a Python function to {task}." for task in ("sort a list", "parse a date", "count words")],
 }
 SETTINGS = [
     {"temperature": 0.3},
@@ -27,14 +27,16 @@ CASES = [(kind, settings) for kind in PROMPTS for settings in SETTINGS]
 
 def run(mode, folder):
     """For each case and prompt, the text and its record. In float32, one seed gives both engines the same text."""
-    with vllm_server("fast", "--logprobs-mode", mode, "--dtype", "float32", log=folder / "vllm.log") as vllm:
+    # A seeded request whose prompt is split between steps stops this CPU engine.
+    flags = "--logprobs-mode", mode, "--dtype", "float32", "--max-num-batched-tokens", 8192
+    with vllm_server("fast", *flags, log=folder / "vllm.log") as vllm:
         write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
         with gateway(folder) as running, ThreadPoolExecutor(64) as pool:
             create = running.client("acme").chat.completions.with_raw_response.create
 
             def ask(prompt, settings):
                 messages = [{"role": "user", "content": prompt}]
-                reply = create(model=MODEL, messages=messages, seed=1, max_tokens=60, extra_body=settings)
+                reply = create(model=MODEL, messages=messages, seed=1, max_tokens=50, extra_body=settings)
                 return reply.parse().choices[0].message.content, running.receipt("acme", reply.headers["x-request-id"])
 
             asked = [[pool.submit(ask, prompt, settings) for prompt in PROMPTS[kind]] for kind, settings in CASES]

@@ -83,7 +83,11 @@ def test_the_embedded_server_is_private_durable_and_goes_with_its_last_user(tmp_
         assert Path(url.removeprefix("unix://")).parent.stat().st_mode & 0o077 == 0
         with embedded_server(tmp_path) as shared:
             assert shared == url
-        process = Path(f"/proc/{client.info()['process_id']}")
+        os.kill(client.info()["process_id"], signal.SIGKILL)
+        time.sleep(0.1)
+        with embedded_server(tmp_path) as restarted:
+            assert (restarted, connect(url).get("kept")) == (url, b"1")
+        process = Path(f"/proc/{connect(url).info()['process_id']}")
     wait_until(lambda: not process.exists())
     with embedded_server(tmp_path) as url:
         assert connect(url).get("kept") == b"1"

@@ -62,7 +62,7 @@ def test_an_auditor_key_cannot_generate(gateway):
 @pytest.mark.parametrize(
     "path",
     ["/invocations", "/v1/messages", "/v1/chat/completions/batch", "/v1/chat/completions/render", "/metrics",
-     "/inference/v1/generate", "/health", "/tokenize", "/v1/completions/%2e%2e/messages", "/v1/responses/x", "/control"],
+     "/inference/v1/generate", "/health", "/tokenize", "/v1/completions/%2e%2e/messages", "/v1/responses/x"],
 )  # fmt: skip
 def test_every_other_route_is_closed(gateway, path):
     assert error(post(gateway, b"{}", path))[0] == error(gateway.http(api_token("acme")).get(path))[0] == 404
@@ -195,6 +195,11 @@ def test_embeddings_pass_through(gateway):
 )
 def test_bad_input_gets_a_clear_error(gateway, content, expected):
     assert error(post(gateway, content)) == expected
+
+
+def test_scoring_is_held_to_the_limit_on_choices(gateway):
+    content = b'{"prompt": "a", "echo": true, "max_tokens": 0, "n": 5}'
+    assert error(post(gateway, content, "/v1/completions")) == (400, "too_many_choices")
 
 
 def test_a_backends_error_passes_and_one_in_html_gets_openais_shape(gateway):

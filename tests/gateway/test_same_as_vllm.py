@@ -150,10 +150,11 @@ def test_usage_in_a_stream(ends, options):
     [
         ("chat/completions", {"use_beam_search": True, "n": 2, "max_tokens": 3}),
         ("completions", {"echo": True, "max_tokens": 0, "logprobs": 1}),
+        ("completions", {"echo": True, "max_tokens": 0, "stream": True}),
         ("completions", {"prompt_logprobs": 1}),
     ],
 )
-def test_replies_that_are_never_streamed(ends, path, fields):
+def test_beam_search_and_scoring(ends, path, fields):
     assert both(ends, path, fields)[0].status_code == 200
 
 
@@ -168,7 +169,10 @@ def test_replies_that_are_never_streamed(ends, path, fields):
     ],
 )
 def test_errors_are_vllms(ends, fields):
-    assert '"error"' in both(ends, "chat/completions", fields)[0].text
+    reply, receipt = both(ends, "chat/completions", fields)
+    assert '"error"' in reply.text
+    with pytest.raises(httpx.HTTPStatusError, match="404"):
+        receipt()
 
 
 @pytest.mark.parametrize("stream", [False, True])

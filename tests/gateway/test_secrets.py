@@ -43,7 +43,8 @@ REQUESTS = [
 RAW_REQUESTS = [
     f"POST {CHAT} HTTP/1.1\r\nAuthorization: Bearer {WRONG_TOKEN}\0\r\n\r\n",
     f"POST {CHAT} HTTP/1.1\r\nAuthorization: Bearer {WRONG_TOKEN}{'x' * 20_000}\r\n\r\n",
-    f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {api_token('acme')}\r\nTransfer-Encoding: chunked\r\n\r\n{TEXT}\r\n",
+    f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {api_token('acme')}\r\n"
+    f"Transfer-Encoding: chunked\r\n\r\n{TEXT}\r\n",
     f"{TEXT} /{WRONG_TOKEN} nonsense\r\n\r\n",
 ]
 

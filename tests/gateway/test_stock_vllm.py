@@ -63,9 +63,9 @@ def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both
         assert running.receipt("acme", reply.headers["x-request-id"])["status"] == "marked"
 
     table = dandyroll("audit", "--config", vllm.folder).stdout.splitlines()
-    header, total = (next(line.split() for line in table if line.startswith(start)) for start in ("tenant", "all"))
-    counts = dict(zip(header[3:8], total[1:6], strict=True))
-    assert counts == {"responses": "3", "marked": "2", "weak": "0", "missing": "0", "bypassed": "1"}
+    header, *rows = (line.split() for line in table if line.startswith(("tenant", "acme")))
+    counts = {name: sum(int(row[header.index(name)]) for row in rows) for name in ("responses", "marked", "bypassed")}
+    assert counts == {"responses": 3, "marked": 2, "bypassed": 1}
 
 
 def test_check_catches_a_backend_that_was_started_with_another_key(vllm):

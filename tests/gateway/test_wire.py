@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_gateway.wire import sse
-from dandyroll_gateway.wire.ask import ChatAsk, CompletionsAsk, read_ask
+from dandyroll_gateway.wire.ask import ChatAsk, CompletionsAsk, ResponsesAsk, read_ask
 from dandyroll_gateway.wire.body import MAX_NESTING, nesting, split_fields
 from dandyroll_gateway.wire.choices_tap import ChoicesTap
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.responses_tap import ResponsesTap
 from dandyroll_gateway.wire.tap import Needs
 from dandyroll_gateway.wire.workload import observed_workload
 
@@ -127,3 +128,19 @@ def test_a_whole_reply_loses_our_fields_and_nothing_else(text, extra):
 )
 def test_workloads(answer, label):
     assert observed_workload(answer, called_tool=False) == label
+
+
+@pytest.mark.parametrize(
+    ("deltas", "count", "known"),
+    [("abcd", 4, 4), ("abcd", 5, 4), ("ab中d", 5, 2), ("ab中d", 6, 2), ("ab中d", 4, 4), ("abcd", 7, 0)],
+)
+def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(deltas, count, known):
+    events = [{"type": "response.output_text.delta", "delta": text, "logprobs": [{"logprob": -1}]} for text in deltas]
+    ids = [{"tokens": list(range(100, 100 + count))}]
+    response = {"status": "completed", "output": [{"type": "message"}], "output_messages": ids}
+    streaming = ResponsesTap(ResponsesAsk(stream=True), Needs())
+    for event in (*events, {"type": "response.completed", "response": response}):
+        streaming.feed(b"data: %b\n\n" % compact(event))
+    generation = streaming.tracks[0].generation()
+    assert list(generation.tokens) == ids[0]["tokens"]
+    assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

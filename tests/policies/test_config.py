@@ -71,6 +71,7 @@ def test_a_starter_replaces_nothing(folder):
         (SETTINGS, "dual_key_gumbel", "synthid", "backends[0]: stock vLLM has only"),
         (SETTINGS, "listen: 127.0.0.1:8080", "listen: everywhere", "listen: expected host:port"),
         (SETTINGS, "http://127", "127", "backends[0].url: expected http://"),
+        (SETTINGS, "# api_key_file: backend.secret", "ca_file: dandyroll.yaml", "ca_file: no PEM certificate"),
         (SETTINGS, "# api_key_file", "api_key_file", "backend.secret: No such file"),
     ],
 )
@@ -136,7 +137,23 @@ def test_an_override_inherits_what_it_does_not_set():
 
 field_names = st.sampled_from([*Tenant.model_fields, *Settings.model_fields, "url", "key", "scheme"])
 yaml_values = st.recursive(
-    st.sampled_from(["off", "1", "a", "null", "[]", "plugin", "1d", ".nan", "2027-01-02", "2027-13-45", "!!binary x"]),
+    st.sampled_from(
+        [
+            "off",
+            "1",
+            "a",
+            "null",
+            "[]",
+            "plugin",
+            "1d",
+            ".nan",
+            "2027-01-02",
+            "2027-13-45",
+            "!!binary x",
+            "0x_",
+            "!!bool x",
+        ]
+    ),
     lambda inner: (
         inner.map("[{}]".format)
         | st.dictionaries(field_names, inner, max_size=3).map(

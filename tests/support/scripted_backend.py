@@ -137,6 +137,8 @@ class ScriptedBackend:
         return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "root": MODEL}]})
 
     async def complete(self, request):
+        if not self.settings.get("generates", True):
+            raise web.HTTPNotFound
         fields = msgspec.json.decode(raw := await request.read(), type=dict[str, msgspec.Raw])
         body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
         probe = str(body.get("prompt")).startswith("Some random words")

@@ -8,7 +8,8 @@ from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import Block, token_block
 
 Logits = NDArray[np.float32]
-f32, i32 = np.float32, np.int32
+f32 = np.float32
+i32 = np.int32
 
 CHUNK = 256
 _BLOCKS = CHUNK // 4

@@ -41,7 +41,7 @@ def _cut(logits: Logits, peaks: Logits, floor: f32, wanted: float, by_mass: np.b
     top, weights, masses = peaks.max(), np.ones(CHUNK, f32), np.zeros(_BUCKETS)
     chunks = np.flatnonzero((peaks >= floor) & (peaks > MASKED))
     for chunk in chunks:
-        values = chunk_of(logits, chunk)
+        values = chunk_of(logits, int(chunk))
         if by_mass:
             chunk_weights(values, top, weights)
         for i in range(len(values)):
@@ -54,7 +54,7 @@ def _cut(logits: Logits, peaks: Logits, floor: f32, wanted: float, by_mass: np.b
     members, count = np.empty(len(logits), f32), 0
     for chunk in chunks:
         if _bucket(top - peaks[chunk]) <= band:
-            for value in chunk_of(logits, chunk):
+            for value in chunk_of(logits, int(chunk)):
                 if _bucket(top - value) == band and value >= floor:
                     members[count], count = value, count + 1
     cut = floor

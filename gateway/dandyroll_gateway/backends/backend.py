@@ -28,6 +28,7 @@ from dandyroll_policies.settings import BackendSettings
 
 HEALTH_INTERVAL = 2.0
 LEAST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 0.25, 30.0
+_AFTER_A_FALSE_ALARM = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +45,18 @@ class Backend:
         self.traits: Traits | None = None
         self.verified: set[str] = set()
         """Ids of the keys that it was seen to mark with."""
+        self.embeds_only = False
         self.leaves_unmarked = False
         """It does not force its own mark on a request that is to have none."""
         self.problems: dict[str | None, str] = {}
         """Why a key is not verified; under None, what is wrong with the backend as a whole."""
         self.examined = False
+        """Each of its keys has been probed since it came up, with whatever result."""
         self.prober = Prober(probe_client(config, settings), settings)
         self._keys: dict[str, int] = {}
         self._suspected: set[str] = set()
         self._wake = asyncio.Event()
-        self._next_retry, self._retry_interval = 0.0, 1.0
+        self._next_retry, self._retry_interval, self._next_doubt = 0.0, 1.0, 0.0
         self.adopt(config)
 
     def adopt(self, config: Config) -> None:
@@ -66,6 +69,7 @@ class Backend:
         keys = {name: config.keys[name] for name in names}
         self.verified = {name for name in self.verified if keys.get(name) == self._keys[name]}
         self.problems = {name: problem for name, problem in self.problems.items() if name is None or name in keys}
+        self.examined &= keys.keys() <= self._keys.keys()
         self._keys, self._next_retry, self._retry_interval = keys, 0, 1
         self._wake.set()
 
@@ -98,26 +102,31 @@ class Backend:
             await self.prober.client.aclose()
 
     async def examine(self) -> None:
-        before = dict(self.problems)
+        before, keys = dict(self.problems), self._keys
         try:
-            self.models, self.up = await self.prober.models(), True
+            self.models = await self.prober.models()
+            self.examined, self.up = self.examined and self.up, True
         except ProbeError as error:
             # It may come back with other flags.
             self.up, self.traits, self.verified, self.problems = False, None, set(), {None: str(error)}
-            self._next_retry, self._retry_interval = 0, 1
+            self._next_retry, self._retry_interval, self.embeds_only = 0, 1, False
         else:
             await self._probe(next(iter(self.models)))
         if self.problems != before or not self.examined:
             fields = {"backend": self.name, "problems": list(self.problems.values())[:10]}
             level, message = (logging.ERROR, "failed") if self.problems else (logging.INFO, "passed")
             log.log(level, f"a backend {message} its probe", extra={"fields": fields})
-        self.examined = True
+        self.examined = self._keys.keys() <= keys.keys()
 
     async def _probe(self, model: str) -> None:
-        suspected, self._suspected = self._suspected & self.verified, set()
-        await asyncio.gather(*(self._verify(model, name) for name in suspected))
-        if suspected - self.verified:  # then the others may be gone too
-            await asyncio.gather(*(self._verify(model, name) for name in self.verified - suspected))
+        suspected: set[str] = set()
+        if self._suspected and time.monotonic() >= self._next_doubt:
+            suspected, self._suspected = self._suspected & self.verified, set()
+            await asyncio.gather(*(self._verify(model, name) for name in suspected))
+            if suspected <= self.verified:
+                self._next_doubt = time.monotonic() + _AFTER_A_FALSE_ALARM
+            else:  # then the others may be gone too
+                await asyncio.gather(*(self._verify(model, name) for name in self.verified - suspected))
         if time.monotonic() < self._next_retry:
             return
         unverified = self._keys.keys() - self.verified - suspected
@@ -127,7 +136,7 @@ class Backend:
             self._retry_interval = min(2 * self._retry_interval, LONGEST_PROBE_INTERVAL)
 
     async def _learn_traits(self, model: str) -> None:
-        if self.traits:
+        if self.traits or self.embeds_only:
             return
         mark = self.settings.watermark
         try:
@@ -137,6 +146,8 @@ class Backend:
             )
         except ProbeError as error:
             self.problems[None] = str(error)
+            if error.status in (404, 501) and not (mark or self.settings.plugin):
+                self.embeds_only, self.problems = True, {}
             return
         if traits.logprobs_mode.endswith("logits"):
             self.problems[None] = f"it reports {traits.logprobs_mode}, from which no entropy can be read"
@@ -150,7 +161,7 @@ class Backend:
         if self.settings.watermark:
             problem += f" ({mark.scheme}, context width {mark.context_width})"
         try:
-            passed = key is not None and await self.prober.applies(model, mark, key)
+            passed = key is not None and await self.prober.applies(model, mark, key, doubted=key_id in self.verified)
         except ProbeError as error:
             if key_id in self.verified and error.status != 400:
                 return  # a busy or dying backend is no proof

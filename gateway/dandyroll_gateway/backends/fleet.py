@@ -2,12 +2,16 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.probe import Card, authorization
 from dandyroll_policies.config import Config
+
+PATIENCE = 30.0
+"""Seconds for which a request, or readiness, waits for a backend's probe."""
 
 # A prompt stays with its backend, where its prefix is cached, until that one is this much busier than the idlest.
 _SLACK_RATIO, _SLACK_REQUESTS = 1.25, 4
@@ -16,13 +20,13 @@ _SLACK_RATIO, _SLACK_REQUESTS = 1.25, 4
 class Fleet:
     def __init__(self) -> None:
         self.backends: list[Backend] = []
-        self._started = False
+        self._started, self._since = False, time.monotonic()
         self._watches: dict[Backend, asyncio.Task[None]] = {}
 
     def adopt(self, config: Config) -> None:
         """A backend whose settings did not change keeps what is known of it."""
         known = {backend.settings: backend for backend in self.backends}
-        self.backends = []
+        backends = []
         for settings in config.settings.backends:
             backend = known.get(settings)
             if backend and backend.headers == authorization(config, settings):
@@ -30,7 +34,8 @@ class Fleet:
             else:
                 backend = Backend(config, settings)
                 self._watches[backend] = asyncio.create_task(backend.watch())
-            self.backends.append(backend)
+            backends.append(backend)
+        self.backends = backends
         for gone in self._watches.keys() - self.backends:
             self._watches.pop(gone).cancel()
 
@@ -46,12 +51,18 @@ class Fleet:
     @property
     def started(self) -> bool:
         """Unlike `examined`, it stays true while a backend that a reload brought is probed."""
-        self._started = self._started or self.examined
+        impatient = time.monotonic() > self._since + PATIENCE and any(backend.traits for backend in self.backends)
+        self._started = self._started or self.examined or impatient
         return self._started
 
     @property
     def models(self) -> dict[str, Card]:
         return {name: card for backend in self.backends for name, card in backend.models.items()}
+
+    async def known_models(self) -> dict[str, Card]:
+        while not self.started and not all(backend.models or backend.examined for backend in self.backends):
+            await asyncio.sleep(0.05)
+        return self.models
 
     def serving(self, model: str, but: Collection[Backend] = ()) -> list[Backend]:
         return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]

@@ -88,9 +88,11 @@ class Prober:
         declared = self.backend.defaults.model_dump(exclude_none=True)
         return Traits(mode, Sampling(top_k=top_k)._replace(**echoed | declared), fingerprint)
 
-    async def applies(self, model: str, mark: Watermark, key: int, *, opt_out: bool = False) -> bool:
+    async def applies(
+        self, model: str, mark: Watermark, key: int, *, opt_out: bool = False, doubted: bool = False
+    ) -> bool:
         """Whether the backend's text bears this mark. Only a long sample without it counts as a no."""
-        for count in (_QUICK_TOKENS, _THOROUGH_TOKENS):
+        for count in (_THOROUGH_TOKENS,) if doubted or opt_out else (_QUICK_TOKENS, _THOROUGH_TOKENS):
             if _bears(await self.sample(model, mark, count, opt_out=opt_out), mark, key):
                 return True
         return False

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,7 +46,7 @@ def embedded_server(folder: Path) -> Iterator[str]:
             fcntl.flock(users, fcntl.LOCK_SH)
             with (folder / "start.lock").open("w") as starting:
                 fcntl.flock(starting, fcntl.LOCK_EX)
-                if _ping(folder) is None:
+                if not _is_running(folder):
                     command = [sys.executable, "-I", __file__, str(folder.resolve()), server_binary()]
                     quiet = subprocess.DEVNULL
                     keeper = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
@@ -55,6 +56,16 @@ def embedded_server(folder: Path) -> Iterator[str]:
         if keeper:
             with suppress(subprocess.TimeoutExpired):  # someone else still uses it
                 keeper.wait(timeout=2)
+
+
+def _is_running(folder: Path) -> bool:
+    """Also while a keeper restarts its server, and where a server has outlived its keeper."""
+    with (folder / "keeper.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return _ping(folder) is not None
 
 
 def _ping(folder: Path) -> bytes | None:
@@ -74,17 +85,25 @@ def _wait_until_loaded(folder: Path) -> None:
 
 
 def _keep(folder: Path, binary: str) -> None:
-    # A socket's path is limited to about 100 bytes, so it cannot live in the config folder.
     with (
-        tempfile.TemporaryDirectory(prefix="dandyroll-") as private,
         (folder / "users.lock").open("w") as users,
+        (folder / "keeper.lock").open("w") as keeper,
+        # A socket's path is limited to about 100 bytes, so it cannot live in the config folder.
+        tempfile.TemporaryDirectory(prefix="dandyroll-") as private,
     ):
+        fcntl.flock(keeper, fcntl.LOCK_EX)
         link, address = folder / "socket", f"{private}/redis.sock"
         link.unlink(missing_ok=True)
         link.symlink_to(address)
         options = ["--port", "0", "--unixsocket", address, "--unixsocketperm", "600", "--dir", str(folder)]
-        server = subprocess.Popen([binary, *options, "--appendonly", "yes", "--save", "", "--logfile", "server.log"])
-        fcntl.flock(users, fcntl.LOCK_EX)
+        command = [binary, *options, "--appendonly", "yes", "--save", "", "--logfile", "server.log"]
+        users_gone = threading.Thread(target=fcntl.flock, args=(users, fcntl.LOCK_EX))
+        users_gone.start()
+        server = subprocess.Popen(command)
+        while users_gone.is_alive():
+            if server.poll() is not None:
+                server = subprocess.Popen(command)
+            users_gone.join(1)
         server.terminate()
         server.wait()
         link.unlink()

@@ -38,6 +38,8 @@ DEDUPS: tuple[Dedup, ...] = get_args(Dedup)
 FORECAST_VIEWS = np.array([0, 1, *range(len(PARTS), len(PARTS) + len(CHECKPOINTS))])
 """Forecasts are kept for all tokens, for the answer, and at each checkpoint."""
 
+_SHARES = [round(step / 255, 3) for step in range(256)]
+
 MAX_MODEL_BYTES, MAX_WORKLOAD_BYTES, MAX_BACKEND_BYTES = 80, 32, 48
 
 FIELD = np.dtype([("milliseconds", ">u8"), ("nonce", ">u8"), ("choice", ">u2")])
@@ -196,8 +198,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         name: cell.tolist() if isinstance(cell, np.ndarray) else cell
         for name, cell in zip(ROW.names or (), cells, strict=True)
     }
-    labels = decode_labels(value[ROW.itemsize :])
-    mark = labels.watermark
+    labels, mark, mark_fields = _read_labels(value[ROW.itemsize :])
     temperature, top_p, top_k, min_p = map(_rounded, row["sampling"])
 
     def p_values(evidence: list[float]) -> dict[str, float | None]:
@@ -210,7 +211,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
 
     def forecast(index: int) -> dict[str, Any]:
         tests = zip(TESTS, row["forecasts"][index], strict=True)
-        return {"forecast": {test: [round(power / 255, 3) for power in powers] for test, powers in tests}}
+        return {"forecast": {test: [_SHARES[power] for power in powers] for test, powers in tests}}
 
     checkpoints = [
         {"scored_tokens": count} | p_values(row["checkpoint_evidence"][index]) | forecast(2 + index)
@@ -231,7 +232,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "status": STATUSES[row["status"]],
         "warnings": Reason(row["reasons"]).labels,
         "key": labels.key,
-        "watermark": msgspec.json.decode(mark.to_json()) if mark else None,
+        "watermark": mark_fields and dict(mark_fields),
         "distorts_output": bool(mark and mark.distorts and STATUSES[row["status"]] != "bypassed"),
         "unmarkable": UNMARKABLES[row["unmarkable"]],
         "sampling": Sampling(temperature, top_p, int(top_k), min_p)._asdict(),
@@ -248,6 +249,13 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "reasoning": part(2),
         "tool": part(3),
     }
+
+
+@lru_cache(maxsize=4096)
+def _read_labels(packed: bytes) -> tuple[Labels, Watermark | None, dict[str, Any] | None]:
+    labels = decode_labels(packed)
+    mark = labels.watermark
+    return labels, mark, msgspec.json.decode(mark.to_json()) if mark else None
 
 
 def _rounded(single_precision: float) -> float:

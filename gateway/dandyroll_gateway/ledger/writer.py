@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe
+from dandyroll_gateway.ledger.connection import Client, connect, describe
 from dandyroll_gateway.ledger.record import field_of, new_request_id
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_gateway.ledger.store import Entry
@@ -127,7 +127,7 @@ class Writer:
                 self._client = connect(self._url, timeout=REDIS_TIMEOUT)  # afresh: the topology may have changed
                 self._client.ping()
             more = step()
-        except (*FAILURES, sqlite3.Error) as error:
+        except Exception as error:  # whatever it is, this thread must go on
             if self.redis_up:
                 log.error("records are not reaching Redis; spooling", extra={"fields": {"cause": describe(error)}})
             self.redis_up = False
@@ -151,7 +151,8 @@ class Writer:
     def _confirm(self) -> bool:
         """Forget the batches that Redis still has a while after it took them, and send the others again."""
         crowded = self._outlet.size > self._settings.size / 2
-        batches = self._outlet.claim(sent=True, age=0 if crowded else self._settings.confirm_after, most=100)
+        age = self._settings.confirm_after / (10 if crowded else 1)
+        batches = self._outlet.claim(sent=True, age=age, most=100)
         if batches:
             held = dict(zip(batches, store.holds(self._client, list(batches.values())), strict=True))
             self._outlet.remove([batch for batch in held if held[batch]])

@@ -63,7 +63,8 @@ async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamRe
     except web.HTTPException as raised:
         error = ApiError(raised.status, raised.reason.lower().replace(" ", "_"), f"{raised.reason}.")
     except web.RequestPayloadError:
-        error = ApiError(400, "invalid_body", "The body does not match its Content-Encoding or Transfer-Encoding.")
+        message = "The body does not match its Content-Encoding or Transfer-Encoding."
+        error = ApiError(400, "invalid_body", message, headers={"Connection": "close"})
     except Exception:
         log.exception("a request failed", extra={"fields": {"id": request[REQUEST_ID]}})
         error = ApiError(500, "internal_error", "The gateway failed. Its log has the cause, under this request's id.")
@@ -100,7 +101,7 @@ async def _call_model(operation: str, kind: type[Addressed], request: web.Reques
 async def _models(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
     tenant = gateway.caller(request).tenant
-    cards = {name: card for name, card in gateway.fleet.models.items() if tenant.allows(name)}
+    cards = {name: card for name, card in (await gateway.fleet.known_models()).items() if tenant.allows(name)}
     if "model" not in request.match_info:
         return _json({"object": "list", "data": list(cards.values())})
     if card := cards.get(request.match_info["model"]):

@@ -11,6 +11,7 @@ import aiohttp
 from aiohttp import web
 
 from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.backends.fleet import PATIENCE
 from dandyroll_gateway.ledger.record import MAX_WORKLOAD_BYTES, new_request_id
 from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
 from dandyroll_gateway.wire.ask import Kind, read_ask
@@ -36,10 +37,12 @@ class Call(Generic[Kind]):
     fields: Fields
     ask: Kind
     model: str
+    choices: int
     started: float
     failed: list[Backend] = field(default_factory=list)
     """Backends that did not take it."""
     upstream_headers: dict[str, str] = field(default_factory=dict)
+    overloaded: bool = False
     used_tokens: int | None = None
 
     @property
@@ -60,13 +63,15 @@ class Call(Generic[Kind]):
         return label.encode(errors="replace")[:MAX_WORKLOAD_BYTES].decode(errors="ignore") if label else None
 
     async def find_backend(self, choose: Callable[[], Chosen | None]) -> Chosen:
-        fleet = self.gateway.fleet
+        fleet, deadline = self.gateway.fleet, time.monotonic() + PATIENCE
         while len(self.failed) < _ATTEMPTS:
             if chosen := choose():
                 return chosen
-            if fleet.examined:
+            if fleet.examined or time.monotonic() > deadline:
                 break
-            await asyncio.sleep(0.05)  # just after a start or a reload
+            await asyncio.sleep(0.05)  # a probe is under way
+        if self.overloaded:
+            raise ApiError(503, "server_is_overloaded", "The backends for this model are overloaded.")
         if self.failed:
             raise ApiError(502, "backend_unreachable", "No backend for this model answered.")
         if self.model not in fleet.models and all(backend.models for backend in fleet.backends):
@@ -77,7 +82,8 @@ class Call(Generic[Kind]):
             "No backend for this model can apply your watermark policy, so the request was not served. "
             "`dandyroll check` shows the operator why."
         )
-        raise ApiError(503, "no_backend_for_policy", message, headers={"x-should-retry": "false"})
+        lasting = fleet.examined and all(backend.up for backend in fleet.backends)
+        raise ApiError(503, "no_backend_for_policy", message, headers={"x-should-retry": "false"} if lasting else {})
 
     async def post(self, backend: Backend, body: bytes) -> aiohttp.ClientResponse | None:
         """None if the backend did not take the request. Nothing has gone to the client, so another may."""
@@ -96,6 +102,7 @@ class Call(Generic[Kind]):
                 continue
             if response.status not in (401, 502, 503) and response.status // 100 != 3:
                 return response
+            self.overloaded |= response.status == 503
             response.close()
             break
         backend.suspect()
@@ -141,14 +148,16 @@ async def read_call(request: web.Request, kind: type[Kind]) -> Call[Kind]:
         raise ApiError(403, "auditor_key", "An auditor key reads records; it cannot call a model.")
     fields = split_fields(await read_body(request))
     ask = read_ask(kind, fields)
-    model = ask.model or _only_model(gateway, caller)
+    model = ask.model or await _only_model(gateway, caller)
     if not caller.tenant.allows(model):
         raise model_not_found()
-    return Call(request, gateway, config, caller, fields, ask, model, started)
+    if (choices := ask.choices(fields)) > (most := config.settings.limits.choices):
+        raise ApiError(400, "too_many_choices", f"`n` times the number of prompts may be at most {most}.", param="n")
+    return Call(request, gateway, config, caller, fields, ask, model, choices, started)
 
 
-def _only_model(gateway: Gateway, caller: Caller) -> str:
-    match [model for model in gateway.fleet.models if caller.tenant.allows(model)]:
+async def _only_model(gateway: Gateway, caller: Caller) -> str:
+    match [model for model in await gateway.fleet.known_models() if caller.tenant.allows(model)]:
         case [model]:
             return model
     raise ApiError(400, "missing_model", "Name a model; GET /v1/models lists them.", param="model")

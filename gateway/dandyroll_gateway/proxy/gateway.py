@@ -40,8 +40,8 @@ class Gateway:
 
     def adopt(self, config: Config) -> None:
         """Requests in flight finish under the config that they began with."""
-        self.config = config
         self.fleet.adopt(config)
+        self.config = config
 
     def caller(self, request: web.Request) -> Caller:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")

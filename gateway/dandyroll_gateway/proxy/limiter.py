@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger.connection import Client, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.quota import SILENCE, Allowance, Usage, allowances, total
 from dandyroll_policies.tenant import Limits
@@ -85,9 +85,10 @@ class Limiter:
         finished, self._next_exchange = self._next_exchange, asyncio.Event()
         try:
             if names:
-                await self._exchange(names)
+                async with asyncio.timeout(_PATIENCE if self._shared else None):  # else nobody waits
+                    await self._exchange(names)
                 self._shared = True
-        except FAILURES:
+        except Exception:  # whatever it is, requests must not wait for an exchange that never comes
             if self._shared:
                 log.warning("Redis does not answer; limits hold for each worker alone until it does")
             self._shared = False
@@ -97,7 +98,7 @@ class Limiter:
             finished.set()
 
     async def _exchange(self, names: list[str]) -> None:
-        self._client = self._client or connect(self._url, timeout=_PATIENCE, asynchronous=True)
+        self._client = self._client or connect(self._url, timeout=2, asynchronous=True)
         now = time.time()
         pipeline = self._client.pipeline(transaction=False)
         for name in names:

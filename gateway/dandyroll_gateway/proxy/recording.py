@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dandyroll_engine.carrier import Generation, summarise
-from dandyroll_engine.figures import Summary
+from dandyroll_engine.figures import FATES, Summary
 from dandyroll_engine.rebuild import sampled_logprobs
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
@@ -19,7 +19,7 @@ from dandyroll_gateway.ledger.record import ENDINGS, Ending, Facts, Status, enco
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.proxy.call import Call
 from dandyroll_gateway.wire.tap import UNREADABLE, Tap
-from dandyroll_gateway.wire.track import WIDTH, Track
+from dandyroll_gateway.wire.track import Track
 from dandyroll_policies.decision import Decision
 from dandyroll_policies.reasons import Reason
 
@@ -27,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _NO_MARK = Watermark(key="none", scheme="gumbel")
 """Stands in where the policy is off, so that the record still says how much entropy there was."""
+
+_UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
+"""Without log-probabilities no response is `missing`, so a long one that shows no mark asks for a probe."""
 
 _served_member = lru_cache(maxsize=4096)(served_member)
 
@@ -37,7 +40,6 @@ class Exchange:
     backend: Backend
     decision: Decision
     raw_logprobs: bool
-    choices: int
     tap: Tap
     first_chunk_at: float | None = None
     finished_at: float = 0
@@ -60,7 +62,7 @@ class Exchange:
 
 def record(exchange: Exchange) -> None:
     call, tap = exchange.call, exchange.tap
-    choices = max(exchange.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
+    choices = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
     all_seen = tap.identified and tap.usage.completion_tokens == exchange.tokens_seen
     call.gateway.writer.add([_entry(exchange, choice, choices, all_seen) for choice in range(choices)])
     call.gateway.metrics.count_exchange(exchange)
@@ -72,7 +74,6 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Ent
     generation = _as_sampled(exchange, track)
     mark, summary, status = _judge(exchange, generation)
     if status == "missing" and decision.mark:
-        backend.suspect(decision.mark.key)
         fields = {"id": call.id, "tenant": caller.name, "backend": backend.name, "key": decision.mark.key}
         log.error("a response lacks its mark", extra={"fields": fields})
 
@@ -109,7 +110,7 @@ def _as_sampled(exchange: Exchange, track: Track) -> Generation:
     if decision.sampling.greedy or (decision.state == "bypassed" and Reason.BEAM_SEARCH in decision.reasons):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))
     if exchange.tap.needs.alternatives:
-        alternatives = np.array(track.alternatives, np.float64).reshape(-1, WIDTH)
+        alternatives = track.alternatives_by_token()
         return generation._replace(logprobs=sampled_logprobs(generation.logprobs, alternatives, decision.sampling))
     return generation
 
@@ -122,7 +123,7 @@ def _judge(exchange: Exchange, generation: Generation) -> tuple[Watermark | None
 
     def under(mark: Watermark) -> Summary:
         settings = exchange.backend.settings
-        speculative = settings.speculative and not settings.plugin
+        speculative = False if settings.plugin else settings.speculative
         return summarise(generation, mark, call.config.keys[mark.key], speculative=speculative)
 
     summary = under(mark)
@@ -131,13 +132,15 @@ def _judge(exchange: Exchange, generation: Generation) -> tuple[Watermark | None
         return mark, summary, "bypassed" if decision.state == "bypassed" else "weak"
     if decision.state == "bypassed":
         return mark, summary, "bypassed"
-    if summary.finding != "missing":
-        return mark, summary, summary.finding
+    finding = summary.finding
+    if finding == "missing" or (finding == "weak" and summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS):
+        exchange.backend.suspect(mark.key)
+    if finding != "missing":
+        return mark, summary, finding
 
     # During a rotation, a stock engine can come back under the tenant's other key before we are told.
     for other in call.caller.tenant.policy_for(call.model).marks:
         if other != mark and (found := under(other)).p_values[0].min() < 1e-5:
-            exchange.backend.suspect(mark.key)
             return other, found, "marked"
     # Raw log-probabilities overstate the entropy that is left after a bias or a penalty.
     overstated = exchange.raw_logprobs and call.ask.misleads_raw_logprobs

@@ -26,6 +26,7 @@ from dandyroll_policies.decision import Decision, UnmarkableError, acceptable_ma
 
 log = logging.getLogger(__name__)
 
+_LONGEST_REPLY = 10**7
 BACKEND_FAILURES = (aiohttp.ClientError, HttpProcessingError, *UNREADABLE)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -46,14 +47,13 @@ async def generate(call: Call[Any]) -> web.StreamResponse:
     ask: Ask = call.ask
     gateway, policy = call.gateway, call.caller.tenant.policy_for(call.model)
     ask.check()
-    choices, most = ask.choices(call.fields), call.config.settings.limits.choices
-    if choices > most:
-        raise ApiError(400, "too_many_choices", f"`n` times the number of prompts may be at most {most}.", param="n")
     if gateway.writer.refusing:
         raise ApiError(503, "audit_unavailable", "The audit record cannot be stored at present, so nothing is served.")
 
     marks = acceptable_marks(policy, ask.watermarking is False)
-    estimate = (call.request.content_length or 0) // 4 + max(ask.longest_reply or 0, 0) * choices
+    estimate = (call.request.content_length or 0) // 4 + min(
+        max(ask.longest_reply or 0, 0), _LONGEST_REPLY
+    ) * call.choices
     await call.admit(estimate)
     try:
         while True:
@@ -67,14 +67,14 @@ async def generate(call: Call[Any]) -> web.StreamResponse:
                 call.reply_headers["x-dandyroll-warning"] = ", ".join(error.reasons.labels)
                 raise ApiError(400, "unmarkable_request", str(error)) from None
             with occupying(backend):
-                if (reply := await _Attempt(call, backend, backend.traits, decision, choices).run()) is not None:
+                if (reply := await _Attempt(call, backend, backend.traits, decision).run()) is not None:
                     return reply
     finally:
         call.release(estimate)
 
 
 class _Attempt:
-    def __init__(self, call: Call[Any], backend: Backend, traits: Traits, decision: Decision, choices: int) -> None:
+    def __init__(self, call: Call[Any], backend: Backend, traits: Traits, decision: Decision) -> None:
         self.call, self.backend, self.traits, self.decision = call, backend, traits, decision
         self.ask: Ask = call.ask
         self.idle = call.config.settings.timeouts.idle
@@ -83,7 +83,7 @@ class _Attempt:
             alternatives=raw and needs_alternatives(decision.sampling),
             prompt=decision.mark is not None and decision.mark.dedup == "all",
         )
-        self.exchange = Exchange(call, backend, decision, raw, choices, Tap(self.needs))
+        self.exchange = Exchange(call, backend, decision, raw, Tap(self.needs))
         self.refused = False
         """The backend generated nothing, so there is nothing to record."""
 
@@ -95,7 +95,7 @@ class _Attempt:
                 response = await self._open()
                 if response is None or response.status != 200:
                     self.refused = True
-                    return await passed_on(response) if response else None
+                    return await self._refusal(response) if response else None
                 self._announce()
                 if not self.ask.stream:
                     return web.Response(
@@ -111,7 +111,9 @@ class _Attempt:
                 response.close()  # if the client left, this is what aborts the generation
             if not self.refused:
                 self.exchange.finish()
-                asyncio.get_running_loop().call_soon(record, self.exchange)  # after the reply has been written
+                tap = self.exchange.tap
+                if tap.tracks or not (tap.ended and tap.failed):  # vLLM refuses a stream with its first event
+                    asyncio.get_running_loop().call_soon(record, self.exchange)  # after the reply has been written
 
     async def _open(self) -> aiohttp.ClientResponse | None:
         call, ask = self.call, self.ask
@@ -143,6 +145,11 @@ class _Attempt:
         elif isinstance(ask, ResponsesAsk):
             self.exchange.tap = ResponsesTap(ask, self.needs)
         return response
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> web.Response:
+        if (mark := self.decision.mark) and mark.key.encode() in await response.read():
+            self.backend.suspect(mark.key)  # a plugin that has lost the key's file
+        return await passed_on(response)
 
     def _announce(self) -> None:
         call, decision = self.call, self.decision
@@ -192,8 +199,8 @@ async def _blames_logprobs(response: aiohttp.ClientResponse) -> bool:
 async def passed_on(response: aiohttp.ClientResponse) -> web.Response:
     """The backend's reply, with none of its headers. An error that is not JSON gets OpenAI's shape."""
     body = await response.read()
-    if response.content_type != "application/json":
+    if response.content_type not in ("application/json", "text/event-stream"):
         raise ApiError(
             response.status if response.status >= 400 else 502, "backend_error", "The backend's answer was not JSON."
         )
-    return web.Response(status=response.status, body=body, content_type="application/json")
+    return web.Response(status=response.status, body=body, content_type=response.content_type)

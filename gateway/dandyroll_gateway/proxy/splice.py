@@ -27,7 +27,10 @@ class Splice(asyncio.Protocol):
         self._upstream, self._content, self._request, self._tap = upstream, upstream.content, request, tap
         self._client = request.transport
         self._chunked = request.version >= HttpVersion11
-        self._stopped: asyncio.Future[None]
+        plain = upstream.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in upstream.headers
+        self._chunk_end = (b"\n\n\r\n",) if plain else ()
+        self._between_chunks, self._reads = False, 0
+        self._stopped: asyncio.Future[Exception | None]
         self._source: asyncio.Transport
         self._parser: asyncio.Protocol
 
@@ -42,14 +45,21 @@ class Splice(asyncio.Protocol):
                 await self._stand_in(idle)
 
     def _pass_on(self) -> bool:
-        """Returns whether the client keeps up."""
-        while read := self._content.read_nowait():  # emptying aiohttp's buffer can make it parse more
-            if data := self._tap(read):
-                self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-                self.first_chunk_at = self.first_chunk_at or time.monotonic()
-                if self._client.get_write_buffer_size() > _CLIENT_BUFFER:
-                    return False
+        """Empty aiohttp's buffer, which can make it parse more. Returns whether the client keeps up."""
+        while read := self._content.read_nowait():
+            if not self._send(read):
+                return False
         return True
+
+    def _send(self, read: bytes) -> bool:
+        self._reads += 1
+        if self._client.is_closing():
+            raise ConnectionResetError
+        if data := self._tap(read):
+            self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            if self.first_chunk_at is None:
+                self.first_chunk_at = time.monotonic()
+        return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
 
     async def _wait_for_client(self, idle: float) -> None:
         try:
@@ -60,29 +70,38 @@ class Splice(asyncio.Protocol):
             raise ClientStalledError from None
 
     async def _stand_in(self, idle: float) -> None:
-        """Take aiohttp's place on the backend's socket, and hand it each read to parse."""
+        """Take aiohttp's place on the backend's socket, and hand it the reads that need parsing."""
         connection = self._upstream.connection
         if connection is None or connection.transport is None:
             raise ServerDisconnectedError
         self._source, self._parser = connection.transport, cast(asyncio.Protocol, connection.protocol)
         self._stopped = asyncio.get_running_loop().create_future()
+        self._between_chunks = False
         self._source.set_protocol(self)
         try:
             silent_looks = 0
             while not self._stopped.done():  # a timer that each chunk had to reset would cost more than the chunk
-                seen = self._content.total_bytes
+                seen = self._reads
                 await asyncio.wait([self._stopped], timeout=idle / 4)
-                silent_looks = silent_looks + 1 if self._content.total_bytes == seen else 0
+                silent_looks = silent_looks + 1 if self._reads == seen else 0
                 if silent_looks == 4:
                     raise TimeoutError
-            self._stopped.result()
+            if error := self._stopped.result():
+                raise error
         finally:
             self._stop()
 
     def data_received(self, data: bytes) -> None:
-        self._parser.data_received(data)
+        size, _, rest = data.partition(b"\r\n")
+        between_chunks, self._between_chunks = self._between_chunks, data.endswith(self._chunk_end)
         try:
-            if not self._pass_on() or self._content.is_eof():
+            if between_chunks and self._between_chunks and size == b"%x" % (len(rest) - 2):
+                # Exactly one HTTP chunk, as nearly every read is. It would leave the parser as it found it.
+                going = self._send(rest[:-2])
+            else:
+                self._parser.data_received(data)
+                going = self._pass_on() and not self._content.is_eof()
+            if not going:
                 self._stop()
         except Exception as error:
             self._stop(error)
@@ -99,7 +118,4 @@ class Splice(asyncio.Protocol):
         if self._stopped.done():
             return
         self._source.set_protocol(self._parser)
-        if error:
-            self._stopped.set_exception(error)
-        else:
-            self._stopped.set_result(None)
+        self._stopped.set_result(error)

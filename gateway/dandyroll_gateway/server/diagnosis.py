@@ -45,7 +45,8 @@ def _redis(url: str | None) -> Iterator[Line]:
 async def _backends(config: Config) -> list[Line]:
     backends = [Backend(config, settings) for settings in config.settings.backends]
     lines = await asyncio.gather(*(_backend(config, backend) for backend in backends))
-    return [*(line for found in lines for line in found), *_tenants(config, backends)]
+    generating = [backend for backend in backends if not backend.embeds_only]
+    return [*(line for found in lines for line in found), *_tenants(config, generating)]
 
 
 async def _backend(config: Config, backend: Backend) -> list[Line]:
@@ -62,6 +63,8 @@ async def _backend(config: Config, backend: Backend) -> list[Line]:
                     if found
                     else "it marks with none of the keys in this config"
                 )
+    if backend.embeds_only:
+        return [("ok", f"{settings.url}: generates nothing; serves {', '.join(backend.models)}")]
     if problems or not backend.traits:
         line = serve_line(backend.tokenizer(model), config.folder / "keys", mark, plugin=settings.plugin)
         return [("FAIL", "\n".join([f"{settings.url}: {'; '.join(problems)}", "Start it with:", f"  {line}"]))]

@@ -23,7 +23,12 @@ def stamps(config: Config) -> Stamps:
     """Of the files themselves, behind any links, as Kubernetes swaps them."""
     folder = config.folder
     paths: list[Path | os.DirEntry[str]] = [folder / SETTINGS_FILE]
-    paths += [folder / backend.api_key_file for backend in config.settings.backends if backend.api_key_file]
+    paths += [
+        folder / file
+        for backend in config.settings.backends
+        for file in (backend.api_key_file, backend.ca_file)
+        if file
+    ]
     for name in ("tenants", "keys"):
         with suppress(OSError), os.scandir(folder / name) as entries:
             paths += entries
@@ -57,9 +62,10 @@ async def follow(gateway: Gateway) -> None:
                 loaded = seen
                 continue
             gateway.adopt(config)
-        except (ConfigError, OSError) as error:
+        except Exception as error:  # whatever it is, later edits must still be followed
             gateway.metrics.reloads["failed",] += 1
-            log.error("the config was not reloaded", extra={"fields": {"problems": str(error).splitlines()[:20]}})
+            problems = error.problems[:20] if isinstance(error, ConfigError) else [type(error).__name__]
+            log.error("the config was not reloaded", extra={"fields": {"problems": problems}})
         else:
             gateway.metrics.reloads["applied",] += 1
             waiting = [

@@ -16,7 +16,7 @@ def warm(config: Config) -> None:
     nesting(b"{}")
     sampled_logprobs(logprobs, np.full((40, 2), -1.0), Sampling(temperature=0.7))
     marks = [mark for tenant in config.tenants.values() for policy in tenant.policies for mark in policy.marks]
-    modes = {False, *(backend.speculative for backend in config.settings.backends)}
+    modes = {False, *(not backend.plugin and backend.speculative is not False for backend in config.settings.backends)}
     for mark in {scheme_of(mark): mark for mark in (Watermark(key="any", scheme="gumbel"), *marks)}.values():
         for speculative in modes:
             summarise(Generation(tokens, logprobs, 0, len(tokens), tokens[:0]), mark, 0, speculative=speculative)

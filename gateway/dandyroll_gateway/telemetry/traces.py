@@ -77,7 +77,7 @@ class Traces:
             "server.port": url.port,
             "gen_ai.request.stream": bool(call.ask.stream),
             "gen_ai.request.max_tokens": call.ask.longest_reply,
-            "gen_ai.request.choice.count": exchange.choices,
+            "gen_ai.request.choice.count": call.choices,
             "gen_ai.request.temperature": decision.sampling.temperature,
             "gen_ai.request.top_p": decision.sampling.top_p,
             "gen_ai.request.top_k": decision.sampling.top_k or None,

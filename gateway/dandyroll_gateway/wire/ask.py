@@ -38,6 +38,9 @@ class Addressed(_Model):
     cache_salt: str | None = None
     prompt_field: ClassVar[str] = "input"
 
+    def choices(self, fields: Fields) -> int:
+        return 1
+
 
 class Ask(Addressed):
     """Any request to generate."""
@@ -77,9 +80,6 @@ class Ask(Addressed):
     @property
     def longest_reply(self) -> int | None:
         raise NotImplementedError
-
-    def choices(self, fields: Fields) -> int:
-        return 1
 
     def wish(self, defaults: Sampling) -> Wish:
         temperature = defaults.temperature if self.temperature is None else self.temperature

@@ -10,8 +10,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from dandyroll_engine.contexts import MAX_HISTORY
+from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_gateway.wire.tap import Needs, Usage, strict_json
-from dandyroll_gateway.wire.track import NO_VALUE, Track
+from dandyroll_gateway.wire.track import Track, Values, padded
 
 _PROMPT_TAIL = MAX_HISTORY + 16
 
@@ -22,7 +23,7 @@ class Alternative(Struct, gc=False):
 
 class Scored(Struct, gc=False):
     logprob: float | None = None
-    top_logprobs: list[Alternative] | None = None
+    top_logprobs: list[Alternative] = []
 
 
 class Logprobs(Struct, gc=False):
@@ -55,13 +56,14 @@ class Reply(Struct, gc=False):
     prompt_token_ids: Raw = Raw()
 
 
+_NO_LOGPROBS = Logprobs()
 _decode_replies = msgspec.json.Decoder(list[Reply]).decode
 _decode_ids = msgspec.json.Decoder(list[int] | None).decode
 
 
 def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -> Usage | None:
     """Returns the last usage among them, if any."""
-    document = b"[%b]" % b",".join(payloads)
+    document = b"".join((b"[", b",".join(payloads), b"]"))
     try:
         replies = _decode_replies(document)
     except msgspec.DecodeError:
@@ -73,41 +75,44 @@ def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -
             track = tracks[choice.index]
             if needs.prompt and (prompt := _decode_ids(choice.prompt_token_ids or reply.prompt_token_ids or b"null")):
                 track.prompt = prompt[-_PROMPT_TAIL:]
-            _read_choice(choice, track, needs.alternatives)
-            if (message := choice.message) and (message.reasoning or message.reasoning_content or message.tool_calls):
+            if tokens := choice.token_ids:
+                _read_tokens(choice, tokens, track, needs.alternatives)
+            track.finish_reason = choice.finish_reason or track.finish_reason
+            if choice.delta:
+                _follow_parts(choice.delta, len(tokens or ()), track)
+            elif (message := choice.message) and (message.reasoning or message.reasoning_content or message.tool_calls):
                 _find_parts(message, texts()[position], track)
     return usage
 
 
-def _read_choice(choice: Choice, track: Track, with_alternatives: bool) -> None:
-    before = len(track.tokens)
-    if choice.token_ids:
-        logprobs = choice.logprobs or Logprobs()
-        track.add(choice.token_ids, _sampled(logprobs), _alternatives(logprobs) if with_alternatives else None)
-        message = choice.delta or choice.message
-        track.add_text((message.content if message else choice.text) or "")
-    track.finish_reason = choice.finish_reason or track.finish_reason
-    if delta := choice.delta:
-        if delta.reasoning or delta.reasoning_content:
-            track.answer_start = len(track.tokens)
-        if delta.tool_calls and track.answer_end is None:
-            # The parser held the call's opening tokens back; they lie after the last visible text.
-            track.answer_end = max(track.answer_start, track.visible_end)
-        if delta.content and choice.token_ids:
-            if track.answer_start and track.visible_end < track.answer_start:
-                track.answer_start = max(track.answer_start, before)  # past the held-back end of the reasoning
-            track.visible_end = len(track.tokens)
+def _read_tokens(choice: Choice, tokens: list[int], track: Track, with_alternatives: bool) -> None:
+    logprobs, message = choice.logprobs or _NO_LOGPROBS, choice.delta or choice.message
+    entries = logprobs.content
+    sampled = [entry.logprob for entry in entries] if entries else logprobs.token_logprobs or []
+    text = message.content if message else choice.text
+    track.add(tokens, sampled, _alternatives(logprobs) if with_alternatives else None, text or "")
 
 
-def _sampled(logprobs: Logprobs) -> list[float]:
-    values = [entry.logprob for entry in logprobs.content] if logprobs.content else logprobs.token_logprobs or []
-    return [NO_VALUE if value is None else value for value in values]
+def _alternatives(logprobs: Logprobs) -> Values:
+    if not (entries := logprobs.content):
+        return padded([list((entry or {}).values()) for entry in logprobs.top_logprobs or ()])
+    values = [other.logprob for entry in entries for other in entry.top_logprobs]
+    if len(values) == len(entries) * ALTERNATIVES:
+        return values
+    return padded([[other.logprob for other in entry.top_logprobs] for entry in entries])
 
 
-def _alternatives(logprobs: Logprobs) -> list[list[float]]:
-    if logprobs.content:
-        return [[other.logprob or 0.0 for other in entry.top_logprobs or ()] for entry in logprobs.content]
-    return [[value or 0.0 for value in (entry or {}).values()] for entry in logprobs.top_logprobs or ()]
+def _follow_parts(delta: Message, count: int, track: Track) -> None:
+    """`count` tokens came with this delta. A parser holds back the tokens that open and close a part."""
+    seen = len(track.tokens)
+    if delta.reasoning or delta.reasoning_content:
+        track.answer_start = seen
+    if delta.tool_calls and track.answer_end is None:
+        track.answer_end = max(track.answer_start, track.visible_end)
+    if delta.content and count:
+        if track.visible_end < track.answer_start:
+            track.answer_start = max(track.answer_start, seen - count)
+        track.visible_end = seen
 
 
 def _token_texts(document: bytes) -> list[list[str]]:

@@ -17,6 +17,7 @@ _READ_AFTER_BYTES = 16_000  # reading chunks in bulk costs a third of reading ea
 _decode_shallow = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_choices = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 _NULL = Raw(b"null")
+_PROMPT_IDS = b'"prompt_token_ids":['
 
 
 class ChoicesTap(Tap):
@@ -38,12 +39,19 @@ class ChoicesTap(Tap):
         self._unread_bytes = 0
 
     def whole(self, body: bytes) -> bytes:
+        body = self._without_prompt(body)
         self._unread.append(body)
         self.settle()
         self.ended = True
         if self._wants_text_only and len(self.tracks) == 1:
-            body = _without_logprobs(body)
+            body = _nulled(body, b'"logprobs":{', body.rfind(b'},"finish_reason":'))
         return self._restored(body) or b""
+
+    def _without_prompt(self, data: bytes) -> bytes:
+        """The prompt's ids can be most of a reply, so they go before anything parses them."""
+        if self._wants_text_only and not self.needs.prompt and (start := data.rfind(_PROMPT_IDS)) > 0:
+            return _nulled(data, _PROMPT_IDS, data.find(b"]", start), start)
+        return data
 
     def settle(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
@@ -57,7 +65,7 @@ class ChoicesTap(Tap):
             self.ended = self.ended or found is not None
             return event + END
         else:
-            data, restored = found, self._restored(found)
+            restored = self._restored(data := self._without_prompt(found))
             passed = DATA + restored + END if restored else b""
         self._unread.append(data)
         self._unread_bytes += len(data)
@@ -112,11 +120,11 @@ def _blanked_token_chunk(event: bytes) -> bytes | None:
     No JSON string can hold these patterns, since its quotes are escaped.
     """
     head, _, rest = event.partition(b'"logprobs":{')
-    _, found, tail = rest.rpartition(b'},"finish_reason":null,')
+    _, found, tail = rest.partition(b'},"finish_reason":null,')
     between, _, ids = tail.partition(b'"token_ids":[')
     if not found or between not in _BETWEEN or ids.lstrip(b"0123456789,") != b"]}]}" or not head.startswith(DATA):
         return None
-    if head.endswith(b'"delta":{},') or b'"logprobs":{' in rest:
+    if head.endswith(b'"delta":{},'):
         return None
     return b'%b"logprobs":null,"finish_reason":null,%b"token_ids":null}]}\n\n' % (head, between)
 
@@ -124,11 +132,10 @@ def _blanked_token_chunk(event: bytes) -> bytes | None:
 _BETWEEN = (b"", b'"stop_reason":null,"prompt_token_ids":null,')
 
 
-def _without_logprobs(body: bytes) -> bytes:
-    """The same shortcut for a whole reply with one choice, so that only the short rest is parsed again."""
-    start = body.find(b'"logprobs":{')
-    end = body.rfind(b'},"finish_reason":')
-    return body[:start] + b'"logprobs":null' + body[end + 1 :] if 0 < start < end else body
+def _nulled(data: bytes, opening: bytes, last: int, after: int = 0) -> bytes:
+    """The same shortcut for a long value that begins with `opening` and ends at `last`."""
+    start = data.find(opening, after)
+    return b"".join((data[:start], opening[:-1], b"null", data[last + 1 :])) if 0 < start < last else data
 
 
 def _raw(value: Any) -> Raw:

@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from dandyroll_engine.contexts import MAX_HISTORY
+from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_gateway.wire.ask import ResponsesAsk
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.sse import END, payload
 from dandyroll_gateway.wire.tap import Needs, Tap, Usage, strict_json
-from dandyroll_gateway.wire.track import NO_VALUE, Track
+from dandyroll_gateway.wire.track import Track, padded
 
 Json = dict[str, Any]
 
@@ -28,6 +29,8 @@ class ResponsesTap(Tap):
         self._own_alternatives = ask.own_alternatives if ask.include_reasoning else None
         self._seen = Track()
         """Streamed log-probabilities, under stand-in ids."""
+        self._first_gap: int | None = None
+        """A character of several tokens comes with the log-probability of its last alone."""
         self._sent = 0
         self._hidden_items: set[int] = set()
 
@@ -55,6 +58,8 @@ class ResponsesTap(Tap):
         fields = _decode(strict_json(data))
         kind = fields.get("type", "error")
         if kind == "response.output_text.delta":
+            if self._first_gap is None and not fields.get("delta", "").isascii():
+                self._first_gap = len(self._seen.tokens)
             self._note(fields.get("logprobs"))
         if kind in _LAST_EVENTS:
             self.ended, self.failed = True, kind in _LAST_EVENTS[2:]
@@ -67,11 +72,9 @@ class ResponsesTap(Tap):
 
     def _note(self, entries: list[Json] | None) -> None:
         entries, count = entries or [], len(self._seen.tokens)
-        sampled = [NO_VALUE if entry.get("logprob") is None else entry["logprob"] for entry in entries]
-        alternatives = [[other["logprob"] or 0.0 for other in entry.get("top_logprobs") or ()] for entry in entries]
-        self._seen.add(
-            list(range(count, count + len(entries))), sampled, alternatives if self.needs.alternatives else None
-        )
+        rows = [[other.get("logprob") for other in entry.get("top_logprobs") or ()] for entry in entries]
+        stand_ins, sampled = list(range(count, count + len(entries))), [entry.get("logprob") for entry in entries]
+        self._seen.add(stand_ins, sampled, padded(rows) if self.needs.alternatives else None)
 
     def _read(self, response: Json) -> None:
         usage, output = response.get("usage") or {}, response.get("output") or []
@@ -82,13 +85,18 @@ class ResponsesTap(Tap):
         track = self.tracks[0]
         stopped = response.get("status") == "completed"
         unseen = len(tokens) - len(seen.tokens)
-        # The end-of-text token has no text, so a stream says nothing of it.
-        if unseen == 0 or (unseen == 1 and stopped and kinds == {"message"}):
-            track.tokens.fromlist(tokens[: len(seen.tokens)])
-            track.logprobs, track.alternatives = seen.logprobs, seen.alternatives
-        track.add(tokens[len(track.tokens) :], [], [] if self.needs.alternatives else None)
+        paired = len(seen.tokens)
+        if unseen < 0 or (unseen and kinds != {"message"}):
+            paired = 0
+        elif unseen and self._first_gap is not None:
+            paired = self._first_gap
+        elif unseen > stopped:  # the end-of-text token has no text, so a stream says nothing of it
+            paired = 0
+        track.tokens.fromlist(tokens[:paired])
+        track.logprobs, track.alternatives = seen.logprobs[:paired], seen.alternatives[: paired * ALTERNATIVES]
+        text = "".join(part.get("text", "") for part in _text_parts(output))
+        track.add(tokens[len(track.tokens) :], [], [] if self.needs.alternatives else None, text)
         track.prompt = _ids(response.get("input_messages"))[-2 * MAX_HISTORY :] if self.needs.prompt else ()
-        track.add_text("".join(part.get("text", "") for part in _text_parts(output)))
         track.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
         if "function_call" in kinds:
             shown = len(seen.tokens) if self._ask.stream and track.text else 0

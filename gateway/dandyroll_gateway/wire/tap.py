@@ -43,7 +43,8 @@ class Tap:
 
     def feed(self, data: bytes) -> bytes:
         """Bytes of a stream in, whole events out."""
-        return b"".join([self._event(event) for event in self._framer.feed(data)])
+        events = self._framer.feed(data)
+        return self._event(events[0]) if len(events) == 1 else b"".join(map(self._event, events))
 
     def whole(self, body: bytes) -> bytes:
         """A reply that is not streamed."""

@@ -1,12 +1,11 @@
 """What has been seen of one choice."""
 
-import math
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from dandyroll_engine.arrays import Ints
+from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_gateway.wire.workload import SAMPLE_CHARACTERS, observed_workload
@@ -14,8 +13,14 @@ from dandyroll_gateway.wire.workload import SAMPLE_CHARACTERS, observed_workload
 NO_VALUE = -9999.0
 """vLLM's floor, which also stands for a missing entry."""
 
-WIDTH = ALTERNATIVES + 1
-_PADDING = [-math.inf] * WIDTH
+Values = list[float | None]
+
+_PADDING: Values = [None] * ALTERNATIVES
+
+
+def padded(rows: list[Values]) -> Values:
+    """ALTERNATIVES values for each row, in one list."""
+    return [value for row in rows for value in (row + _PADDING)[:ALTERNATIVES]]
 
 
 class Track:
@@ -23,7 +28,6 @@ class Track:
         self.tokens = array("i")
         self.logprobs = array("f")
         self.alternatives = array("f")
-        """WIDTH for each token, where they are wanted."""
         self.prompt: Sequence[int] = ()
         self.text = ""
         """The start of the answer, for its workload label."""
@@ -34,16 +38,13 @@ class Track:
         """Where the latest text of the answer ended."""
         self.finish_reason: str | None = None
 
-    def add(self, tokens: list[int], logprobs: list[float], alternatives: list[list[float]] | None) -> None:
+    def add(self, tokens: list[int], logprobs: Values, alternatives: Values | None, text: str = "") -> None:
         """Log-probabilities that do not pair off with the tokens count as unknown."""
-        if len(logprobs) != len(tokens):
-            logprobs, alternatives = [NO_VALUE] * len(tokens), None if alternatives is None else [[]] * len(tokens)
+        count = len(tokens)
         self.tokens.fromlist(tokens)
-        self.logprobs.fromlist(logprobs)
+        _extend(self.logprobs, logprobs if len(logprobs) == count else [None] * count)
         if alternatives is not None:
-            self.alternatives.fromlist([value for row in alternatives for value in (row + _PADDING)[:WIDTH]])
-
-    def add_text(self, text: str) -> None:
+            _extend(self.alternatives, alternatives if len(alternatives) == count * ALTERNATIVES else _PADDING * count)
         if len(self.text) < SAMPLE_CHARACTERS:
             self.text += text[:SAMPLE_CHARACTERS]
 
@@ -53,8 +54,22 @@ class Track:
 
     def generation(self) -> Generation:
         """With the log-probabilities as the backend reported them."""
-        tokens: Ints = np.array(self.tokens, np.int64)
-        logprobs = np.array(self.logprobs, np.float64)
-        logprobs[logprobs <= NO_VALUE] = np.nan
+        tokens, prompt = np.array(self.tokens, np.int64), np.array(self.prompt, np.int64)
         end = len(tokens) if self.answer_end is None else min(self.answer_end, len(tokens))
-        return Generation(tokens, logprobs, min(self.answer_start, end), end, np.array(self.prompt, np.int64))
+        return Generation(tokens, _known(self.logprobs), min(self.answer_start, end), end, prompt)
+
+    def alternatives_by_token(self) -> Floats:
+        return _known(self.alternatives).reshape(-1, ALTERNATIVES)
+
+
+def _extend(target: "array[float]", values: Values) -> None:
+    try:
+        target.fromlist(values)  # type: ignore[arg-type]
+    except TypeError:  # looking for None first would double the cost
+        target.fromlist([NO_VALUE if value is None else value for value in values])
+
+
+def _known(values: "array[float]") -> Floats:
+    known = np.array(values, np.float64)
+    known[known <= NO_VALUE] = np.nan
+    return known
