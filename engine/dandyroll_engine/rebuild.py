@@ -12,7 +12,7 @@ from dandyroll_engine.arrays import Floats
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.sampling import Sampling
 
-ALTERNATIVES = 5
+ALTERNATIVES = 4
 """How many to ask a backend for. Each costs about 70 bytes a token on the wire."""
 
 _VOCABULARY = 100_000.0

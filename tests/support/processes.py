@@ -1,6 +1,8 @@
 """Real processes on loopback, gone when the test is."""
 
+import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -15,10 +17,15 @@ from dandyroll_gateway.ledger.embedded import server_binary
 DANDYROLL = [sys.executable, "-m", "dandyroll_gateway.cli"]
 
 
+# Below the range from which outgoing connections take theirs, and apart for each of pytest's workers.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw7").removeprefix("gw")) % 8
+_PORTS = itertools.cycle(random.sample(range(10_000 + 2000 * _WORKER, 12_000 + 2000 * _WORKER), 2000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
+            return port
 
 
 def wait_until(condition, timeout=30, interval=0.05):
