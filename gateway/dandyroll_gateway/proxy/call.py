@@ -110,6 +110,10 @@ class Call(Generic[Kind]):
         return None
 
     async def admit(self, estimate: int) -> None:
+        if self.choices > (most := self.config.settings.limits.choices):
+            raise ApiError(
+                400, "too_many_choices", f"`n` times the number of prompts may be at most {most}.", param="n"
+            )
         if limits := self.caller.tenant.limits:
             self.reply_headers.update(await self.gateway.limiter.admit(self.caller.name, limits, estimate))
 
@@ -151,9 +155,7 @@ async def read_call(request: web.Request, kind: type[Kind]) -> Call[Kind]:
     model = ask.model or await _only_model(gateway, caller)
     if not caller.tenant.allows(model):
         raise model_not_found()
-    if (choices := ask.choices(fields)) > (most := config.settings.limits.choices):
-        raise ApiError(400, "too_many_choices", f"`n` times the number of prompts may be at most {most}.", param="n")
-    return Call(request, gateway, config, caller, fields, ask, model, choices, started)
+    return Call(request, gateway, config, caller, fields, ask, model, ask.choices(fields), started)
 
 
 async def _only_model(gateway: Gateway, caller: Caller) -> str:
