@@ -1,9 +1,9 @@
 """How often marked Python answers are found, from text, at 1% false positives, beside vLLM's detector.
 
-python -m benchmarks.detect_power [--answers 200] [--side-answers 100]
+python -m benchmarks.detect_power [--answers 200] [--side-answers 40]
 
-The first run generates and reads every answer, which takes about an hour on one core. It can be
-stopped and resumed, and later runs take a minute or two.
+The first run generates and reads every answer, which takes about 45 minutes on one core. It can be
+stopped and resumed, and later runs take a few minutes.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from dandyroll_engine.detect import Candidate, Detector, Hints, Watermark
 from dandyroll_engine.detect.tokens import Tokens
 
 REPORTED = PYTHON[:-100]
-"""The constants in `rescoring` were chosen on answers to the other hundred prompts."""
+"""The weights in `rescoring` were chosen on answers to the other hundred prompts."""
 
 
 def edited(text, share=0.1):
@@ -47,7 +47,7 @@ def verdicts(answers, scheme, keys, scorer=None, prompt=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--answers", type=int, default=200, help="under gumbel")
-    parser.add_argument("--side-answers", type=int, default=100, help="for edits, the small scorer and two keys")
+    parser.add_argument("--side-answers", type=int, default=40, help="for edits, the small scorer and two keys")
     options = parser.parse_args()
     count, side = options.answers, options.side_answers
     single = marked_texts("python", LARGE, "gumbel", REPORTED, count)

@@ -1,6 +1,6 @@
 """False positives of every mode of detection on unmarked prose, code and templated text.
 
-python -m benchmarks.false_positives [--keys 10] [--passages 10000] [--model-passages 300]
+python -m benchmarks.false_positives [--keys 10] [--key-sets 10] [--passages 10000] [--model-passages 40]
 
 The modes with a scorer use a bigram model on all passages, and a real model on fewer, with more keys.
 """
@@ -55,8 +55,9 @@ def calibrated(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keys", type=int, default=10)
+    parser.add_argument("--key-sets", type=int, default=10, help="of 100 keys each")
     parser.add_argument("--passages", type=int, default=10_000)
-    parser.add_argument("--model-passages", type=int, default=300)
+    parser.add_argument("--model-passages", type=int, default=40)
     options = parser.parse_args()
     keys, each = options.keys, -(-options.passages // len(KINDS))
     texts = np.concatenate([passages(kind, each, 200, SMALL) for kind in KINDS])
@@ -75,7 +76,7 @@ def main():
         report(f"`{scheme}`, with a prompt", p_values(texts, scheme, keys, PROMPTED, scorer=bigram))
     few, model = texts[: options.model_passages], CachedScorer(SMALL)
     for scheme in SCHEMES[:2]:
-        among = p_values(texts, scheme, 100 * keys).reshape(len(texts), keys, 100).min(axis=2) * 100
+        among = p_values(texts, scheme, 100 * options.key_sets).reshape(len(texts), -1, 100).min(axis=2) * 100
         report(f"`{scheme}`, among 100 keys", among)
         documents = texts[: len(texts) // 50 * 50].reshape(-1, 10_000)
         report(f"`{scheme}`, spans in 10,000 tokens", p_values(documents, scheme, 50 * keys))

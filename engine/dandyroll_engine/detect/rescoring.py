@@ -27,6 +27,10 @@ from dandyroll_engine.schemes.gumbel import Gumbel
 USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
 """Assumed where none is given."""
 
+_LEAST_TRUST = 0.15
+"""`not_watermarked` must hold if only this share of the tokens that look free were. In edited text the
+freest-looking tokens are the edits."""
+
 
 class Belief(NamedTuple):
     """How far to believe the scorer."""
@@ -36,12 +40,10 @@ class Belief(NamedTuple):
     """The chance that a token is unedited and was about as free as it looks."""
     blur: float
     """The scale of the error in its log-odds."""
-    least_trust: float
-    """The same chance at its worst, for saying that a mark would have been found."""
 
 
-INFORMED = Belief("informed", trust=0.85, blur=0.25, least_trust=0.4)
-RESCORED = Belief("rescored", trust=0.8, blur=0.5, least_trust=0.2)
+INFORMED = Belief("informed", trust=0.85, blur=0.25)
+RESCORED = Belief("rescored", trust=0.8, blur=0.5)
 
 
 class Rivals(NamedTuple):
@@ -101,7 +103,7 @@ class WeightedTest:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))
 
     def power(self, level: float) -> float:
-        """The chance of a p-value under `level`, had the text been marked as weakly as the belief allows."""
+        """The chance of a p-value under `level`, had the text been marked as weakly as _LEAST_TRUST allows."""
         return power(self._counts, self._weakest, self._null.threshold(level)) if len(self._bins) else 0.0
 
 
@@ -112,4 +114,4 @@ def _tables(scheme: Scheme, races: bool, belief: Belief) -> tuple[Terms, Floats]
     else:
         marked = scheme.typical_probabilities(BIN_PROBABILITIES)
     terms = Terms(marked, belief.trust)
-    return terms, cumulants(terms.values.astype(float), marked[0] + belief.least_trust * (marked - marked[0]))
+    return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * (marked - marked[0]))
