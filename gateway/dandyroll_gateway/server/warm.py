@@ -3,6 +3,7 @@
 import numpy as np
 
 from dandyroll_engine.carrier import Generation, summarise
+from dandyroll_engine.detect.warm import warm_detection
 from dandyroll_engine.rebuild import sampled_logprobs
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
@@ -14,6 +15,7 @@ from dandyroll_policies.config import Config
 def warm(config: Config) -> None:
     tokens, logprobs = np.arange(40), np.full(40, -1.0)
     nesting(b"{}")
+    warm_detection()
     sampled_logprobs(logprobs, np.full((40, 2), -1.0), Sampling(temperature=0.7))
     marks = [mark for tenant in config.tenants.values() for policy in tenant.policies for mark in policy.marks]
     modes = {False, *(not backend.plugin and backend.speculative is not False for backend in config.settings.backends)}

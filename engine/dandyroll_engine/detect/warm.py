@@ -1,0 +1,23 @@
+"""Compile detection's kernels into numba's cache, so that no later process waits for that."""
+
+from functools import cache
+
+import numpy as np
+
+from dandyroll_engine.detect import rescoring
+from dandyroll_engine.detect.candidates import Candidate, grouped
+from dandyroll_engine.detect.detector import Detector
+from dandyroll_engine.detect.scorer import RIVALS, Reading
+from dandyroll_engine.detect.tokens import Tokens
+from dandyroll_engine.detect.trial import Trial
+from dandyroll_engine.watermark import Watermark
+
+
+@cache
+def warm_detection() -> None:
+    ids, candidate = np.arange(100), Candidate(Watermark(key="any"), secret=0, tokenizer=None)
+    Detector([candidate], spans=True).detect(ids)
+    reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
+    freedom = rescoring.sampled(reading, rescoring.USUAL_SAMPLING)
+    trial = Trial(grouped([candidate])[0], Tokens(ids, None), True, (freedom, rescoring.RESCORED))
+    next(trial.spans(0, 1e6))  # at this level any window stands out
