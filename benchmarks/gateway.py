@@ -23,11 +23,12 @@ import numpy as np
 import psutil
 import uvloop
 
-from benchmarks.gateway_peers import PEERS, peer
+from benchmarks.gateway_peers import AUTHORIZATION, PEERS, TOKEN, peer
 from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import connect
-from tests.support.calls import CHAT, body, headers, metric, session
+from dandyroll_policies.config import token_digest
+from tests.support.calls import CHAT, body, metric, session
 from tests.support.gateway import gateway, write_config
 from tests.support.processes import free_port, redis_server
 from tests.support.scripted_backend import scripted_backend
@@ -45,6 +46,7 @@ class Case(NamedTuple):
     plain_peers: bool = False
     """Peers get only what their clients asked for, not the gateway's longer chunks."""
     interval: int = 1
+    """What a tenant's stream_interval makes vLLM send; here the peers get it too."""
 
     def __str__(self):
         notes = ["streamed" if self.stream else "whole", "raw" if self.raw else "processed"]
@@ -87,7 +89,7 @@ def payload(case):
 async def load(url, case, seconds):
     """Closed-loop clients. Returns each request's time to its first token."""
     firsts, data = [], payload(case)
-    own_headers = headers("batched" if case.interval > 1 else "acme") | {"Content-Type": "application/json"}
+    own_headers = AUTHORIZATION | {"Content-Type": "application/json"}
     spread = min(case.tokens * case.pace, seconds / 2) if case.stream else case.clients / 2000
 
     async def client():
@@ -114,7 +116,7 @@ async def longest_pause(url, seconds):
 
     async def bystander():
         fields = body(stream=True, max_tokens=int(seconds / 0.005))
-        async with session() as http, http.post(url + CHAT, json=fields, headers=headers()) as reply:
+        async with session() as http, http.post(url + CHAT, json=fields, headers=AUTHORIZATION) as reply:
             async for _ in reply.content.iter_any():
                 arrivals.append(time.perf_counter())
 
@@ -140,10 +142,7 @@ def measure(raw, chosen, options, folder):
         stack.callback(os.sched_setaffinity, 0, [first, *others])
         redis, metrics = stack.enter_context(redis_server(folder / "redis", "--appendonly", "yes")), free_port()
         backend = stack.enter_context(scripted_backend(folder / "keys", "plugin", *["--raw"] * raw))
-        tenants = {
-            "acme": {"watermark": {"key": MARK.key}},
-            "batched": {"watermark": {"key": MARK.key}, "stream_interval": 8},
-        }
+        tenants = {"acme": {"watermark": {"key": MARK.key}, "api_keys": [token_digest(TOKEN)]}}
         write_config(
             folder, [{"url": backend.url, "watermark": "plugin"}], tenants, redis=redis.url, metrics_listen=metrics
         )

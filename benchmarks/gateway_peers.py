@@ -1,5 +1,6 @@
 """The proxies that the gateway is measured beside. Each starts one worker in front of `backend`."""
 
+import secrets
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -8,11 +9,14 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.support.calls import CHAT, body, headers
+from tests.support.calls import CHAT, body
 from tests.support.processes import free_port, running, wait_until
 from tests.support.scripted_backend import MODEL
 
 PEERS_HOME = Path.home() / ".cache/dandyroll-benchmarks/peers"
+TOKEN = f"sk-{secrets.token_hex(32)}"
+"""Both the gateway and LiteLLM check it."""
+AUTHORIZATION = {"Authorization": f"Bearer {TOKEN}"}
 
 _NGINX = """
 daemon off; pid {folder}/nginx.pid; error_log stderr; worker_processes 1; worker_rlimit_nofile 8192;
@@ -68,11 +72,12 @@ def peer(name, folder, backend):
     port, log = free_port(), folder / f"{name}.log"
     # The first keeps LiteLLM from fetching its price list, the second from calling home.
     env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
+    env["LITELLM_MASTER_KEY"] = TOKEN
 
     def relays():
         assert process.poll() is None, log.read_text()[-3000:]
         with suppress(httpx.TransportError):
-            return httpx.post(process.url + CHAT, json=body(), headers=headers(), timeout=60).is_success
+            return httpx.post(process.url + CHAT, json=body(), headers=AUTHORIZATION, timeout=60).is_success
 
     with running(PEERS[name](folder, port, backend), log, env) as process:
         process.url = f"http://127.0.0.1:{port}"

@@ -127,6 +127,9 @@ def _read_views(
     for view in range(views):
         if not scored[view]:
             continue
+        if view == _ANSWER and tokens[view] == tokens[0]:  # the usual case: there is nothing but the answer
+            p_values[view], forecasts[view] = p_values[0], forecasts[0]
+            continue
         curve = null_curve(counts[view], null_cgf)
         p_values[view, 1] = 0.5 * math.erfc(interpolate(log_ratio[view], curve[0], curve[1]) / math.sqrt(2))
         for column, z in enumerate(_Z_SCORES):

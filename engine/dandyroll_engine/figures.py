@@ -51,7 +51,7 @@ class Summary(NamedTuple):
 
     @property
     def finding(self) -> Finding:
-        text, informed = self.p_values[0]
+        text, informed = self.p_values[0].tolist()
         # Together under LEVEL, with room for the approximations in both tests.
         if informed <= 0.006 or text <= 0.001:
             return "marked"

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.proxy.deferred import Deferred
 from dandyroll_gateway.proxy.limiter import Limiter
 from dandyroll_gateway.proxy.offload import Offloader
 from dandyroll_gateway.telemetry.metrics import Metrics
@@ -24,6 +25,7 @@ class Gateway:
         self.draining = False
         self.in_flight = 0
         self.fleet, self.limiter, self.offload = Fleet(), Limiter(redis_url), Offloader()
+        self.deferred = Deferred()
         self.writer = Writer(redis_url, config.state_folder, settings.spool)
         self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
         self.traces = Traces()

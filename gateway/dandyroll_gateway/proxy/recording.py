@@ -84,7 +84,7 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Ent
         api=call.ask.api,
         entropy="estimated" if exchange.raw_logprobs else "exact",
         unmarkable=caller.tenant.policy_for(call.model).unmarkable,
-        complete=all_seen and track.finish_reason is not None and summary.histogram.sum() == len(track.tokens),
+        complete=all_seen and track.finish_reason is not None and sum(summary.histogram.tolist()) == len(track.tokens),
         reasons=decision.reasons,
         choices=choices,
         prompt_tokens=tap.usage.prompt_tokens,

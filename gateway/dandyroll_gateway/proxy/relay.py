@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -113,7 +114,7 @@ class _Attempt:
                 self.exchange.finish()
                 tap = self.exchange.tap
                 if tap.tracks or not (tap.ended and tap.failed):  # vLLM refuses a stream with its first event
-                    asyncio.get_running_loop().call_soon(record, self.exchange)  # after the reply has been written
+                    self.call.gateway.deferred.add(partial(record, self.exchange))
 
     async def _open(self) -> aiohttp.ClientResponse | None:
         call, ask = self.call, self.ask

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -21,6 +22,8 @@ from dandyroll_policies.config import Config
 
 log = logging.getLogger(__name__)
 
+_HEAD_START = 5.0
+"""For this long, a new worker leaves connections to the others while it probes the backends."""
 _GRACE = 1.0
 """For this long after it stops accepting, a worker still answers on open connections, and closes each as it does."""
 
@@ -65,6 +68,7 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
             shutdown_timeout=1,
         )
         await runner.setup()
+        await _until(lambda: gateway.fleet.started, _HEAD_START)
         site = web.SockSite(runner, listener, backlog=4096)
         await site.start()
         following = asyncio.create_task(follow(gateway))
@@ -80,11 +84,16 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         following.cancel()
         if runner.server and runner.server.connections:
             await asyncio.sleep(_GRACE)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(gateway.config.settings.timeouts.drain):
-                while gateway.in_flight:
-                    await asyncio.sleep(0.05)
+        await _until(lambda: not gateway.in_flight, gateway.config.settings.timeouts.drain)
         await gateway.session.close()  # what is still open ends with an error, and a record
         await runner.cleanup()
+        gateway.deferred.release()
         await asyncio.sleep(0)  # for the last records
         report()
+
+
+async def _until(condition: Callable[[], bool], timeout: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while not condition():
+                await asyncio.sleep(0.02)

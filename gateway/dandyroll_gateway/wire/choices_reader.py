@@ -23,7 +23,7 @@ class Alternative(Struct, gc=False):
 
 class Scored(Struct, gc=False):
     logprob: float | None = None
-    top_logprobs: list[Alternative] = []
+    top_logprobs: tuple[Alternative, ...] = ()
 
 
 class Logprobs(Struct, gc=False):
