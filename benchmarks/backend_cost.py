@@ -19,7 +19,7 @@ from tests.support.calls import CHAT, headers, session
 from tests.support.gateway import gateway, write_config
 from tests.support.vllm import MODEL, vllm_server
 
-CLIENTS, TOKENS = 32, 64
+CLIENTS, TOKENS = 32, 48
 
 
 async def tokens_a_second(url):
@@ -36,7 +36,7 @@ async def tokens_a_second(url):
 
 
 def measure(mode, rounds, folder):
-    with vllm_server("fast", "--logprobs-mode", mode, log=folder / "vllm.log") as vllm:
+    with vllm_server("fast", "--logprobs-mode", mode, "--dtype", "float32", log=folder / "vllm.log") as vllm:
         # With the policy off the gateway asks for the same fields, and does the same sums.
         write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
         with gateway(folder) as running:
