@@ -93,10 +93,18 @@ def test_the_embedded_server_is_private_durable_and_goes_with_its_last_user(tmp_
         assert connect(url).get("kept") == b"1"
 
 
-def test_without_redis_on_the_path_the_embedded_server_is_valkeys(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", "")
+def test_without_redis_on_the_path_the_embedded_server_is_valkeys_and_its_data_stays_readable(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        with embedded_server(tmp_path) as url:
+            client = connect(url)
+            assert client.info()["server_name"] == "valkey"
+            stored = entry("model", "prose", "backend", Watermark(key="a"), retention=600)
+            store.write(client, [stored])
+            client.bgrewriteaof()
+            wait_until(lambda: client.info()["aof_rewrites"] and not client.info()["aof_rewrite_in_progress"])
     with embedded_server(tmp_path) as url:
-        assert connect(url).info()["server_name"] == "valkey"
+        assert connect(url).hget(stored.key, stored.field) == stored.value
 
 
 async def test_kill_9_loses_no_finished_request_and_leaves_no_server(plugin_gateway):

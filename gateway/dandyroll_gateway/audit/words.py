@@ -76,8 +76,8 @@ def scope(report: Report) -> str:
     asked = report.scope
     names = {"tenant": asked.tenants, "model": asked.models, "key": asked.keys, "workload": asked.workloads}
     limits = [f"{kind} {' or '.join(wanted)}" for kind, wanted in names.items() if wanted]
-    limits += [f"{word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
-    selected = f" for {', '.join(limits)}" if limits else ""
+    times = [f" {word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
+    selected = (f" for {', '.join(limits)}" if limits else "") + " and".join(times)
     if not (report.first and report.last):
         return f"No records{selected}."
     size = f"{counted(report.total.responses, 'response')} and {counted(report.total.tokens, 'token')}"

@@ -96,7 +96,9 @@ def _keep(folder: Path, binary: str) -> None:
         link.unlink(missing_ok=True)
         link.symlink_to(address)
         options = ["--port", "0", "--unixsocket", address, "--unixsocketperm", "600", "--dir", str(folder)]
-        command = [binary, *options, "--appendonly", "yes", "--save", "", "--logfile", "server.log"]
+        # Plain commands only: Redis and Valkey cannot read each other's snapshots, and PATH may change.
+        storage = ["--appendonly", "yes", "--aof-use-rdb-preamble", "no", "--save", ""]
+        command = [binary, *options, *storage, "--logfile", "server.log"]
         users_gone = threading.Thread(target=fcntl.flock, args=(users, fcntl.LOCK_EX))
         users_gone.start()
         server = subprocess.Popen(command)
