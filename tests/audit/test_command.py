@@ -85,7 +85,7 @@ def test_hostile_labels_stay_text(folder, client, rng):
 @pytest.mark.parametrize("shape", ["table", "html"])
 def test_an_empty_range_says_so(mixed_folder, shape):
     said = audit(mixed_folder, "--tenant", "acme", "--until", "2020-01-01", "--format", shape)
-    assert "No records for tenant acme, before 2020-01-02 00:00:00 UTC." in said
+    assert "No records for tenant acme before 2020-01-02 00:00:00 UTC." in said
     assert "Verified" not in said
 
 
