@@ -88,7 +88,7 @@ def test_a_tenant_sees_and_uses_only_its_models(gateway):
 )
 @pytest.mark.parametrize("model", ["scripted", None])
 def test_each_tenant_gets_its_own_mark(gateway, tenant, key, model):
-    reply = chat(gateway, tenant, model=model, max_tokens=150, temperature=0.9)
+    reply = chat(gateway, tenant, model=model, max_tokens=300, temperature=0.9)
     record = receipt(gateway, reply, tenant)
     assert (reply.headers["x-dandyroll-watermark"], record["status"], record["key"]) == ("on", "marked", key)
     assert (record["entropy"], record["distorts_output"]) == ("estimated", tenant == "lenient")

@@ -58,7 +58,7 @@ def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both
         assert (record["status"], record["warnings"]) == ("bypassed", ["temperature-zero"])
 
         reply = running.client("acme").responses.with_raw_response.create(
-            model=MODEL, input=STORY, temperature=1.5, max_output_tokens=14, extra_body={"min_tokens": 14}
+            model=MODEL, input=STORY, temperature=1.9, max_output_tokens=20, extra_body={"min_tokens": 20}
         )
         assert running.receipt("acme", reply.headers["x-request-id"])["status"] == "marked"
 
