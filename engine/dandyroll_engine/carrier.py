@@ -24,8 +24,8 @@ from dandyroll_engine.informed import BINS, null_curve, surprisal_bins, tables
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
 from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.speculation import STOCK_SCHEMES, speculated
-from dandyroll_engine.watermark import Watermark
+from dandyroll_engine.speculation import speculated
+from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 
 TRUST = 0.95
 

@@ -20,8 +20,6 @@ from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_engine.schemes.gumbel import Gumbel
 from dandyroll_engine.watermark import Watermark
 
-STOCK_SCHEMES = ("gumbel", "dual_key_gumbel")
-
 _UNMARKED = np.ones(1)
 _SHARE_OF_A_KEY = 0.37
 

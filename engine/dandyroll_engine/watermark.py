@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 SchemeName = Literal["gumbel", "dual_key_gumbel", "synthid", "greenlist"]
 Dedup = Literal["none", "single_turn", "all"]
 
+STOCK_SCHEMES = ("gumbel", "dual_key_gumbel")
+"""Those that vLLM has without the plugin."""
+
 # An id starts with a letter, so that a secret pasted in its place is refused, not logged.
 KEY_ID_PATTERN = r"^[A-Za-z][A-Za-z0-9_.-]{0,47}$"
 KeyId = Annotated[str, Field(pattern=KEY_ID_PATTERN)]

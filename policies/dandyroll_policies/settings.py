@@ -7,10 +7,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from dandyroll_engine.watermark import STOCK_SCHEMES
 from dandyroll_policies.fields import Duration, Lowercase, Section, Size
 from dandyroll_policies.tenant import WatermarkOrOff
-
-STOCK_SCHEMES = ("gumbel", "dual_key_gumbel")
 
 
 class Address(NamedTuple):

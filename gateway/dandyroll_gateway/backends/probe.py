@@ -16,10 +16,10 @@ from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.text_test import text_test
-from dandyroll_engine.watermark import XARG, Watermark
+from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Watermark
 from dandyroll_gateway.wire.track import NO_VALUE
 from dandyroll_policies.config import Config
-from dandyroll_policies.settings import STOCK_SCHEMES, BackendSettings
+from dandyroll_policies.settings import BackendSettings
 
 # At this temperature each token carries about 8 nats, so a handful leave no doubt.
 _FREE = {"temperature": 2.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}

@@ -58,6 +58,10 @@ class Call(Generic[Kind]):
         return self.caller.name.encode() + memoryview(self.fields.get(self.ask.prompt_field, b""))[:_AFFINITY_BYTES]
 
     @property
+    def estimated_prompt_tokens(self) -> int:
+        return (self.request.content_length or 0) // 4
+
+    @property
     def workload(self) -> str | None:
         label = self.request.headers.get("x-dandyroll-workload")
         return label.encode(errors="replace")[:MAX_WORKLOAD_BYTES].decode(errors="ignore") if label else None

@@ -51,7 +51,7 @@ class Exchange:
             tap.settle()
         prompt = tap.usage.prompt_tokens
         if prompt < 0:
-            prompt = (self.call.request.content_length or 0) // 4
+            prompt = self.call.estimated_prompt_tokens
         self.call.used_tokens = prompt + (tap.usage.completion_tokens or self.tokens_seen)
         self.call.gateway.traces.describe(self)
 

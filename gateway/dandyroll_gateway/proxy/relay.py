@@ -52,9 +52,7 @@ async def generate(call: Call[Any]) -> web.StreamResponse:
         raise ApiError(503, "audit_unavailable", "The audit record cannot be stored at present, so nothing is served.")
 
     marks = acceptable_marks(policy, ask.watermarking is False)
-    estimate = (call.request.content_length or 0) // 4 + min(
-        max(ask.longest_reply or 0, 0), _LONGEST_REPLY
-    ) * call.choices
+    estimate = call.estimated_prompt_tokens + min(max(ask.longest_reply or 0, 0), _LONGEST_REPLY) * call.choices
     await call.admit(estimate)
     try:
         while True:
