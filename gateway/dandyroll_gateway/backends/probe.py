@@ -21,10 +21,11 @@ from dandyroll_gateway.wire.track import NO_VALUE
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
 
-# At this temperature each token carries about 8 nats, so a handful leave no doubt.
+# At this temperature a small model's tokens carry about 8 nats each, so a handful leave no doubt.
+# A model that is surer of itself needs the longer samples.
 _FREE = {"temperature": 2.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-_QUICK_TOKENS, _THOROUGH_TOKENS = 5, 32
-_CONVINCING = 1e-6
+_QUICK_TOKENS, _THOROUGH_TOKENS, _DECISIVE_TOKENS = 5, 32, 128
+_CONVINCING, _SUGGESTIVE = 1e-6, 0.05
 
 
 Card = dict[str, Any]
@@ -91,22 +92,28 @@ class Prober:
     async def applies(
         self, model: str, mark: Watermark, key: int, *, opt_out: bool = False, doubted: bool = False
     ) -> bool:
-        """Whether the backend's text bears this mark. Only a long sample without it counts as a no."""
-        for count in (_THOROUGH_TOKENS,) if doubted or opt_out else (_QUICK_TOKENS, _THOROUGH_TOKENS):
-            if _bears(await self.sample(model, mark, count, opt_out=opt_out), mark, key):
-                return True
-        return False
+        """Whether the backend's text bears this mark. A sample that only hints at it leads to a longer one."""
+
+        async def p_value(scored: int) -> float:
+            return _p_value(await self.sample(model, mark, scored, opt_out=opt_out), mark, key)
+
+        if not (doubted or opt_out) and await p_value(_QUICK_TOKENS) < _CONVINCING:
+            return True
+        found = await p_value(_THOROUGH_TOKENS)
+        if _CONVINCING <= found < _SUGGESTIVE:
+            found = await p_value(_DECISIVE_TOKENS)
+        return found < _CONVINCING
 
     async def identify(self, model: str, mark: Watermark, keys: Mapping[str, int]) -> Watermark | None:
         """The mark that a stock backend applies, if it uses one of these keys."""
-        tokens = await self.sample(model, mark, _THOROUGH_TOKENS)
+        tokens = await self.sample(model, mark, _DECISIVE_TOKENS)
         guesses = (
             Watermark.model_validate({"key": name, "scheme": scheme, "context_width": width, "dedup": mark.dedup})
             for name in keys
             for scheme in STOCK_SCHEMES
             for width in range(1, 17)
         )
-        return next((guess for guess in guesses if _bears(tokens, guess, keys[guess.key], _CONVINCING**2)), None)
+        return next((guess for guess in guesses if _p_value(tokens, guess, keys[guess.key]) < _CONVINCING**2), None)
 
     async def sample(self, model: str, mark: Watermark, scored: int, *, opt_out: bool = False) -> Ints:
         fields = {"vllm_xargs": {XARG: mark.to_json()}} if self.backend.plugin else {"watermarking": not opt_out}
@@ -168,8 +175,8 @@ class Prober:
             raise ProbeError(f"{path} did not answer in JSON") from None
 
 
-def _bears(tokens: Ints, mark: Watermark, key: int, level: float = _CONVINCING) -> bool:
-    return text_test(tokens, scheme_of(mark), key, mark.context_width).p_value < level
+def _p_value(tokens: Ints, mark: Watermark, key: int) -> float:
+    return text_test(tokens, scheme_of(mark), key, mark.context_width).p_value
 
 
 def plugin_test_mark(key_id: str) -> Watermark:
