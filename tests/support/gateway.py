@@ -1,6 +1,7 @@
 """A real `dandyroll serve`, on a config folder that the test writes."""
 
 import json
+import random
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import httpx
 import openai
 import yaml
 
-from dandyroll_engine.keys import create_key, key_path
+from dandyroll_engine.keys import key_path
 from dandyroll_policies.config import token_digest
 from tests.support.processes import DANDYROLL, dandyroll, free_port, running, wait_until
 
@@ -25,9 +26,11 @@ def auditor_token(tenant):
 
 
 def ensure_key(folder, key_id):
+    """Seeded by its id, so that a test meets the same marked texts on every run."""
     (folder / "keys").mkdir(parents=True, exist_ok=True)
-    if not key_path(folder / "keys", key_id).exists():
-        create_key(folder / "keys", key_id)
+    if not (path := key_path(folder / "keys", key_id)).exists():
+        path.touch(0o600)
+        path.write_text(f"{random.Random(key_id).getrandbits(64)}\n")
 
 
 def write_tenant(folder, name, **fields):
