@@ -7,7 +7,7 @@ import numpy as np
 from dandyroll_engine.arrays import Floats, Ints, Keys, Words
 from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.schemes.base import Scheme
-from dandyroll_engine.schemes.gumbel import Gumbel, exponentials, gamma_tail
+from dandyroll_engine.schemes.gumbel import Gumbel, classes, exponentials, gamma_tail
 
 _SINGLE = Gumbel()
 _UNMARKED = np.ones(1)
@@ -41,7 +41,8 @@ class DualKeyGumbel(Scheme):
         return np.stack([chances @ moment for moment in moments], axis=1)
 
     def outcomes(self, words: Words) -> Ints:
-        return _SINGLE.outcomes(words) * _NULL_OUTCOMES.size + _SINGLE.outcomes(words[..., 1:, :])
+        each = classes(words)
+        return each[..., 0, :] * _NULL_OUTCOMES.size + each[..., 1, :]
 
     def outcome_probabilities(self, p: Floats) -> Floats:
         first = _SINGLE.outcome_probabilities(p)[:, :, None] * _NULL_OUTCOMES

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints, Words
+from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import uniforms
 from dandyroll_engine.schemes.base import Scheme
 
@@ -30,10 +31,24 @@ class Gumbel(Scheme):
         return np.stack(columns, axis=1)
 
     def outcomes(self, words: Words) -> Ints:
-        return np.asarray(_EDGE_WORDS.searchsorted(words[..., 0, :], side="right"))
+        return classes(words)[..., 0, :]
 
     def outcome_probabilities(self, p: Floats) -> Floats:
         return np.asarray(np.diff(_EDGES ** (1 / p[:, None]), prepend=0, append=1))
+
+
+def classes(words: Words) -> Ints:
+    return _edges_passed(words.ravel()).reshape(words.shape)
+
+
+@compiled
+def _edges_passed(words: Words) -> Ints:
+    """Counting vectorises, where a binary search would mispredict at each step."""
+    counts = np.zeros(len(words), np.int32)
+    for edge in _EDGE_WORDS:
+        for index in range(len(words)):
+            counts[index] += words[index] >= edge
+    return counts.astype(np.int64)
 
 
 def exponentials(words: Words) -> Floats:

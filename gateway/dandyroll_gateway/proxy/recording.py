@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,7 @@ from dandyroll_gateway.ledger.fingerprints import fingerprints
 from dandyroll_gateway.ledger.record import ENDINGS, Ending, Facts, Status, encode, encode_labels, field_of
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.proxy.call import Call
+from dandyroll_gateway.proxy.deferred import Job
 from dandyroll_gateway.wire.tap import UNREADABLE, Tap
 from dandyroll_gateway.wire.track import Track
 from dandyroll_policies.decision import Decision
@@ -60,19 +62,25 @@ class Exchange:
         return sum(len(track.tokens) for track in self.tap.tracks.values())
 
 
-def record(exchange: Exchange) -> None:
+def record(exchange: Exchange) -> Job:
     call, tap = exchange.call, exchange.tap
     choices = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
     all_seen = tap.identified and tap.usage.completion_tokens == exchange.tokens_seen
-    call.gateway.writer.add([_entry(exchange, choice, choices, all_seen) for choice in range(choices)])
+    entries = []
+    for choice in range(choices):
+        entries.append((yield from _entry(exchange, choice, choices, all_seen)))
+    call.gateway.writer.add(entries)
+    yield
     call.gateway.metrics.count_exchange(exchange)
 
 
-def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Entry:
+def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Generator[None, None, Entry]:
     call, backend, decision, tap = exchange.call, exchange.backend, exchange.decision, exchange.tap
     caller, track = call.caller, tap.tracks[choice]
     generation = _as_sampled(exchange, track)
+    yield
     mark, summary, status = _judge(exchange, generation)
+    yield
     if status == "missing" and decision.mark:
         fields = {"id": call.id, "tenant": caller.name, "backend": backend.name, "key": decision.mark.key}
         log.error("a response lacks its mark", extra={"fields": fields})
@@ -91,7 +99,9 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Ent
         completion_tokens=-1 if tap.usage.completion_tokens is None else tap.usage.completion_tokens,
         sampling=decision.sampling,
     )
+    yield
     call.gateway.metrics.count_choice(caller.name, call.model, backend.name, facts, summary)
+    yield
     labels = encode_labels(call.model, call.workload or track.workload, backend.name, mark)
     tokenizer = backend.tokenizer(call.model)
     matchable = caller.tenant.served_match and tap.identified

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import aiohttp
@@ -112,7 +111,7 @@ class _Attempt:
                 self.exchange.finish()
                 tap = self.exchange.tap
                 if tap.tracks or not (tap.ended and tap.failed):  # vLLM refuses a stream with its first event
-                    self.call.gateway.deferred.add(partial(record, self.exchange))
+                    self.call.gateway.deferred.add(record(self.exchange))
 
     async def _open(self) -> aiohttp.ClientResponse | None:
         call, ask = self.call, self.ask

@@ -87,8 +87,7 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         await _until(lambda: not gateway.in_flight, gateway.config.settings.timeouts.drain)
         await gateway.session.close()  # what is still open ends with an error, and a record
         await runner.cleanup()
-        gateway.deferred.release()
-        await asyncio.sleep(0)  # for the last records
+        gateway.deferred.run()
         report()
 
 
