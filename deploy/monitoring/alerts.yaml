@@ -93,8 +93,9 @@ groups:
           summary: Backends break off over 2% of the replies that they begin.
           description: The gateway's log names the backend.
       - alert: DandyrollConfigRejected
-        expr: increase(dandyroll_config_reloads_total{dandyroll_result="failed"}[1h]) > 0
+        expr: dandyroll_config_rejected == 1
+        for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} rejected a config within the last hour."
+          summary: "{{ $labels.instance }} has rejected its config files."
           description: It kept the last good one, but cannot restart until `dandyroll check --offline` passes.

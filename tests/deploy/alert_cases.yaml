@@ -61,7 +61,7 @@ tests:
     input_series:
       - *up
       - {series: 'dandyroll_errors_total{error_type="no_backend_for_policy"}', values: 0+10x60}
-      - {series: 'dandyroll_config_reloads_total{dandyroll_result="failed"}', values: 0x30 1x30}
+      - {series: 'dandyroll_config_rejected', values: 0x30 1x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 40m

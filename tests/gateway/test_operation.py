@@ -86,7 +86,7 @@ async def test_while_redis_is_frozen_each_worker_keeps_the_limit(replicas):
 
 
 def test_tokens_and_policies_reload_and_a_bad_edit_changes_nothing(plugin_gateway):
-    with plugin_gateway() as running:
+    with plugin_gateway(metrics_listen=(port := free_port())) as running:
         write_tenant(
             running.folder, "acme", watermark=MARK, unmarkable="reject", api_keys=[token_digest(api_token("next"))]
         )
@@ -98,6 +98,10 @@ def test_tokens_and_policies_reload_and_a_bad_edit_changes_nothing(plugin_gatewa
         (line,) = wait_until(lambda: running.logged("the config was not reloaded"))
         assert "new.yaml: unmarkabel: unknown field" in line["problems"][0]
         assert receipt(running, chat(running, "new"), "new")["key"] == "new-1"
+        assert metric(port, "dandyroll_config_rejected") == 1
+
+        write_tenant(running.folder, "new", watermark={"key": "new-1"})
+        wait_until(lambda: metric(port, "dandyroll_config_rejected") == 0)
 
 
 async def test_sigterm_lets_streams_finish_and_flushes_their_records(plugin_gateway):

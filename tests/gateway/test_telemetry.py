@@ -2,11 +2,16 @@
 
 import secrets
 import subprocess
+from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
+import prometheus_client
 import pytest
 
+from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.telemetry import otlp
+from dandyroll_gateway.telemetry.metrics import Metrics
 from tests.support.calls import CHAT, body, chat, headers, metric
 from tests.support.otlp import otlp_receiver
 from tests.support.processes import free_port, wait_until
@@ -173,6 +178,16 @@ def test_prometheus_accepts_the_scrape_and_tenants_cannot_have_it(gateway):
     lint = subprocess.run([tool("promtool"), "check", "metrics"], input=scrape, text=True, capture_output=True)
     assert lint.returncode == 0, lint.stderr
     assert httpx.get(f"{gateway.url}/metrics", headers=headers()).status_code == 404
+
+
+def test_each_of_thousands_of_tenants_keeps_its_own_series():
+    metrics = Metrics(Fleet(), SimpleNamespace(lost=0, depth=0, fill=0, redis_up=True), scraped=True)
+    with closing(metrics):
+        for number in range(2500):
+            metrics.count_choice(f"t{number}", MODEL, "gpu", SimpleNamespace(status="weak"), SimpleNamespace(nats=[1]))
+        samples = [sample for family in prometheus_client.REGISTRY.collect() for sample in family.samples]
+    for name in ("dandyroll_choices_total", "dandyroll_carrier_entropy_count"):
+        assert len({sample.labels.get("dandyroll_tenant") for sample in samples if sample.name == name}) == 2500
 
 
 def test_nothing_that_a_caller_wrote_is_exported(gateway):

@@ -63,11 +63,11 @@ async def follow(gateway: Gateway) -> None:
                 continue
             gateway.adopt(config)
         except Exception as error:  # whatever it is, later edits must still be followed
-            gateway.metrics.reloads["failed",] += 1
+            gateway.metrics.count_reload(applied=False)
             problems = error.problems[:20] if isinstance(error, ConfigError) else [type(error).__name__]
             log.error("the config was not reloaded", extra={"fields": {"problems": problems}})
         else:
-            gateway.metrics.reloads["applied",] += 1
+            gateway.metrics.count_reload(applied=True)
             waiting = [
                 name for name in _NEED_A_RESTART if getattr(config.settings, name) != getattr(running.settings, name)
             ]

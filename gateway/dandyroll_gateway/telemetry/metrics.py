@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+from opentelemetry.sdk.metrics.view import View
 
 from dandyroll_engine.figures import Summary
 from dandyroll_gateway.backends.fleet import Fleet
@@ -23,6 +24,9 @@ _TENANT, _MODEL, _BACKEND, _ERROR = "dandyroll.tenant", "gen_ai.request.model", 
 _CALL = "gen_ai.operation.name", "gen_ai.provider.name", _MODEL, _TENANT
 _INFERENCE = "gen_ai.client.inference"
 
+_ALL_SERIES = View(instrument_name="*", aggregation_cardinality_limit=10**6)
+"""The config bounds our labels. The SDK's limit of 2,000 series would lump tenants together."""
+
 
 class Metrics:
     def __init__(self, fleet: Fleet, writer: Writer, *, scraped: bool) -> None:
@@ -30,7 +34,9 @@ class Metrics:
         if exporter := otlp.exporter("metrics"):
             readers.append(PeriodicExportingMetricReader(exporter))
         self._enabled = bool(readers)
-        self._provider = MeterProvider(readers, otlp.resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+        self._provider = MeterProvider(
+            readers, otlp.resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False, views=[_ALL_SERIES]
+        )
         make = Instruments(self._provider.get_meter("dandyroll"))
         self._declare_inference(make)
         self._declare_marks(make)
@@ -52,8 +58,10 @@ class Metrics:
 
     def _declare_faults(self, make: Instruments) -> None:
         self._errors = make.counter("dandyroll.errors", "{request}", "Answered with an error status", _ERROR)
-        self.reloads = make.counter("dandyroll.config.reloads", "{reload}", "By result", "dandyroll.result")
-        self.reloads.update({("applied",): 0, ("failed",): 0})  # a rate cannot see the step that starts a series
+        self._reloads = make.counter("dandyroll.config.reloads", "{reload}", "By result", "dandyroll.result")
+        self._reloads.update({("applied",): 0, ("failed",): 0})  # a rate cannot see the step that starts a series
+        self._rejected = 0
+        make.gauge("dandyroll.config.rejected", "", "1 while the files are invalid", lambda: {(): self._rejected})
 
     def count_exchange(self, exchange: "Exchange") -> None:
         if not self._enabled:
@@ -82,6 +90,10 @@ class Metrics:
 
     def count_error(self, kind: str) -> None:
         self._errors[kind,] += 1
+
+    def count_reload(self, *, applied: bool) -> None:
+        self._reloads["applied" if applied else "failed",] += 1
+        self._rejected = int(not applied)
 
     def close(self) -> None:
         self._provider.shutdown()
