@@ -14,7 +14,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.jit import compiled
@@ -101,10 +100,3 @@ def null_curve(counts: Ints, null_cgf: Floats) -> tuple[Floats, Floats]:
             highest = max(highest, w + math.log(v / w) / w)
         z_scores[index] = highest
     return statistics, z_scores
-
-
-def informed_p_values(bins: Ints, outcomes: Ints, model: Tables) -> Floats:
-    """One p-value for each row of `outcomes`, (keys, tokens). Put tokens that must not count into bin 0."""
-    statistics, z_scores = null_curve(np.bincount(bins, minlength=BINS), model.null_cgf)
-    log_ratios = model.log_ratios[bins, outcomes].sum(axis=-1)
-    return np.asarray(special.ndtr(-np.interp(log_ratios, statistics, z_scores)))

@@ -7,10 +7,9 @@ from scipy import integrate, stats
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.lattice import Null, Terms
 from dandyroll_engine.detect.race import race_probabilities
-from dandyroll_engine.informed import BINS, informed_p_values, tables
+from dandyroll_engine.informed import BINS
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
-from dandyroll_engine.schemes.gumbel import Gumbel
 from dandyroll_engine.text_test import tail, text_test
 
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
@@ -52,13 +51,6 @@ def test_the_lattice_null_keeps_falling_where_the_transform_cannot_see():
     chance_of_best = terms.chances[terms.values[28] == terms.values[28].max()].sum() ** 100
     assert chance_of_best <= null.p_values(np.array([best]))[0] < 1e-40
     assert null.p_values(np.array([int(null.threshold(1e-20)) + 1]))[0] <= 1e-20
-
-
-@pytest.mark.parametrize("bins", [[39] * 12, [36], [37, 38, 39]])
-def test_the_informed_test_of_records_is_not_fooled_by_very_rare_tokens(bins):
-    words = np.random.default_rng(0).integers(2**32, size=(50_000, 1, len(bins)), dtype=np.uint32)
-    p_values = informed_p_values(np.array(bins), Gumbel().outcomes(words), tables(Gumbel(), 0.95))
-    assert (p_values <= 0.01).mean() < 0.015
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

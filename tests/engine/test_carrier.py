@@ -52,6 +52,14 @@ def test_unmarked_text_is_called_marked_at_most_once_in_a_hundred(name, length, 
 
 
 @every_scheme
+@pytest.mark.parametrize(("scored", "logprob"), [(1, -7.0), (3, -12.0), (6, -0.5), (12, -12.0), (16, -1.0)])
+def test_a_few_equally_likely_tokens_do_not_fool_it(name, scored, logprob):
+    text = as_generation(np.arange(4 + scored), np.full(4 + scored, logprob))
+    findings = [summarise(text, MARKS[name], key).finding for key in range(5000)]
+    assert at_most(findings.count("marked"), len(findings), LEVEL)
+
+
+@every_scheme
 @pytest.mark.parametrize(("length", "freedom"), [(30, STORY), (100, CODE)])
 def test_forecasts_are_close_to_the_observed_rates(name, length, freedom):
     summaries = marked_summaries(name, length, freedom)
