@@ -58,7 +58,8 @@ def check_figures(figures, records):
         "long_unmarked": Counter(outcome(record) for record in long if not is_applied(record)),
         "long_weak": sum(record["status"] == "weak" for record in long),
         "incomplete": len(records) - total("complete"),
-        "estimated": sum(record["entropy"] == "estimated" for record in records),
+        "estimated": sum(record["entropy"] != "exact" for record in records),
+        "skewed": sum(record["entropy"] == "skewed" and record["status"] in ("marked", "weak") for record in records),
     }
     found = {name: Counter(value) if isinstance(value, dict) else value for name, value in figures.items()}
     del found["entropy"]

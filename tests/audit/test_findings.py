@@ -61,6 +61,13 @@ def test_a_fault_that_leaves_no_single_record_missing_shows_as_weaker(client, rn
     assert incident.observed < incident.expected / 4
 
 
+def test_forecasts_that_a_penalty_inflated_are_counted_but_no_incident(client, rng):
+    rows = [row(toy_model.unmarked(rng, 30, 0.2), "weak", entropy="skewed") for _ in range(60)]
+    report = report_of(client, [entry(one, START + 60 * index, rng) for index, one in enumerate(rows)])
+    assert (report.incidents, report.total.skewed, report.total.estimated) == ([], 60, 60)
+    assert "--logprobs-mode processed_logprobs" in report.advice[0]
+
+
 def test_the_odd_missing_record_is_counted_but_no_incident(client, rng):
     story = marked(rng, 100, 0.6)
     rows = [row(story)] * 1999 + [row(story, "missing")]

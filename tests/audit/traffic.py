@@ -64,7 +64,7 @@ def mixed_rows(count=300, seed=0):
             tokens, logprobs = np.tile(generation.tokens, 2), np.tile(generation.logprobs, 2)
             logprobs[5] = np.nan
             generation = toy_model.as_generation(tokens, logprobs)
-        entropy, complete = ("estimated" if rng.random() < 0.1 else "exact"), rng.random() > 0.05
+        entropy, complete = record.ENTROPIES[np.digitize(rng.random(), [0.8, 0.9])], rng.random() > 0.05
         rows.append((workload, row(generation, None, NO_REASON, rng.choice([0.3, 1.0]), entropy, complete)))
     return rows
 

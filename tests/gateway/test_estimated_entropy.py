@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.gateway import gateway, write_config
+from tests.support.processes import dandyroll
 from tests.support.vllm import MODEL, vllm_server
 
 pytestmark = pytest.mark.vllm
@@ -54,3 +55,16 @@ def test_the_estimate_is_within_a_tenth(tmp_path_factory):
         errors.append(estimate / truth - 1)
         print(f"{case}: {truth:.1f} nats, estimated {errors[-1]:+.1%}")
     assert max(map(abs, errors)) < 0.1
+
+
+def test_a_penalty_among_the_models_defaults_is_found_and_recorded(tmp_path):
+    flags = "--dtype", "float32", "--override-generation-config", '{"repetition_penalty": 1.05, "top_k": 1}'
+    with vllm_server("fast", *flags, log=tmp_path / "vllm.log") as vllm:
+        write_config(tmp_path, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
+        notes = dandyroll("check", "--config", tmp_path).stdout
+        assert "skewed by the model's default penalty" in notes
+        assert "the model's default is greedy" in notes
+        with gateway(tmp_path) as running:
+            create = running.client("acme").completions.with_raw_response.create
+            reply = create(model=MODEL, prompt="Once", max_tokens=5, extra_body={"top_k": 20})
+            assert running.receipt("acme", reply.headers["x-request-id"])["entropy"] == "skewed"

@@ -95,6 +95,7 @@ def _figures(totals: Totals) -> report.Figures:
         long_weak=int(totals["long_weak"]),
         incomplete=int(totals["incomplete"]),
         estimated=int(totals["estimated"]),
+        skewed=int(totals["skewed"]),
         entropy=report.Entropy(
             responses=applied,
             nats_per_token=share(nats, totals["fates"].sum()),

@@ -30,6 +30,7 @@ class Figures(Struct):
     long_weak: int
     incomplete: int
     estimated: int
+    skewed: int
     entropy: Entropy
 
 

@@ -46,6 +46,7 @@ SUMS = np.dtype(
         # Over the responses that had the mark applied: `marked` and `weak`.
         ("fates", "f8", len(FATES)),
         ("carrier_nats", "f8"),
+        ("skewed", "f8"),
         ("surprisals", "f8", len(SURPRISAL_EDGES) + 1),
         ("response_nats", "f8", len(RESPONSE_NATS_EDGES) + 1),
         ("cool", "f8"),
@@ -107,7 +108,9 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     reasons = rows["reasons"].copy()
     sums["reasons"] = np.transpose([number(reasons & reason.value > 0) for reason in Reason])
     sums["incomplete"] = lengths - number(rows["complete"])
-    sums["estimated"] = number(rows["entropy"] == ENTROPIES.index("estimated"))
+    entropy = rows["entropy"].copy()
+    sums["estimated"] = number(entropy != ENTROPIES.index("exact"))
+    sums["skewed"] = number(entropy == ENTROPIES.index("skewed"))
     sums["scored"] = total(rows["scored"][:, _ALL])
     sums["nats"] = sums["carrier_nats"] = total(nats)
 

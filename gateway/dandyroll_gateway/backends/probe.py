@@ -26,6 +26,9 @@ from dandyroll_policies.settings import BackendSettings
 _FREE = {"temperature": 2.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 _QUICK_TOKENS, _THOROUGH_TOKENS, _DECISIVE_TOKENS = 5, 32, 128
 _CONVINCING, _SUGGESTIVE = 1e-6, 0.05
+_NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+# A repetition penalty applies to the prompt's tokens too, so with these common ones it soon shows.
+_PROMPT = "Some random words, list {}: the, a, and, of, to, in, it, is, was. A story about them: One day,"
 
 
 Card = dict[str, Any]
@@ -43,6 +46,8 @@ class Traits(NamedTuple):
     logprobs_mode: str
     defaults: Sampling
     fingerprint: str | None
+    hides_penalty: bool
+    """The model's defaults hold a penalty, which raw log-probabilities do not show."""
 
 
 def tls_context(config: Config, backend: BackendSettings) -> ssl.SSLContext | bool:
@@ -87,7 +92,8 @@ class Prober:
             self._logprobs_mode(model), self._echoed_defaults(model), self._default_top_k(model)
         )
         declared = self.backend.defaults.model_dump(exclude_none=True)
-        return Traits(mode, Sampling(top_k=top_k)._replace(**echoed | declared), fingerprint)
+        hides_penalty = mode == "raw_logprobs" and not await self._always_likeliest(model, {"temperature": 0})
+        return Traits(mode, Sampling(top_k=top_k)._replace(**echoed | declared), fingerprint, hides_penalty)
 
     async def applies(
         self, model: str, mark: Watermark, key: int, *, opt_out: bool = False, doubted: bool = False
@@ -138,11 +144,12 @@ class Prober:
         except ProbeError as error:
             if error.status not in (400, 404, 405, 501):  # no such route, or no chat template
                 raise
-            return {"temperature": 0} if await self._always_likeliest(model, {"top_k": 0, "top_p": 1}) else {}
+            greedy = await self._always_likeliest(model, _NO_PENALTY | {"top_k": 0, "top_p": 1})
+            return {"temperature": 0} if greedy else {}
         return {name: reply[name] for name in ("temperature", "top_p") if reply.get(name) is not None}
 
     async def _default_top_k(self, model: str) -> int:
-        return int(await self._always_likeliest(model, {"temperature": 2.0, "top_p": 1.0}))
+        return int(await self._always_likeliest(model, _NO_PENALTY | {"temperature": 2.0, "top_p": 1.0}))
 
     async def _always_likeliest(self, model: str, settings: dict[str, float]) -> bool:
         for count in (2, _THOROUGH_TOKENS):
@@ -153,7 +160,7 @@ class Prober:
         return True
 
     async def _complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> dict[str, Any]:
-        prompt = f"Some random words, list {secrets.randbelow(10**6)}:"
+        prompt = _PROMPT.format(secrets.randbelow(10**6))
         body = {"model": model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True}
         reply = await self._call("/v1/completions", body | dict(fields))
         choice = (reply.get("choices") or [{}])[0]

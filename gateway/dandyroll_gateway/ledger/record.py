@@ -25,7 +25,7 @@ VERSION = 1
 Status = Literal["marked", "weak", "missing", "bypassed", "off"]
 Ending = Literal["stop", "length", "tool_calls", "other", "client_left", "backend_failed", "gateway_stopped"]
 Api = Literal["chat", "completions", "responses"]
-Entropy = Literal["exact", "estimated"]
+Entropy = Literal["exact", "estimated", "skewed"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 ENDINGS: tuple[Ending, ...] = get_args(Ending)

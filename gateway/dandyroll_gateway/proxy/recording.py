@@ -16,7 +16,7 @@ from dandyroll_engine.rebuild import sampled_logprobs
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.ledger.fingerprints import fingerprints
-from dandyroll_gateway.ledger.record import ENDINGS, Ending, Facts, Status, encode, encode_labels, field_of
+from dandyroll_gateway.ledger.record import ENDINGS, Ending, Entropy, Facts, Status, encode, encode_labels, field_of
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.proxy.call import Call
 from dandyroll_gateway.proxy.deferred import Job
@@ -41,7 +41,7 @@ class Exchange:
     call: Call[Any]
     backend: Backend
     decision: Decision
-    raw_logprobs: bool
+    entropy: Entropy
     tap: Tap
     first_chunk_at: float | None = None
     finished_at: float = 0
@@ -63,6 +63,7 @@ class Exchange:
 
 
 def record(exchange: Exchange) -> Job:
+    """Each `yield`, here and in `_entry`, lets the other records of a batch catch up."""
     call, tap = exchange.call, exchange.tap
     choices = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
     all_seen = tap.identified and tap.usage.completion_tokens == exchange.tokens_seen
@@ -90,7 +91,7 @@ def _entry(exchange: Exchange, choice: int, choices: int, all_seen: bool) -> Gen
         status=status,
         ending=ending,
         api=call.ask.api,
-        entropy="estimated" if exchange.raw_logprobs else "exact",
+        entropy=exchange.entropy,
         unmarkable=caller.tenant.policy_for(call.model).unmarkable,
         complete=all_seen and track.finish_reason is not None and sum(summary.histogram.tolist()) == len(track.tokens),
         reasons=decision.reasons,
@@ -153,8 +154,7 @@ def _judge(exchange: Exchange, generation: Generation) -> tuple[Watermark | None
         if other != mark and (found := under(other)).p_values[0].min() < 1e-5:
             return other, found, "marked"
     # Raw log-probabilities overstate the entropy that is left after a bias or a penalty.
-    overstated = exchange.raw_logprobs and call.ask.misleads_raw_logprobs
-    return mark, summary, "weak" if overstated else "missing"
+    return mark, summary, "weak" if exchange.entropy == "skewed" else "missing"
 
 
 def _ending(exchange: Exchange, track: Track) -> Ending:

@@ -12,6 +12,7 @@ from aiohttp.http import HttpProcessingError
 from dandyroll_engine.rebuild import needs_alternatives
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.probe import Traits
+from dandyroll_gateway.ledger.record import Entropy
 from dandyroll_gateway.proxy.call import Call, occupying, stopped
 from dandyroll_gateway.proxy.recording import Exchange, record
 from dandyroll_gateway.proxy.splice import Splice
@@ -71,17 +72,23 @@ async def generate(call: Call[Any]) -> web.StreamResponse:
         call.release(estimate)
 
 
+def _entropy(traits: Traits, ask: Ask) -> Entropy:
+    if traits.logprobs_mode != "raw_logprobs":
+        return "exact"
+    return "skewed" if traits.hides_penalty or ask.misleads_raw_logprobs else "estimated"
+
+
 class _Attempt:
     def __init__(self, call: Call[Any], backend: Backend, traits: Traits, decision: Decision) -> None:
         self.call, self.backend, self.traits, self.decision = call, backend, traits, decision
         self.ask: Ask = call.ask
         self.idle = call.config.settings.timeouts.idle
-        raw = traits.logprobs_mode == "raw_logprobs"
+        entropy = _entropy(traits, self.ask)
         self.needs = Needs(
-            alternatives=raw and needs_alternatives(decision.sampling),
+            alternatives=entropy != "exact" and needs_alternatives(decision.sampling),
             prompt=decision.mark is not None and decision.mark.dedup == "all",
         )
-        self.exchange = Exchange(call, backend, decision, raw, Tap(self.needs))
+        self.exchange = Exchange(call, backend, decision, entropy, Tap(self.needs))
         self.refused = False
         """The backend generated nothing, so there is nothing to record."""
 
