@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -115,6 +116,7 @@ def mixed_run(folder, before, after, redis_url=None):
                 max_tokens=ask.max_tokens,
                 temperature=ask.temperature,
                 top_p=0.95,
+                seed=zlib.crc32(ask.prompt.encode()),
                 extra_headers={"x-dandyroll-workload": ask.workload},
             )
 

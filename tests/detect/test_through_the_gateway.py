@@ -40,6 +40,7 @@ def ask(running, tenant, *, temperature=1.0, tokens=90):
         messages=[{"role": "user", "content": PROMPT}],
         temperature=temperature,
         max_tokens=tokens,
+        seed=1,
         extra_body={"min_tokens": tokens},
     )
     return response.parse().choices[0].message.content, running.receipt(tenant, response.headers["x-request-id"])

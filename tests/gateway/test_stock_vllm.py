@@ -35,7 +35,13 @@ def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both
     with gateway(configure(vllm, MARK, redis=redis_url)) as running:
         create = running.client("acme").chat.completions.with_raw_response.create
         story = create(
-            model=MODEL, messages=STORY, stream=True, temperature=1, max_tokens=36, extra_body={"min_tokens": 36}
+            model=MODEL,
+            messages=STORY,
+            stream=True,
+            temperature=1,
+            max_tokens=36,
+            seed=1,
+            extra_body={"min_tokens": 36},
         )
         chunks = list(story.parse())
         assert story.headers["x-dandyroll-watermark"] == "on"
@@ -58,7 +64,7 @@ def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both
         assert (record["status"], record["warnings"]) == ("bypassed", ["temperature-zero"])
 
         reply = running.client("acme").responses.with_raw_response.create(
-            model=MODEL, input=STORY, temperature=1.9, max_output_tokens=20, extra_body={"min_tokens": 20}
+            model=MODEL, input=STORY, temperature=1.9, max_output_tokens=20, extra_body={"min_tokens": 20, "seed": 1}
         )
         assert running.receipt("acme", reply.headers["x-request-id"])["status"] == "marked"
 
