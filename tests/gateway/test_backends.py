@@ -89,8 +89,13 @@ def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
 
 @pytest.mark.parametrize(
     ("fields", "status"),
-    [({}, "missing"), ({"min_tokens": 1}, "weak"), ({"script": {"status": 500, "only_with_logprobs": True}}, "weak")],
-    ids=["plain", "entropy unsure", "entropy unknown"],
+    [
+        ({"temperature": 1}, "missing"),
+        ({}, "weak"),
+        ({"temperature": 1, "min_tokens": 1}, "weak"),
+        ({"temperature": 1, "script": {"status": 500, "only_with_logprobs": True}}, "weak"),
+    ],
+    ids=["plain", "default temperature unseen", "entropy skewed", "entropy unknown"],
 )
 def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fields, status):
     backend = stock(OLD, "--raw")
@@ -102,6 +107,16 @@ def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fi
         backend.change(mark='{"key": "acme-1", "scheme": "gumbel"}')
         wait_until(lambda: len(running.logged(PASSED)) == 2)
         assert receipt(running, chat(running))["status"] == "marked"
+
+
+def test_a_cool_default_that_the_backend_does_not_tell_makes_no_mark_look_missing(tmp_path, stock):
+    backend = stock(OLD, "--raw")
+    backend.change(temperature=0.2)
+    for defaults, entropy in (({}, "skewed"), ({"temperature": 0.2}, "estimated")):
+        with gateway(write_config(tmp_path, [declared(backend, OLD, defaults=defaults)], ACME)) as running:
+            records = [receipt(running, chat(running, seed=seed)) for seed in range(20)]
+        assert {record["entropy"] for record in records} == {entropy}
+        assert {record["status"] for record in records} <= {"marked", "weak"}
 
 
 def test_no_tenant_can_take_a_backend_out(tmp_path, stock):

@@ -62,7 +62,7 @@ def test_a_penalty_among_the_models_defaults_is_found_and_recorded(tmp_path):
     with vllm_server("fast", *flags, log=tmp_path / "vllm.log") as vllm:
         write_config(tmp_path, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
         notes = dandyroll("check", "--config", tmp_path).stdout
-        assert "skewed by the model's default penalty" in notes
+        assert "skewed where a request leaves repetition_penalty or" in notes
         assert "the model's default is greedy" in notes
         with gateway(tmp_path) as running:
             create = running.client("acme").completions.with_raw_response.create

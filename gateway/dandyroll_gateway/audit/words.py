@@ -109,7 +109,10 @@ def caveats(report: Report) -> list[str]:
         (stray, "with the mark missing, outside any incident: too few to tell from chance"),
         (total.incomplete, "incomplete: cut short, or with tokens that the gateway could not score"),
         (total.estimated, "with estimated entropy: the backend reports probabilities from before temperature"),
-        (total.skewed, "with a penalty or bias that the estimate cannot see: their forecasts may be too high"),
+        (
+            total.skewed,
+            "with a setting that the estimate cannot see, such as a penalty: their forecasts may be too high",
+        ),
     ]
     return [f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}." for count, note in notes if count]
 

@@ -46,8 +46,8 @@ class Traits(NamedTuple):
     logprobs_mode: str
     defaults: Sampling
     fingerprint: str | None
-    hides_penalty: bool
-    """The model's defaults hold a penalty, which raw log-probabilities do not show."""
+    unseen_defaults: tuple[str, ...]
+    """Request fields whose default we could not learn, and which raw log-probabilities do not show."""
 
 
 def tls_context(config: Config, backend: BackendSettings) -> ssl.SSLContext | bool:
@@ -91,9 +91,12 @@ class Prober:
         (mode, fingerprint), echoed, top_k = await asyncio.gather(
             self._logprobs_mode(model), self._echoed_defaults(model), self._default_top_k(model)
         )
-        declared = self.backend.defaults.model_dump(exclude_none=True)
-        hides_penalty = mode == "raw_logprobs" and not await self._always_likeliest(model, {"temperature": 0})
-        return Traits(mode, Sampling(top_k=top_k)._replace(**echoed | declared), fingerprint, hides_penalty)
+        known = echoed | self.backend.defaults.model_dump(exclude_none=True)
+        unseen: list[str] = []
+        if mode == "raw_logprobs":
+            unseen += [] if "temperature" in known else ["temperature"]
+            unseen += [] if await self._always_likeliest(model, {"temperature": 0}) else _NO_PENALTY
+        return Traits(mode, Sampling(top_k=top_k)._replace(**known), fingerprint, tuple(unseen))
 
     async def applies(
         self, model: str, mark: Watermark, key: int, *, opt_out: bool = False, doubted: bool = False

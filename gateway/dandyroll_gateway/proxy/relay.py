@@ -75,7 +75,8 @@ async def generate(call: Call[Any]) -> web.StreamResponse:
 def _entropy(traits: Traits, ask: Ask) -> Entropy:
     if traits.logprobs_mode != "raw_logprobs":
         return "exact"
-    return "skewed" if traits.hides_penalty or ask.misleads_raw_logprobs else "estimated"
+    relies_on_unseen = any(getattr(ask, name) is None for name in traits.unseen_defaults)
+    return "skewed" if relies_on_unseen or ask.misleads_raw_logprobs else "estimated"
 
 
 class _Attempt:

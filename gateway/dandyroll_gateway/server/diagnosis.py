@@ -69,12 +69,12 @@ async def _backend(config: Config, backend: Backend) -> list[Line]:
         line = serve_line(backend.tokenizer(model), config.folder / "keys", mark, plugin=settings.plugin)
         return [("FAIL", "\n".join([f"{settings.url}: {'; '.join(problems)}", "Start it with:", f"  {line}"]))]
 
-    mode, defaults, _, hides_penalty = backend.traits
+    mode, defaults, _, unseen = backend.traits
     marks = f"marks with {', '.join(sorted(backend.verified))}" if backend.verified else "marks nothing"
     kind = "plugin" if settings.plugin else f"{mark.scheme}, context width {mark.context_width}" if mark else "off"
     lines: list[Line] = [("ok", f"{settings.url}: {marks} ({kind}); {mode}; serves {', '.join(backend.models)}")]
     if mode == "raw_logprobs":
-        how = "skewed by the model's default penalty" if hides_penalty else "estimated"
+        how = f"skewed where a request leaves {' or '.join(unseen)} to the model" if unseen else "estimated"
         lines.append(
             ("note", f"{settings.url}: entropy will be {how}; --logprobs-mode processed_logprobs makes it exact")
         )
