@@ -95,7 +95,8 @@ class Prober:
         unseen: list[str] = []
         if mode == "raw_logprobs":
             unseen += [] if "temperature" in known else ["temperature"]
-            unseen += [] if await self._always_likeliest(model, {"temperature": 0}) else _NO_PENALTY
+            # At temperature 0, only a penalty can put another token before the likeliest.
+            unseen += [] if await self._all_likeliest(model, _THOROUGH_TOKENS, {"temperature": 0}) else _NO_PENALTY
         return Traits(mode, Sampling(top_k=top_k)._replace(**known), fingerprint, tuple(unseen))
 
     async def applies(
@@ -147,20 +148,23 @@ class Prober:
         except ProbeError as error:
             if error.status not in (400, 404, 405, 501):  # no such route, or no chat template
                 raise
-            greedy = await self._always_likeliest(model, _NO_PENALTY | {"top_k": 0, "top_p": 1})
-            return {"temperature": 0} if greedy else {}
+            return {"temperature": 0} if await self._is_greedy(model, {"top_k": 0, "top_p": 1}) else {}
         return {name: reply[name] for name in ("temperature", "top_p") if reply.get(name) is not None}
 
     async def _default_top_k(self, model: str) -> int:
-        return int(await self._always_likeliest(model, _NO_PENALTY | {"temperature": 2.0, "top_p": 1.0}))
+        return int(await self._is_greedy(model, {"temperature": 2.0, "top_p": 1.0}))
 
-    async def _always_likeliest(self, model: str, settings: dict[str, float]) -> bool:
-        for count in (2, _THOROUGH_TOKENS):
-            logprobs = (await self._complete(model, count, settings | {"logprobs": 1}))["logprobs"]
-            pairs = zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
-            if any(own < max(others.values()) for own, others in pairs):
+    async def _is_greedy(self, model: str, settings: dict[str, float]) -> bool:
+        """A low temperature can pass for greedy over a few dozen tokens."""
+        for count in (2, _THOROUGH_TOKENS, _DECISIVE_TOKENS):
+            if not await self._all_likeliest(model, count, _NO_PENALTY | settings):
                 return False
         return True
+
+    async def _all_likeliest(self, model: str, count: int, settings: dict[str, float]) -> bool:
+        logprobs = (await self._complete(model, count, settings | {"logprobs": 1}))["logprobs"]
+        pairs = zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+        return all(own >= max(others.values()) for own, others in pairs)
 
     async def _complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> dict[str, Any]:
         prompt = _PROMPT.format(secrets.randbelow(10**6))
