@@ -1,10 +1,12 @@
-"""`dandyroll audit` against merely reading the same records from Redis, and a stream beside a report over HTTP.
+"""`dandyroll audit` against merely reading the same records from Redis, and a stream beside long jobs over HTTP.
 
 python -m benchmarks.audit_scale [--records 1000000]
 """
 
 import argparse
+import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -61,13 +63,26 @@ def measure(*command):
 
 
 def longest_pauses(folder):
-    """In milliseconds, of a stream with a token every 10 ms: alone, and while a report is made."""
+    """In milliseconds, of a stream with a token every 10 ms: alone, beside a report, and beside detections."""
+
+    question = json.dumps({"token_ids": random.Random(0).choices(range(50_000), k=250_000)})
 
     def pause():
         body = {"model": MODEL, "prompt": "x", "max_tokens": 200, "stream": True, "script": {"pace": 0.01}}
         with caller.stream("POST", "/v1/completions", json=body) as reply:
             times = [time.perf_counter() for _ in reply.raise_for_status().iter_raw()]
         return 1000 * max(later - earlier for earlier, later in pairwise(times))
+
+    def detect():
+        for _ in range(20):
+            auditor.post("/v1/watermark/detect", content=question).raise_for_status()
+
+    def beside(job):
+        work, pauses = pool.submit(job), []
+        while not work.done():
+            pauses.append(pause())
+        work.result()
+        return max(pauses)
 
     with (
         gateway(folder) as running,
@@ -76,12 +91,7 @@ def longest_pauses(folder):
         ThreadPoolExecutor() as pool,
     ):
         pause()
-        alone, beside = pause(), []
-        report = pool.submit(auditor.get, "/v1/audit?format=html")
-        while not report.done():
-            beside.append(pause())
-        report.result().raise_for_status()
-        return alone, max(beside)
+        return pause(), beside(lambda: auditor.get("/v1/audit?format=html").raise_for_status()), beside(detect)
 
 
 def main():
@@ -106,10 +116,9 @@ def main():
                     took, peak = measure(*DANDYROLL, "audit", "--config", folder, "--format", shape, os.devnull)
                     figures = f"{reading:.2f} s | {took:.2f} s | {took / reading:.2f} | {peak:.0f} MB"
                     print(f"| {count:,} | {spread} | {shape} | {figures} |", flush=True)
-        alone, beside = longest_pauses(folder)
-    print(
-        f"\nLongest pause in a stream with a token every 10 ms: {alone:.0f} ms alone, {beside:.0f} ms beside a report."
-    )
+        alone, reporting, detecting = longest_pauses(folder)
+    print(f"\nLongest pause in a stream with a token every 10 ms: {alone:.0f} ms alone,", end=" ")
+    print(f"{reporting:.0f} ms beside a report, {detecting:.0f} ms beside detections of 250,000 tokens.")
 
 
 if __name__ == "__main__":
