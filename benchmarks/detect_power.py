@@ -1,8 +1,8 @@
 """How often marked Python answers are found, from text, at 1% false positives, beside vLLM's detector.
 
-python -m benchmarks.detect_power [--answers 200] [--side-answers 40]
+python -m benchmarks.detect_power [--answers 200]
 
-The first run generates and reads every answer, which takes about 45 minutes on one core. It can be
+The first run generates and reads every answer, which takes about 90 minutes on one core. It can be
 stopped and resumed, and later runs take a few minutes.
 """
 
@@ -46,13 +46,11 @@ def verdicts(answers, scheme, keys, scorer=None, prompt=False):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--answers", type=int, default=200, help="under gumbel")
-    parser.add_argument("--side-answers", type=int, default=40, help="for edits, the small scorer and two keys")
-    options = parser.parse_args()
-    count, side = options.answers, options.side_answers
+    parser.add_argument("--answers", type=int, default=200, help="for each scheme")
+    count = parser.parse_args().answers
     single = marked_texts("python", LARGE, "gumbel", REPORTED, count)
-    dual = marked_texts("python", LARGE, "dual_key_gumbel", REPORTED, side)
-    changed = [answer | {"text": edited(answer["text"])} for answer in single[:side]]
+    dual = marked_texts("python", LARGE, "dual_key_gumbel", REPORTED, count)
+    changed = [answer | {"text": edited(answer["text"])} for answer in single]
     predictable = sorted(single, key=lambda answer: -sum(answer["logprobs"]))[: count // 2]
     large, small = CachedScorer(LARGE), CachedScorer(SMALL)
     rows = [
@@ -60,7 +58,7 @@ def main():
         ("`gumbel`, among 100 keys", single, "gumbel", 100, large),
         ("`gumbel`, the more predictable half", predictable, "gumbel", 1, large),
         ("`gumbel`, 10% of words replaced", changed, "gumbel", 1, large),
-        ("`gumbel`, the 135M model as scorer", single[:side], "gumbel", 1, small),
+        ("`gumbel`, the 135M model as scorer", single, "gumbel", 1, small),
         ("`dual_key_gumbel`", dual, "dual_key_gumbel", 1, large),
         ("`dual_key_gumbel`, among 100 keys", dual, "dual_key_gumbel", 100, large),
     ]
