@@ -12,6 +12,7 @@ import asyncio
 import itertools
 import os
 import random
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -165,6 +166,7 @@ def measure(raw, chosen, options, folder):
             direct = uvloop.run(load(backend.url, case, options.seconds))
             for name, proxy in proxies.items():
                 backend.change(force={"seed": 1} if case.plain_peers and name != OURS else force)
+                print(f"{case}: {name}", file=sys.stderr)
                 before = cpu_seconds(proxy)
                 firsts = uvloop.run(load(proxy.url, case, options.seconds))
                 time.sleep(0.2)
