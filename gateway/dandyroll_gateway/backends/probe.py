@@ -94,9 +94,11 @@ class Prober:
         known = echoed | self.backend.defaults.model_dump(exclude_none=True)
         unseen: list[str] = []
         if mode == "raw_logprobs":
-            unseen += [] if "temperature" in known else ["temperature"]
+            if "temperature" not in known:
+                unseen.append("temperature")
             # At temperature 0, only a penalty can put another token before the likeliest.
-            unseen += [] if await self._all_likeliest(model, _THOROUGH_TOKENS, {"temperature": 0}) else _NO_PENALTY
+            if not await self._all_likeliest(model, _THOROUGH_TOKENS, {"temperature": 0}):
+                unseen += _NO_PENALTY.keys()
         return Traits(mode, Sampling(top_k=top_k)._replace(**known), fingerprint, tuple(unseen))
 
     async def applies(
