@@ -5,6 +5,7 @@ python -m benchmarks.detect_spans [--stories 100] [--schemes gumbel ...]
 
 import argparse
 import random
+from typing import get_args
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from benchmarks.detect_power import secrets_for
 from benchmarks.detect_prompts import STORIES
 from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.tokens import load_tokenizer
+from dandyroll_engine.watermark import SchemeName
 
 
 def overlap(story, human, scheme, keys):
@@ -31,7 +33,7 @@ def overlap(story, human, scheme, keys):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stories", type=int, default=100)
-    parser.add_argument("--schemes", nargs="+", default=["gumbel"])
+    parser.add_argument("--schemes", nargs="+", default=get_args(SchemeName))
     options = parser.parse_args()
     count = options.stories
     humans = passages("prose", 50 * count, 200, SMALL).reshape(count, -1)
