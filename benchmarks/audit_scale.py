@@ -17,10 +17,10 @@ from pathlib import Path
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from tests.audit.traffic import DAY, mixed_entries
-from tests.support.gateway import api_token, auditor_token, gateway, write_config
-from tests.support.processes import DANDYROLL, redis_server
-from tests.support.scripted_backend import MODEL, scripted_backend
+from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
+from dandyroll_harness.processes import DANDYROLL, redis_server
+from dandyroll_harness.scripted_backend import MODEL, scripted_backend
+from dandyroll_harness.traffic import DAY, mixed_entries
 
 # It fetches every record and drops it: large hashes by scanning, small ones in pipelines.
 MERELY_READ = """

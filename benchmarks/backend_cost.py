@@ -15,9 +15,9 @@ import numpy as np
 import uvloop
 
 from benchmarks.gateway import cpu_seconds
-from tests.support.calls import CHAT, headers, session
-from tests.support.gateway import gateway, write_config
-from tests.support.vllm import MODEL, vllm_server
+from dandyroll_harness.calls import CHAT, headers, session
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.vllm import MODEL, vllm_server
 
 CLIENTS, TOKENS = 32, 48
 

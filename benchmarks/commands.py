@@ -19,12 +19,12 @@ import numpy as np
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import PARAMETERS, Watermark
-from tests.support import toy_model
-from tests.support.calls import chat
-from tests.support.gateway import gateway, write_config, write_tenant
-from tests.support.local_engine import MODEL, local_engine
-from tests.support.processes import DANDYROLL, redis_server, wait_until
-from tests.support.scripted_backend import scripted_backend
+from dandyroll_harness import toy_model
+from dandyroll_harness.calls import chat
+from dandyroll_harness.gateway import gateway, write_config, write_tenant
+from dandyroll_harness.local_engine import MODEL, local_engine
+from dandyroll_harness.processes import DANDYROLL, redis_server, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
 
 
 def seconds(action, repeats=1):

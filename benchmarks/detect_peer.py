@@ -10,7 +10,7 @@ import time
 def ask(jobs):
     """A job has `scheme`, `secrets` and `texts` (lists of ids). Its reply has the least p-value of each text,
     and the CPU seconds that each took."""
-    from tests.support.vllm import vllm_python
+    from dandyroll_harness.vllm import vllm_python
 
     command, env = vllm_python()
     env = os.environ | env | {"OMP_NUM_THREADS": "1"}

@@ -20,9 +20,9 @@ from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.local_scorer import LocalScorer
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from tests.support.bigram import Bigram
-from tests.support.gateway import auditor_token, gateway, write_config
-from tests.support.processes import dandyroll, redis_server
+from dandyroll_harness.bigram import Bigram
+from dandyroll_harness.gateway import auditor_token, gateway, write_config
+from dandyroll_harness.processes import dandyroll, redis_server
 
 SIZES = ((400, 1, 100), (400, 100, 5), (100_000, 1, 3))
 """Tokens, keys, and different texts to time."""

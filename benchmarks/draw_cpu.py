@@ -55,7 +55,7 @@ def compare(rng, batch, sampling):
 
 def main():
     if not importlib.util.find_spec("vllm"):
-        from tests.support.vllm import vllm_python
+        from dandyroll_harness.vllm import vllm_python
 
         python, env = vllm_python()
         env |= {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}

@@ -1,9 +1,9 @@
 """Tests the GPU kernels against the CPU ones, then times the plugin's sampling step beside GPUWatermarkSampler's.
 
-    PYTHONPATH=engine python -m benchmarks.draw_gpu [--vllm DIR]
+    PYTHONPATH=engine:tests/harness python -m benchmarks.draw_gpu [--vllm DIR]
 
 Needs a CUDA device, torch, triton, numba and vLLM 0.36's `vllm` folder, of which it reads only the
-files in `tests.support.vllm_files.FILES`. Each step is `_sample_random`: truncation, contexts, dedup
+files in `dandyroll_harness.vllm_files.FILES`. Each step is `_sample_random`: truncation, contexts, dedup
 and the draw, from the call until the device is done. Token histories lie in device memory for both.
 vLLM has no SynthID or green list, so those rows compare with its `gumbel`.
 """
@@ -19,9 +19,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from tests.plugin import gpu_checks
-from tests.plugin.gpu_checks import DEVICE, INTERPRETED, Mark
-from tests.support import vllm_files
+from dandyroll_harness import gpu_checks, vllm_files
+from dandyroll_harness.gpu_checks import DEVICE, INTERPRETED, Mark
 
 KEY, PROMPT = 2**64 - 59, 200
 MARKS = {

@@ -14,7 +14,7 @@ from benchmarks.detect_corpus import SAMPLING, SMALL, CachedScorer, secret_of
 from benchmarks.detect_human import KINDS, passages
 from dandyroll_engine.detect import Candidate, Detector, Hints, Watermark
 from dandyroll_engine.detect.calibration import interval, measure
-from tests.support.bigram import Bigram
+from dandyroll_harness.bigram import Bigram
 
 LEVELS = (0.01, 0.001)
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")

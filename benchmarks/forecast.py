@@ -12,8 +12,8 @@ import json
 import random
 from pathlib import Path
 
-from tests.audit.mixed_run import Ask, mixed_run, prompts
-from tests.support.processes import dandyroll
+from dandyroll_harness.mixed_run import Ask, mixed_run, prompts
+from dandyroll_harness.processes import dandyroll
 
 WORKLOADS = ("story", "code", "json", "answers")
 ENOUGH = 384

@@ -25,14 +25,14 @@ import psutil
 import uvloop
 
 from benchmarks.gateway_peers import AUTHORIZATION, PEERS, TOKEN, peer
-from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_harness.calls import CHAT, body, metric, session
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.processes import free_port, redis_server
+from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_policies.config import token_digest
-from tests.support.calls import CHAT, body, metric, session
-from tests.support.gateway import gateway, write_config
-from tests.support.processes import free_port, redis_server
-from tests.support.scripted_backend import scripted_backend
 
 OURS = "Dandyroll"
 MARK = Watermark(key="acme-1")

@@ -9,9 +9,9 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.support.calls import CHAT, body
-from tests.support.processes import free_port, running, wait_until
-from tests.support.scripted_backend import MODEL
+from dandyroll_harness.calls import CHAT, body
+from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.scripted_backend import MODEL
 
 PEERS_HOME = Path.home() / ".cache/dandyroll-benchmarks/peers"
 TOKEN = f"sk-{secrets.token_hex(32)}"

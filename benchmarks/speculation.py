@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 from dandyroll_engine.carrier import summarise
-from dandyroll_engine.figures import LEVEL
 from dandyroll_engine.kernels import cpu
+from dandyroll_engine.summary import LEVEL
 from dandyroll_engine.watermark import PARAMETERS as SCHEMES
 from dandyroll_engine.watermark import Watermark
-from tests.plugin.stock_speculation import response, worsened
+from dandyroll_harness.stock_speculation import response, worsened
 
 TARGET, DRAFTER = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPERATURE, TOP_P, CHOICES = 0.7, 0.95, 64
@@ -131,7 +131,7 @@ def share(summaries, finding):
 
 def live(requests, tokens):
     """Rewriting suits n-gram drafts. Each row has the same seeds, and a fresh key for each request."""
-    from tests.plugin.engines import NGRAM_DRAFTS, body, complete, drafts_so_far, plugin_engine
+    from dandyroll_harness.plugin_engine import NGRAM_DRAFTS, body, complete, drafts_so_far, plugin_engine
 
     prompt = (
         "Text: The old keeper lit the lamp, wrote in his log and watched the sea.\nThe same text, four times:\nThe old"

@@ -11,9 +11,9 @@ from scipy import special
 from benchmarks.statuses_corpus import answers
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.contexts import scored_positions
-from dandyroll_engine.figures import LEVEL
+from dandyroll_engine.summary import LEVEL
 from dandyroll_engine.watermark import PARAMETERS, Watermark
-from tests.support.toy_model import redrawn
+from dandyroll_harness.toy_model import redrawn
 
 MARKS = {scheme: Watermark(key="bench", scheme=scheme) for scheme in PARAMETERS}
 MARKS["greenlist, hard"] = Watermark(key="bench", scheme="greenlist", hard=True)

@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-from tests.support.processes import redis_server
+from dandyroll_harness.processes import redis_server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -92,13 +92,21 @@ class BackendSettings(Section):
 class RequestLimits(Section):
     body: Size = 32 * 10**6
     choices: int = Field(default=128, ge=1, le=65_535)
+    memory: Size = 512 * 10**6
+    """The bodies and replies that one tenant's open requests may hold in one worker."""
 
 
 class Timeouts(Section):
     connect: Duration = 5
     idle: Duration = 600
     """The longest silence from a backend. A reply that is not streamed is silent until it is complete."""
+    client: Duration = 30
     drain: Duration = 120
+
+    @property
+    def stall(self) -> float:
+        """The longest that a client may take to send a request's head, or pause in a body or a whole reply."""
+        return min(self.client, self.idle)
 
 
 class SpoolSettings(Section):

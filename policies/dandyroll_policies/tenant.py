@@ -1,5 +1,6 @@
 """A tenant's file: who may call, and how their output is marked."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -66,8 +67,12 @@ class Tenant(Policy):
     def allows(self, model: str) -> bool:
         return self.allowed_models is None or model in self.allowed_models
 
-    def policy_for(self, model: str) -> Policy:
-        return self.models.get(model, self)
+    def policy_for(self, model: str, aliases: Iterable[str] = ()) -> Policy:
+        """An override that marks covers the model's other names too. One that is off covers its own name alone."""
+        if model in self.models:
+            return self.models[model]
+        overrides = (self.models[name] for name in sorted(self.models.keys() & aliases))
+        return next((policy for policy in overrides if policy.watermark), self)
 
     @property
     def policies(self) -> tuple[Policy, ...]:

@@ -3,8 +3,8 @@ import pytest
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from tests.audit.traffic import DAY, config_folder, mixed_entries
-from tests.support.processes import redis_server
+from dandyroll_harness.processes import redis_server
+from dandyroll_harness.traffic import DAY, config_folder, mixed_entries
 
 
 @pytest.fixture

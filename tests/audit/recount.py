@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from tests.support.processes import dandyroll
+from dandyroll_harness.processes import dandyroll
 
 
 def report_and_records(folder, *options):

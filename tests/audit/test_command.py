@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.cli.audit import command
 from dandyroll_gateway.ledger import store
+from dandyroll_harness.processes import DANDYROLL, free_port
+from dandyroll_harness.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
 from tests.audit.recount import check_report, report_and_records
-from tests.audit.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
-from tests.support.processes import DANDYROLL, free_port
 
 
 def audit(folder, *options, status=0):

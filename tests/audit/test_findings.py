@@ -12,9 +12,9 @@ from dandyroll_gateway.audit.report import Need, Point
 from dandyroll_gateway.audit.tally import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger import reader, store
 from dandyroll_gateway.ledger.reader import Reader, Selection
+from dandyroll_harness import toy_model
+from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
 from dandyroll_policies.reasons import Reason
-from tests.audit.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
-from tests.support import toy_model
 
 START = (time.time() - 2 * DAY) // 3600 * 3600
 

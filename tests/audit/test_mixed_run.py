@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.audit.mixed_run import Ask, mixed_run, prompts
+from dandyroll_harness.mixed_run import Ask, mixed_run, prompts
+from dandyroll_harness.traffic import config_folder
 from tests.audit.recount import check_report, report_and_records
-from tests.audit.traffic import config_folder
 
 
 @pytest.mark.model

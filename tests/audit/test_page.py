@@ -8,10 +8,10 @@ from dandyroll_gateway.audit.formats import render
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_harness import toy_model
+from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.traffic import DAY, HOSTILE, entry, marked, row
 from tests.audit.browser import DESKTOP, PHONE, chromium, open_page
-from tests.audit.traffic import DAY, HOSTILE, entry, marked, row
-from tests.support import toy_model
-from tests.support.processes import dandyroll
 
 
 @pytest.fixture(scope="module")

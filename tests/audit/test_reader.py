@@ -10,8 +10,8 @@ from dandyroll_gateway.ledger import reader, record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import server_binary
 from dandyroll_gateway.ledger.reader import Reader, Selection
-from tests.audit.traffic import DAY, RETENTION, entry, mixed_entries, mixed_rows, name_at
-from tests.support.processes import free_port, redis_server, running, wait_until
+from dandyroll_harness.processes import free_port, redis_server, running, wait_until
+from dandyroll_harness.traffic import DAY, RETENTION, entry, mixed_entries, mixed_rows, name_at
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import pytest
 from dandyroll_gateway.audit.formats import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.proxy.audit_routes import MAX_AT_ONCE
-from tests.audit.traffic import DAY, RETENTION, mixed_entries, name_at
-from tests.support.gateway import api_token, auditor_token, gateway, write_config
-from tests.support.processes import dandyroll, free_port, redis_server
+from dandyroll_gateway.routes.audit import MAX_AT_ONCE
+from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
+from dandyroll_harness.processes import dandyroll, free_port, redis_server
+from dandyroll_harness.traffic import DAY, RETENTION, mixed_entries, name_at
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from string import Template
 
 from dockerfile_parse import DockerfileParser
 
-from tests.support.processes import free_port
+from dandyroll_harness.processes import free_port
 
 REPOSITORY = Path(__file__).parents[2]
 DEPLOY = REPOSITORY / "deploy"

@@ -5,8 +5,8 @@ import os
 
 import yaml
 
+from dandyroll_harness.tools import tool
 from tests.deploy.image import DEPLOY, run
-from tests.support.tools import tool
 
 CHART = DEPLOY / "helm/dandyroll"
 LEAST = "--set=gateway.image=gateway:1,vllm.image=vllm:1,vllm.model=org/model"

@@ -5,10 +5,10 @@ import pytest
 import trustme
 import yaml
 
+from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.tools import tool
 from tests.deploy.image import DEPLOY
 from tests.deploy.manifests import CHART, LEAST, helm, pod, render
-from tests.support.processes import free_port, running, wait_until
-from tests.support.tools import tool
 
 TENANT = '--set-json=tenants={"acme": {"watermark": "off"}}'
 OWN_ENGINE = '--set-json=settings.backends=[{"url": "http://engine:8000", "watermark": "plugin"}]'

@@ -16,14 +16,14 @@ import yaml
 
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.ledger.embedded import server_binary
+from dandyroll_harness.calls import chat, receipt
+from dandyroll_harness.gateway import RunningGateway, write_tenant
+from dandyroll_harness.processes import dandyroll, free_port, redis_server, running, wait_until
+from dandyroll_harness.scripted_backend import MODEL, scripted_backend
+from dandyroll_harness.tools import tool, unavailable
 from dandyroll_policies.settings import Timeouts
 from tests.deploy.image import DEPLOY, Image, run
 from tests.deploy.manifests import compose, pod, render
-from tests.support.calls import chat, receipt
-from tests.support.gateway import RunningGateway, write_tenant
-from tests.support.processes import dandyroll, free_port, redis_server, running, wait_until
-from tests.support.scripted_backend import MODEL, scripted_backend
-from tests.support.tools import tool, unavailable
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,12 @@ import httpx
 import pytest
 import yaml
 
+from dandyroll_harness.calls import chat
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
+from dandyroll_harness.tools import tool
 from tests.deploy.image import DEPLOY, run
-from tests.support.calls import chat
-from tests.support.gateway import gateway, write_config
-from tests.support.processes import free_port, running, wait_until
-from tests.support.scripted_backend import scripted_backend
-from tests.support.tools import tool
 
 ALERTS, CASES = DEPLOY / "monitoring/alerts.yaml", Path(__file__).with_name("alert_cases.yaml")
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
+from dandyroll_harness.vllm import vllm_python
 from tests.deploy.image import REPOSITORY, Image, run
 from tests.deploy.manifests import compose, pod, render
-from tests.support.vllm import vllm_python
 
 pytestmark = pytest.mark.vllm
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from dandyroll_engine.detect import Candidate, Watermark
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_gateway.ledger import store
-from tests.support.bigram import Bigram
+from dandyroll_harness.bigram import Bigram
 
 _OTHER_SCRIPTS = "Việt Nam có nhiều cà phê. 한국어 문장은 짧다. Ελληνικά κείμενα εδώ. 这是 一个 句子 🙂 déjà été.\n"
 

@@ -12,7 +12,7 @@ from dandyroll_engine.keys import read_key
 from dandyroll_gateway.cli import main
 from dandyroll_gateway.detection.signing import create_signing_key
 from dandyroll_gateway.ledger.connection import connect
-from tests.support.gateway import write_config
+from dandyroll_harness.gateway import write_config
 
 GUMBEL = Watermark(key="k", scheme="gumbel")
 

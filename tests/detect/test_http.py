@@ -9,8 +9,8 @@ from dandyroll_engine.keys import read_key
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.remote import MAX_BODY_BYTES
 from dandyroll_gateway.ledger.connection import connect
-from tests.support.gateway import api_token, auditor_token, gateway, write_config
-from tests.support.processes import redis_server
+from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
+from dandyroll_harness.processes import redis_server
 
 ROUTE = "/v1/watermark/detect"
 

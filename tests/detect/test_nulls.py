@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+from dandyroll_engine.carrier.informed_test import BINS
+from dandyroll_engine.carrier.text_test import tail, text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.lattice import Null, Terms
 from dandyroll_engine.detect.race import race_probabilities
-from dandyroll_engine.informed import BINS
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
-from dandyroll_engine.text_test import tail, text_test
 
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 

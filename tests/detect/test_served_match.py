@@ -12,9 +12,9 @@ from dandyroll_gateway.detection.served_match import find_matches
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import fingerprints, in_use, queue_writes
 from dandyroll_gateway.ledger.record import field_of, new_request_id
+from dandyroll_harness.processes import free_port, redis_server, wait_until
+from dandyroll_harness.toy_model import as_generation
 from dandyroll_policies.tenant import Tenant
-from tests.support.processes import free_port, redis_server, wait_until
-from tests.support.toy_model import as_generation
 
 CONFIG = SimpleNamespace(tenants={"acme": Tenant(watermark="off")}, keys={"k": 7})
 

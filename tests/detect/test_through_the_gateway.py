@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.detection.backend_scorer import BackendScorer
-from tests.support.gateway import auditor_token, gateway, write_config
-from tests.support.local_engine import MODEL, local_engine
-from tests.support.processes import dandyroll, redis_server, wait_until
+from dandyroll_gateway.vllm.scorer import BackendScorer
+from dandyroll_harness.gateway import auditor_token, gateway, write_config
+from dandyroll_harness.local_engine import MODEL, local_engine
+from dandyroll_harness.processes import dandyroll, redis_server, wait_until
 
 pytestmark = pytest.mark.model
 

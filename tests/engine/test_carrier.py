@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 from dandyroll_engine.carrier import summarise
-from dandyroll_engine.figures import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS
+from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.text_test import text_test
+from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS
 from dandyroll_engine.watermark import PARAMETERS, Watermark
-from tests.support import toy_model
-from tests.support.toy_model import CODE, STORY, as_generation
+from dandyroll_harness import toy_model
+from dandyroll_harness.toy_model import CODE, STORY, as_generation
 
 MARKS = {scheme: Watermark(key="a", scheme=scheme) for scheme in PARAMETERS}
 MARKS["hard"] = Watermark(key="a", scheme="greenlist", hard=True)

@@ -9,9 +9,9 @@ import pytest
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import PARAMETERS, XARG, Watermark
-from tests.support.local_engine import MODEL, local_engine
-from tests.support.processes import wait_until
-from tests.support.toy_model import as_generation
+from dandyroll_harness.local_engine import MODEL, local_engine
+from dandyroll_harness.processes import wait_until
+from dandyroll_harness.toy_model import as_generation
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.prf import PADDING, context_state, text_words, token_word, uniforms
 from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.text_test import text_test
 from dandyroll_engine.watermark import Watermark
 
 VECTORS = json.loads((Path(__file__).parents[1] / "data/vllm-vectors.json").read_text())

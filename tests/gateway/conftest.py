@@ -2,8 +2,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support.gateway import gateway, write_config
-from tests.support.scripted_backend import scripted_backend
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.scripted_backend import scripted_backend
 
 MARK = {"key": "acme-1", "scheme": "gumbel"}
 

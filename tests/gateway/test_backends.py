@@ -8,10 +8,10 @@ import pytest
 import trustme
 
 from dandyroll_gateway.backends.fleet import balanced
-from tests.support.calls import chat, many, receipt
-from tests.support.gateway import ensure_key, gateway, write_config
-from tests.support.processes import dandyroll, wait_until
-from tests.support.scripted_backend import scripted_backend
+from dandyroll_harness.calls import chat, many, receipt
+from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.processes import dandyroll, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
 
 OLD, NEW = {"key": "acme-1", "scheme": "gumbel"}, {"key": "acme-2", "scheme": "gumbel"}
 ACME = {"acme": {"watermark": OLD}}

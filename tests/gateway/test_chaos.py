@@ -9,10 +9,10 @@ from collections import Counter
 import msgspec
 import psutil
 
-from tests.support.calls import CHAT, body, headers, session
-from tests.support.gateway import ensure_key, gateway, write_config
-from tests.support.processes import DANDYROLL, dandyroll, redis_server, wait_until
-from tests.support.scripted_backend import scripted_backend
+from dandyroll_harness.calls import CHAT, body, headers, session
+from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.processes import DANDYROLL, dandyroll, redis_server, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
 
 REQUESTS, CLIENTS = 100_000, 32
 MARK = {"key": "acme-1", "scheme": "gumbel"}

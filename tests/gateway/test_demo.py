@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import wait_until
+from dandyroll_harness.processes import wait_until
 
 pytestmark = pytest.mark.model
 

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gateway import gateway, write_config
-from tests.support.processes import dandyroll
-from tests.support.vllm import MODEL, vllm_server
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.vllm import MODEL, vllm_server
 
 pytestmark = pytest.mark.vllm
 

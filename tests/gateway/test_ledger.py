@@ -17,11 +17,11 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import embedded_server
+from dandyroll_harness import toy_model
+from dandyroll_harness.calls import chat, many, receipt
+from dandyroll_harness.gateway import gateway
+from dandyroll_harness.processes import dandyroll, free_port, redis_server, running, wait_until
 from dandyroll_policies.reasons import Reason
-from tests.support import toy_model
-from tests.support.calls import chat, many, receipt
-from tests.support.gateway import gateway
-from tests.support.processes import dandyroll, free_port, redis_server, running, wait_until
 
 DOWN = "records are not reaching Redis; spooling"
 AOF = ("--appendonly", "yes")

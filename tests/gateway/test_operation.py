@@ -11,10 +11,10 @@ import openai
 import psutil
 import pytest
 
+from dandyroll_harness.calls import CHAT, body, chat, events, headers, many, metric, receipt, session
+from dandyroll_harness.gateway import api_token, gateway, write_tenant
+from dandyroll_harness.processes import dandyroll, free_port, redis_server, wait_until
 from dandyroll_policies.config import token_digest
-from tests.support.calls import CHAT, body, chat, events, headers, many, metric, receipt, session
-from tests.support.gateway import api_token, gateway, write_tenant
-from tests.support.processes import dandyroll, free_port, redis_server, wait_until
 
 MARK = {"key": "acme-1"}
 

@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from dandyroll_gateway.ledger.record import new_request_id
-from tests.support.calls import CHAT, body, chat, headers, receipt
-from tests.support.gateway import api_token, auditor_token
-from tests.support.processes import dandyroll
+from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
+from dandyroll_harness.gateway import api_token, auditor_token
+from dandyroll_harness.processes import dandyroll
 
 
 def marked(name, scheme="dual_key_gumbel", **fields):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
-from dandyroll_gateway.backends.probe import Prober
-from tests.support.toy_model import marked
+from dandyroll_gateway.vllm.probe import Prober
+from dandyroll_harness.toy_model import marked
 
 TRIALS = 200
 

@@ -9,10 +9,10 @@ import httpx
 import openai
 import pytest
 
-from tests.support.calls import CHAT, body, chat, events, headers, many, metric, receipt, session
-from tests.support.gateway import api_token
-from tests.support.processes import free_port, redis_server, wait_until
-from tests.support.scripted_backend import FINGERPRINT
+from dandyroll_harness.calls import CHAT, body, chat, events, headers, many, metric, receipt, session
+from dandyroll_harness.gateway import api_token
+from dandyroll_harness.processes import free_port, redis_server, wait_until
+from dandyroll_harness.scripted_backend import FINGERPRINT
 
 METRICS = free_port()
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.gateway import api_token, gateway, write_config
-from tests.support.vllm import MODEL, vllm_server
+from dandyroll_harness.gateway import api_token, gateway, write_config
+from dandyroll_harness.vllm import MODEL, vllm_server
 
 pytestmark = pytest.mark.vllm
 
-PARSER = Path(__file__).parents[1] / "support/first_sentence_parser.py"
+PARSER = Path(__file__).parents[1] / "harness/dandyroll_harness/first_sentence_parser.py"
 FLAGS = (
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
     *("--reasoning-parser-plugin", PARSER, "--reasoning-parser", "first_sentence"),

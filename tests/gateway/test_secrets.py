@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from dandyroll_gateway.ledger.connection import connect
-from tests.support.calls import CHAT, body
-from tests.support.gateway import api_token, auditor_token, gateway, write_config
-from tests.support.otlp import otlp_receiver
-from tests.support.processes import dandyroll, free_port, redis_server, wait_until
-from tests.support.scripted_backend import scripted_backend
+from dandyroll_harness.calls import CHAT, body
+from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
+from dandyroll_harness.otlp import otlp_receiver
+from dandyroll_harness.processes import dandyroll, free_port, redis_server, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
 
 KEY = 8_123_456_789_012_345_678
 TEXT, WRONG_TOKEN, BACKEND_KEY, PASSWORD = "canary-text", "canary-token", "canary-backend-key", "canary-password"

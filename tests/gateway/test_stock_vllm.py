@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.command_line import serve_line
-from tests.support.gateway import ensure_key, gateway, write_config
-from tests.support.processes import dandyroll
-from tests.support.vllm import MODEL, vllm_server
+from dandyroll_gateway.vllm.command_line import serve_line
+from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.vllm import MODEL, vllm_server
 
 pytestmark = pytest.mark.vllm
 

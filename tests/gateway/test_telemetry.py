@@ -12,11 +12,11 @@ import pytest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.telemetry.metrics import Metrics
-from tests.support.calls import CHAT, body, chat, headers, metric
-from tests.support.otlp import otlp_receiver
-from tests.support.processes import free_port, wait_until
-from tests.support.scripted_backend import MODEL
-from tests.support.tools import tool
+from dandyroll_harness.calls import CHAT, body, chat, headers, metric
+from dandyroll_harness.otlp import otlp_receiver
+from dandyroll_harness.processes import free_port, wait_until
+from dandyroll_harness.scripted_backend import MODEL
+from dandyroll_harness.tools import tool
 
 MARK = {"key": "acme-1", "scheme": "gumbel"}
 PARENT = "00f067aa0ba902b7"

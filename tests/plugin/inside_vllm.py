@@ -23,8 +23,8 @@ from dandyroll_engine.vllm.compatibility import check_config, check_runner
 from dandyroll_engine.vllm.frontend import objection
 from dandyroll_engine.vllm.intake import Intake
 from dandyroll_engine.watermark import XARG, Watermark
-from tests.plugin.gpu_checks import Mark, Request, as_tensors, cpu_rows, random_logits
-from tests.plugin.stock_speculation import WIDTH, speculate, worsened
+from dandyroll_harness.gpu_checks import Mark, Request, as_tensors, cpu_rows, random_logits
+from dandyroll_harness.stock_speculation import WIDTH, speculate, worsened
 
 KEY = 2**64 - 59
 

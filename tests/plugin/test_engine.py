@@ -3,16 +3,18 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.text_test import text_test
 from dandyroll_engine.watermark import XARG, Watermark
-from tests.plugin.engines import (
+from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.plugin_engine import (
     KEYS,
     MARKS,
     assert_drawn_under,
@@ -24,8 +26,7 @@ from tests.plugin.engines import (
     redrawn,
     run_inside_vllm,
 )
-from tests.support.gateway import gateway, write_config
-from tests.support.vllm import MODEL
+from dandyroll_harness.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
 
@@ -119,7 +120,7 @@ def test_vllm_agrees_on_tokens_and_finds_both_gumbel_schemes(mixed_batch):
         {"mark": mark.model_dump(), "key": KEYS[mark.key], "tokens": choice["token_ids"]}
         for mark, choice in zip(MARKS[:2], mixed_batch, strict=False)
     ]
-    run_inside_vllm(MARKED_TEXTS=json.dumps(texts))
+    run_inside_vllm(Path(__file__).with_name("inside_vllm.py"), MARKED_TEXTS=json.dumps(texts))
 
 
 def test_three_tenants_stream_at_once_through_the_gateway(engine, tmp_path, redis_url):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.vllm import HOME, install
+from dandyroll_harness.vllm import HOME, install
 
 ROOT = Path(__file__).parents[2]
-INTERPRETER = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests/support/vllm_site")}
+INTERPRETER = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests/harness/dandyroll_harness/vllm_site")}
 
 
 def run(module, *arguments, env=None):
@@ -25,7 +25,7 @@ def run(module, *arguments, env=None):
 
 
 def test_interpreted_kernels_draw_the_tokens_of_the_cpu_kernels():
-    assert run("tests.plugin.gpu_checks", env=INTERPRETER).count("passed") == 4
+    assert run("dandyroll_harness.gpu_checks", env=INTERPRETER).count("passed") == 4
 
 
 def test_kernels_compile_for_sm_90_with_next_to_no_spill():
@@ -46,4 +46,4 @@ def test_kernels_on_a_gpu():
 
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    assert run("tests.plugin.gpu_checks").count("passed") == 5
+    assert run("dandyroll_harness.gpu_checks").count("passed") == 5

@@ -3,7 +3,7 @@
 import pytest
 
 from dandyroll_engine.watermark import Watermark
-from tests.plugin.engines import (
+from dandyroll_harness.plugin_engine import (
     MARKS,
     NGRAM_DRAFTS,
     assert_drawn_under,
@@ -13,7 +13,7 @@ from tests.plugin.engines import (
     drafts_so_far,
     plugin_engine,
 )
-from tests.support.processes import wait_until
+from dandyroll_harness.processes import wait_until
 
 pytestmark = pytest.mark.vllm
 

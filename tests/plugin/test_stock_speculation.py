@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.carrier import summarise
-from dandyroll_engine.figures import LEVEL
+from dandyroll_engine.summary import LEVEL
 from dandyroll_engine.watermark import Watermark
-from tests.plugin.stock_speculation import response, worsened
-from tests.support.toy_model import CODE, STORY, toy_distributions, unmarked
+from dandyroll_harness.stock_speculation import response, worsened
+from dandyroll_harness.toy_model import CODE, STORY, toy_distributions, unmarked
 
 DUAL_KEY, GUMBEL = Watermark(key="key", scheme="dual_key_gumbel"), Watermark(key="key", scheme="gumbel")
 DRAFTERS = {"exact": (0, 1), "good": (0.7, 1), "overconfident": (0.7, 4), "poor": (3, 1)}

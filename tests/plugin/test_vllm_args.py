@@ -3,7 +3,7 @@ import subprocess
 from types import SimpleNamespace
 
 from dandyroll_engine.vllm import keys_folder
-from tests.support.processes import DANDYROLL, dandyroll
+from dandyroll_harness.processes import DANDYROLL, dandyroll
 
 
 def test_the_flags_survive_a_shell_unquoted(tmp_path):

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dandyroll_harness.gateway import ensure_key
 from dandyroll_policies import rotation
 from dandyroll_policies.config import load_config
 from dandyroll_policies.files import ConfigError, read_section
 from dandyroll_policies.settings import Settings
 from dandyroll_policies.starter import write_starter
 from dandyroll_policies.tenant import Tenant
-from tests.support.gateway import ensure_key
 
 EXAMPLES = Path(__file__).parents[2] / "policies/examples"
 TENANT, SETTINGS = "tenants/acme.yaml", "dandyroll.yaml"

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints, Keys
-from dandyroll_engine.informed import BIN_PROBABILITIES
+from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import context_state, token_word, uniform
 

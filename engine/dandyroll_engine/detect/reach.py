@@ -12,8 +12,8 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats
-from dandyroll_engine.forecast import text_power
-from dandyroll_engine.informed import BIN_PROBABILITIES
+from dandyroll_engine.carrier.forecast import text_power
+from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
 from dandyroll_engine.schemes import Scheme
 
 POWER = 0.99

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Keys
+from dandyroll_engine.carrier.forecast import power
+from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES, BINS, surprisal_bins
+from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.detect.candidates import Group, words_at
 from dandyroll_engine.detect.lattice import Null, Terms
 from dandyroll_engine.detect.race import race_outcomes, race_probabilities
 from dandyroll_engine.detect.result import Test
 from dandyroll_engine.detect.scorer import Reading
-from dandyroll_engine.forecast import power
-from dandyroll_engine.informed import BIN_PROBABILITIES, BINS, surprisal_bins
-from dandyroll_engine.rebuild import sampled_logprobs
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import Scheme
 from dandyroll_engine.schemes.base import cumulants

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
+from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
+from dandyroll_engine.carrier.text_test import tail
 from dandyroll_engine.detect.reach import FREE_TOKENS
-from dandyroll_engine.informed import BIN_PROBABILITIES
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.text_test import tail
 
 SHORTEST = 32
 SEARCHED_FROM = 512

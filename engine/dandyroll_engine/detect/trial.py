@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Keys
+from dandyroll_engine.carrier.text_test import text_p_values
 from dandyroll_engine.detect.candidates import Group, first_uses, words_at
 from dandyroll_engine.detect.rescoring import Belief, Freedom, WeightedTest
 from dandyroll_engine.detect.result import Span, Test
 from dandyroll_engine.detect.spans import SEARCHED_FROM, SHORTEST, Windows
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_engine.text_test import text_p_values
 
 _SPANS_SHARE = 0.2
 _WEIGHTED_SHARE = 0.8

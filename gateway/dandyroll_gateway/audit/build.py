@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from dandyroll_engine.figures import FATES, SURPRISAL_EDGES
+from dandyroll_engine.summary import FATES, SURPRISAL_EDGES
 from dandyroll_gateway.audit import report
 from dandyroll_gateway.audit.advice import advise
 from dandyroll_gateway.audit.integrity import incidents

@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dandyroll_engine.figures import CANDIDATES, LEVEL
+from dandyroll_engine.summary import CANDIDATES, LEVEL
 from dandyroll_gateway.audit import charts, surface, totals, words
 from dandyroll_gateway.audit.report import Need, Point, Report
 

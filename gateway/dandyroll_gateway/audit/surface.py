@@ -3,7 +3,7 @@
 import math
 from statistics import NormalDist
 
-from dandyroll_engine.figures import CANDIDATES, CHECKPOINTS, TESTS
+from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, TESTS
 from dandyroll_gateway.audit.report import Curve, Need, Point
 from dandyroll_gateway.audit.totals import Totals
 

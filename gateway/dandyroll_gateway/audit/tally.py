@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Ints
-from dandyroll_engine.figures import PARTS
+from dandyroll_engine.summary import PARTS
 from dandyroll_gateway.audit.totals import OUTCOMES, UNMARKED, Totals, is_long, outcomes_of, sum_runs
 from dandyroll_gateway.ledger.reader import Page, Progress, Reader
 from dandyroll_gateway.ledger.record import SCHEMES, STATUSES, decode_labels

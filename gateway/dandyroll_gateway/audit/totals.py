@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Floats, Ints, Mask
-from dandyroll_engine.figures import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
+from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
 from dandyroll_policies.reasons import Reason
 

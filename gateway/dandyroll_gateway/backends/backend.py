@@ -12,8 +12,9 @@ from functools import cache
 
 from yarl import URL
 
+from dandyroll_engine.summary import FATES, Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.probe import (
+from dandyroll_gateway.vllm.probe import (
     Card,
     ProbeError,
     Prober,
@@ -29,6 +30,8 @@ from dandyroll_policies.settings import BackendSettings
 HEALTH_INTERVAL = 2.0
 LEAST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 0.25, 30.0
 _AFTER_A_FALSE_ALARM = 5.0
+_UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
+"""Without log-probabilities no response is `missing`, so a long one that shows no mark asks for a probe."""
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +87,17 @@ class Backend:
         card = self.models.get(model, {})
         base = self.models.get(card.get("parent") or model, card)  # an adapter's root is its own folder
         return self.settings.tokenizer or base.get("root") or model
+
+    def weights(self, model: str) -> str:
+        """What the name stands for. A path may hold other weights on another machine."""
+        root: str = self.models[model].get("root") or model
+        return f"{self.name}:{root}" if root.startswith(("/", ".")) else root
+
+    def observe(self, mark: Watermark, summary: Summary) -> None:
+        """Take note of a choice that was to bear this mark."""
+        finding = summary.finding
+        if finding == "missing" or (finding == "weak" and summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS):
+            self.suspect(mark.key)
 
     def suspect(self, key_id: str | None = None) -> None:
         if key_id:

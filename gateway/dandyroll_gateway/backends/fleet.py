@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.probe import Card, authorization
+from dandyroll_gateway.vllm.probe import Card, authorization
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0
@@ -58,6 +58,11 @@ class Fleet:
     @property
     def models(self) -> dict[str, Card]:
         return {name: card for backend in self.backends for name, card in backend.models.items()}
+
+    def aliases(self, model: str) -> set[str]:
+        """Every name under which the same weights are served."""
+        weights = {backend.weights(model) for backend in self.backends if model in backend.models}
+        return {name for backend in self.backends for name in backend.models if backend.weights(name) in weights}
 
     async def known_models(self) -> dict[str, Card]:
         while not self.started and not all(backend.models or backend.examined for backend in self.backends):

@@ -92,7 +92,7 @@ def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
     if not (name := given["scorer"]):
         return None
     if name.startswith(("http://", "https://")):
-        from dandyroll_gateway.detection.backend_scorer import BackendScorer
+        from dandyroll_gateway.vllm.scorer import BackendScorer
 
         return BackendScorer(name, given["scorer_model"], config)
     try:

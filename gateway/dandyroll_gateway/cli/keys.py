@@ -77,7 +77,7 @@ def _as_json(use: "Served") -> dict[str, Any]:
 @click.option("--model", help="Rotate the key of this model's override.")
 def rotate(tenant: str, folder: Path, model: str | None) -> None:
     """Give a tenant a new key. The old one serves until a backend has the new."""
-    from dandyroll_gateway.backends.command_line import serve_line
+    from dandyroll_gateway.vllm.command_line import serve_line
     from dandyroll_policies import rotation
     from dandyroll_policies.config import load_config
 

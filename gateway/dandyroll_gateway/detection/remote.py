@@ -8,11 +8,11 @@ from msgspec import Meta
 
 from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.detection import signing
-from dandyroll_gateway.detection.backend_scorer import ScorerError, backend_serving
 from dandyroll_gateway.detection.catalogue import Catalogue
 from dandyroll_gateway.detection.question import Question
 from dandyroll_gateway.detection.search import Search
 from dandyroll_gateway.ledger.connection import FAILURES, connect
+from dandyroll_gateway.vllm.scorer import ScorerError, backend_serving
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 

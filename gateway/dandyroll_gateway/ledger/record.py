@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import msgspec
 import numpy as np
 
-from dandyroll_engine.figures import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
 from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
 from dandyroll_engine.watermark import PARAMETERS, Dedup, SchemeName, Watermark
 from dandyroll_policies.reasons import Reason
 from dandyroll_policies.tenant import Unmarkable

@@ -10,7 +10,7 @@ from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import balanced
 from dandyroll_gateway.proxy.call import Call, occupying
 from dandyroll_gateway.proxy.relay import BACKEND_FAILURES, cut_off, passed_on, timed_out
-from dandyroll_gateway.wire import upstream
+from dandyroll_gateway.vllm import fields as upstream
 
 
 async def pass_through(call: Call[Any], own_fields: dict[str, Any]) -> web.Response:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dandyroll_engine.carrier import Generation, summarise
-from dandyroll_engine.figures import FATES, Summary
-from dandyroll_engine.rebuild import sampled_logprobs
+from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
+from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.ledger.fingerprints import fingerprints
@@ -29,9 +29,6 @@ log = logging.getLogger(__name__)
 
 _NO_MARK = Watermark(key="none", scheme="gumbel")
 """Stands in where the policy is off, so that the record still says how much entropy there was."""
-
-_UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
-"""Without log-probabilities no response is `missing`, so a long one that shows no mark asks for a probe."""
 
 _served_member = lru_cache(maxsize=4096)(served_member)
 
@@ -144,8 +141,7 @@ def _judge(exchange: Exchange, generation: Generation) -> tuple[Watermark | None
     if decision.state == "bypassed":
         return mark, summary, "bypassed"
     finding = summary.finding
-    if finding == "missing" or (finding == "weak" and summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS):
-        exchange.backend.suspect(mark.key)
+    exchange.backend.observe(mark, summary)
     if finding != "missing":
         return mark, summary, finding
 

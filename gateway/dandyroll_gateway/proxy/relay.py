@@ -9,14 +9,14 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from dandyroll_engine.rebuild import needs_alternatives
+from dandyroll_engine.carrier.raw_logprobs import needs_alternatives
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.probe import Traits
 from dandyroll_gateway.ledger.record import Entropy
 from dandyroll_gateway.proxy.call import Call, occupying, stopped
 from dandyroll_gateway.proxy.recording import Exchange, record
 from dandyroll_gateway.proxy.splice import Splice
-from dandyroll_gateway.wire import upstream
+from dandyroll_gateway.vllm import fields as upstream
+from dandyroll_gateway.vllm.probe import Traits
 from dandyroll_gateway.wire.ask import Ask, ChoicesAsk, CompletionsAsk, ResponsesAsk
 from dandyroll_gateway.wire.choices_tap import ChoicesTap
 from dandyroll_gateway.wire.echo import Echo, echo_request, wants_echo

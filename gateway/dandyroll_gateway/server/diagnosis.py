@@ -8,10 +8,10 @@ from typing import Literal
 from redis.exceptions import ResponseError
 
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.command_line import serve_line
-from dandyroll_gateway.backends.probe import ProbeError
 from dandyroll_gateway.ledger.connection import FAILURES, connect, describe
 from dandyroll_gateway.ledger.embedded import EmbeddedServerError, server_binary
+from dandyroll_gateway.vllm.command_line import serve_line
+from dandyroll_gateway.vllm.probe import ProbeError
 from dandyroll_policies.config import Config
 
 Line = tuple[Literal["ok", "note", "FAIL"], str]

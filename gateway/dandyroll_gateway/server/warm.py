@@ -3,8 +3,8 @@
 import numpy as np
 
 from dandyroll_engine.carrier import Generation, summarise
+from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.detect.warm import warm_detection
-from dandyroll_engine.rebuild import sampled_logprobs
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark

@@ -14,8 +14,8 @@ import prometheus_client
 import uvloop
 from aiohttp import web
 
-from dandyroll_gateway.proxy.app import build_app
 from dandyroll_gateway.proxy.gateway import open_gateway
+from dandyroll_gateway.routes.app import build_app
 from dandyroll_gateway.server.reload import follow
 from dandyroll_gateway.server.warm import warm
 from dandyroll_policies.config import Config

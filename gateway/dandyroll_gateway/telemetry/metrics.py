@@ -7,7 +7,7 @@ from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import View
 
-from dandyroll_engine.figures import Summary
+from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer

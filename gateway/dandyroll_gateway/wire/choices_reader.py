@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.contexts import MAX_HISTORY
-from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_gateway.wire.tap import Needs, Usage, strict_json
 from dandyroll_gateway.wire.track import Track, Values, padded
 

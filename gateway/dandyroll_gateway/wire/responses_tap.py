@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.contexts import MAX_HISTORY
-from dandyroll_engine.rebuild import ALTERNATIVES
 from dandyroll_gateway.wire.ask import ResponsesAsk
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.sse import END, payload

@@ -7,7 +7,7 @@ import numpy as np
 
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_gateway.wire.workload import SAMPLE_CHARACTERS, observed_workload
 
 NO_VALUE = -9999.0

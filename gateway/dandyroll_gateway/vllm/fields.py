@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_gateway.wire.ask import Addressed, Ask
 from dandyroll_gateway.wire.body import Fields

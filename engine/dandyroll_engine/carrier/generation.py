@@ -7,8 +7,14 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.carrier.forecast import informed_power, interpolate, text_power
+from dandyroll_engine.carrier.informed_test import BINS, null_curve, surprisal_bins, tables
+from dandyroll_engine.carrier.speculation import speculated
 from dandyroll_engine.contexts import MAX_HISTORY, history_before, repeat_distances
-from dandyroll_engine.figures import (
+from dandyroll_engine.jit import compiled
+from dandyroll_engine.prf import text_words
+from dandyroll_engine.schemes import scheme_of
+from dandyroll_engine.summary import (
     CANDIDATES,
     CHECKPOINTS,
     FATES,
@@ -19,12 +25,6 @@ from dandyroll_engine.figures import (
     TESTS,
     Summary,
 )
-from dandyroll_engine.forecast import informed_power, interpolate, text_power
-from dandyroll_engine.informed import BINS, null_curve, surprisal_bins, tables
-from dandyroll_engine.jit import compiled
-from dandyroll_engine.prf import text_words
-from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.speculation import speculated
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 
 TRUST = 0.95

@@ -8,7 +8,6 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import numpy as np
@@ -16,8 +15,8 @@ import numpy as np
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.watermark import XARG, Watermark
-from tests.support.processes import dandyroll
-from tests.support.vllm import MODEL, vllm_python, vllm_server
+from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.vllm import MODEL, vllm_python, vllm_server
 
 MODE = os.environ.get("DANDYROLL_TEST_VLLM", "0.36")
 VOCABULARY, TOP_K = 49_152, 12
@@ -112,8 +111,8 @@ def drafts_so_far(engine):
     return np.array([sum(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names])
 
 
-def run_inside_vllm(**variables):
-    """Run `inside_vllm.py` in vLLM's Python, which borrows our pytest."""
+def run_inside_vllm(test_file, **variables):
+    """Run a file of tests in vLLM's Python, which borrows our pytest."""
     python, env = vllm_python(MODE)
     script = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r}); import pytest; sys.exit(pytest.main())"
     arguments = [
@@ -122,7 +121,7 @@ def run_inside_vllm(**variables):
         "--noconftest",
         "-p",
         "no:cacheprovider",
-        Path(__file__).with_name("inside_vllm.py"),
+        test_file,
     ]
     env = os.environ | env | variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     result = subprocess.run([*python, "-c", script, *arguments], env=env, capture_output=True, text=True)

@@ -1,7 +1,7 @@
 """The GPU kernels against the CPU ones, token for token. Needs only torch, triton and numba.
 
-python -m tests.plugin.gpu_checks                       on a GPU
-TRITON_INTERPRET=1 python -m tests.plugin.gpu_checks    anywhere, at a small size
+python -m dandyroll_harness.gpu_checks                       on a GPU
+TRITON_INTERPRET=1 python -m dandyroll_harness.gpu_checks    anywhere, at a small size
 """
 
 import os

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support.processes import free_port, running, wait_until
-from tests.support.tools import tool
+from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.tools import tool
 
 _TYPES = {"Str": str, "Int": int, "Double": float, "Bool": "true".__eq__}
 

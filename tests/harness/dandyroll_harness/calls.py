@@ -8,8 +8,8 @@ import aiohttp
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.gateway import api_token
-from tests.support.scripted_backend import MODEL
+from dandyroll_harness.gateway import api_token
+from dandyroll_harness.scripted_backend import MODEL
 
 CHAT = "/v1/chat/completions"
 

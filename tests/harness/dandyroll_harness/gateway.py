@@ -13,8 +13,8 @@ import openai
 import yaml
 
 from dandyroll_engine.keys import key_path
+from dandyroll_harness.processes import DANDYROLL, dandyroll, free_port, running, wait_until
 from dandyroll_policies.config import token_digest
-from tests.support.processes import DANDYROLL, dandyroll, free_port, running, wait_until
 
 
 def api_token(tenant):

@@ -1,6 +1,6 @@
 """A backend for faults and load: vLLM's wire format around replayed, really marked tokens.
 
-    python -m tests.support.scripted_backend --port N --keys DIR [--mark JSON|plugin|off] [--raw]
+    python -m dandyroll_harness.scripted_backend --port N --keys DIR [--mark JSON|plugin|off] [--raw]
 
 A request's `script` field, which the gateway passes on like any unknown field, picks a fault.
 POST /control changes the backend itself, and GET /control tells what it has seen.
@@ -27,7 +27,7 @@ from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels.cpu import Row, draw
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.watermark import Watermark
-from tests.support.processes import free_port, running, wait_until
+from dandyroll_harness.processes import free_port, running, wait_until
 
 MODEL = "scripted"
 VOCABULARY, VARIANTS = 2000, 4
@@ -259,7 +259,7 @@ def scripted_backend(keys, mark="plugin", *flags, port=None):
     mark = mark if isinstance(mark, str) else json.dumps(mark)
     command = [sys.executable, "-m", __name__, "--port", port, "--keys", keys, "--mark", mark, *flags]
     log = keys.parent / f"backend-{port}.log"
-    with running(command, log, {"PYTHONPATH": str(Path(__file__).parents[2])}) as process:
+    with running(command, log) as process:
         handle = Handle(f"{'https' if '--certificate' in flags else 'http'}://127.0.0.1:{port}", process)
 
         def answers():

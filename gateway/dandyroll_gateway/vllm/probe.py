@@ -12,10 +12,10 @@ import httpx
 import numpy as np
 
 from dandyroll_engine.arrays import Ints
-from dandyroll_engine.rebuild import ALTERNATIVES
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
+from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.text_test import text_test
 from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Watermark
 from dandyroll_gateway.wire.track import NO_VALUE
 from dandyroll_policies.config import Config

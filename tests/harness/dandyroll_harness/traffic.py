@@ -9,8 +9,8 @@ from dandyroll_engine.carrier import summarise
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger import record, store
+from dandyroll_harness import toy_model
 from dandyroll_policies.reasons import NO_REASON, Reason
-from tests.support import toy_model
 
 KEY = 0x5EED5EED5EED
 MARK = Watermark(key="acme-1", scheme="gumbel")

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,7 +15,8 @@ import redis
 
 from dandyroll_gateway.ledger.embedded import server_binary
 
-DANDYROLL = [sys.executable, "-m", "dandyroll_gateway.cli"]
+DANDYROLL = shlex.split(os.environ.get("DANDYROLL_COMMAND", "")) or [sys.executable, "-m", "dandyroll_gateway.cli"]
+"""Set DANDYROLL_COMMAND to test or time another install, such as an earlier release."""
 
 
 # Below the range from which outgoing connections take theirs, and apart for each of pytest's workers.

@@ -13,11 +13,11 @@ from aiohttp.typedefs import Handler
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
 from dandyroll_gateway.ledger.record import field_of, is_request_id, time_of
-from dandyroll_gateway.proxy import audit_routes, detect_routes
 from dandyroll_gateway.proxy.call import REPLY_HEADERS, REQUEST_ID, begin, model_not_found, read_call
 from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
 from dandyroll_gateway.proxy.passthrough import pass_through
 from dandyroll_gateway.proxy.relay import generate
+from dandyroll_gateway.routes import audit, detect
 from dandyroll_gateway.wire.ask import Addressed, Ask, ChatAsk, CompletionsAsk, ResponsesAsk
 from dandyroll_gateway.wire.errors import ApiError
 
@@ -44,8 +44,8 @@ def build_app(gateway: Gateway) -> web.Application:
             web.get("/v1/receipts/{id}", _receipt),
             web.get("/livez", _alive),
             web.get("/readyz", _ready),
-            *detect_routes.routes,
-            *audit_routes.routes,
+            *detect.routes,
+            *audit.routes,
         ]
     )
     return app

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from dandyroll_engine.local import DEFAULT_MODEL as MODEL
-from tests.support.processes import free_port, running, wait_until
+from dandyroll_harness.processes import free_port, running, wait_until
 
 __all__ = ["MODEL", "local_engine"]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dandyroll_engine.prf import context_state, token_word, uniform
 from dandyroll_engine.schemes import scheme_of
-from tests.support.toy_model import as_generation
+from dandyroll_harness.toy_model import as_generation
 
 WIDTH = 4
 

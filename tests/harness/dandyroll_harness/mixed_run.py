@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.support.gateway import ensure_key, gateway, write_config, write_tenant
-from tests.support.local_engine import MODEL, local_engine
-from tests.support.processes import wait_until
+from dandyroll_harness.gateway import ensure_key, gateway, write_config, write_tenant
+from dandyroll_harness.local_engine import MODEL, local_engine
+from dandyroll_harness.processes import wait_until
 
 # acme lists its next key, so that the backends are probed for it before the rotation.
 TENANTS = {
