@@ -14,16 +14,8 @@ from yarl import URL
 
 from dandyroll_engine.summary import FATES, Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.vllm.probe import (
-    Card,
-    ProbeError,
-    Prober,
-    Traits,
-    authorization,
-    plugin_test_mark,
-    probe_client,
-    tls_context,
-)
+from dandyroll_gateway.vllm.access import Access
+from dandyroll_gateway.vllm.probe import Card, ProbeError, Prober, Traits, plugin_test_mark, probe_client
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
 
@@ -39,7 +31,8 @@ log = logging.getLogger(__name__)
 class Backend:
     def __init__(self, config: Config, settings: BackendSettings) -> None:
         self.settings, self.name = settings, settings.name
-        self.headers, self.tls = authorization(config, settings), tls_context(config, settings)
+        self.access = Access.of(settings.url, config)
+        self.headers, self.tls = self.access.headers, self.access.tls
         self.url_of = cache(lambda path: URL(settings.url + path))
         self.in_flight = 0
         self.models: dict[str, Card] = {}
@@ -55,7 +48,7 @@ class Backend:
         """Why a key is not verified; under None, what is wrong with the backend as a whole."""
         self.examined = False
         """Each of its keys has been probed since it came up, with whatever result."""
-        self.prober = Prober(probe_client(config, settings), settings)
+        self.prober = Prober(probe_client(self.access, config.settings.timeouts), settings)
         self._keys: dict[str, int] = {}
         self._suspected: set[str] = set()
         self._wake = asyncio.Event()

@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.vllm.probe import Card, authorization
+from dandyroll_gateway.vllm.access import Access
+from dandyroll_gateway.vllm.probe import Card
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0
@@ -29,7 +30,7 @@ class Fleet:
         backends = []
         for settings in config.settings.backends:
             backend = known.get(settings)
-            if backend and backend.headers == authorization(config, settings):
+            if backend and backend.access == Access.of(settings.url, config):
                 backend.adopt(config)
             else:
                 backend = Backend(config, settings)

@@ -3,7 +3,6 @@
 import asyncio
 import math
 import secrets
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,9 +16,9 @@ from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Watermark
+from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.wire.track import NO_VALUE
-from dandyroll_policies.config import Config
-from dandyroll_policies.settings import BackendSettings
+from dandyroll_policies.settings import BackendSettings, Timeouts
 
 # At this temperature a small model's tokens carry about 8 nats each, so a handful leave no doubt.
 # A model that is surer of itself needs the longer samples.
@@ -50,24 +49,11 @@ class Traits(NamedTuple):
     """Request fields whose default we could not learn, and which raw log-probabilities do not show."""
 
 
-def tls_context(config: Config, backend: BackendSettings) -> ssl.SSLContext | bool:
-    return ssl.create_default_context(cafile=config.folder / backend.ca_file) if backend.ca_file else True
-
-
-def authorization(config: Config, backend: BackendSettings) -> dict[str, str]:
-    api_key = config.backend_api_keys.get(backend.url)
-    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
-
-
-def probe_client(config: Config, backend: BackendSettings) -> httpx.AsyncClient:
-    timeouts = config.settings.timeouts
+def probe_client(access: Access, timeouts: Timeouts) -> httpx.AsyncClient:
     return httpx.AsyncClient(
-        base_url=backend.url,
-        headers=authorization(config, backend),
-        verify=tls_context(config, backend),
+        **access.httpx_options,
         timeout=httpx.Timeout(timeouts.idle, connect=timeouts.connect),
         limits=httpx.Limits(max_connections=16, keepalive_expiry=3),
-        trust_env=False,
     )
 
 
