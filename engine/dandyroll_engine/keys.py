@@ -1,10 +1,10 @@
 """Key files: `<id>.key` holds one decimal 64-bit integer, the format of vLLM's `key_file`."""
 
-import os
 import re
 import secrets
 from pathlib import Path
 
+from dandyroll_engine.files import atomic_write
 from dandyroll_engine.watermark import KEY_ID_PATTERN
 
 
@@ -37,9 +37,8 @@ def create_key(folder: Path, key_id: str) -> Path:
     """Write a random key that only its owner can read. An existing key is never replaced."""
     path = key_path(folder, key_id)
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with atomic_write(path, private=True, replace=False) as file:
+            file.write(b"%d\n" % secrets.randbits(64))
     except OSError as error:
         raise KeyFileError(f"{path}: {error.strerror}") from None
-    with os.fdopen(descriptor, "w") as file:
-        file.write(f"{secrets.randbits(64)}\n")
     return path

@@ -5,13 +5,13 @@ A key's file is never removed: text that it marked must stay detectable.
 
 import itertools
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from ruamel.yaml import YAML
 
+from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
 from dandyroll_policies.config import Config, tenant_files
 from dandyroll_policies.files import ConfigError
@@ -87,10 +87,5 @@ def _editing(config: Config, tenant: str) -> Iterator[Any]:
     yaml.preserve_quotes, yaml.width = True, 4096
     document = yaml.load(path)
     yield document
-    draft = path.with_name(f".{path.name}.new")
-    try:
-        shutil.copy(path, draft)  # for its permissions
-        yaml.dump(document, draft)
-        draft.replace(path)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from None
+    with atomic_write(path) as file:
+        yaml.dump(document, file)

@@ -1,12 +1,13 @@
 """A new config folder, readable by its owner only."""
 
 import json
-import os
 import re
 import secrets
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
 from dandyroll_policies.config import SETTINGS_FILE, TENANT_NAME_PATTERN, TENANT_NAME_RULE, token_digest
 from dandyroll_policies.files import ConfigError
@@ -59,13 +60,13 @@ def write_starter(folder: Path, tenant: str, backend_url: str, *, plugin: bool, 
     mark = f"{{key: {tenant}-1, scheme: dual_key_gumbel, context_width: 4, dedup: single_turn}}"
     settings = _SETTINGS.format(listen=listen, url=json.dumps(backend_url), backend_mark="plugin" if plugin else mark)
     policy = _TENANT.format(api_key=token_digest(tokens.api), auditor_key=token_digest(tokens.auditor), mark=mark)
-    try:
-        for path in (folder, folder / "keys", folder / "tenants"):
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        create_key(folder / "keys", f"{tenant}-1")
+    for path in (folder, folder / "keys", folder / "tenants"):
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with ExitStack() as undo:  # half a folder would be in the way of the next try
+        undo.callback(create_key(folder / "keys", f"{tenant}-1").unlink)
         for path, text in ((tenant_file, policy), (folder / SETTINGS_FILE, settings)):
-            with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(text)
-    except OSError as error:
-        raise ConfigError(f"{error.filename}: {error.strerror}") from None
+            with atomic_write(path, private=True, replace=False) as file:
+                file.write(text.encode())
+            undo.callback(path.unlink)
+        undo.pop_all()
     return tokens

@@ -5,11 +5,18 @@ Those modules import what is heavy inside their functions, so that `--help` stay
 
 import importlib
 import pkgutil
+from typing import Any
 
 import click
 
+from dandyroll_gateway.cli._failures import explaining_failures
+
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with explaining_failures():
+            return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         names = (module.name for module in pkgutil.iter_modules(__path__))
         return sorted(name.replace("_", "-") for name in names if not name.startswith("_"))

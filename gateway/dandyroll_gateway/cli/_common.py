@@ -44,7 +44,7 @@ def open_ledger(folder: Path) -> Iterator[Any]:
     from dandyroll_policies.config import load_settings
 
     try:
-        with explained(), redis_url(folder, load_settings(folder)) as url, connect(url) as client:
+        with redis_url(folder, load_settings(folder)) as url, connect(url) as client:
             yield client
     except (EmbeddedServerError, UnknownVersionError) as error:
         raise click.ClickException(str(error)) from None

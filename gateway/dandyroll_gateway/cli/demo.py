@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, explained
+from dandyroll_gateway.cli._common import FOLDER
 
 
 @click.command()
@@ -26,7 +26,7 @@ def command(exit_when_done: bool, port: int | None, folder: Path | None, report:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with explained(), tempfile.TemporaryDirectory(prefix="dandyroll-demo-") as scratch, suppress(KeyboardInterrupt):
+        with tempfile.TemporaryDirectory(prefix="dandyroll-demo-") as scratch, suppress(KeyboardInterrupt):
             tour.run(folder or Path(scratch), port or free_port(8080), report, stay=not exit_when_done)
     except ServiceError as error:
         raise click.ClickException(str(error)) from None

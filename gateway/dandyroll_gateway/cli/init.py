@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, explained
+from dandyroll_gateway.cli._common import FOLDER
 
 
 @click.command()
@@ -23,10 +23,9 @@ def command(folder: Path, tenant: str, backend: str, plugin: bool) -> None:
         backend = backend_url(backend)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--backend") from None
-    with explained():
-        tokens = write_starter(folder, tenant, backend, plugin=plugin, listen="127.0.0.1:8080")
-        create_signing_key(folder / "keys")
-        mark = load_config(folder).tenants[tenant].watermark
+    tokens = write_starter(folder, tenant, backend, plugin=plugin, listen="127.0.0.1:8080")
+    create_signing_key(folder / "keys")
+    mark = load_config(folder).tenants[tenant].watermark
     quoted = shlex.quote(str(folder))
     click.echo(f"Wrote {folder}. These tokens of {tenant} are shown once; only their digests are kept.\n")
     click.echo(f"  API key:     {tokens.api}\n  Auditor key: {tokens.auditor}\n\nNext:\n")

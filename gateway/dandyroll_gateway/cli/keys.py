@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, config_option, explained, open_ledger
+from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
 
 if TYPE_CHECKING:
     from dandyroll_gateway.ledger.store import Served
@@ -26,8 +26,7 @@ def new(key_id: str, folder: Path, keys: Path | None) -> None:
 
     if keys:
         keys.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with explained():
-        click.echo(f"Wrote {create_key(keys or folder / 'keys', key_id)}.")
+    click.echo(f"Wrote {create_key(keys or folder / 'keys', key_id)}.")
 
 
 @command.command("list")
@@ -42,8 +41,7 @@ def list_keys(folder: Path, form: str) -> None:
     from dandyroll_policies.config import load_config
     from dandyroll_policies.rotation import key_users
 
-    with explained():
-        config = load_config(folder)
+    config = load_config(folder)
     with open_ledger(folder) as client:
         served = read_served(client)
     rows: list[dict[str, Any]] = []
@@ -81,9 +79,8 @@ def rotate(tenant: str, folder: Path, model: str | None) -> None:
     from dandyroll_policies import rotation
     from dandyroll_policies.config import load_config
 
-    with explained():
-        old, key_id = rotation.rotate(load_config(folder), tenant, model)
-        config = load_config(folder)
+    old, key_id = rotation.rotate(load_config(folder), tenant, model)
+    config = load_config(folder)
     click.echo(f"{tenant} now marks with {key_id}, and with {old} only where no backend has {key_id}.")
     mark = config.tenants[tenant].policy_for(model or "").watermark
     if mark and any(backend.watermark and backend.watermark.key == old for backend in config.settings.backends):
@@ -101,6 +98,5 @@ def retire(key_id: str, folder: Path) -> None:
     from dandyroll_policies import rotation
     from dandyroll_policies.config import load_config
 
-    with explained():
-        rotation.retire(load_config(folder), key_id)
+    rotation.retire(load_config(folder), key_id)
     click.echo(f"{key_id} marks nothing more. Keep its file: detection needs it.")

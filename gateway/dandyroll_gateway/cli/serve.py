@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import config_option, explained
+from dandyroll_gateway.cli._common import config_option
 
 
 @click.command()
@@ -18,8 +18,7 @@ def command(folder: Path, listen: str | None, workers: int, log_level: str) -> N
     from dandyroll_policies.config import load_config
     from dandyroll_policies.settings import parse_address
 
-    with explained():
-        config = load_config(folder)
+    config = load_config(folder)
     try:
         address = parse_address(listen) if listen else config.settings.listen
     except ValueError as error:
