@@ -132,7 +132,9 @@ class Prober:
     async def _echoed_defaults(self, model: str) -> dict[str, Any]:
         """Only the Responses API tells what a model's own settings are."""
         try:
-            reply = await self._call("/v1/responses", {"model": model, "input": "Hi", "max_output_tokens": 1})
+            reply = await self._call(
+                "/v1/responses", {"model": model, "input": _PROMPT.format(0), "max_output_tokens": 1}
+            )
         except ProbeError as error:
             if error.status not in (400, 404, 405, 501):  # no such route, or no chat template
                 raise

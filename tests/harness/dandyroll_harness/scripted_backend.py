@@ -4,6 +4,7 @@
 
 A request's `script` field, which the gateway passes on like any unknown field, picks a fault.
 POST /control changes the backend itself, and GET /control tells what it has seen.
+With --responses it serves the Responses API too; `scripted_responses` has that API's scripts.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import asyncio
 import json
 import ssl
 import sys
+import uuid
 import zlib
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -27,16 +29,14 @@ from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels.cpu import Row, draw
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.watermark import Watermark
+from dandyroll_harness import scripted_responses
 from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.scripted_responses import word
 
 MODEL = "scripted"
 VOCABULARY, VARIANTS = 2000, 4
 FINGERPRINT = "scripted-1"
 encode = msgspec.json.encode
-
-
-def word(token):
-    return f" w{token}"
 
 
 @lru_cache(maxsize=256)
@@ -113,6 +113,8 @@ class ScriptedBackend:
     def __init__(self, options):
         self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
+        self.settings |= {"models": json.loads(options.models), "responses": options.responses}
+        self.stored = set()
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
         self.fields = {}
         self.released = asyncio.Event()
@@ -134,14 +136,19 @@ class ScriptedBackend:
     async def models(self, request):
         if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
-        return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model", "root": MODEL}]})
+        cards = [
+            {"id": name, "object": "model"} | (card if isinstance(card, dict) else {"root": card})
+            for name, card in self.settings["models"].items()
+        ]
+        return web.json_response({"object": "list", "data": cards})
 
     async def complete(self, request):
-        if not self.settings.get("generates", True):
+        responses = request.path == "/v1/responses"
+        if not self.settings.get("generates", True) or (responses and not self.settings["responses"]):
             raise web.HTTPNotFound
         fields = msgspec.json.decode(raw := await request.read(), type=dict[str, msgspec.Raw])
         body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
-        probe = str(body.get("prompt")).startswith("Some random words")
+        probe = str(body.get("input" if responses else "prompt")).startswith("Some random words")
         self.seen["probes" if probe else "served"] += 1
         if not probe:
             self.seen["headers"], self.fields = dict(request.headers), fields
@@ -170,7 +177,10 @@ class ScriptedBackend:
             ) from None
         variant = body.get("seed", zlib.crc32(str(body.get("prompt", self.seen["served"])).encode()) % VARIANTS)
         temperature = float(self.settings["temperature"] if body.get("temperature") is None else body["temperature"])
-        drawn = mark, key, variant, body.get("max_tokens") or 60, temperature, body.get("top_k") or 0, self.raw
+        count = body.get("max_tokens") or body.get("max_output_tokens") or 60
+        drawn = mark, key, variant, count, temperature, body.get("top_k") or 0, self.raw
+        if request.path == "/v1/responses":
+            return self.respond(body, generate(*drawn), temperature)
         chat, usage = "chat" in request.path, bool((body.get("stream_options") or {}).get("include_usage"))
         alternatives = (
             (body.get("top_logprobs") or 0 if body.get("logprobs") else None) if chat else body.get("logprobs")
@@ -178,6 +188,12 @@ class ScriptedBackend:
         prompt_tokens = 100 if size < 10_000 else int(round(size / 4, -3))
         wishes = bool(body.get("stream")), body.get("n") or 1, alternatives, bool(body.get("return_token_ids")), usage
         return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1))
+
+    def respond(self, body, steps, temperature):
+        if body.get("previous_response_id") not in (None, *self.stored):
+            raise web.HTTPNotFound(text='{"error":{"message":"no such response"}}', content_type="application/json")
+        self.stored.add(response_id := f"resp_{body.get('request_id') or uuid.uuid4().hex}")
+        return scripted_responses.render(response_id, body, steps, temperature)
 
     async def play(self, request, body, events, script):
         if script.get("drop_reused_connection"):
@@ -221,13 +237,14 @@ class ScriptedBackend:
 
 async def anything(request):
     """Routes that the gateway must keep closed answer here, and so does /v1/embeddings."""
-    return web.json_response({"path": request.path}, status=404 if request.path == "/v1/responses" else 200)
+    return web.json_response({"path": request.path})
 
 
 async def serve(options):
     backend, app = ScriptedBackend(options), web.Application(client_max_size=2**30)
     generate(Watermark(key="a"), 1, 0, 8, 1.0, 0, False)  # compiles
-    app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in ("completions", "chat/completions")])
+    generating = ("completions", "chat/completions", "responses")
+    app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in generating])
     app.add_routes([web.get("/v1/models", backend.models), web.route("*", "/control", backend.control)])
     app.add_routes([web.route("*", "/{path:.*}", anything)])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
@@ -278,6 +295,8 @@ if __name__ == "__main__":
     parser.add_argument("--mark", default="plugin")
     parser.add_argument("--raw", action="store_true", help="report raw log-probabilities")
     parser.add_argument("--pace", type=float, default=0, help="seconds between tokens")
+    parser.add_argument("--models", default=json.dumps({MODEL: MODEL}), help="JSON: a name's root, or its whole card")
+    parser.add_argument("--responses", action="store_true")
     parser.add_argument("--api-key")
     parser.add_argument("--certificate")
     uvloop.run(serve(parser.parse_args()))
