@@ -4,12 +4,13 @@ import hashlib
 import os
 import re
 import ssl
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from dandyroll_engine.keys import KeyFileError, read_key
+from dandyroll_policies.fields import Token
 from dandyroll_policies.files import ConfigError, read_section
 from dandyroll_policies.settings import Settings
 from dandyroll_policies.tenant import Tenant
@@ -24,10 +25,21 @@ Value = TypeVar("Value")
 
 
 class Caller(NamedTuple):
-    name: str
-    tenant: Tenant
+    token_name: str
+    """Empty for a token with no name."""
+    tenants: Mapping[str, Tenant]
+    """Those whose records it may read. Only an auditor has more than one."""
     may_generate: bool
     may_audit: bool
+
+    @property
+    def name(self) -> str:
+        """Of the tenant that its requests count against."""
+        return next(iter(self.tenants))
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.tenants[self.name]
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class Config:
     """Every key in `keys/`, retired ones too."""
     backend_api_keys: Mapping[str, str] = field(repr=False)
     """By the backend's url."""
+    pseudonym_secret: str = field(repr=False)
+    """Empty unless a tenant records pseudonyms."""
     _callers: Mapping[str, Caller] = field(repr=False)
 
     @property
@@ -91,42 +105,74 @@ def load_config(folder: Path) -> Config:
     api_keys = {
         backend.url: api_key
         for backend in settings.backends
-        if backend.api_key_file and (api_key := attempt(_read_api_key, folder / backend.api_key_file))
+        if backend.api_key_file and (api_key := attempt(_read_secret, folder / backend.api_key_file))
     }
-    problems += [*_tenant_problems(folder, files, keys), *_backend_problems(folder, settings, keys)]
+    tenants = {path.stem: tenant for path, tenant in files.items()}
+    wanted = any(tenant.pseudonyms for tenant in tenants.values())
+    pseudonym_secret = attempt(_read_pseudonym_secret, folder / settings.pseudonym_secret_file) if wanted else None
+    problems += _tenant_problems(folder, files, keys)
+    problems += _token_problems(folder, files, settings)
+    problems += _backend_problems(folder, settings, keys)
     if problems:
         raise ConfigError(*problems)
-    tenants = {path.stem: tenant for path, tenant in files.items()}
-    callers = {
-        digest: Caller(name, tenant, digest in tenant.api_keys, digest in tenant.auditor_keys)
-        for name, tenant in tenants.items()
-        for digest in (*tenant.api_keys, *tenant.auditor_keys)
-    }
-    return Config(folder, settings, tenants, keys, api_keys, callers)
+    return Config(folder, settings, tenants, keys, api_keys, pseudonym_secret or "", dict(_callers(tenants, settings)))
 
 
-def _read_api_key(path: Path) -> str:
+def _callers(tenants: Mapping[str, Tenant], settings: Settings) -> Iterator[tuple[str, Caller]]:
+    for name, tenant in tenants.items():
+        calling, auditing = ({token.digest for token in tokens} for tokens in (tenant.api_keys, tenant.auditor_keys))
+        for token in (*tenant.auditor_keys, *tenant.api_keys):
+            yield token.digest, Caller(token.name, {name: tenant}, token.digest in calling, token.digest in auditing)
+    for auditor in settings.auditors:
+        own = tenants if auditor.tenants is None else {name: tenants[name] for name in auditor.tenants}
+        yield auditor.digest, Caller(auditor.name, own, may_generate=False, may_audit=True)
+
+
+def _read_secret(path: Path) -> str:
     try:
-        api_key = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+        secret = path.read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
-    if not re.fullmatch(r"[!-~]+", api_key):
-        raise ConfigError(f"{path}: expected one API key, in ASCII")
-    return api_key
+    if not re.fullmatch(r"[!-~]+", secret):
+        raise ConfigError(f"{path}: expected one secret, in ASCII")
+    return secret
+
+
+def _read_pseudonym_secret(path: Path) -> str:
+    if not path.exists() or len(secret := _read_secret(path)) < 32:
+        raise ConfigError(f"{path}: pseudonyms need 32 random characters or more here, as from `openssl rand -hex 32`")
+    return secret
+
+
+def _token_problems(folder: Path, files: Mapping[Path, Tenant], settings: Settings) -> Iterator[str]:
+    if not any(tenant.api_keys for tenant in files.values()):
+        yield f"{folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
+    lists: dict[str, Sequence[Token]] = {
+        f"{path}: api_keys or auditor_keys": tenant.api_keys + tenant.auditor_keys for path, tenant in files.items()
+    }
+    lists[auditors := f"{folder / SETTINGS_FILE}: auditors"] = settings.auditors
+    owners: dict[str, str] = {}
+    for where, tokens in lists.items():
+        named: dict[str, str] = {}
+        for token in tokens:
+            if owners.setdefault(token.digest, where) != where:
+                yield f"{where}: a token also belongs to {owners[token.digest].rpartition(': ')[0]}"
+            if token.name and named.setdefault(token.name, token.digest) != token.digest:
+                yield f"{where}: two tokens are named {token.name}"
+    if len({auditor.digest for auditor in settings.auditors}) < len(settings.auditors):
+        yield f"{auditors}: a token is listed twice"
+    audited = {name for auditor in settings.auditors for name in auditor.tenants or ()}
+    for name in sorted(audited - {path.stem for path in files}):
+        yield f"{auditors}: there is no tenant {name}"
 
 
 def _tenant_problems(folder: Path, files: Mapping[Path, Tenant], keys: Mapping[str, int]) -> Iterator[str]:
-    if not any(tenant.api_keys for tenant in files.values()):
-        yield f"{folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
     owners: dict[str, Path] = {}
     for path, tenant in files.items():
         if not re.fullmatch(TENANT_NAME_PATTERN, path.stem):
             yield f"{path}: {TENANT_NAME_RULE}"
         if owners.setdefault(path.stem, path) != path:
             yield f"{path}: the tenant is also defined in {owners[path.stem]}"
-        for digest in (*tenant.api_keys, *tenant.auditor_keys):
-            if owners.setdefault(digest, path) != path:
-                yield f"{path}: api_keys or auditor_keys: a token also belongs to {owners[digest]}"
         if tenant.served_match and not keys:
             yield f"{path}: served_match: fingerprints are keyed, and {folder / 'keys'} holds no key"
         for key in sorted({mark.key for policy in tenant.policies for mark in policy.marks} - keys.keys()):

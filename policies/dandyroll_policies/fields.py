@@ -1,9 +1,9 @@
 """Field types that the config files share."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
 _BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9}
@@ -33,8 +33,25 @@ def _digest(value: object) -> str:
     return digest
 
 
+def token_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}", name):
+        raise ValueError("a token's name is a letter or digit, then at most 39 of those, '_', '.', '@' or '-'")
+    return name
+
+
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(lambda value: int(_quantity(value, _BYTES, "16MB")))]
-TokenDigest = Annotated[str, BeforeValidator(_digest)]
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Token(Section):
+    """A bearer token, known by its digest alone. Written as the digest, it has no name."""
+
+    name: Annotated[str, AfterValidator(token_name)] = ""
+    digest: Annotated[str, BeforeValidator(_digest)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_bare_digest(cls, fields: Any) -> Any:
+        return fields if isinstance(fields, dict) else {"digest": _digest(fields)}

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dandyroll_engine.watermark import STOCK_SCHEMES
-from dandyroll_policies.fields import Duration, Lowercase, Section, Size
+from dandyroll_policies.fields import Duration, Lowercase, Section, Size, Token
 from dandyroll_policies.tenant import WatermarkOrOff
 
 
@@ -42,6 +42,14 @@ def _redis_url(url: str) -> str:
     if not re.match(r"(rediss?(\+cluster|\+sentinel)?|unix)://", url):
         raise ValueError("expected redis://, rediss://, unix://, redis+cluster:// or redis+sentinel://")
     return url
+
+
+def _none_if_all(value: object) -> object:
+    if str(value).lower() == "all":
+        return None
+    if not (value and isinstance(value, list)):
+        raise ValueError("expected all, or a list such as [acme, newsroom]")
+    return value
 
 
 ListenAddress = Annotated[Address, BeforeValidator(parse_address)]
@@ -116,6 +124,11 @@ class SpoolSettings(Section):
     when_full: Annotated[Literal["refuse", "serve"], Lowercase] = "refuse"
 
 
+class Auditor(Token):
+    tenants: Annotated[tuple[str, ...] | None, BeforeValidator(_none_if_all)]
+    """None for all."""
+
+
 class Settings(Section):
     listen: ListenAddress = Address("127.0.0.1", 8080)
     metrics_listen: ListenAddress | None = None
@@ -125,6 +138,8 @@ class Settings(Section):
     limits: RequestLimits = RequestLimits()
     timeouts: Timeouts = Timeouts()
     spool: SpoolSettings = SpoolSettings()
+    auditors: tuple[Auditor, ...] = ()
+    pseudonym_secret_file: Path = Path("pseudonyms.secret")
 
     @model_validator(mode="after")
     def _backends_differ(self) -> Self:

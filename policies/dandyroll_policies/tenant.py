@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
-from dandyroll_policies.fields import Duration, Lowercase, Section, TokenDigest
+from dandyroll_policies.fields import Duration, Lowercase, Section, Token
 
 Unmarkable = Literal["warn", "reject", "raise_temperature"]
 
@@ -46,14 +46,15 @@ class Limits(Section):
 
 
 class Tenant(Policy):
-    api_keys: tuple[TokenDigest, ...] = ()
-    auditor_keys: tuple[TokenDigest, ...] = ()
+    api_keys: tuple[Token, ...] = ()
+    auditor_keys: tuple[Token, ...] = ()
     allowed_models: tuple[str, ...] | None = None
     models: dict[str, Policy] = Field(default_factory=dict)
     retention: Duration = 90 * 86_400
     limits: Limits | None = None
     stream_interval: int = Field(default=1, ge=1, le=256)
     served_match: bool = False
+    pseudonyms: bool = False
     caller_detections_per_minute: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
