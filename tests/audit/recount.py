@@ -20,13 +20,17 @@ def is_applied(record):
     return record["status"] in ("marked", "weak")
 
 
+def is_unmarked(record):
+    return record["status"] in ("missing", "bypassed", "off")
+
+
 def outcome(record):
     if is_applied(record):
         visible = max(record["answer"], record["tool"], key=lambda part: part["tokens"])
         return (
             "detectable" if visible["p_value"] <= 0.01 else "short" if visible["scored_tokens"] < 50 else "predictable"
         )
-    if record["status"] != "missing" and "opted-out" in record["warnings"]:
+    if record["status"] in ("off", "bypassed") and "opted-out" in record["warnings"]:
         return "opted_out"
     if record["status"] == "bypassed":
         return "temperature_zero" if "temperature-zero" in record["warnings"] else "other_bypass"
@@ -55,7 +59,7 @@ def check_figures(figures, records):
         "outcomes": Counter(map(outcome, records)),
         "token_fates": fates,
         "warnings": Counter(warning for record in records for warning in record["warnings"]),
-        "long_unmarked": Counter(outcome(record) for record in long if not is_applied(record)),
+        "long_unmarked": Counter(outcome(record) for record in long if is_unmarked(record)),
         "long_weak": sum(record["status"] == "weak" for record in long),
         "incomplete": len(records) - total("complete"),
         "estimated": sum(record["entropy"] != "exact" for record in records),

@@ -19,7 +19,7 @@ from dandyroll_gateway.cli.audit import command
 from dandyroll_gateway.ledger import store
 from dandyroll_harness.processes import DANDYROLL, free_port
 from dandyroll_harness.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
-from tests.audit.recount import check_report, report_and_records
+from tests.audit.recount import check_report, is_unmarked, report_and_records
 
 
 def audit(folder, *options, status=0):
@@ -35,7 +35,7 @@ def test_every_total_equals_a_recount_of_the_records(mixed_folder):
     assert [(r["tenant"], r["time"]) for r in records] == sorted((r["tenant"], r["time"]) for r in records)
     check_report(report, records)
 
-    long = [r for r in records if r["answer"]["tokens"] > 200 and r["status"] not in ("marked", "weak")]
+    long = [r for r in records if r["answer"]["tokens"] > 200 and is_unmarked(r)]
     assert [one["id"] for one in report["latest_long_unmarked"]] == sorted((r["id"] for r in long), reverse=True)[:10]
     first_use = min(record["time"] for record in records if record["key"] == "acme-2")
     [rotation] = report["rotations"]
@@ -55,7 +55,7 @@ def test_filters_apply_to_report_and_records_alike(mixed_folder):
 
 def test_table_and_csv_hold_the_groups(mixed_folder):
     groups = json.loads(audit(mixed_folder, "--format", "JSON"))["groups"]
-    lines = [line.split()[:9] for line in audit(mixed_folder).splitlines()]
+    lines = [line.split()[:10] for line in audit(mixed_folder).splitlines()]
     rows = list(csv.DictReader(io.StringIO(audit(mixed_folder, "--format", "csv"))))
     for group, cells in zip(groups, rows, strict=True):
         names = {name: group[name] for name in ("tenant", "model", "workload")}
@@ -146,8 +146,8 @@ def test_a_narrow_terminal_gets_a_progress_bar_and_whole_figures(mixed_folder):
                 shown += part
     text = shown.decode()
     assert "Reading records" in text and "org/large" in text and "…" not in text
-    rows = [line.split() for line in text.splitlines() if line.startswith(tuple(FREEDOMS)) and "%" in line]
-    assert sum(int(row[1]) for row in rows) == 3000
+    rows = [line.split() for line in text.splitlines() if line.startswith(tuple(FREEDOMS))]
+    assert sum(int(row[1]) for row in rows if len(row) > 7) == 3000
 
 
 def test_it_loads_no_compiler_and_no_charts(mixed_folder):

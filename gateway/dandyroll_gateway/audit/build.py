@@ -89,7 +89,7 @@ def _figures(totals: Totals) -> report.Figures:
         marked_tokens=totals.counts("status_tokens", STATUSES)["marked"],
         detectable_tokens=tokens["detectable"],
         outcomes=totals.counts("outcomes", OUTCOMES),
-        token_fates={cause: tokens[cause] for cause in UNMARKED} | totals.counts("fates", FATES),
+        token_fates={cause: tokens[cause] for cause in (*UNMARKED, "unchecked")} | totals.counts("fates", FATES),
         warnings=totals.counts("reasons", _WARNINGS),
         long_unmarked={cause: long[cause] for cause in UNMARKED},
         long_weak=int(totals["long_weak"]),

@@ -18,7 +18,14 @@ from dandyroll_gateway.audit.report import Curve, Figures, Report
 from dandyroll_gateway.audit.surface import GOAL
 from dandyroll_gateway.audit.totals import utc
 
-STATUS_COLOURS = {"marked": "#1b7f5c", "weak": "#e9b949", "missing": "#c9302c", "bypassed": "#7a5ea8", "off": "#9aa3ad"}
+STATUS_COLOURS = {
+    "marked": "#1b7f5c",
+    "weak": "#e9b949",
+    "missing": "#c9302c",
+    "bypassed": "#7a5ea8",
+    "off": "#9aa3ad",
+    "unchecked": "#4597c2",
+}
 CANDIDATE_COLOURS = ("#12518f", "#d9730d", "#8b5fbf")
 ENTROPY_COLOURS = ("#e4e7eb", "#c9d3dc", "#a9d6e5", "#74b9d6", "#4597c2", "#2572a8", "#174f85", "#0c2f57")
 _INK, _FAINT = "#3e4852", "#e4e7eb"

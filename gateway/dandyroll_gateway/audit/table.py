@@ -50,9 +50,10 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
 
 def _groups(report: Report, width: int) -> Iterator[RenderableType]:
     """One table where it fits. Else one for each tenant and model, so that no name or figure is cut."""
-    headers = ["responses", *STATUSES, "tokens", "nats/token", "text alone"]
-    rows = [[group.tenant, group.model, group.workload, *_cells(group.figures)] for group in report.groups]
-    total = [["all", "", "", *_cells(report.total)]] if len(rows) > 1 else []
+    statuses = [status for status in STATUSES if status != "unchecked" or report.total.statuses[status]]
+    headers = ["responses", *statuses, "tokens", "nats/token", "text alone"]
+    rows = [[group.tenant, group.model, group.workload, *_cells(group.figures, statuses)] for group in report.groups]
+    total = [["all", "", "", *_cells(report.total, statuses)]] if len(rows) > 1 else []
     whole = _table(["tenant", "model", "workload"], headers, rows + total)
     if _fits(whole, width):
         yield from ("", whole)
@@ -67,8 +68,9 @@ def _groups(report: Report, width: int) -> Iterator[RenderableType]:
             yield _table(["workload"], headers[-3:], [row[:1] + row[-3:] for row in own])
 
 
-def _cells(figures: Figures) -> list[str]:
-    counts, nats = (figures.responses, *figures.statuses.values(), figures.tokens), figures.entropy.nats_per_token
+def _cells(figures: Figures, statuses: Iterable[str]) -> list[str]:
+    counts = figures.responses, *(figures.statuses[status] for status in statuses), figures.tokens
+    nats = figures.entropy.nats_per_token
     detectable = percent(figures.outcomes["detectable"], figures.responses)
     return [*(f"{count:,}" for count in counts), "-" if nats is None else f"{nats:.2f}", detectable]
 

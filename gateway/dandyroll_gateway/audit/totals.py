@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
 from dandyroll_policies.reasons import Reason
 
 UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
-OUTCOMES = ("detectable", "short", "predictable", *UNMARKED)
+OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)
 """What became of a response, for someone who holds only its text. The first three had the mark applied."""
 
 SHORT = 50
@@ -72,6 +72,7 @@ def outcomes_of(rows: NDArray[np.void]) -> Ints:
         return np.where(tool_call, parts[:, _TOOL], parts[:, _ANSWER])
 
     first_that_holds = {
+        "unchecked": status == STATUSES.index("unchecked"),
         "opted_out": (status >= _BYPASSED) & (reasons & Reason.OPTED_OUT.value > 0),
         "off": status == _OFF,
         "temperature_zero": (status == _BYPASSED) & (reasons & Reason.TEMPERATURE_ZERO.value > 0),

@@ -16,6 +16,7 @@ TERMS = {
     "detectable": Term("Detectable from the text", "The text and the key are enough."),
     "short": Term("Too short", f"Under about {SHORT} tokens, a text often ends before the mark shows."),
     "predictable": Term("Too predictable", "The model had too little choice of words for the mark to show."),
+    "unchecked": Term("Not checked", "The backend sent no token ids, so the gateway could not look for the mark."),
     "off": Term("Off by policy", "The tenant's policy asks for no mark."),
     "opted_out": Term("Caller opted out", "The caller asked for no mark, and the policy allows that."),
     "temperature_zero": Term("Temperature 0", "The model must take its likeliest word, which cannot be marked."),

@@ -22,7 +22,7 @@ from dandyroll_policies.tenant import Unmarkable
 
 VERSION = 1
 
-Status = Literal["marked", "weak", "missing", "bypassed", "off"]
+Status = Literal["marked", "weak", "missing", "bypassed", "off", "unchecked"]
 Ending = Literal["stop", "length", "tool_calls", "other", "client_left", "backend_failed", "gateway_stopped"]
 Api = Literal["chat", "completions", "responses"]
 Entropy = Literal["exact", "estimated", "skewed"]

@@ -18,6 +18,7 @@ import msgspec
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.fingerprints import queue_writes
+from dandyroll_gateway.ledger.key_history import FIRST_USED, LAST_USED
 from dandyroll_gateway.ledger.record import as_json, field_of, time_of
 
 TENANTS = "dandyroll:tenants"
@@ -52,6 +53,8 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     fingerprints: bytes = b""
     lost: bool = False
     """Then `value` is no record but a decimal count of dropped ones."""
+    key_fingerprint: str | None = None
+    """From `key_history.key_fingerprint`, where a mark was applied."""
 
     @property
     def key(self) -> str:
@@ -78,16 +81,20 @@ def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> s
 
 def write(client: Client, entries: Sequence[Entry]) -> None:
     by_key: dict[str, list[Entry]] = defaultdict(list)
-    times: dict[str, list[float]] = defaultdict(list)
+    served: dict[str, list[float]] = defaultdict(list)
+    keys: dict[str, list[float]] = defaultdict(list)
     for entry in entries:
         by_key[entry.key].append(entry)
         if entry.served:
-            times[entry.served].append(time_of(entry.field))
+            served[entry.served].append(time_of(entry.field))
+        if entry.key_fingerprint:
+            keys[entry.key_fingerprint].append(time_of(entry.field))
 
     pipeline = client.pipeline(transaction=False)
-    if times:
-        pipeline.zadd(FIRST_SERVED, {member: min(seen) for member, seen in times.items()}, lt=True)
-        pipeline.zadd(LAST_SERVED, {member: max(seen) for member, seen in times.items()}, gt=True)
+    for times, first, last in ((served, FIRST_SERVED, LAST_SERVED), (keys, FIRST_USED, LAST_USED)):
+        if times:
+            pipeline.zadd(first, {member: min(seen) for member, seen in times.items()}, lt=True)
+            pipeline.zadd(last, {member: max(seen) for member, seen in times.items()}, gt=True)
     for entry in entries:
         if entry.fingerprints:
             queue_writes(pipeline, entry.tenant, entry.field, entry.fingerprints, entry.expires)

@@ -35,6 +35,7 @@ class Writer:
         self._url, self._settings = url, settings
         self._client: Client = None
         self._queue: deque[list[Entry]] = deque()
+        self._losses: deque[tuple[str, float, int]] = deque()
         self._unreported_losses: Counter[tuple[str, float]] = Counter()
         self._stopping, self._appended = threading.Event(), threading.Event()
         self._inlet, self._outlet = Spool(folder), Spool(folder)
@@ -52,6 +53,10 @@ class Writer:
     def add(self, entries: list[Entry]) -> None:
         """The records of one request, which arrive together."""
         self._queue.append(entries)
+
+    def lose(self, tenant: str, retention: float, count: int) -> None:
+        """Count records that could not be built."""
+        self._losses.append((tenant, retention, count))
 
     def close(self) -> None:
         """Spool everything and try to deliver it. What Redis does not take waits for the next start."""
@@ -72,7 +77,7 @@ class Writer:
         for tick in itertools.count():
             if self._stopping.wait(TICK):
                 return
-            if self._queue or self.full:
+            if self._queue or self._losses or self.full:
                 self._spool_queue()
             if tick % 20 == 0:
                 with suppress(sqlite3.Error):
@@ -80,6 +85,9 @@ class Writer:
 
     def _spool_queue(self) -> None:
         entries = [entry for _ in range(len(self._queue)) for entry in self._queue.popleft()]
+        for tenant, retention, count in (self._losses.popleft() for _ in range(len(self._losses))):
+            self._unreported_losses[tenant, retention] += count
+            self.lost += count
         if self.full and not self.refusing and not self._stopping.is_set():
             self._unreported_losses.update((entry.tenant, entry.retention) for entry in entries)
             self.lost, entries = self.lost + len(entries), []

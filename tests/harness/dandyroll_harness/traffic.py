@@ -51,8 +51,9 @@ def mixed_rows(count=300, seed=0):
                 ("off", NO_REASON),
                 ("off", Reason.OPTED_OUT),
                 ("off", Reason.TEMPERATURE_ZERO),
+                ("unchecked", NO_REASON),
                 (None, NO_REASON),
-            ][rng.integers(6)]
+            ][rng.integers(7)]
             rows.append((workload, row(toy_model.unmarked(rng, length, freedom), status, reasons)))
             continue
         generation = marked(rng, length, freedom)
