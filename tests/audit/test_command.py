@@ -104,9 +104,9 @@ def test_a_file_takes_its_format_from_its_ending_and_survives_a_failed_run(folde
     file = tmp_path / "report.JSON"
     assert audit(folder, file) == ""
     assert json.loads(before := file.read_text())["headline"]["marked_responses"] is None
-    store.write(client, [store.Entry("acme", name_at(time.time(), rng), b"\x02later", RETENTION)])
+    store.write(client, [store.Entry("acme", name_at(time.time(), rng), b"\x09later", RETENTION)])
     for options in ([], ["--records"]):
-        assert "format version 2; this Dandyroll reads up to 1" in audit(folder, "-o", file, *options, status=1)
+        assert "format version 9; this Dandyroll reads up to 2" in audit(folder, "-o", file, *options, status=1)
     assert file.read_text() == before and not list(tmp_path.glob(".report*"))
 
 

@@ -64,9 +64,9 @@ def test_refusals(served, query, token, status, code):
 
 
 def test_an_unknown_version_is_explained(served, rng):
-    store.write(served.redis, [store.Entry("initech", name_at(time.time(), rng), b"\x02later", RETENTION)])
+    store.write(served.redis, [store.Entry("initech", name_at(time.time(), rng), b"\x09later", RETENTION)])
     reply = get(served, token=auditor_token("initech"))
-    assert reply.status_code == 500 and "format version 2" in reply.json()["error"]["message"]
+    assert reply.status_code == 500 and "format version 9" in reply.json()["error"]["message"]
 
 
 def test_the_gateway_goes_on_while_reports_wait_and_refuses_too_many(served):

@@ -17,6 +17,7 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import embedded_server
+from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_harness import toy_model
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway
@@ -44,27 +45,28 @@ def entry(model, workload, backend, mark, retention=60):
     return store.Entry("acme", record.field_of(record.new_request_id(), 0), value, retention)
 
 
-def test_a_record_takes_at_most_600_bytes_in_redis(redis_url):
+def test_a_record_takes_at_most_700_bytes_in_redis(redis_url):
     client = connect(redis_url)
     alone = entry("meta-llama/Llama-3.3-70B-Instruct", "prose", "vllm-0.vllm:8000", Watermark(key="acme-1"))
     store.write(client, [alone])
-    assert client.memory_usage(alone.key) <= 600
+    assert client.memory_usage(alone.key) <= 700
 
-    longest = entry("m" * 300, "w" * 300, "b" * 300, Watermark(key="k" * 48, scheme="greenlist"))
+    longest = entry("m" * 300, "w" * 32, "b" * 300, Watermark(key="k" * 48, scheme="greenlist"))
     client.flushall()
     before = client.info("memory")["used_memory"]
     for _ in range(100):
         fields = (record.field_of(record.new_request_id(), 0) for _ in range(100))
         store.write(client, [store.Entry("acme", field, longest.value, 60) for field in fields])
-    assert (client.info("memory")["used_memory"] - before) / 10_000 <= 600
+    assert (client.info("memory")["used_memory"] - before) / 10_000 <= 700
 
 
 def test_a_record_of_format_1_still_reads_the_same():
     stored = STORED.with_suffix(".bin").read_bytes()
-    read = json.loads(json.dumps(record.as_json("acme", stored[:18], stored[18:], scores=True)))
-    assert read == json.loads(STORED.with_suffix(".json").read_text())
+    read = json.loads(json.dumps(as_json("acme", stored[:18], stored[18:], scores=True)))
+    second_choice = {"usage": {"prompt_tokens": 0, "completion_tokens": 0}, "caller": None, "user": None}
+    assert read == json.loads(STORED.with_suffix(".json").read_text()) | second_choice
     with pytest.raises(record.UnknownVersionError):
-        record.as_json("acme", stored[:18], b"\x02" + stored[19:], scores=True)
+        as_json("acme", stored[:18], b"\x09" + stored[19:], scores=True)
 
 
 def test_records_expire_and_what_was_served_does_not(plugin_gateway, redis_url):

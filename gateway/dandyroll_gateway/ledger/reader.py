@@ -22,11 +22,14 @@ from dandyroll_gateway.ledger.record import (
     VERSION,
     Labels,
     UnknownVersionError,
-    as_json,
     decode_labels,
-    encode_labels,
+    padded,
+    stored_model,
+    stored_workload,
     time_of,
+    unpadded,
 )
+from dandyroll_gateway.ledger.record_json import as_json
 
 PAGE = 24_000
 """Records in a page, give or take a round."""
@@ -107,8 +110,8 @@ class Reader:
         tenants = selection.tenants or map(bytes.decode, client.smembers(store.TENANTS))
         self._minutes = {tenant: self._minutes_of(tenant) for tenant in sorted(set(tenants))}
         # Long names are cut when stored, so the wanted ones are cut alike.
-        self._models = {_stored(name).model for name in selection.models}
-        self._workloads = {_stored(name).workload for name in selection.workloads}
+        self._models = {stored_model(name) for name in selection.models}
+        self._workloads = {stored_workload(name, v) for name in selection.workloads for v in (1, VERSION)}
 
     def _minutes_of(self, tenant: str) -> Ints:
         listed = self._client.zrangebyscore(store.minutes_key(tenant), time.time(), "+inf")
@@ -156,6 +159,7 @@ class Reader:
             yield replies, finished + sum(scan.share for scan in begun)
 
     def _page(self, tenant: str, fields: list[bytes], values: list[bytes]) -> Page:
+        values = [padded(value) if value[0] < VERSION else value for value in values]
         ids: dict[bytes, int] = defaultdict(count().__next__)
         tails = map(itemgetter(slice(ROW.itemsize, None)), values)
         label_ids = np.fromiter(map(ids.__getitem__, tails), np.int64, len(values))
@@ -164,7 +168,7 @@ class Reader:
 
         times = page.fields["milliseconds"] / 1000
         wanted: Mask = (times >= self.selection.since) & (times < self.selection.until)
-        if len(unknown := rows["version"][wanted & (rows["version"] != VERSION)]):
+        if len(unknown := rows["version"][wanted & (rows["version"] > VERSION)]):
             raise UnknownVersionError(int(unknown[0]))
         if self._models or self._workloads or self.selection.keys:
             matches = np.zeros(len(ids), bool)
@@ -182,7 +186,7 @@ class Reader:
         for page in self.pages(progress):
             page = page.take(np.argsort(page.fields.view(f"S{FIELD.itemsize}")))
             for name, row, index in zip(page.fields, page.rows, page.label_ids, strict=True):
-                yield as_json(page.tenant, name.tobytes(), row.tobytes() + page.labels[index], scores=True)
+                yield as_json(page.tenant, name.tobytes(), unpadded(row.tobytes(), page.labels[index]), scores=True)
 
     def lost(self) -> Iterator[tuple[str, float, int]]:
         """The tenant, time and number of records that were dropped. Their labels went with them."""
@@ -207,7 +211,3 @@ def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
-
-
-def _stored(name: str) -> Labels:
-    return decode_labels(encode_labels(name, name, "", None))

@@ -19,7 +19,8 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.fingerprints import queue_writes
 from dandyroll_gateway.ledger.key_history import FIRST_USED, LAST_USED
-from dandyroll_gateway.ledger.record import as_json, field_of, time_of
+from dandyroll_gateway.ledger.record import field_of, minute_of, time_of
+from dandyroll_gateway.ledger.record_json import as_json
 
 TENANTS = "dandyroll:tenants"
 FIRST_SERVED, LAST_SERVED = "dandyroll:served:first", "dandyroll:served:last"
@@ -35,10 +36,6 @@ def records_key(tenant: str, minute: int) -> str:
 
 def lost_key(tenant: str, minute: int) -> str:
     return f"dandyroll:lost:{tenant}:{minute}"
-
-
-def minute_of(field: bytes) -> int:
-    return int(time_of(field) // 60)
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):

@@ -1,0 +1,100 @@
+"""A record as users see it."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES, TESTS
+from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.ledger.record import (
+    COLUMNS,
+    ROW,
+    Labels,
+    choice_of,
+    decode_labels,
+    padded,
+    request_id_of,
+    time_of,
+)
+from dandyroll_policies.reasons import Reason
+
+_SHARES = [round(step / 255, 3) for step in range(256)]
+_NAMED = {name: column.names for name, column in COLUMNS.items() if column.names}
+
+
+def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[str, Any]:
+    """Without `scores` it leaves out the p-values, which help to forge or strip a mark."""
+    value = padded(value)
+    cells = np.frombuffer(value, ROW, 1).item()
+    row: dict[str, Any] = {
+        name: cell.tolist() if isinstance(cell, np.ndarray) else cell for name, cell in zip(COLUMNS, cells, strict=True)
+    }
+    named = {name: names[row[name]] for name, names in _NAMED.items()}
+    labels, mark, mark_fields = read_labels(value[ROW.itemsize :])
+    temperature, top_p, top_k, min_p = map(_rounded, row["sampling"])
+
+    def p_values(evidence: list[float]) -> dict[str, float | None]:
+        text, informed = (10**-figure if mark else None for figure in evidence)
+        return {"p_value": text, "p_value_informed": informed} if scores else {}
+
+    def part(index: int) -> dict[str, Any]:
+        counts = {"tokens": row["tokens"][index], "scored_tokens": row["scored"][index]}
+        return counts | {"carrier_nats": _rounded(row["nats"][index])} | p_values(row["evidence"][index])
+
+    def forecast(index: int) -> dict[str, Any]:
+        tests = zip(TESTS, row["forecasts"][index], strict=True)
+        return {"forecast": {test: [_SHARES[power] for power in powers] for test, powers in tests}}
+
+    def usage(name: str) -> int | None:
+        """The first choice has the whole request's, so that records add up."""
+        return None if row[name] < 0 else 0 if choice_of(field) else row[name]
+
+    checkpoints = [
+        {"scored_tokens": count} | p_values(row["checkpoint_evidence"][index]) | forecast(2 + index)
+        for index, count in enumerate(CHECKPOINTS)
+        if count <= row["scored"][1]
+    ]
+    return {
+        "version": row["version"],
+        "id": request_id_of(field),
+        "choice": choice_of(field),
+        "choices": row["choices"],
+        "time": datetime.fromtimestamp(time_of(field), UTC).isoformat(timespec="milliseconds"),
+        "tenant": tenant,
+        "caller": labels.caller or None,
+        "user": f"{row['user']:016x}" if row["user"] else None,
+        "model": labels.model,
+        "workload": labels.workload,
+        "backend": labels.backend,
+        **named,
+        "warnings": Reason(row["reasons"]).labels,
+        "key": labels.key,
+        "watermark": mark_fields and dict(mark_fields),
+        "distorts_output": bool(mark and mark.distorts and named["status"] != "bypassed"),
+        "sampling": Sampling(temperature, top_p, int(top_k), min_p)._asdict(),
+        "complete": row["complete"],
+        "usage": {name: usage(name) for name in ("prompt_tokens", "completion_tokens")},
+        **part(0),
+        **forecast(0),
+        "dedup_share": round(row["repeated"] / max(1, row["tokens"][0]), 4),
+        "token_fates": dict(zip(FATES, row["fates"], strict=True)),
+        "surprisal_histogram": {"edges": SURPRISAL_EDGES, "counts": row["histogram"]},
+        "answer": part(1) | forecast(1) | {"checkpoints": checkpoints},
+        "reasoning": part(2),
+        "tool": part(3),
+    }
+
+
+@lru_cache(maxsize=4096)
+def read_labels(packed: bytes) -> tuple[Labels, Watermark | None, dict[str, Any] | None]:
+    labels = decode_labels(packed)
+    mark = labels.watermark
+    return labels, mark, msgspec.json.decode(mark.to_json()) if mark else None
+
+
+def _rounded(single_precision: float) -> float:
+    return float(f"{single_precision:.6g}")
