@@ -59,6 +59,18 @@ class Config:
     def state_folder(self) -> Path:
         return self.folder / self.settings.state
 
+    @property
+    def other_files(self) -> list[Path]:
+        """Those that dandyroll.yaml names."""
+        settings = self.settings
+        named = [file for backend in settings.backends for file in (backend.api_key_file, backend.ca_file)]
+        return [self.folder / file for file in (*named, settings.pseudonym_secret_file) if file]
+
+    def tenant_file(self, name: str) -> Path:
+        if name not in self.tenants:
+            raise ConfigError(f"there is no tenant {name} in {self.folder / 'tenants'}")
+        return next(path for path in tenant_files(self.folder) if path.stem == name)
+
     def caller(self, token: str) -> Caller | None:
         return self._callers.get(token_digest(token))
 
@@ -113,6 +125,8 @@ def load_config(folder: Path) -> Config:
     problems += _tenant_problems(folder, files, keys)
     problems += _token_problems(folder, files, settings)
     problems += _backend_problems(folder, settings, keys)
+    if settings.oidc:
+        problems += _authority_problems(f"{folder / SETTINGS_FILE}: oidc", folder, settings.oidc.ca_file)
     if problems:
         raise ConfigError(*problems)
     return Config(folder, settings, tenants, keys, api_keys, pseudonym_secret or "", dict(_callers(tenants, settings)))
@@ -145,7 +159,7 @@ def _read_pseudonym_secret(path: Path) -> str:
 
 
 def _token_problems(folder: Path, files: Mapping[Path, Tenant], settings: Settings) -> Iterator[str]:
-    if not any(tenant.api_keys for tenant in files.values()):
+    if not settings.oidc and not any(tenant.api_keys for tenant in files.values()):
         yield f"{folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
     lists: dict[str, Sequence[Token]] = {
         f"{path}: api_keys or auditor_keys": tenant.api_keys + tenant.auditor_keys for path, tenant in files.items()
@@ -161,9 +175,12 @@ def _token_problems(folder: Path, files: Mapping[Path, Tenant], settings: Settin
                 yield f"{where}: two tokens are named {token.name}"
     if len({auditor.digest for auditor in settings.auditors}) < len(settings.auditors):
         yield f"{auditors}: a token is listed twice"
-    audited = {name for auditor in settings.auditors for name in auditor.tenants or ()}
-    for name in sorted(audited - {path.stem for path in files}):
-        yield f"{auditors}: there is no tenant {name}"
+    for section, entries in (
+        ("auditors", settings.auditors),
+        ("oidc.rules", settings.oidc.rules if settings.oidc else ()),
+    ):
+        for name in sorted({name for entry in entries for name in entry.tenants or ()} - {path.stem for path in files}):
+            yield f"{folder / SETTINGS_FILE}: {section}: there is no tenant {name}"
 
 
 def _tenant_problems(folder: Path, files: Mapping[Path, Tenant], keys: Mapping[str, int]) -> Iterator[str]:
@@ -184,8 +201,12 @@ def _backend_problems(folder: Path, settings: Settings, keys: Mapping[str, int])
         where = f"{folder / SETTINGS_FILE}: backends[{index}]"
         if backend.watermark and backend.watermark.key not in keys:
             yield f"{where}.watermark.key: there is no {folder / 'keys' / backend.watermark.key}.key"
-        try:
-            if backend.ca_file:
-                ssl.create_default_context(cafile=folder / backend.ca_file)
-        except OSError as error:
-            yield f"{where}.ca_file: {'no PEM certificate' if isinstance(error, ssl.SSLError) else error.strerror}"
+        yield from _authority_problems(where, folder, backend.ca_file)
+
+
+def _authority_problems(where: str, folder: Path, ca_file: Path | None) -> Iterator[str]:
+    try:
+        if ca_file:
+            ssl.create_default_context(cafile=folder / ca_file)
+    except OSError as error:
+        yield f"{where}.ca_file: {'no PEM certificate' if isinstance(error, ssl.SSLError) else error.strerror}"

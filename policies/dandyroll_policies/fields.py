@@ -39,6 +39,16 @@ def token_name(name: str) -> str:
     return name
 
 
+def _none_if_all(value: object) -> object:
+    if str(value).lower() == "all":
+        return None
+    if not (value and isinstance(value, list)):
+        raise ValueError("expected all, or a list such as [acme, newsroom]")
+    return value
+
+
+TenantsOrAll = Annotated[tuple[str, ...] | None, BeforeValidator(_none_if_all)]
+"""None for all."""
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(lambda value: int(_quantity(value, _BYTES, "16MB")))]
 

@@ -1,6 +1,7 @@
 """One YAML file into one validated section, or errors that name the file, the field and the cause."""
 
 import difflib
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +37,10 @@ class _Loader(yaml.CSafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
+def parse_yaml(content: bytes | str) -> Any:
+    return yaml.load(content, _Loader)
+
+
 def read_section(path: Path, model: type[Model]) -> Model:
     try:
         content = path.read_bytes()
@@ -44,7 +49,7 @@ def read_section(path: Path, model: type[Model]) -> Model:
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than {MAX_FILE_BYTES // 10**6} MB")
     try:
-        fields = yaml.load(content, _Loader)
+        fields = parse_yaml(content)
     except (ValueError, KeyError):
         raise ConfigError(f"{path}: a value looks like a number or has a tag, but cannot be read; quote it") from None
     except yaml.MarkedYAMLError as error:
@@ -65,9 +70,11 @@ def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:
     where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in detail["loc"]).lstrip(".")
     match detail["type"]:
         case "extra_forbidden":
+            if str(detail["loc"][-1]).startswith("dr-"):
+                return f"{where.rpartition('.')[0]}: expected a token's digest, not the token"
             close = difflib.get_close_matches(str(detail["loc"][-1]).lower(), _field_names(model), n=1)
             cause = f"unknown field; did you mean {close[0]}?" if close else "unknown field"
-        case "string_pattern_mismatch" | "string_type" if "key" in where:
+        case "string_pattern_mismatch" | "string_type" if re.search(r"(^|\.)(key|previous_keys)\b", where):
             cause = "expected a key's id, such as acme-1 for keys/acme-1.key, not the key itself"
         case "tuple_type":
             cause = "expected a list, such as [a, b]"

@@ -5,15 +5,11 @@ A key's file is never removed: text that it marked must stay detectable.
 
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Literal
 
-from ruamel.yaml import YAML
-
-from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
-from dandyroll_policies.config import Config, tenant_files
+from dandyroll_policies.config import Config
+from dandyroll_policies.editing import editing
 from dandyroll_policies.files import ConfigError
 from dandyroll_policies.tenant import Policy
 
@@ -33,8 +29,7 @@ def key_users(config: Config, key_id: str) -> dict[str, KeyState]:
 
 def rotate(config: Config, tenant: str, model: str | None = None) -> tuple[str, str]:
     """Give the tenant a new key; the old one serves wherever no backend has the new yet. Returns both ids."""
-    if tenant not in config.tenants:
-        raise ConfigError(f"there is no tenant {tenant} in {config.folder / 'tenants'}")
+    path = config.tenant_file(tenant)
     if model and model not in config.tenants[tenant].models:
         raise ConfigError(f"{tenant} has no override for the model {model}")
     policy = config.tenants[tenant].policy_for(model or "")
@@ -45,10 +40,9 @@ def rotate(config: Config, tenant: str, model: str | None = None) -> tuple[str, 
     numbers = [int(match[1]) for name in config.keys if (match := re.fullmatch(rf"{re.escape(stem)}-(\d+)", name))]
     new = f"{stem}-{max(numbers, default=1) + 1}"
     create_key(config.folder / "keys", new)
-    with _editing(config, tenant) as document:
+    with editing(path) as document:
         section = document["models"][model] if model else document
-        section["watermark"] = section.get("watermark", {}).copy()  # a copy, in case YAML shares it
-        section["watermark"]["key"] = new
+        section.setdefault("watermark", {})["key"] = new
         section["previous_keys"] = [old, *policy.previous_keys]
     return old, new
 
@@ -64,7 +58,7 @@ def retire(config: Config, key_id: str) -> list[str]:
         if any(_rests_on(config, policy, key_id) for policy in config.tenants[name].policies):
             raise ConfigError(f"{name} would have no backend without {key_id}; add one with its current key first")
     for name in users:
-        with _editing(config, name) as document:
+        with editing(config.tenant_file(name)) as document:
             for section in itertools.chain([document], document.get("models", {}).values()):
                 if key_id in section.get("previous_keys", ()):
                     section["previous_keys"].remove(key_id)
@@ -77,15 +71,3 @@ def _rests_on(config: Config, policy: Policy, key_id: str) -> bool:
         mark.key for mark in policy.marks for backend in backends if backend.plugin or backend.watermark == mark
     }
     return available == {key_id}
-
-
-@contextmanager
-def _editing(config: Config, tenant: str) -> Iterator[Any]:
-    """The file is replaced in one step, so a running gateway never reads half of it."""
-    path = next(path for path in tenant_files(config.folder) if path.stem == tenant).resolve()
-    yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 4096
-    document = yaml.load(path)
-    yield document
-    with atomic_write(path) as file:
-        yaml.dump(document, file)

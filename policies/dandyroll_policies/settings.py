@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dandyroll_engine.watermark import STOCK_SCHEMES
-from dandyroll_policies.fields import Duration, Lowercase, Section, Size, Token
+from dandyroll_policies.fields import Duration, Lowercase, Section, Size, TenantsOrAll, Token
+from dandyroll_policies.oidc import Oidc
 from dandyroll_policies.tenant import WatermarkOrOff
 
 
@@ -42,14 +43,6 @@ def _redis_url(url: str) -> str:
     if not re.match(r"(rediss?(\+cluster|\+sentinel)?|unix)://", url):
         raise ValueError("expected redis://, rediss://, unix://, redis+cluster:// or redis+sentinel://")
     return url
-
-
-def _none_if_all(value: object) -> object:
-    if str(value).lower() == "all":
-        return None
-    if not (value and isinstance(value, list)):
-        raise ValueError("expected all, or a list such as [acme, newsroom]")
-    return value
 
 
 ListenAddress = Annotated[Address, BeforeValidator(parse_address)]
@@ -125,8 +118,7 @@ class SpoolSettings(Section):
 
 
 class Auditor(Token):
-    tenants: Annotated[tuple[str, ...] | None, BeforeValidator(_none_if_all)]
-    """None for all."""
+    tenants: TenantsOrAll
 
 
 class Settings(Section):
@@ -139,6 +131,7 @@ class Settings(Section):
     timeouts: Timeouts = Timeouts()
     spool: SpoolSettings = SpoolSettings()
     auditors: tuple[Auditor, ...] = ()
+    oidc: Oidc | None = None
     pseudonym_secret_file: Path = Path("pseudonyms.secret")
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER
+from dandyroll_gateway.cli._common import FOLDER, show_tokens
 
 
 @click.command()
@@ -27,7 +27,7 @@ def command(folder: Path, tenant: str, backend: str, plugin: bool) -> None:
     create_signing_key(folder / "keys")
     mark = load_config(folder).tenants[tenant].watermark
     quoted = shlex.quote(str(folder))
-    click.echo(f"Wrote {folder}. These tokens of {tenant} are shown once; only their digests are kept.\n")
-    click.echo(f"  API key:     {tokens.api}\n  Auditor key: {tokens.auditor}\n\nNext:\n")
+    show_tokens(folder, tenant, tokens)
+    click.echo("\nNext:\n")
     click.echo(f"  {serve_line('MODEL', folder / 'keys', mark, plugin=plugin)}")
     click.echo(f"  dandyroll check --config {quoted}\n  dandyroll serve --config {quoted}")

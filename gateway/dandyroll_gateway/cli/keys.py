@@ -1,11 +1,12 @@
 import json
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
+from dandyroll_gateway.cli._common import FOLDER, config_option, config_to_edit, format_option, open_ledger, show_rows
 
 if TYPE_CHECKING:
     from dandyroll_gateway.ledger.store import Served
@@ -31,12 +32,9 @@ def new(key_id: str, folder: Path, keys: Path | None) -> None:
 
 @command.command("list")
 @config_option
-@click.option("--format", "form", type=click.Choice(["table", "json"], False), default="table")
+@format_option
 def list_keys(folder: Path, form: str) -> None:
     """Show each key's state, and every configuration that was served under it. Never the secret."""
-    from rich.console import Console
-    from rich.table import Table
-
     from dandyroll_gateway.ledger.store import read_served
     from dandyroll_policies.config import load_config
     from dandyroll_policies.rotation import key_users
@@ -51,17 +49,19 @@ def list_keys(folder: Path, form: str) -> None:
             min(users.values(), default="retired" if uses else "unused") if key_id in config.keys else "file missing"
         )
         rows.append({"key": key_id, "state": state, "tenants": sorted(users), "served": uses})
-    if form == "json":
-        click.echo("\n".join(map(json.dumps, rows)))
-        return
-    table = Table("Key", "State", "Tenant", "Model", "Scheme", "First served", "Last served", box=None)
-    for row in rows:
-        for use in row["served"]:
-            dates = use["first"][:10], use["last"][:10]
-            table.add_row(row["key"], row["state"], use["tenant"], use["model"], use["watermark"]["scheme"], *dates)
-        if not row["served"]:
-            table.add_row(row["key"], row["state"], ", ".join(row["tenants"]))
-    Console(markup=False, width=160).print(table)
+    show_rows(rows if form == "json" else [line for row in rows for line in _table_lines(row)], form)
+
+
+def _table_lines(row: dict[str, Any]) -> list[dict[str, Any]]:
+    headings = "tenant", "model", "scheme", "first_served", "last_served"
+    uses = [
+        (use["tenant"], use["model"], use["watermark"]["scheme"], use["first"][:10], use["last"][:10])
+        for use in row["served"]
+    ]
+    return [
+        {"key": row["key"], "state": row["state"], **dict(zip_longest(headings, use))}
+        for use in uses or [(row["tenants"],)]
+    ]
 
 
 def _as_json(use: "Served") -> dict[str, Any]:
@@ -79,7 +79,8 @@ def rotate(tenant: str, folder: Path, model: str | None) -> None:
     from dandyroll_policies import rotation
     from dandyroll_policies.config import load_config
 
-    old, key_id = rotation.rotate(load_config(folder), tenant, model)
+    with config_to_edit(folder) as config:
+        old, key_id = rotation.rotate(config, tenant, model)
     config = load_config(folder)
     click.echo(f"{tenant} now marks with {key_id}, and with {old} only where no backend has {key_id}.")
     mark = config.tenants[tenant].policy_for(model or "").watermark
@@ -96,7 +97,7 @@ def rotate(tenant: str, folder: Path, model: str | None) -> None:
 def retire(key_id: str, folder: Path) -> None:
     """Stop marking with a previous key. Its file stays, for detection."""
     from dandyroll_policies import rotation
-    from dandyroll_policies.config import load_config
 
-    rotation.retire(load_config(folder), key_id)
+    with config_to_edit(folder) as config:
+        rotation.retire(config, key_id)
     click.echo(f"{key_id} marks nothing more. Keep its file: detection needs it.")

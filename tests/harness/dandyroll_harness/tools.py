@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,3 +14,9 @@ def unavailable(reason):
 
 def tool(name):
     return shutil.which(name) or unavailable(f'{name} is not on PATH; run with PATH="$(.ci/tools):$PATH"')
+
+
+def node_module(name):
+    """The folder of an npm package."""
+    folders = (Path(folder, "node_modules", name) for folder in os.get_exec_path())
+    return next(filter(Path.is_dir, folders), None) or unavailable(f'no {name}; run with PATH="$(.ci/tools):$PATH"')
