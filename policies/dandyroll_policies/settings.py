@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dandyroll_engine.watermark import STOCK_SCHEMES
 from dandyroll_policies.fields import Duration, Lowercase, Section, Size, TenantsOrAll, Token
+from dandyroll_policies.ledger_settings import ArchiveSettings, SealSettings
 from dandyroll_policies.oidc import Oidc
 from dandyroll_policies.tenant import WatermarkOrOff
 
@@ -130,6 +131,8 @@ class Settings(Section):
     limits: RequestLimits = RequestLimits()
     timeouts: Timeouts = Timeouts()
     spool: SpoolSettings = SpoolSettings()
+    seals: SealSettings = SealSettings()
+    archive: ArchiveSettings | None = None
     auditors: tuple[Auditor, ...] = ()
     oidc: Oidc | None = None
     pseudonym_secret_file: Path = Path("pseudonyms.secret")
