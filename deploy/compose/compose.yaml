@@ -4,13 +4,6 @@
 #   MODEL=Qwen/Qwen3-8B CONFIG_OWNER=$(id -u):$(id -g) docker compose up --build
 name: dandyroll
 
-x-keys: &keys
-  type: bind
-  source: ${CONFIG:-./config}/keys
-  target: /etc/dandyroll/keys
-  read_only: true
-  bind: {create_host_path: false}
-
 services:
   gateway:
     build: {context: ../.., dockerfile: deploy/docker/gateway.Dockerfile}
@@ -22,13 +15,12 @@ services:
       OTEL_EXPORTER_OTLP_ENDPOINT:
       OTEL_EXPORTER_OTLP_PROTOCOL:
     volumes:
-      - ./dandyroll.yaml:/etc/dandyroll/dandyroll.yaml:ro
       - type: bind
-        source: ${CONFIG:-./config}/tenants
-        target: /etc/dandyroll/tenants
+        source: ${CONFIG:-./config}
+        target: /etc/dandyroll
         read_only: true
         bind: {create_host_path: false}
-      - *keys
+      - ./dandyroll.yaml:/etc/dandyroll/dandyroll.yaml:ro
       - spool:/var/lib/dandyroll
     # The gateway speaks plain HTTP. Put TLS in front of it before publishing it beyond this machine.
     ports: ["${PUBLISH:-127.0.0.1:8080}:8080"]
@@ -48,7 +40,12 @@ services:
     environment:
       HF_TOKEN:
     volumes:
-      - *keys
+      - type: bind
+        source: ${CONFIG:-./config}/keys
+        target: /etc/dandyroll/keys
+        read_only: true
+        bind: {create_host_path: false}
+      - /dev/null:/etc/dandyroll/keys/signing.pem:ro  # the engine has no use for it
       - models:/root/.cache
     networks: [engines]
     shm_size: 8gb

@@ -1,5 +1,7 @@
 # Mixed use, with a policy for each model and limits on the whole.
-api_keys: ["sha256:0000000000000000000000000000000000000000000000000000000000000004"]
+api_keys:                         # records and reports keep a token's name
+  - {name: ide, digest: "sha256:0000000000000000000000000000000000000000000000000000000000000004"}
+  - {name: ci, digest: "sha256:0000000000000000000000000000000000000000000000000000000000000005"}
 
 watermark: {key: engineering-1}
 allowed_models: [chat, coder, classifier]

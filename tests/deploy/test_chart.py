@@ -116,6 +116,14 @@ def test_only_the_gateway_reaches_an_engine():
     assert selects(peer["podSelector"], gateway) and not selects(peer["podSelector"], vllm)
 
 
+def test_an_engine_mounts_the_watermark_keys_and_no_other_secret():
+    objects = render(TENANT, "--set=secrets.keys=signing,secrets.redis=password")
+    gateway, vllm = (yaml.safe_dump(pod(objects, name)) for name in ("gateway", "vllm"))
+    secrets = ["name: signing", "name: password", "name: dandyroll-watermark-keys"]
+    assert [secret in gateway.lower() for secret in secrets] == [True, True, True]
+    assert [secret in vllm.lower() for secret in secrets] == [False, False, True]
+
+
 @pytest.mark.parametrize("flags", [[], ["--set-json=networkPolicy.scrapers=[]"]])
 def test_the_metrics_port_is_never_open_to_all(flags):
     objects = render(TENANT, *flags)

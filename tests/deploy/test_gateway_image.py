@@ -92,7 +92,7 @@ def install_chart(image, config, backend):
     targets = {mount["name"]: image.path(mount["mountPath"]) for mount in spec["containers"][0]["volumeMounts"]}
     group = spec["securityContext"]["fsGroup"]
     for volume in spec["volumes"]:
-        if secret := volume.get("secret"):
+        if secret := volume.get("projected"):
             keys = {path.name: path.read_text() for path in config.glob("keys/*")}
             project(targets[volume["name"]], keys, secret["defaultMode"], group)
         elif source := volume.get("configMap"):
@@ -183,7 +183,7 @@ def test_composes_gateway_serves_a_new_config_and_its_redis_survives_a_kill(imag
             source, target = Path(mount["source"]), image.path(mount["target"])
             target.parent.mkdir(parents=True, exist_ok=True)
             if source.is_dir():
-                run("cp", "-a", source, target)
+                run("cp", "-aT", source, target)
                 run("chown", "-R", service["user"], target)
             else:
                 target.write_text(localised(image, source.read_text(), backend))

@@ -1,6 +1,8 @@
 # Keys and passwords are never values, because Helm stores those in the release.
 secrets:
-  # A Secret with the files of keys/.
+  # A Secret with keys/*.key and nothing else. It is the only one that the engines see.
+  watermarkKeys: dandyroll-watermark-keys
+  # A Secret with the rest of keys/, such as signing.pem, and any other secret file that `settings` names as keys/NAME.
   keys: dandyroll-keys
   # A Secret whose `url` is the Redis URL.
   redis: dandyroll-redis
@@ -10,7 +12,6 @@ secrets:
 tenants: {}
 
 # Goes into dandyroll.yaml. `backends` here are served beside the chart's own vLLM.
-# A backend's api_key_file or ca_file can lie in the keys Secret, as keys/NAME.
 settings: {}
 
 # How long open requests may take to finish when a gateway or an engine stops. It also sets the grace periods.

@@ -1,5 +1,5 @@
 {{- $settings := deepCopy .Values.settings }}
-{{- range list "listen" "metrics_listen" "redis" "state" }}
+{{- range list "listen" "metrics_listen" "redis" "state" "pseudonym_secret_file" }}
   {{- if hasKey $settings . }}{{ fail (printf "settings.%s is set by the chart" .) }}{{ end }}
 {{- end }}
 {{- if dig "timeouts" "drain" "" $settings }}{{ fail "set drainSeconds, not settings.timeouts.drain" }}{{ end }}
@@ -13,6 +13,7 @@
 {{- if not $backends }}{{ fail "set vllm.replicas or settings.backends" }}{{ end }}
 
 {{- $own := dict "backends" $backends "metrics_listen" "0.0.0.0:9464" "state" "/var/lib/dandyroll/state" }}
+{{- $_ := set $own "pseudonym_secret_file" "keys/pseudonyms.secret" }}
 {{- $_ := set $own "timeouts" (dict "drain" (printf "%ds" (int .Values.drainSeconds))) }}
 apiVersion: v1
 kind: ConfigMap

@@ -21,7 +21,7 @@ spec:
       labels: {{- include "dandyroll.labels" $me | nindent 8 }}
       annotations:
         # A change to these needs a restart. The rest is reloaded.
-        dandyroll/settings: {{ pick .Values.settings "spool" "limits" "timeouts" | toJson | sha256sum | quote }}
+        dandyroll/settings: {{ pick .Values.settings "spool" "seals" "archive" "limits" "timeouts" | toJson | sha256sum | quote }}
     spec:
       {{- include "dandyroll.pod" $me | nindent 6 }}
       # The drain, and a minute for preStop and for flushing records and telemetry.
@@ -87,7 +87,11 @@ spec:
         - name: tenants
           configMap: {name: {{ include "dandyroll.name" (list . "tenants") }}}
         - name: keys
-          secret: {secretName: {{ quote .Values.secrets.keys }}, defaultMode: 0440}
+          projected:
+            defaultMode: 0440
+            sources:
+              - secret: {name: {{ quote .Values.secrets.keys }}}
+              - secret: {name: {{ quote .Values.secrets.watermarkKeys }}, optional: {{ not (int .Values.vllm.replicas) }}}
         - name: tmp
           emptyDir: {}
 ---

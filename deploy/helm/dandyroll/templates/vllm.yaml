@@ -47,7 +47,7 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: keys
-          secret: {secretName: {{ quote .Values.secrets.keys }}, defaultMode: 0400}
+          secret: {secretName: {{ quote .Values.secrets.watermarkKeys }}, defaultMode: 0400}
         - name: shm
           emptyDir: {medium: Memory}
 ---
