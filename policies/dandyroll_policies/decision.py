@@ -13,7 +13,7 @@ LOWEST_TEMPERATURE, LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.1, 0.9
 State = Literal["on", "bypassed", "off"]
 
 
-class Wish(NamedTuple):
+class Intent(NamedTuple):
     """What the caller asked for, with the model's defaults filled in."""
 
     sampling: Sampling
@@ -48,14 +48,14 @@ def acceptable_marks(policy: Policy, opt_out: bool) -> tuple[Watermark | None, .
     return (None,) if policy.watermark is None or (opt_out and policy.allow_opt_out) else policy.marks
 
 
-def decide(policy: Policy, mark: Watermark | None, wish: Wish) -> Decision:
+def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
     """`mark` is the one of `acceptable_marks` that the chosen backend can apply."""
     if mark is None:
-        return Decision("off", None, Reason.OPTED_OUT if policy.watermark else NO_REASON, wish.sampling, {})
+        return Decision("off", None, Reason.OPTED_OUT if policy.watermark else NO_REASON, intent.sampling, {})
 
-    reasons, changes = _obstacles(wish, policy.raised_temperature)
+    reasons, changes = _obstacles(intent, policy.raised_temperature)
     state: State = "on"
-    sampling = wish.sampling
+    sampling = intent.sampling
     if changes and policy.unmarkable == "reject":
         raise UnmarkableError(reasons)
     if changes and policy.unmarkable == "warn":
@@ -64,18 +64,18 @@ def decide(policy: Policy, mark: Watermark | None, wish: Wish) -> Decision:
         reasons |= Reason.TEMPERATURE_RAISED
         sampling = sampling._replace(**{name: changes[name] for name in Sampling._fields if name in changes})
 
-    if wish.opt_out:
+    if intent.opt_out:
         reasons |= Reason.OPT_OUT_DENIED
     if mark is not policy.watermark:
         reasons |= Reason.PREVIOUS_KEY
-    if wish.choices > 1 and state == "on" and _one_key_decides(mark):
+    if intent.choices > 1 and state == "on" and _one_key_decides(mark):
         reasons |= Reason.IDENTICAL_CHOICES
     return Decision(state, mark, reasons, sampling, changes)
 
 
-def _obstacles(wish: Wish, raised_temperature: float) -> tuple[Reason, dict[str, Any]]:
+def _obstacles(intent: Intent, raised_temperature: float) -> tuple[Reason, dict[str, Any]]:
     """What keeps the sampler from choosing, and the changes that would free it."""
-    temperature, top_p, top_k, min_p = wish.sampling
+    temperature, top_p, top_k, min_p = intent.sampling
     reasons = NO_REASON
     changes: dict[str, Any] = {}
     if temperature < LOWEST_TEMPERATURE:
@@ -90,7 +90,7 @@ def _obstacles(wish: Wish, raised_temperature: float) -> tuple[Reason, dict[str,
     if top_k == 1:
         reasons |= Reason.TOP_K_ONE
         changes["top_k"] = 0
-    if wish.beam_search:
+    if intent.beam_search:
         reasons |= Reason.BEAM_SEARCH
         changes["use_beam_search"] = False
     return reasons, changes

@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dandyroll_gateway.apis.chat import ChatRequest
+from dandyroll_gateway.apis.completions import CompletionsRequest
+from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.apis.responses import ResponsesRequest
 from dandyroll_gateway.wire import sse
-from dandyroll_gateway.wire.ask import ChatAsk, CompletionsAsk, ResponsesAsk, read_ask
-from dandyroll_gateway.wire.body import MAX_NESTING, nesting, split_fields
-from dandyroll_gateway.wire.choices_tap import ChoicesTap
+from dandyroll_gateway.wire.body import MAX_NESTING, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.responses_tap import ResponsesTap
+from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Needs
 from dandyroll_gateway.wire.workload import observed_workload
 
@@ -54,22 +56,22 @@ def depth(value):
 
 @given(values)
 def test_nesting_ignores_brackets_in_strings(value):
-    assert nesting(compact(value)) == depth(value)
+    assert shape_of(compact(value)).depth == depth(value)
 
 
 def test_nesting_has_a_limit():
     def nested(levels):
         return b'{"a":%b%b}' % (b"[" * (levels - 1), b"]" * (levels - 1))
 
-    assert list(split_fields(nested(MAX_NESTING))) == ["a"]
+    assert list(split_body(nested(MAX_NESTING)).fields) == ["a"]
     with pytest.raises(ApiError, match="128 levels"):
-        split_fields(nested(MAX_NESTING + 1))
+        split_body(nested(MAX_NESTING + 1))
 
 
-@given(st.dictionaries(st.sampled_from([*ChatAsk.model_fields]), values).map(compact) | st.binary(max_size=20))
+@given(st.dictionaries(st.sampled_from([*ChatRequest.model_fields]), values).map(compact) | st.binary(max_size=20))
 def test_any_body_is_read_or_gets_a_400(body):
     try:
-        assert isinstance(read_ask(ChatAsk, split_fields(body)), ChatAsk)
+        assert isinstance(ChatRequest.read(split_body(body).fields), ChatRequest)
     except ApiError as error:
         assert error.status == 400
 
@@ -78,12 +80,12 @@ def test_any_body_is_read_or_gets_a_400(body):
     ("prompt", "count"), [("a", 2), (["a", "b", "c"], 6), ([1, 2, 3], 2), ([[1], [2]], 4), ([], 2), (None, 2)]
 )
 def test_choices_are_prompts_times_n(prompt, count):
-    fields = split_fields(json.dumps({"prompt": prompt, "n": 2}).encode())
-    assert read_ask(CompletionsAsk, fields).choices(fields) == count
+    fields = split_body(json.dumps({"prompt": prompt, "n": 2}).encode()).fields
+    assert CompletionsRequest.read(fields).choices(fields) == count
 
 
-def tap(**ask):
-    return ChoicesTap(ChatAsk(**ask), Needs(), alternatives=0, fingerprint=None, echo=None)
+def tap(**fields):
+    return ChatRequest(**fields).tap(Audit(Needs(), 0))
 
 
 def choice(part, text, token, audited, finish=None):
@@ -138,9 +140,9 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     events = [{"type": "response.output_text.delta", "delta": text, "logprobs": [{"logprob": -1}]} for text in deltas]
     ids = [{"tokens": list(range(100, 100 + count))}]
     response = {"status": "completed", "output": [{"type": "message"}], "output_messages": ids}
-    streaming = ResponsesTap(ResponsesAsk(stream=True), Needs())
+    streaming = ResponsesRequest(stream=True).tap(Audit(Needs(), 0))
     for event in (*events, {"type": "response.completed", "response": response}):
         streaming.feed(b"data: %b\n\n" % compact(event))
-    generation = streaming.tracks[0].generation()
+    generation = streaming.tracks[0].ended().generation
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

@@ -44,11 +44,13 @@ class Generation(NamedTuple):
     answer_end: int
     prompt: Ints
     """Needed only for the dedup scope `all`."""
+    text_end: int | None = None
+    """Where the tokens begin that no text holds: the end-of-text token, or a stop string. No part has them."""
 
 
 def summarise(generation: Generation, mark: Watermark, key: int, *, speculative: bool | None = False) -> Summary:
     """`speculative` says whether a stock vLLM decoded with drafts, and is None if that is not known."""
-    tokens, logprobs, answer_start, answer_end, prompt = generation
+    tokens, logprobs, answer_start, answer_end, prompt, text_end = generation
     scheme, trust = speculated(mark) if speculative and mark.scheme in STOCK_SCHEMES else (scheme_of(mark), TRUST)
     width = mark.context_width
     history = history_before(prompt, width, mark.dedup)
@@ -56,7 +58,9 @@ def summarise(generation: Generation, mark: Watermark, key: int, *, speculative:
     words = text_words(scheme.subkeys(key), tokens, width)
 
     carrier, fates, repeated, histogram = _classify(logprobs, distances, width, answer_start)
-    bounds = np.array([0, len(tokens), answer_start, answer_end, 0, answer_start, answer_end, len(tokens)])
+    end = len(tokens) if text_end is None else text_end
+    start, middle = min(answer_start, end), min(answer_end, end)
+    bounds = np.array([0, len(tokens), start, middle, 0, start, middle, end])
     counted, scored, nats, scores, log_ratios, p_values, forecasts = _read_views(
         bounds, carrier, distances, width, scheme.scores(words), scheme.outcomes(words),
         *tables(scheme, trust), scheme.score_step,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx
 
-from dandyroll_gateway.proxy.offload import end_with_parent
+from dandyroll_gateway.proxy.jobs import end_with_parent
 
 
 class ServiceError(RuntimeError):

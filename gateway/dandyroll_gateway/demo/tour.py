@@ -1,6 +1,8 @@
 """Start everything, send four kinds of request, and show what was recorded."""
 
 import signal
+import subprocess
+import sys
 import textwrap
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +16,11 @@ import httpx
 from rich.console import Console
 
 from dandyroll_engine.local import DEFAULT_MODEL
-from dandyroll_gateway.cli import audit
 from dandyroll_gateway.demo.services import free_port, service
 from dandyroll_gateway.detection.signing import create_signing_key
 from dandyroll_policies.starter import Tokens, write_starter
+
+_COMMAND = "dandyroll_gateway.cli"
 
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
@@ -55,7 +58,7 @@ def run(folder: Path, port: int, report: Path, *, stay: bool) -> None:
             wait(f"{engine}/health")
         with _step("2/3 Starting Redis and the gateway, which probes the engine for the tenant's mark"):
             serve = "serve", "--config", folder
-            wait = running.enter_context(service("dandyroll_gateway.cli", *serve, log=folder / "gateway.log"))
+            wait = running.enter_context(service(_COMMAND, *serve, log=folder / "gateway.log"))
             wait(f"{gateway}/readyz")
         with _step("3/3 Sending four requests"), ThreadPoolExecutor() as pool:
             results = list(pool.map(partial(_send, gateway, tokens), EXAMPLES))
@@ -64,7 +67,7 @@ def run(folder: Path, port: int, report: Path, *, stay: bool) -> None:
 
         console.rule("dandyroll audit")
         for arguments in ((), ("--format", "html", str(report))):
-            audit.command.main(["--config", str(folder), *arguments], standalone_mode=False)
+            subprocess.run([sys.executable, "-m", _COMMAND, "audit", "--config", folder, *arguments], check=True)
         console.rule("Your turn")
         console.print(_instructions(gateway, tokens, folder))
         console.print(f"The audit as a page: {report.resolve()}")

@@ -1,1 +1,1 @@
-"""Routes, authentication, backends and the relay."""
+"""The path of a request to a model. Start at pipeline.py."""

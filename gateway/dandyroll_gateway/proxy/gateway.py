@@ -1,7 +1,9 @@
 """What the routes of one worker share."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -9,13 +11,15 @@ from aiohttp import web
 
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.writer import Writer
-from dandyroll_gateway.proxy.deferred import Deferred
+from dandyroll_gateway.proxy.connections import Connections
+from dandyroll_gateway.proxy.jobs import Jobs
 from dandyroll_gateway.proxy.limiter import Limiter
-from dandyroll_gateway.proxy.offload import Offloader
+from dandyroll_gateway.proxy.recorder import Recorder
 from dandyroll_gateway.telemetry.metrics import Metrics
 from dandyroll_gateway.telemetry.traces import Traces
-from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_policies.config import Caller, Config
+from dandyroll_policies.config import Config
+
+log = logging.getLogger(__name__)
 
 
 class Gateway:
@@ -24,11 +28,15 @@ class Gateway:
         self.config, self.redis_url = config, redis_url
         self.draining = False
         self.in_flight = 0
-        self.fleet, self.limiter, self.offload = Fleet(), Limiter(redis_url), Offloader()
-        self.deferred = Deferred()
+        self.held_bytes: Counter[str] = Counter()
+        """By tenant."""
+        self.connections, self.fleet, self.limiter = Connections(), Fleet(), Limiter(redis_url)
+        self.jobs = Jobs(niceness=10, most_of_a_tenant=32)
+        self.taps = Jobs()
+        """For large replies, which must not wait behind a report."""
         self.writer = Writer(redis_url, config.state_folder, settings.spool)
         self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
-        self.traces = Traces()
+        self.recorder = Recorder(self.writer, self.metrics)
         self.session = aiohttp.ClientSession(
             # vLLM closes an idle connection after 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
@@ -38,6 +46,8 @@ class Gateway:
             headers={"Accept-Encoding": "identity", "Content-Type": "application/json"},
             read_bufsize=64 * 1024,
         )
+        self.traces = Traces(self.fleet, stopped=lambda: self.session.closed)
+        self._tasks: list[asyncio.Task[None]] = []
         self.adopt(config)
 
     def adopt(self, config: Config) -> None:
@@ -45,12 +55,31 @@ class Gateway:
         self.fleet.adopt(config)
         self.config = config
 
-    def caller(self, request: web.Request) -> Caller:
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (caller := self.config.caller(token.strip())):
-            return caller
-        message = "This token is not known." if token else "Send your token as `Authorization: Bearer <token>`."
-        raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+    def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> None:
+        """Until the gateway closes. If it fails, that is logged and counted, and it starts again."""
+
+        async def restarting() -> None:
+            while True:
+                try:
+                    await loop()
+                except Exception:
+                    log.exception("a background task failed", extra={"fields": {"task": name}})
+                    self.metrics.count_error("internal_error")
+                await asyncio.sleep(1)
+
+        self._tasks.append(asyncio.create_task(restarting()))
+
+    async def close(self) -> None:
+        await self.recorder.close()
+        await self.limiter.exchange()
+        for task in self._tasks:
+            task.cancel()
+        self.jobs.close()
+        self.taps.close()
+        await asyncio.gather(*self._tasks, self.fleet.close(), self.session.close(), return_exceptions=True)
+        self.writer.close()
+        self.metrics.close()
+        self.traces.close()
 
 
 GATEWAY = web.AppKey("gateway", Gateway)
@@ -59,14 +88,8 @@ GATEWAY = web.AppKey("gateway", Gateway)
 @asynccontextmanager
 async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]:
     gateway = Gateway(config, redis_url)
-    limiting = asyncio.create_task(gateway.limiter.run())
+    gateway.keep_running("limits", gateway.limiter.run)
     try:
         yield gateway
     finally:
-        await gateway.limiter.exchange()
-        limiting.cancel()
-        gateway.offload.close()
-        await asyncio.gather(limiting, gateway.fleet.close(), gateway.session.close(), return_exceptions=True)
-        gateway.writer.close()
-        gateway.metrics.close()
-        gateway.traces.close()
+        await gateway.close()

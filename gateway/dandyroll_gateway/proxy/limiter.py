@@ -37,25 +37,35 @@ class Limiter:
         self._shared = True
         self._wake, self._next_exchange = asyncio.Event(), asyncio.Event()
 
-    async def admit(self, name: str, limits: Limits, tokens: int) -> dict[str, str]:
-        """Raises a 429, or returns the headers for the reply. `tokens` is held until `release`."""
-        before = self._own[name].at(time.time())
-        _headers(allowances(limits, before))  # what this worker alone refuses needs no round trip
-        self._add(name, requests=1, in_flight=1, reserved_tokens=tokens)
+    async def admit(self, name: str, limits: Limits) -> dict[str, str]:
+        """Raises a 429, or returns the headers for the reply. The request is open until `release`."""
+        return await self._claim(name, limits, requests=1, in_flight=1)
+
+    async def reserve(self, name: str, limits: Limits, tokens: int) -> dict[str, str]:
+        """The same for the tokens of an admitted request, once it is known how many it may use."""
         try:
-            if self._shared:
-                await self._next_exchange.wait()
-            return _headers(allowances(limits, total([before, *self._others.get(name, ())], time.time())))
-        except BaseException:
-            self._add(name, requests=-1, in_flight=-1, reserved_tokens=-tokens)
+            return await self._claim(name, Limits(tokens_per_minute=limits.tokens_per_minute), reserved_tokens=tokens)
+        except ApiError:
+            self._add(name, requests=-1)
             raise
 
     def release(self, name: str, reserved: int, used: int) -> None:
         self._add(name, tokens=used, in_flight=-1, reserved_tokens=-reserved)
 
     async def take(self, name: str, per_minute: int) -> None:
-        await self.admit(name, Limits(requests_per_minute=per_minute), 0)
-        self.release(name, 0, 0)
+        await self._claim(name, Limits(requests_per_minute=per_minute), requests=1)
+
+    async def _claim(self, name: str, limits: Limits, **amounts: int) -> dict[str, str]:
+        before = self._own[name].at(time.time())
+        _headers(allowances(limits, before))  # what this worker alone refuses needs no round trip
+        self._add(name, **amounts)
+        try:
+            if self._shared:
+                await self._next_exchange.wait()
+            return _headers(allowances(limits, total([before, *self._others.get(name, ())], time.time())))
+        except BaseException:
+            self._add(name, **{kind: -amount for kind, amount in amounts.items()})
+            raise
 
     def _add(self, name: str, **amounts: int) -> None:
         self._own[name] = self._own[name].at(time.time()).plus(**amounts)
@@ -77,8 +87,11 @@ class Limiter:
                 if not self._shared:
                     await asyncio.sleep(1)
         finally:
-            if self._client:
-                await self._client.aclose()
+            self._shared = False
+            self._next_exchange.set()
+            if client := self._client:
+                self._client = None
+                await client.aclose()
 
     async def exchange(self) -> None:
         names, self._changed = list(self._changed), set()

@@ -1,7 +1,8 @@
-"""A request travels once, forward: decide, pick a backend, relay through a tap, record."""
+"""One try at one backend: send the request, and bring the reply to the client."""
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -9,26 +10,25 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from dandyroll_engine.carrier.raw_logprobs import needs_alternatives
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.ledger.record import Entropy
-from dandyroll_gateway.proxy.call import Call, occupying, stopped
-from dandyroll_gateway.proxy.recording import Exchange, record
-from dandyroll_gateway.proxy.splice import Splice
-from dandyroll_gateway.vllm import fields as upstream
-from dandyroll_gateway.vllm.probe import Traits
-from dandyroll_gateway.wire.ask import Ask, ChoicesAsk, CompletionsAsk, ResponsesAsk
-from dandyroll_gateway.wire.choices_tap import ChoicesTap
-from dandyroll_gateway.wire.echo import Echo, echo_request, wants_echo
+from dandyroll_gateway.identity.pseudonyms import pseudonym
+from dandyroll_gateway.ledger.record import Ending
+from dandyroll_gateway.outcome import Outcome
+from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.call import Call
+from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.proxy.large_replies import Method, tapped_elsewhere
+from dandyroll_gateway.proxy.plan import Plan
+from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
+from dandyroll_gateway.proxy.transfer import REPLY_HEADERS, joined, read_pieces, write
+from dandyroll_gateway.proxy.upstream import NotTakenError, post, stopped
+from dandyroll_gateway.wire.body import PIECE
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.responses_tap import ResponsesTap
-from dandyroll_gateway.wire.tap import UNREADABLE, Needs, Tap
-from dandyroll_policies.decision import Decision, UnmarkableError, acceptable_marks, decide
+from dandyroll_gateway.wire.tap import LARGE, UNREADABLE, LargeEventError, Tap
 
 log = logging.getLogger(__name__)
 
-_LONGEST_REPLY = 10**7
-BACKEND_FAILURES = (aiohttp.ClientError, HttpProcessingError, *UNREADABLE)
+_BACKEND_FAILURES = (TimeoutError, aiohttp.ClientError, HttpProcessingError, *UNREADABLE)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -36,177 +36,213 @@ _STREAM_HEADERS = {
 }
 
 
-def cut_off() -> ApiError:
-    return ApiError(502, "backend_failed", "The backend's reply was cut off or unreadable.")
+class Relay:
+    def __init__(
+        self, http: web.Request, ticket: Ticket, call: Call, backend: Backend, headers: dict[str, str]
+    ) -> None:
+        self._http, self._ticket, self._call, self._backend, self._headers = http, ticket, call, backend, headers
+        self._gateway, self._idle = http.app[GATEWAY], call.config.settings.timeouts.idle
+        self._response: aiohttp.ClientResponse | None = None
 
-
-def timed_out() -> ApiError:
-    return ApiError(504, "backend_timeout", "The backend was silent for longer than `timeouts.idle`.")
-
-
-async def generate(call: Call[Any]) -> web.StreamResponse:
-    ask: Ask = call.ask
-    gateway, policy = call.gateway, call.caller.tenant.policy_for(call.model)
-    ask.check()
-    if gateway.writer.refusing:
-        raise ApiError(503, "audit_unavailable", "The audit record cannot be stored at present, so nothing is served.")
-
-    marks = acceptable_marks(policy, ask.watermarking is False)
-    estimate = call.estimated_prompt_tokens + min(max(ask.longest_reply or 0, 0), _LONGEST_REPLY) * call.choices
-    await call.admit(estimate)
-    try:
-        while True:
-            backend, mark = await call.find_backend(
-                lambda: gateway.fleet.choose(call.model, marks, call.affinity, call.failed)
-            )
-            assert backend.traits, "only a probed backend is chosen"
-            try:
-                decision = decide(policy, mark, ask.wish(backend.traits.defaults))
-            except UnmarkableError as error:
-                call.reply_headers["x-dandyroll-warning"] = ", ".join(error.reasons.labels)
-                raise ApiError(400, "unmarkable_request", str(error)) from None
-            with occupying(backend):
-                if (reply := await _Attempt(call, backend, backend.traits, decision).run()) is not None:
-                    return reply
-    finally:
-        call.release(estimate)
-
-
-def _entropy(traits: Traits, ask: Ask) -> Entropy:
-    if traits.logprobs_mode != "raw_logprobs":
-        return "exact"
-    relies_on_unseen = any(getattr(ask, name) is None for name in traits.unseen_defaults)
-    return "skewed" if relies_on_unseen or ask.misleads_raw_logprobs else "estimated"
-
-
-class _Attempt:
-    def __init__(self, call: Call[Any], backend: Backend, traits: Traits, decision: Decision) -> None:
-        self.call, self.backend, self.traits, self.decision = call, backend, traits, decision
-        self.ask: Ask = call.ask
-        self.idle = call.config.settings.timeouts.idle
-        entropy = _entropy(traits, self.ask)
-        self.needs = Needs(
-            alternatives=entropy != "exact" and needs_alternatives(decision.sampling),
-            prompt=decision.mark is not None and decision.mark.dedup == "all",
-        )
-        self.exchange = Exchange(call, backend, decision, entropy, Tap(self.needs))
-        self.refused = False
-        """The backend generated nothing, so there is nothing to record."""
-
-    async def run(self) -> web.StreamResponse | None:
-        """None if the backend did not take the request."""
-        response = None
+    async def run(self) -> web.StreamResponse:
+        """Raises NotTakenError if the request may be sent again."""
+        self._backend.in_flight += 1
         try:
-            async with asyncio.timeout(self.idle):
-                response = await self._open()
-                if response is None or response.status != 200:
-                    self.refused = True
-                    return await self._refusal(response) if response else None
-                self._announce()
-                if not self.ask.stream:
-                    return web.Response(
-                        body=self.exchange.tap.whole(await response.read()), content_type="application/json"
-                    )
-            return await self._stream(response)
-        except TimeoutError:
-            raise self._failed(timed_out()) from None
-        except BACKEND_FAILURES:
-            raise self._failed(cut_off()) from None
+            return await self._exchange()
+        except _BACKEND_FAILURES as error:
+            raise self._failed(error) from None
         finally:
-            if response:
-                response.close()  # if the client left, this is what aborts the generation
-            if not self.refused:
-                self.exchange.finish()
-                tap = self.exchange.tap
-                if tap.tracks or not (tap.ended and tap.failed):  # vLLM refuses a stream with its first event
-                    self.call.gateway.deferred.add(record(self.exchange))
+            self._backend.in_flight -= 1
+            if self._response:
+                self._response.close()  # if the client left, this is what aborts the generation
 
-    async def _open(self) -> aiohttp.ClientResponse | None:
-        call, ask = self.call, self.ask
-        fields = upstream.tenant_fields(call.fields, ask, call.caller.name, call.model)
-        echo = None
-        if isinstance(ask, CompletionsAsk) and wants_echo(ask):
-            if (response := await call.post(self.backend, echo_request(fields))) is None or response.status != 200:
-                return response
-            echo = Echo(await response.read(), ask.n or 1)
+    def outcome(self) -> Outcome | None:
+        """None where there is nothing to record."""
+        return None
 
-        fields |= upstream.policy_fields(ask, self.decision, plugin=self.backend.settings.plugin)
-        if isinstance(ask, ChoicesAsk) and ask.stream and (interval := call.caller.tenant.stream_interval) > 1:
-            fields["stream_interval"] = max(interval, ask.stream_interval or 1)
-        if "request_id" not in fields:
-            call.upstream_headers["X-Request-Id"] = call.id
+    async def _exchange(self) -> web.StreamResponse:
+        raise NotImplementedError
 
-        alternatives: int | None = upstream.alternatives_to_ask(ask, self.needs.alternatives)
-        response = await call.post(self.backend, upstream.encode(fields | ask.audit_fields(alternatives)))
-        if response and ask.own_alternatives is None and await _blames_logprobs(response):
-            # The failure is of our making. Without log-probabilities the record still has the text-only test.
-            alternatives = None
-            response = await call.post(self.backend, upstream.encode(fields | ask.audit_fields(alternatives)))
+    async def _post(self, fields: dict[str, Any]) -> aiohttp.ClientResponse:
+        async with asyncio.timeout(self._idle):
+            self._response = await post(self._gateway.session, self._backend, self._http.path, fields, self._headers)
+        return self._response
 
-        if isinstance(ask, ChoicesAsk):
-            fingerprint = self.traits.fingerprint
-            self.exchange.tap = ChoicesTap(
-                ask, self.needs, alternatives=alternatives, fingerprint=fingerprint, echo=echo
-            )
-        elif isinstance(ask, ResponsesAsk):
-            self.exchange.tap = ResponsesTap(ask, self.needs)
-        return response
+    async def _read(self, response: aiohttp.ClientResponse) -> list[bytes]:
+        held, limit = PIECE, self._call.config.settings.limits.memory
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> web.Response:
-        if (mark := self.decision.mark) and mark.key.encode() in await response.read():
-            self.backend.suspect(mark.key)  # a plugin that has lost the key's file
-        return await passed_on(response)
+        def make_room(size: int) -> None:
+            nonlocal held
+            if size > limit:
+                raise ApiError(502, "reply_too_large", f"The reply is larger than {limit:,} bytes. Stream it.")
+            if size > held:
+                self._ticket.hold(size - held)
+                held = size
 
-    def _announce(self) -> None:
-        call, decision = self.call, self.decision
-        call.reply_headers["x-dandyroll-watermark"] = decision.state
-        if decision.reasons:
-            call.reply_headers["x-dandyroll-warning"] = ", ".join(labels := decision.reasons.labels)
-            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": labels}
-            log.warning("served with a warning", extra={"fields": fields})
+        make_room(response.content_length or 0)
+        return await read_pieces(response.content, make_room, self._idle, self._idle)
 
-    async def _stream(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
-        request, tap = self.call.request, self.exchange.tap
-        reply = web.StreamResponse(headers=_STREAM_HEADERS)
-        with suppress(ConnectionError):  # the client left
-            await reply.prepare(request)
-            splice = Splice(response, request, tap.feed)
-            error = cut_off()
-            try:
-                await splice.run(self.idle)
-            except TimeoutError:
-                error = timed_out()
-            except BACKEND_FAILURES:
-                pass
-            finally:
-                self.exchange.first_chunk_at = splice.first_chunk_at
-            if not tap.ended:  # OpenAI's client would take a clean end for a complete reply
-                await reply.write(tap.error_event(self._failed(error)))
-        return reply
+    async def _as_it_came(self, response: aiohttp.ClientResponse) -> web.Response:
+        """With none of the backend's headers. An error that is not JSON gets the API's shape."""
+        if response.content_type not in ("application/json", "text/event-stream"):
+            status = response.status if response.status >= 400 else 502
+            raise ApiError(status, "backend_error", "The backend's answer was not JSON.")
+        body = await joined(await self._read(response))
+        return web.Response(status=response.status, body=body, content_type=response.content_type)
 
-    def _failed(self, error: ApiError) -> ApiError:
-        self.exchange.tap.failed = True
-        if self.call.gateway.session.closed:
+    def _failed(self, cause: Exception | None) -> ApiError:
+        if self._gateway.session.closed:
             return stopped()
-        self.backend.suspect()
-        fields = {"id": self.call.id, "backend": self.backend.name, "error": error.code}
+        if isinstance(cause, TimeoutError):
+            error = ApiError(504, "backend_timeout", "The backend was silent for longer than `timeouts.idle`.")
+        else:
+            error = ApiError(502, "backend_failed", "The backend's reply was cut off or unreadable.")
+        self._backend.suspect()
+        fields = {"id": self._call.id, "backend": self._backend.name, "error": error.code}
         log.error("a backend failed during a request", extra={"fields": fields})
         return error
 
 
-async def _blames_logprobs(response: aiohttp.ClientResponse) -> bool:
-    """vLLM answers 500 when a log-probability is not finite, and refuses them for some models."""
-    if response.status not in (400, 500):
-        return False
-    body = await response.read()
-    return response.status == 500 or b"logprobs" in body
+class PassingThrough(Relay):
+    """For requests that generate nothing, and so need no mark and leave no record."""
+
+    async def _exchange(self) -> web.StreamResponse:
+        response = await self._post(self._call.fields | self._call.request.pass_through_fields())
+        self._ticket.used_tokens = self._call.prompt_tokens
+        return await self._as_it_came(response)
 
 
-async def passed_on(response: aiohttp.ClientResponse) -> web.Response:
-    """The backend's reply, with none of its headers. An error that is not JSON gets OpenAI's shape."""
-    body = await response.read()
-    if response.content_type not in ("application/json", "text/event-stream"):
-        raise ApiError(
-            response.status if response.status >= 400 else 502, "backend_error", "The backend's answer was not JSON."
+class Generating(Relay):
+    def __init__(
+        self, http: web.Request, ticket: Ticket, call: Call, backend: Backend, headers: dict[str, str], plan: Plan
+    ) -> None:
+        # vLLM puts this header's value in the reply's id, unless the client has named the reply itself.
+        named = {} if plan.request.request_id else {"X-Request-Id": call.id}
+        super().__init__(http, ticket, call, backend, headers | named)
+        self._plan, self._tap = plan, Tap(plan.audit.needs)
+        self._generated = True
+        """Until the backend is known to have refused."""
+        self._first_chunk_at: float | None = None
+
+    async def _exchange(self) -> web.StreamResponse:
+        request, audit = self._plan.request, self._plan.audit
+        try:
+            if prelude := request.prelude(self._call.fields):
+                if (response := await self._post(prelude)).status != 200:
+                    return await self._refusal(response)
+                audit = audit._replace(prelude=await joined(await self._read(response)))
+            if (response := await self._post(self._plan.fields)).status != 200:
+                return await self._refusal(response)
+        except NotTakenError:
+            self._generated = False
+            raise
+        self._tap = request.tap(audit)
+        self._announce()
+        return await (self._stream(response) if request.stream else self._whole(response))
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> web.Response:
+        self._generated = False
+        only_we_asked = self._plan.request.own_alternatives is None and self._plan.audit.alternatives is not None
+        # vLLM answers 500 when a log-probability is not finite, and refuses them for some models.
+        if only_we_asked and response.status == 500:
+            raise NotTakenError("logprobs")
+        reply = await self._as_it_came(response)
+        assert isinstance(reply.body, bytes)
+        if only_we_asked and response.status == 400 and b"logprobs" in reply.body[:PIECE]:
+            raise NotTakenError("logprobs")
+        if (mark := self._plan.decision.mark) and mark.key.encode() in reply.body[:PIECE]:
+            self._backend.suspect(mark.key)  # a plugin that has lost the key's file
+        return reply
+
+    def _announce(self) -> None:
+        call, decision, headers = self._call, self._plan.decision, self._http[REPLY_HEADERS]
+        headers["x-dandyroll-watermark"] = decision.state
+        if decision.reasons:
+            headers["x-dandyroll-warning"] = ", ".join(labels := decision.reasons.labels)
+            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": labels}
+            log.warning("served with a warning", extra={"fields": fields})
+
+    async def _whole(self, response: aiohttp.ClientResponse) -> web.Response:
+        try:
+            pieces = await self._read(response)
+            large = sum(map(len, pieces)) > LARGE
+            body = await self._tapped_elsewhere("whole", pieces) if large else self._tap.whole(b"".join(pieces))
+        except ApiError:
+            self._tap.failed = True
+            raise
+        return web.Response(body=body, content_type="application/json")
+
+    async def _stream(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
+        reply, cause = web.StreamResponse(headers=_STREAM_HEADERS), None
+        with suppress(ConnectionError):  # the client left
+            await reply.prepare(self._http)
+            try:
+                await self._splice(response, reply)
+            except (*_BACKEND_FAILURES, ApiError) as error:
+                cause = error
+            if not self._tap.ended:  # OpenAI's client would take a clean end for a complete reply
+                await reply.write(self._tap.error_event(self._failed(cause)))
+        return reply
+
+    async def _splice(self, response: aiohttp.ClientResponse, reply: web.StreamResponse) -> None:
+        splice = Splice(response, self._http, self._tap.feed)
+        try:
+            while True:
+                try:
+                    return await splice.run(self._idle)
+                except LargeEventError as large:
+                    await write(self._http, reply, await self._tapped_elsewhere("events", large.pieces))
+        except ClientStalledError:
+            self._gateway.metrics.count_error("client_timeout")
+            raise
+        finally:
+            self._first_chunk_at = splice.first_chunk_at
+
+    async def _tapped_elsewhere(self, method: Method, pieces: list[bytes]) -> bytes:
+        return await tapped_elsewhere(self._gateway.taps, self._call.caller.name, self._tap, method, pieces)
+
+    def _failed(self, cause: Exception | None) -> ApiError:
+        self._tap.failed = True
+        return super()._failed(cause)
+
+    def outcome(self) -> Outcome | None:
+        call, plan, tap, backend = self._call, self._plan, self._tap, self._backend
+        with suppress(*UNREADABLE):  # then the record says that it is incomplete
+            tap.settle()
+        if tap.failed and plan.decision.mark:
+            backend.suspect(plan.decision.mark.key)
+        if not self._generated or (tap.ended and tap.failed and not tap.tracks):  # vLLM refuses a stream with an event
+            return None
+        count = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
+        outcome = Outcome(
+            id=call.id,
+            config=call.config,
+            caller=call.caller,
+            pseudonym=pseudonym(call.config, call.caller.name, plan.request.end_user or ""),
+            api=plan.request.api,
+            operation=plan.request.operation,
+            model=call.model,
+            workload=call.workload,
+            stream=bool(plan.request.stream),
+            max_tokens=plan.request.longest_reply,
+            policy=plan.policy,
+            decision=plan.decision,
+            backend=backend.settings,
+            tokenizer=backend.tokenizer(call.model),
+            entropy=plan.entropy,
+            choices=tuple(tap.tracks[index].ended() for index in range(count)),
+            has_ids=tap.has_ids,
+            usage=tap.usage,
+            failed=tap.failed,
+            interruption=self._interruption(),
+            seconds=time.monotonic() - call.started,
+            seconds_to_first_chunk=self._first_chunk_at and self._first_chunk_at - call.started,
         )
-    return web.Response(status=response.status, body=body, content_type=response.content_type)
+        prompt_tokens = call.prompt_tokens if tap.usage.prompt_tokens < 0 else tap.usage.prompt_tokens
+        self._ticket.used_tokens = prompt_tokens + outcome.completion_tokens
+        return outcome
+
+    def _interruption(self) -> Ending:
+        if self._gateway.session.closed:
+            return "gateway_stopped"
+        return "backend_failed" if self._tap.failed or self._tap.ended else "client_left"

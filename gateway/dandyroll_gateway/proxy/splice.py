@@ -12,6 +12,9 @@ from typing import cast
 
 from aiohttp import ClientResponse, HttpVersion11, ServerDisconnectedError, web
 
+from dandyroll_gateway.wire.sse import KEEP_ALIVE
+
+KEEP_ALIVE_SECONDS = 15.0
 _CLIENT_BUFFER = 64 * 1024
 
 
@@ -29,7 +32,7 @@ class Splice(asyncio.Protocol):
         self._chunked = request.version >= HttpVersion11
         plain = upstream.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in upstream.headers
         self._chunk_end = (b"\n\n\r\n",) if plain else ()
-        self._between_chunks, self._reads = False, 0
+        self._between_chunks, self._reads, self._quiet_looks = False, 0, 0
         self._stopped: asyncio.Future[Exception | None]
         self._source: asyncio.Transport
         self._parser: asyncio.Protocol
@@ -56,10 +59,20 @@ class Splice(asyncio.Protocol):
         if self._client.is_closing():
             raise ConnectionResetError
         if data := self._tap(read):
-            self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self._write(data)
             if self.first_chunk_at is None:
                 self.first_chunk_at = time.monotonic()
         return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
+
+    def _write(self, data: bytes) -> None:
+        self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        self._quiet_looks = 0
+
+    def _keep_alive(self, look: float) -> None:
+        """Load balancers close a silent stream. The tap writes whole events, so a comment can go in at any time."""
+        self._quiet_looks += 1
+        if self._quiet_looks * look >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
+            self._write(KEEP_ALIVE)
 
     async def _wait_for_client(self, idle: float) -> None:
         try:
@@ -79,13 +92,16 @@ class Splice(asyncio.Protocol):
         self._between_chunks = False
         self._source.set_protocol(self)
         try:
-            silent_looks = 0
+            look, silence = min(idle / 4, KEEP_ALIVE_SECONDS / 3), 0.0
             while not self._stopped.done():  # a timer that each chunk had to reset would cost more than the chunk
                 seen = self._reads
-                await asyncio.wait([self._stopped], timeout=idle / 4)
-                silent_looks = silent_looks + 1 if self._reads == seen else 0
-                if silent_looks == 4:
+                await asyncio.wait([self._stopped], timeout=look)
+                if self._stopped.done():
+                    break
+                silence = silence + look if self._reads == seen else 0
+                if silence >= idle:
                     raise TimeoutError
+                self._keep_alive(look)
             if error := self._stopped.result():
                 raise error
         finally:

@@ -10,6 +10,7 @@ from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.reader import Reader, Selection
 from dandyroll_gateway.ledger.record import UnknownVersionError
+from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 
@@ -25,7 +26,7 @@ _running: Counter[str] = Counter()
 @routes.get("/v1/audit")
 async def audit(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
-    caller = gateway.caller(request)
+    caller = await authenticate(request)
     if not caller.may_audit:
         raise ApiError(403, "auditor_key_required", "The audit needs an auditor key.")
     selection, shape = _parse(request, caller.name)
@@ -34,7 +35,7 @@ async def audit(request: web.Request) -> web.Response:
         raise ApiError(429, "too_many_reports", problem, headers={"retry-after": "5"})
     _running[caller.name] += 1
     try:
-        body = await gateway.offload(_report, gateway.redis_url, selection, shape)
+        body = await gateway.jobs.run(caller.name, _report, gateway.redis_url, selection, shape)
     finally:
         _running[caller.name] -= 1
     if isinstance(body, tuple):

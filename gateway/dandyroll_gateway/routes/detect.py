@@ -5,6 +5,7 @@ from dataclasses import replace
 from aiohttp import web
 
 from dandyroll_gateway.detection import remote, signing
+from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 
@@ -14,21 +15,23 @@ routes = web.RouteTableDef()
 @routes.post("/v1/watermark/detect")
 async def detect(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
-    config, caller = gateway.config, gateway.caller(request)
+    config, caller = gateway.config, await authenticate(request)
     if not caller.may_audit:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor key.")
         await gateway.limiter.take(f"{caller.name}:detections", per_minute)
     body = await _read(request)
     own = replace(config, tenants={caller.name: caller.tenant}, _callers={})  # less to send to the worker
-    status, reply = await gateway.offload(remote.respond, own, gateway.redis_url, caller.name, caller.may_audit, body)
+    status, reply = await gateway.jobs.run(
+        caller.name, remote.respond, own, gateway.redis_url, caller.name, caller.may_audit, body
+    )
     return web.Response(status=status, body=reply, content_type="application/json")
 
 
 @routes.get("/v1/watermark/public-key")
 async def public_key(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
-    gateway.caller(request)
+    await authenticate(request)
     try:
         key = signing.read_signing_key(gateway.config.folder / "keys")
     except signing.SigningError:

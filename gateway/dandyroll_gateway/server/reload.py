@@ -23,12 +23,7 @@ def stamps(config: Config) -> Stamps:
     """Of the files themselves, behind any links, as Kubernetes swaps them."""
     folder = config.folder
     paths: list[Path | os.DirEntry[str]] = [folder / SETTINGS_FILE]
-    paths += [
-        folder / file
-        for backend in config.settings.backends
-        for file in (backend.api_key_file, backend.ca_file)
-        if file
-    ]
+    paths += config.other_files
     for name in ("tenants", "keys"):
         with suppress(OSError), os.scandir(folder / name) as entries:
             paths += entries

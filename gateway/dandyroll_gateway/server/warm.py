@@ -8,13 +8,13 @@ from dandyroll_engine.detect.warm import warm_detection
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.wire.body import nesting
+from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_policies.config import Config
 
 
 def warm(config: Config) -> None:
     tokens, logprobs = np.arange(40), np.full(40, -1.0)
-    nesting(b"{}")
+    shape_of(b"{}")
     warm_detection()
     sampled_logprobs(logprobs, np.full((40, 2), -1.0), Sampling(temperature=0.7))
     marks = [mark for tenant in config.tenants.values() for policy in tenant.policies for mark in policy.marks]

@@ -8,13 +8,14 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 
 import prometheus_client
 import uvloop
 from aiohttp import web
 
-from dandyroll_gateway.proxy.gateway import open_gateway
+from dandyroll_gateway.proxy.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
 from dandyroll_gateway.server.reload import follow
 from dandyroll_gateway.server.warm import warm
@@ -71,7 +72,8 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         await _until(lambda: gateway.fleet.started, _HEAD_START)
         site = web.SockSite(runner, listener, backlog=4096)
         await site.start()
-        following = asyncio.create_task(follow(gateway))
+        gateway.keep_running("reload", partial(follow, gateway))
+        gateway.keep_running("connections", partial(_close_silent_connections, gateway, runner))
         loop.add_reader(supervisor.fileno(), answer_supervisor)
         report()
         gc.freeze()
@@ -81,14 +83,21 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         gateway.draining = True
         log.info("draining", extra={"fields": {"requests": gateway.in_flight}})
         await site.stop()
-        following.cancel()
         if runner.server and runner.server.connections:
             await asyncio.sleep(_GRACE)
         await _until(lambda: not gateway.in_flight, gateway.config.settings.timeouts.drain)
         await gateway.session.close()  # what is still open ends with an error, and a record
         await runner.cleanup()
-        gateway.deferred.run()
+        await gateway.recorder.close()
         report()
+
+
+async def _close_silent_connections(gateway: Gateway, runner: web.AppRunner) -> None:
+    while runner.server:
+        patience = gateway.config.settings.timeouts.stall
+        if closed := gateway.connections.close_silent(runner.server.connections, patience):
+            gateway.metrics.count_error("client_timeout", closed)
+        await asyncio.sleep(min(patience / 4, 5))
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -1,7 +1,5 @@
 """Metrics by the GenAI conventions, and our own under `dandyroll.`. No label takes a value that a caller chose."""
 
-from typing import TYPE_CHECKING
-
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
@@ -11,12 +9,10 @@ from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.telemetry.instruments import Instruments, Labels
 from dandyroll_gateway.wire.errors import ApiError
-
-if TYPE_CHECKING:
-    from dandyroll_gateway.proxy.recording import Exchange
 
 _SECONDS = [0.01 * 2**power for power in range(17)]
 _NATS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
@@ -63,21 +59,20 @@ class Metrics:
         self._rejected = 0
         make.gauge("dandyroll.config.rejected", "", "1 while the files are invalid", lambda: {(): self._rejected})
 
-    def count_exchange(self, exchange: "Exchange") -> None:
+    def count_outcome(self, outcome: Outcome, records: list[Record]) -> None:
         if not self._enabled:
             return
-        call, tap = exchange.call, exchange.tap
-        operation = "text_completion" if call.ask.api == "completions" else "chat"
-        labels: Labels = operation, "vllm", call.model, call.caller.name
-        self._input[labels] += max(tap.usage.prompt_tokens, 0)
-        self._output[labels] += tap.usage.completion_tokens or exchange.tokens_seen
-        if exchange.first_chunk_at:
-            self._first_chunk(exchange.first_chunk_at - call.started, labels)
-        self._duration(exchange.finished_at - call.started, (*labels, "backend_failed") if tap.failed else labels)
+        tenant, model, backend = outcome.caller.name, outcome.model, outcome.backend.name
+        labels: Labels = outcome.operation, "vllm", model, tenant
+        self._input[labels] += max(outcome.usage.prompt_tokens, 0)
+        self._output[labels] += outcome.completion_tokens
+        if outcome.seconds_to_first_chunk:
+            self._first_chunk(outcome.seconds_to_first_chunk, labels)
+        self._duration(outcome.seconds, (*labels, "backend_failed") if outcome.failed else labels)
+        for record in records:
+            self.count_choice(tenant, model, backend, record.facts, record.summary)
 
     def count_choice(self, tenant: str, model: str, backend: str, facts: Facts, summary: Summary) -> None:
-        if not self._enabled:
-            return
         self._choices.setdefault((tenant, model, backend, "missing"), 0)  # so that the first one shows in a rate
         self._choices[tenant, model, backend, facts.status] += 1
         self._carrier(float(summary.nats[0]), (tenant, model))
@@ -88,8 +83,8 @@ class Metrics:
         if error.code != "not_ready":
             self.count_error(error.code)
 
-    def count_error(self, kind: str) -> None:
-        self._errors[kind,] += 1
+    def count_error(self, kind: str, count: int = 1) -> None:
+        self._errors[kind,] += count
 
     def count_reload(self, *, applied: bool) -> None:
         self._reloads["applied" if applied else "failed",] += 1
@@ -100,7 +95,7 @@ class Metrics:
 
 
 def _watch_writer(make: Instruments, writer: Writer) -> None:
-    make.total("dandyroll.records.lost", "{record}", "Dropped by a full spool", lambda: {(): writer.lost})
+    make.total("dandyroll.records.lost", "{record}", "That could not be made or kept", lambda: {(): writer.lost})
     make.gauge("dandyroll.spool.depth", "{record}", "Not yet in Redis", lambda: {(): writer.depth})
     make.gauge("dandyroll.spool.fill", "{share}", "Share of spool.size in use", lambda: {(): writer.fill})
     make.gauge("dandyroll.redis.down", "", "1 while records do not reach Redis", lambda: {(): int(not writer.redis_up)})

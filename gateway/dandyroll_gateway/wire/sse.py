@@ -1,10 +1,11 @@
 """Server-sent events, framed on bytes so that the result does not depend on where reads fall."""
 
-MAX_EVENT_BYTES = 64 * 10**6
-"""The ids of a million-token prompt take 7 MB."""
+MAX_EVENT_BYTES = 256 * 10**6
+"""A Responses stream ends with every log-probability in one event: 220 MB for 128,000 tokens with 20 alternatives."""
 
 DATA = b"data: "
 END = b"\n\n"
+KEEP_ALIVE = b": keep-alive" + END
 
 
 class EventTooLargeError(ValueError):
@@ -12,39 +13,49 @@ class EventTooLargeError(ValueError):
 
 
 class Framer:
-    __slots__ = ("_after_cr", "_partial")
+    __slots__ = ("_after_cr", "_partial", "pending")
 
     def __init__(self) -> None:
-        self._partial = bytearray()
+        self.pending = 0
+        """The bytes of an event that has begun."""
+        self._partial: list[bytes] = []
         self._after_cr = False
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, with LF for line ends and without their blank line."""
-        if self._after_cr or 13 in data:
-            data = self._without_cr(data)
-        if partial := self._partial:
-            searched = len(partial) - 1
-            partial += data
-            if partial.find(END, searched) < 0:
-                if len(partial) > MAX_EVENT_BYTES:
-                    raise EventTooLargeError
-                return []
-            data = bytes(partial)
-            partial.clear()
-        events = data.split(END)
-        if rest := events.pop():
-            partial += rest
-        return events
+        if not self.pending and not self._after_cr and data.endswith(END) and 13 not in data:
+            return data[:-2].split(END)
+        return events_in(b"".join(self.feed_in_pieces(data)))
+
+    def feed_in_pieces(self, data: bytes) -> list[bytes]:
+        """The same, as the pieces in which they came, so that a long event is not copied."""
+        if not (data := self._without_cr(data)):
+            return []
+        end = data.rfind(END) + 2
+        if end == 1 and not (self._partial and self._partial[-1].endswith(b"\n") and data.startswith(b"\n")):
+            self._partial.append(data)
+            self.pending += len(data)
+            if self.pending > MAX_EVENT_BYTES:
+                raise EventTooLargeError
+            return []
+        pieces, rest = [*self._partial, data[:end]], data[end:]
+        self._partial, self.pending = [rest] if rest else [], len(rest)
+        return pieces
 
     def _without_cr(self, data: bytes) -> bytes:
-        if not data:
+        if not data or not (self._after_cr or 13 in data):
             return data
         start = self._after_cr and data.startswith(b"\n")
         self._after_cr = data.endswith(b"\r")
         return data[start:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
+def events_in(data: bytes) -> list[bytes]:
+    """Of a stretch that ends with a blank line."""
+    return data.split(END)[:-1]
+
+
 def payload(event: bytes) -> bytes | None:
     """An event's data, or None for a comment such as a keep-alive."""
-    lines = [line[5:].removeprefix(b" ") for line in event.split(b"\n") if line.startswith(b"data:")]
+    lines = [line[5 + line.startswith(DATA) :] for line in event.split(b"\n") if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None

@@ -1,7 +1,10 @@
 """What has been seen of one choice."""
 
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,48 +21,90 @@ Values = list[float | None]
 _PADDING: Values = [None] * ALTERNATIVES
 
 
-def padded(rows: list[Values]) -> Values:
+def padded(rows: Sequence[Values]) -> Values:
     """ALTERNATIVES values for each row, in one list."""
     return [value for row in rows for value in (row + _PADDING)[:ALTERNATIVES]]
 
 
+class Choice(NamedTuple):
+    """A track that has ended."""
+
+    generation: Generation
+    """With the log-probabilities as the backend reported them."""
+    alternatives: Floats
+    """A row for each token, where they were needed."""
+    text: str
+    """The answer, or its start."""
+    all_text: str
+    """The reasoning, the answer and the tools' arguments, if the track kept them."""
+    called_tool: bool
+    finish_reason: str | None
+
+    @property
+    def workload(self) -> str:
+        return observed_workload(self.text[:SAMPLE_CHARACTERS], self.called_tool)
+
+
 class Track:
-    def __init__(self) -> None:
+    def __init__(self, keeps_all_text: bool = False) -> None:
+        self.keeps_all_text = keeps_all_text
+        """Otherwise only the start of the answer, for its workload label."""
         self.tokens = array("i")
         self.logprobs = array("f")
         self.alternatives = array("f")
         self.prompt: Sequence[int] = ()
-        self.text = ""
-        """The start of the answer, for its workload label."""
         self.answer_start = 0
         self.answer_end: int | None = None
         """Set once a tool call begins."""
         self.visible_end = 0
         """Where the latest text of the answer ended."""
+        self.closing_tokens = 0
+        """The last ones, which no text holds: the end-of-text token, or a stop string."""
         self.finish_reason: str | None = None
+        self.reasoning_texts: list[str] = []
+        self.tool_texts: list[str] = []
+        self._texts: list[str] = []
+        self._characters = 0
 
-    def add(self, tokens: list[int], logprobs: Values, alternatives: Values | None, text: str = "") -> None:
+    def add(self, tokens: list[int], logprobs: Values, alternatives: Values | None) -> None:
         """Log-probabilities that do not pair off with the tokens count as unknown."""
         count = len(tokens)
         self.tokens.fromlist(tokens)
         _extend(self.logprobs, logprobs if len(logprobs) == count else [None] * count)
         if alternatives is not None:
             _extend(self.alternatives, alternatives if len(alternatives) == count * ALTERNATIVES else _PADDING * count)
-        if len(self.text) < SAMPLE_CHARACTERS:
-            self.text += text[:SAMPLE_CHARACTERS]
 
-    @property
-    def workload(self) -> str:
-        return observed_workload(self.text, self.answer_end is not None)
+    def add_text(self, text: str) -> None:
+        if self._characters < SAMPLE_CHARACTERS or self.keeps_all_text:
+            self._texts.append(text)
+            self._characters += len(text)
 
-    def generation(self) -> Generation:
-        """With the log-probabilities as the backend reported them."""
+    def find_parts(self, token_texts: list[str], reasoning: str, answer: str, *, called_tool: bool) -> None:
+        """A whole reply says nothing of which tokens are which, so look for its parts in their text."""
+        spelt, ends = "".join(token_texts), list(accumulate(map(len, token_texts)))
+        reasoning, answer = reasoning.strip(), answer.strip()
+        start = max(spelt.find(reasoning[:40]), 0) + len(reasoning)
+        if answer:
+            start = max(spelt.find(answer[:40], start), start)
+        if reasoning:
+            self.answer_start = bisect_right(ends, start) if answer or called_tool else len(self.tokens)
+        if called_tool:
+            self.answer_end = bisect_right(ends, start + len(answer)) if answer else self.answer_start
+
+    def ended(self) -> Choice:
         tokens, prompt = np.array(self.tokens, np.int64), np.array(self.prompt, np.int64)
         end = len(tokens) if self.answer_end is None else min(self.answer_end, len(tokens))
-        return Generation(tokens, _known(self.logprobs), min(self.answer_start, end), end, prompt)
+        text_end = max(len(tokens) - self.closing_tokens, 0)
+        generation = Generation(tokens, _known(self.logprobs), min(self.answer_start, end), end, prompt, text_end)
+        alternatives = _known(self.alternatives).reshape(-1, ALTERNATIVES) if self.alternatives else _NO_ALTERNATIVES
+        text = "".join(self._texts)
+        all_text = (
+            "\n".join(("".join(self.reasoning_texts), text, "".join(self.tool_texts))) if self.keeps_all_text else ""
+        )
+        return Choice(generation, alternatives, text, all_text, self.answer_end is not None, self.finish_reason)
 
-    def alternatives_by_token(self) -> Floats:
-        return _known(self.alternatives).reshape(-1, ALTERNATIVES)
+
+_NO_ALTERNATIVES = np.empty((0, ALTERNATIVES))
 
 
 def _extend(target: "array[float]", values: Values) -> None:

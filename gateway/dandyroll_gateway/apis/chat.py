@@ -1,0 +1,62 @@
+"""Chat completions."""
+
+from typing import Any
+
+from msgspec import Raw
+from pydantic import Field
+
+from dandyroll_gateway.apis.choices import ChoicesRequest
+from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, blank
+from dandyroll_gateway.apis.logprobs import first_alternatives
+from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.wire.body import Fields, decode_fields, raw
+from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.tap import Tap
+
+
+class ChatRequest(ChoicesRequest):
+    api = "chat"
+    operation = "chat"
+    prompt_fields = ("messages",)
+
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(default=0, ge=-1)
+    prompt_logprobs: int | None = None
+
+    @property
+    def own_alternatives(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def longest_reply(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+        own: dict[str, Any] = {"logprobs": alternatives is not None, "top_logprobs": alternatives or 0}
+        own["include_reasoning"] = True
+        if self.echo and self.prompt_logprobs is None and not self.stream:
+            own["prompt_logprobs"] = self.top_logprobs  # vLLM's default with echo, which ours would replace
+        return super().audit_fields(alternatives) | own
+
+    def check(self) -> None:
+        super().check()
+        if self.top_logprobs and not self.logprobs:
+            message = "when using `top_logprobs`, `logprobs` must be set to true."
+            raise ApiError(400, "invalid_value", message, param="top_logprobs")
+
+    def tap(self, audit: Audit) -> Tap:
+        return ChatTap(self, audit, hides_reasoning=not self.include_reasoning)
+
+
+class ChatTap(ChoicesTap):
+    def _trimmed(self, logprobs: Fields, count: int) -> Fields:
+        return logprobs | {"content": first_alternatives(logprobs.get("content", NULL), count)}
+
+    def _amend(self, choice: Fields) -> None:
+        for part in choice.keys() & {"delta", "message"} if self._hides_reasoning else ():
+            message = decode_fields(choice[part])
+            blank(message, "reasoning_content")
+            if "reasoning" in message or "role" not in message:
+                message["reasoning"] = NULL
+            choice[part] = raw(message if any(value not in (NULL, Raw(b"[]")) for value in message.values()) else {})

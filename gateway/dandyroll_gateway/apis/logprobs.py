@@ -1,0 +1,56 @@
+"""Lists of log-probabilities, as chat and Responses write them. They can be a hundred times the size of the text."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
+from dandyroll_gateway.wire.body import raw
+from dandyroll_gateway.wire.track import Values, padded
+
+
+class Alternative(Struct, gc=False):
+    logprob: float | None = None
+
+
+class Scored(Struct, gc=False):
+    logprob: float | None = None
+    top_logprobs: tuple[Alternative, ...] | None = ()
+
+
+class Spelt(Struct, gc=False):
+    token: str = ""
+    spelling: Raw = msgspec.field(default=Raw(b"null"), name="bytes")
+
+    @property
+    def text(self) -> str:
+        """`token` may be an id, at the client's wish."""
+        if self.token.startswith("token_id:") and (spelling := msgspec.json.decode(self.spelling)):
+            return bytes(spelling).decode(errors="replace")
+        return self.token
+
+
+decode_entries = msgspec.json.Decoder(list[Raw] | None).decode
+
+
+def alternatives_of(entries: Sequence[Scored]) -> Values:
+    values = [other.logprob for entry in entries for other in entry.top_logprobs or ()]
+    if len(values) == len(entries) * ALTERNATIVES:
+        return values
+    return padded([[other.logprob for other in entry.top_logprobs or ()] for entry in entries])
+
+
+def each_entry(entries: Raw, change: Callable[[Any], Any]) -> Raw:
+    """One at a time, since as objects they would take ten times the memory."""
+    if not (items := decode_entries(entries)):
+        return entries
+    for index, item in enumerate(items):
+        items[index] = raw(change(msgspec.json.decode(item)))
+    return raw(items)
+
+
+def first_alternatives(entries: Raw, count: int) -> Raw:
+    """vLLM lists the sampled token first, so a shorter list is a prefix of a longer one."""
+    return each_entry(entries, lambda entry: entry | {"top_logprobs": entry["top_logprobs"][:count]})

@@ -1,0 +1,178 @@
+"""What a client asked for: the fields that bear on the mark or the audit.
+
+They are read with pydantic's lax rules, as vLLM reads them, so that "0", "off" and false mean here
+what they would mean there. All other fields pass through unread.
+"""
+
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, Self
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dandyroll_engine.sampling import Sampling
+from dandyroll_gateway.wire.body import Fields
+from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.tap import Needs, Tap
+from dandyroll_policies.decision import Intent
+
+MAX_READ_BYTES = 64_000
+"""Of a field that is read here. None of them holds a prompt."""
+
+_LOWEST_SAMPLED_TEMPERATURE = 0.01  # vLLM raises anything between 0 and this to it
+_ONLY_WHETHER_SET = ("logit_bias", "allowed_token_ids", "bad_words")
+
+
+class Lax(BaseModel):
+    model_config = ConfigDict(hide_input_in_errors=True, allow_inf_nan=False)
+
+
+class ModelRequest(Lax):
+    """Any request for a model. Unless it `generates`, it is passed through."""
+
+    operation: ClassVar[str]
+    """OpenTelemetry's name for it."""
+    prompt_fields: ClassVar[tuple[str, ...]]
+
+    model: str | None = Field(default=None, max_length=1024)
+    cache_salt: str | None = None
+    session_id: str | None = None
+
+    @classmethod
+    def read(cls, fields: Fields) -> Self:
+        names = _field_names(cls)
+        try:
+            return cls.model_validate({name: _value(name, fields[name]) for name in fields if name in names})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            raise ApiError(400, "invalid_value", f"`{name}`: {problem['msg']}.", param=name) from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            message = "The body holds a number out of range, or text that is not UTF-8."
+            raise ApiError(400, "invalid_json", message) from None
+
+    @staticmethod
+    def error_body(error: ApiError) -> bytes:
+        return error.body
+
+    @property
+    def generates(self) -> bool:
+        return False
+
+    def choices(self, fields: Fields) -> int:
+        return 1
+
+    def pass_through_fields(self) -> dict[str, Any]:
+        """Those that keep a request from generating, whatever the backend makes of the client's spelling."""
+        return {}
+
+
+class Audit(NamedTuple):
+    """What a tap has to know of the request that the backend got."""
+
+    needs: Needs
+    alternatives: int | None
+    """How many came with each log-probability; None for no log-probabilities."""
+    fingerprint: str | None = None
+    prelude: bytes | None = None
+    """The backend's reply to `GenerationRequest.prelude`."""
+
+
+class GenerationRequest(ModelRequest):
+    api: ClassVar[str]
+    """Its name in a record."""
+
+    stream: bool | None = None
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    watermarking: bool | None = None
+    include_reasoning: bool = True
+    request_id: str | None = None
+    vllm_xargs: dict[str, Any] | None = None
+    user: Any = None
+    safety_identifier: Any = None
+
+    # These reshape the distribution in ways that raw log-probabilities cannot show.
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: bool = False
+    allowed_token_ids: bool = False
+    bad_words: bool = False
+    min_tokens: Any = None
+    thinking_token_budget: Any = None
+
+    @property
+    def generates(self) -> bool:
+        return True
+
+    @property
+    def end_user(self) -> str | None:
+        return next((name for name in (self.safety_identifier, self.user) if name and isinstance(name, str)), None)
+
+    @property
+    def misleads_raw_logprobs(self) -> bool:
+        additive = abs(self.presence_penalty or 0) + abs(self.frequency_penalty or 0)
+        forced = self.logit_bias or self.allowed_token_ids or self.bad_words or self.min_tokens
+        return bool(forced or additive or self.thinking_token_budget is not None) or (self.repetition_penalty or 1) != 1
+
+    @property
+    def own_alternatives(self) -> int | None:
+        """How many alternatives the client wants with each token's log-probability; None for no log-probabilities."""
+        raise NotImplementedError
+
+    @property
+    def longest_reply(self) -> int | None:
+        raise NotImplementedError
+
+    @property
+    def home(self) -> str | None:
+        """Where this continues a stored reply, the one that was put in that reply's name."""
+        return None
+
+    def check(self) -> None:
+        """Refuse what our own fields would otherwise make legal, or what cannot be audited."""
+
+    def intent(self, defaults: Sampling) -> Intent:
+        temperature = defaults.temperature if self.temperature is None else self.temperature
+        sampling = Sampling(
+            temperature and max(temperature, _LOWEST_SAMPLED_TEMPERATURE),
+            defaults.top_p if self.top_p is None else self.top_p,
+            defaults.top_k if self.top_k is None else max(self.top_k, 0),
+            defaults.min_p if self.min_p is None else self.min_p,
+        )
+        return Intent(sampling, opt_out=self.watermarking is False)
+
+    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+        """The fields that make the backend send token ids, and log-probabilities with this many alternatives."""
+        raise NotImplementedError
+
+    def naming_fields(self, request_id: str, home: str) -> dict[str, Any]:
+        """Where the backend stores a reply, those that name it. `home` stands for the tenant and the backend."""
+        return {}
+
+    def chunking_fields(self, tokens: int) -> dict[str, Any]:
+        """Those that put at least this many tokens in a streamed chunk, if the API has any."""
+        return {}
+
+    def prelude(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+        """A request that generates nothing and goes first, for what the audit's fields take out of a reply."""
+        return None
+
+    def tap(self, audit: Audit) -> Tap:
+        raise NotImplementedError
+
+
+@cache
+def _field_names(kind: type[ModelRequest]) -> frozenset[str]:
+    return frozenset(kind.model_fields)
+
+
+def _value(name: str, json: msgspec.Raw) -> Any:
+    if name in _ONLY_WHETHER_SET:
+        return len(json) > 100 or bool(msgspec.json.decode(json))
+    if len(json) > MAX_READ_BYTES:
+        raise ApiError(400, "field_too_large", f"`{name}` is larger than {MAX_READ_BYTES:,} bytes.", param=name)
+    return msgspec.json.decode(json)

@@ -1,0 +1,63 @@
+"""How a request that reached a model ended. The ledger and telemetry see nothing else of it."""
+
+from typing import NamedTuple
+
+from dandyroll_engine.summary import Summary
+from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.ledger.record import Ending, Entropy, Facts
+from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.wire.tap import Usage
+from dandyroll_gateway.wire.track import Choice
+from dandyroll_policies.config import Caller, Config
+from dandyroll_policies.decision import Decision
+from dandyroll_policies.settings import BackendSettings
+from dandyroll_policies.tenant import Policy
+
+
+class Outcome(NamedTuple):
+    id: str
+    config: Config
+    caller: Caller
+    pseudonym: str | None
+    api: str
+    operation: str
+    model: str
+    workload: str | None
+    """The client's own label."""
+    stream: bool
+    max_tokens: int | None
+
+    policy: Policy
+    decision: Decision
+    backend: BackendSettings
+    tokenizer: str
+    entropy: Entropy
+
+    choices: tuple[Choice, ...]
+    has_ids: bool
+    """If not, the choices' tokens are stand-ins."""
+    usage: Usage
+    failed: bool
+    interruption: Ending
+    """The ending of a choice that did not finish."""
+    seconds: float
+    seconds_to_first_chunk: float | None
+
+    @property
+    def tokens_seen(self) -> int:
+        return sum(len(choice.generation.tokens) for choice in self.choices)
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.usage.completion_tokens or self.tokens_seen
+
+
+class Record(NamedTuple):
+    """One choice of an outcome, judged."""
+
+    facts: Facts
+    summary: Summary
+    """Under `mark`."""
+    mark: Watermark | None
+    """The one that the text bears, or was to bear."""
+    entry: Entry

@@ -1,0 +1,58 @@
+"""A request travels once, forward: authenticate, admit, parse, decide, route, relay."""
+
+from aiohttp import web
+
+from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
+from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.authentication import authenticate
+from dandyroll_gateway.proxy.call import parse
+from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.proxy.plan import plan_for
+from dandyroll_gateway.proxy.relay import Generating, PassingThrough, Relay
+from dandyroll_gateway.proxy.routing import policy_for, route
+from dandyroll_gateway.proxy.transfer import ERROR_BODY, deliver
+from dandyroll_gateway.proxy.upstream import Failure, NotTakenError
+from dandyroll_gateway.wire.errors import ApiError
+
+
+async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamResponse:
+    gateway = http.app[GATEWAY]
+    http[ERROR_BODY] = api.error_body
+
+    caller = await authenticate(http)
+    if not caller.may_generate:
+        raise ApiError(403, "auditor_key", "An auditor key reads records; it cannot call a model.")
+
+    async with Ticket(http, caller, caller.tenant.limits) as ticket:
+        call = await parse(http, api, ticket)
+        request = call.request
+        with gateway.traces.span(request.operation, call.model, caller.name, call.id, http.headers) as trace_headers:
+            call.check(can_record=not gateway.writer.refusing)
+            await ticket.reserve_tokens(call.most_tokens)
+
+            policy = await policy_for(gateway.fleet, call)
+
+            failures: list[Failure] = []
+            while True:
+                backend, mark = await route(gateway.fleet, call, policy, failures)
+                relay: Relay
+                if isinstance(request, GenerationRequest) and request.generates:
+                    plan = plan_for(call, request, policy, backend, mark, failures)
+                    relay = Generating(http, ticket, call, backend, trace_headers, plan)
+                else:
+                    relay = PassingThrough(http, ticket, call, backend, trace_headers)
+                try:
+                    reply = await relay.run()
+                    break
+                except NotTakenError as error:
+                    failures.append(Failure(backend, error.cause))
+                finally:  # also where the client left or the backend broke off
+                    with gateway.recorder.or_lost(call.id, caller, call.choices):
+                        if outcome := relay.outcome():
+                            gateway.traces.describe(outcome)
+                            gateway.recorder.add(outcome, backend)
+
+            if reply.status >= 400:
+                gateway.traces.fail(f"backend_{reply.status}")
+                gateway.metrics.count_error(f"backend_{reply.status}")
+            return await deliver(http, reply)

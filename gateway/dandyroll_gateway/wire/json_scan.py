@@ -1,0 +1,101 @@
+"""Measure a JSON text without building it, in one pass that leaves the interpreter free."""
+
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dandyroll_engine.arrays import Ints
+from dandyroll_engine.jit import compiled
+
+MEDIA_RUN = 4096
+"""A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
+
+_QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON = b'"\\/,:'
+_OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
+_BASE64 = np.array([(chr(byte).isalnum() and byte < 128) or chr(byte) in "+/=" for byte in range(256)])
+_UUID = np.frombuffer(b"uuid", np.uint8)
+_UUID_ESCAPED = np.frombuffer(rb"\u0075\u0075\u0069\u0064", np.uint8).reshape(4, 6)
+_NOWHERE = np.empty((0, 2), np.int64)
+
+Bytes = NDArray[np.uint8]
+
+
+class Shape(NamedTuple):
+    depth: int
+    values: int
+    """At any depth. An empty list or object counts as if it held one."""
+    children: int
+    """The outermost value's own."""
+    longest_name: int
+    """Among the outermost object's, in bytes."""
+    text_bytes: int
+    """All but what media take beyond MEDIA_RUN."""
+    uuids: int
+    """Members named `uuid`, in any spelling."""
+
+
+def shape_of(json: bytes | memoryview | msgspec.Raw) -> Shape:
+    return Shape(*_scan(np.frombuffer(json, np.uint8), _NOWHERE))
+
+
+def uuid_members(json: msgspec.Raw, most: int) -> list[tuple[int, int]]:
+    """The depth of each member named `uuid`, and the offset that follows its colon."""
+    found = np.empty((most, 2), np.int64)
+    count = Shape(*_scan(np.frombuffer(json, np.uint8), found)).uuids
+    return [(depth, offset) for depth, offset in found[:count].tolist()]
+
+
+@compiled
+def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]:
+    depth = deepest = values = children = longest_name = media = uuids = 0
+    position = string_start = string_end = 0
+    while position < len(json):
+        byte = json[position]
+        position += 1
+        if byte == _QUOTE:
+            string_start = position
+            string_end, surplus = _string_end(json, position)
+            position, media = string_end + 1, media + surplus
+        elif byte == _COLON:
+            if depth == 1:
+                longest_name = max(longest_name, string_end - string_start)
+            if _spells_uuid(json, string_start, string_end):
+                if uuids < len(uuid_places):
+                    uuid_places[uuids] = depth, position
+                uuids += 1
+        elif byte == _COMMA or byte in _OPENERS:
+            depth += byte != _COMMA
+            deepest, values, children = max(deepest, depth), values + 1, children + (depth == 1)
+        elif byte in _CLOSERS:
+            depth -= 1
+    return deepest, values, children, longest_name, len(json) - media, uuids
+
+
+@compiled
+def _string_end(json: Bytes, position: int) -> tuple[int, int]:
+    """Where its closing quote is, and the bytes by which its runs of base64 exceed MEDIA_RUN."""
+    run = surplus = 0
+    while position < len(json) and json[position] != _QUOTE:
+        if json[position] == _BACKSLASH and position + 1 < len(json):
+            position += 1
+            run = run + 1 if json[position] == _SLASH else 0
+        else:
+            run = (run + 1) * _BASE64[json[position]]
+        surplus += run > MEDIA_RUN
+        position += 1
+    return position, surplus
+
+
+@compiled
+def _spells_uuid(json: Bytes, position: int, end: int) -> bool:
+    for index in range(len(_UUID)):
+        if position < end and json[position] == _UUID[index]:
+            position += 1
+            continue
+        for byte in _UUID_ESCAPED[index]:
+            if position >= end or json[position] != byte:
+                return False
+            position += 1
+    return position == end
