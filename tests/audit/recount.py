@@ -28,7 +28,7 @@ def outcome(record):
     if is_applied(record):
         visible = max(record["answer"], record["tool"], key=lambda part: part["tokens"])
         return (
-            "detectable" if visible["p_value"] <= 0.01 else "short" if visible["scored_tokens"] < 50 else "predictable"
+            "detectable" if visible["p_value"] <= 0.001 else "short" if visible["scored_tokens"] < 50 else "predictable"
         )
     if record["status"] in ("off", "bypassed") and "opted-out" in record["warnings"]:
         return "opted_out"
@@ -38,7 +38,8 @@ def outcome(record):
 
 
 def check_figures(figures, records):
-    applied = list(filter(is_applied, records))
+    unskewed = [record for record in records if record["entropy"] != "skewed"]
+    applied = list(filter(is_applied, unskewed))
     long = [record for record in records if record["answer"]["tokens"] > 200]
 
     def total(name, among=records):
@@ -52,7 +53,7 @@ def check_figures(figures, records):
         "responses": len(records),
         "tokens": total("tokens"),
         "scored_tokens": total("scored_tokens"),
-        "carrier_nats": pytest.approx(total("carrier_nats"), rel=1e-5, abs=1e-3),
+        "carrier_nats": pytest.approx(total("carrier_nats", unskewed), rel=1e-5, abs=1e-3),
         "statuses": Counter(record["status"] for record in records),
         "marked_tokens": total("tokens", [record for record in records if record["status"] == "marked"]),
         "detectable_tokens": total("tokens", [record for record in records if outcome(record) == "detectable"]),
@@ -83,7 +84,8 @@ def check_figures(figures, records):
 
 
 def check_curve(curve, records):
-    checkpoints = [point for record in filter(is_applied, records) for point in record["answer"]["checkpoints"]]
+    measured = [record for record in records if is_applied(record) and record["entropy"] != "skewed"]
+    checkpoints = [point for record in measured for point in record["answer"]["checkpoints"]]
     counts = Counter(point["scored_tokens"] for point in checkpoints)
     assert {point["scored_tokens"]: point["responses"] for point in curve["points"]} == counts
     p_value, column = (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_gateway.audit import surface, words
+from dandyroll_gateway.audit import curves, words
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.report import Need, Point
 from dandyroll_gateway.audit.tally import MAX_WORKLOADS, OTHER
@@ -32,7 +32,7 @@ def test_healthy_traffic_matches_its_forecast_and_raises_no_incident(client, rng
     ]
     report = report_of(client, entries)
     assert report.incidents == []
-    points = [point for curves in report.surface.values() for curve in curves for point in curve.points]
+    points = [point for drawn in report.surface.values() for curve in drawn for point in curve.points]
     assert len(points) == 4 * 6 * 2
     assert max(abs(point.observed - point.forecast) for point in points) < 0.05
 
@@ -61,10 +61,11 @@ def test_a_fault_that_leaves_no_single_record_missing_shows_as_weaker(client, rn
     assert incident.observed < incident.expected / 4
 
 
-def test_forecasts_that_a_penalty_inflated_are_counted_but_no_incident(client, rng):
+def test_forecasts_that_a_penalty_inflated_are_counted_but_reach_no_figure(client, rng):
     rows = [row(toy_model.unmarked(rng, 30, 0.2), "weak", entropy="skewed") for _ in range(60)]
     report = report_of(client, [entry(one, START + 60 * index, rng) for index, one in enumerate(rows)])
     assert (report.incidents, report.total.skewed, report.total.estimated) == ([], 60, 60)
+    assert report.total.entropy.nats_per_token is None and not report.surface["prose"][0].points
     assert "--logprobs-mode processed_logprobs" in report.advice[0]
 
 
@@ -116,12 +117,12 @@ def test_keys_of_different_models_are_no_rotation(client, rng):
 @pytest.mark.parametrize(("successes", "trials"), [(0, 1), (1, 1), (7, 20), (950, 1000), (30, 30)])
 def test_intervals_are_wilsons(successes, trials):
     expected = stats.binomtest(successes, trials).proportion_ci(method="wilson")
-    assert surface.wilson(successes, trials) == pytest.approx(tuple(expected))
+    assert curves.wilson(successes, trials) == pytest.approx(tuple(expected))
 
 
 def test_the_tokens_needed_are_given_only_where_supported():
     def need(*points):
-        return surface.need([Point(n, count, 0, 0, 0, high, forecast) for n, count, forecast, high in points])
+        return curves.need([Point(n, count, 0, 0, 0, high, forecast) for n, count, forecast, high in points])
 
     assert need((25, 19, 0.99, 1)) is None
     assert need((25, 20, 0.96, 1), (50, 20, 1, 1)) == Need("at_most", 25)
@@ -135,7 +136,9 @@ def test_answers_of_the_length_needed_are_detected_95_times_in_100(client, rng):
     assert need.bound == "about"
     client.flushall()
     entries = [entry(row(marked(rng, need.scored_tokens + 4, 0.25)), START, rng) for _ in range(600)]
-    assert report_of(client, entries).headline.detectable_responses == pytest.approx(0.95, abs=0.025)
+    store.write(client, entries)
+    found = [record["answer"]["p_value"] <= 0.01 for record in Reader(client).records()]
+    assert np.mean(found) == pytest.approx(0.95, abs=0.025)
 
 
 def test_percentages_say_none_and_all_only_of_none_and_all():

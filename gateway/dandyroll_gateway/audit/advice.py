@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.curves import ENOUGH, wilson
 from dandyroll_gateway.audit.report import Curve, Figures, Report
-from dandyroll_gateway.audit.surface import ENOUGH, wilson
 from dandyroll_gateway.audit.totals import COOL, Totals
 from dandyroll_gateway.audit.words import percent
 
@@ -57,7 +57,7 @@ def _settings(tenant: str, figures: Figures) -> Weighted:
 
 def _temperature(tenant: str, totals: Totals, figures: Figures) -> Weighted:
     cool, cool_found = int(totals["cool"]), int(totals["cool_detectable"])
-    warm, warm_found = figures.entropy.responses - cool, figures.outcomes["detectable"] - cool_found
+    warm, warm_found = totals.applied - cool, figures.outcomes["detectable"] - cool_found
     if min(cool, warm) >= ENOUGH and wilson(cool_found, cool)[1] < wilson(warm_found, warm)[0]:
         yield (
             cool - cool_found,
@@ -68,7 +68,8 @@ def _temperature(tenant: str, totals: Totals, figures: Figures) -> Weighted:
 
 
 def _workload(name: str, figures: Figures, curves: list[Curve]) -> Weighted:
-    applied, found, fates = figures.entropy.responses, figures.outcomes["detectable"], figures.token_fates
+    applied = figures.statuses["marked"] + figures.statuses["weak"]
+    found, fates = figures.outcomes["detectable"], figures.token_fates
     if applied < ENOUGH or wilson(found, applied)[1] >= 0.9:
         return
     text = next(curve.need for curve in curves if (curve.test, curve.candidates) == ("text", 1))

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from dandyroll_engine.summary import FATES, SURPRISAL_EDGES
 from dandyroll_gateway.audit import report
 from dandyroll_gateway.audit.advice import advise
+from dandyroll_gateway.audit.curves import curves
 from dandyroll_gateway.audit.integrity import incidents
-from dandyroll_gateway.audit.surface import curves
 from dandyroll_gateway.audit.tally import Tally, tally
-from dandyroll_gateway.audit.totals import OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
+from dandyroll_gateway.audit.totals import ALPHA, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
 from dandyroll_gateway.ledger.reader import Progress, Reader, Selection
 from dandyroll_gateway.ledger.record import STATUSES
 from dandyroll_policies.reasons import Reason
@@ -34,6 +34,7 @@ def build_report(reader: Reader, progress: Progress = lambda share: None) -> rep
     result = report.Report(
         generated=utc(int(time.time())),
         scope=_scope(reader.selection),
+        alpha=ALPHA,
         first=utc(whole.first) if total.responses else None,
         last=utc(whole.last) if total.responses else None,
         headline=_headline(total),
@@ -79,7 +80,7 @@ def _each(table: Mapping[str, Totals]) -> dict[str, report.Figures]:
 
 def _figures(totals: Totals) -> report.Figures:
     tokens, long = totals.counts("outcome_tokens", OUTCOMES), totals.counts("long", OUTCOMES)
-    applied, nats = int(totals["reached"][0]), totals["carrier_nats"]
+    measured, nats = int(totals["reached"][0]), totals["carrier_nats"]
     return report.Figures(
         responses=totals.responses,
         tokens=totals.tokens,
@@ -97,9 +98,9 @@ def _figures(totals: Totals) -> report.Figures:
         estimated=int(totals["estimated"]),
         skewed=int(totals["skewed"]),
         entropy=report.Entropy(
-            responses=applied,
-            nats_per_token=share(nats, totals["fates"].sum()),
-            nats_per_response=share(nats, applied),
+            responses=measured,
+            nats_per_token=share(nats, totals["carrier_tokens"]),
+            nats_per_response=share(nats, measured),
             token_histogram=list(map(int, totals["surprisals"])),
             response_histogram=list(map(int, totals["response_nats"])),
         ),

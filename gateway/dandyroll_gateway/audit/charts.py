@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dandyroll_engine.summary import CHECKPOINTS
+from dandyroll_gateway.audit.curves import GOAL
 from dandyroll_gateway.audit.report import Curve, Figures, Report
-from dandyroll_gateway.audit.surface import GOAL
 from dandyroll_gateway.audit.totals import utc
 
 STATUS_COLOURS = {

@@ -59,7 +59,7 @@ def _stretches(periods: dict[int, Totals], surprise: Callable[[Totals], float]) 
 
 def _asked(totals: Totals) -> int:
     """Responses for which the backend was to apply the mark."""
-    return int(totals["reached"][0] + totals["statuses"][STATUSES.index("missing")])
+    return totals.applied + int(totals["statuses"][STATUSES.index("missing")])
 
 
 def _lack(totals: Totals) -> float:
@@ -73,9 +73,12 @@ def _weakness(totals: Totals) -> float:
 def _worst_test(totals: Totals) -> tuple[float, int, float]:
     """Surprise, detections and forecast. On long texts, only the text-only test still shows a loss."""
     responses = totals["reached"][0]
-    allowance = FORECAST_ERROR + totals["skewed"] / responses  # a skewed record's forecast may be far too high
     return max(
-        (_excess(responses - detected, responses, 1 - forecast / responses + allowance), int(detected), float(forecast))
+        (
+            _excess(responses - detected, responses, 1 - forecast / responses + FORECAST_ERROR),
+            int(detected),
+            float(forecast),
+        )
         for detected, forecast in zip(totals["detected"][0, :, 0], totals["forecast"][0, :, 0], strict=True)
     )
 

@@ -6,7 +6,7 @@ import jinja2
 from markupsafe import Markup
 
 from dandyroll_engine.summary import CANDIDATES, LEVEL
-from dandyroll_gateway.audit import charts, surface, totals, words
+from dandyroll_gateway.audit import charts, curves, totals, words
 from dandyroll_gateway.audit.report import Need, Point, Report
 
 MAX_CHARTED_WORKLOADS = 8
@@ -55,7 +55,7 @@ def as_html(report: Report) -> str:
         "point": _point,
     }
     templates.globals |= {"words": words, "terms": words.TERMS, "charts": charts, "max_rows": MAX_ROWS}
-    with_points = [(name, curves) for name, curves in report.surface.items() if curves[0].points]
+    with_points = [(name, drawn) for name, drawn in report.surface.items() if drawn[0].points]
     with charts.charts_of(report) as draw:
         return templates.get_template("report.html").render(
             report=report,
@@ -65,6 +65,6 @@ def as_html(report: Report) -> str:
             uncharted=len(with_points[MAX_CHARTED_WORKLOADS:]),
             candidates=CANDIDATES,
             level=LEVEL,
-            enough=surface.ENOUGH,
+            enough=curves.ENOUGH,
             long=totals.LONG,
         )

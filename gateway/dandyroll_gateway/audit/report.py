@@ -2,11 +2,11 @@
 
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Entropy(Struct):
-    """Over the responses that had the mark applied."""
+    """Over the responses that had the mark applied, but for those whose entropy is skewed."""
 
     responses: int
     nats_per_token: float | None
@@ -107,6 +107,52 @@ class Incident(Struct):
     responses: int
     observed: int
     expected: float
+    filter: str = ""
+    """The query of `/v1/records` that lists them, as is every `filter`."""
+
+
+class Tampering(Struct):
+    """A place where the ledger differs from what was sealed."""
+
+    kind: str
+    tenant: str
+    first: datetime
+    last: datetime
+    count: int
+    detail: str
+    filter: str
+
+
+class Seals(Struct):
+    check: str
+    """`full`; `quick`, where signed totals stood in for records; or `none`, where nothing is sealed."""
+    seals: int
+    records: int
+    """Read, and checked against those seals."""
+    in_totals: int
+    unsealed: int
+    signatures: bool
+    """Whether there was a public key to check them with."""
+    witnessed: bool
+    """Whether the newest seals were known from outside Redis."""
+
+
+class Expired(Struct):
+    """Counted by whole days, and in no other figure."""
+
+    tenant: str
+    before: datetime
+    responses: int
+    statuses: dict[str, int]
+
+
+class Usage(Struct):
+    tenant: str
+    caller: str
+    """The token's name, if it has one."""
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
 
 
 class Loss(Struct):
@@ -134,12 +180,20 @@ class Scope(Struct):
     workloads: tuple[str, ...]
     since: datetime | None
     until: datetime | None
+    others: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Further filters, by their parameters."""
+
+    @property
+    def narrower_than_tenants(self) -> bool:
+        return bool(self.models or self.keys or self.workloads or self.others)
 
 
 class Report(Struct, kw_only=True):
     version: int = 1
     generated: datetime
     scope: Scope
+    alpha: float = 0.01
+    """The false-positive rate behind `detectable`. A field with a default is one that version 0.1 did not write."""
     first: datetime | None
     last: datetime | None
     headline: Headline
@@ -161,3 +215,9 @@ class Report(Struct, kw_only=True):
     lost: list[Loss]
     latest_long_unmarked: list[Example]
     advice: list[str]
+    usage: list[Usage] = field(default_factory=list)
+    expired: list[Expired] = field(default_factory=list)
+    seals: Seals | None = None
+    tampering: list[Tampering] = field(default_factory=list)
+    filters: dict[str, str] = field(default_factory=dict)
+    """For each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""

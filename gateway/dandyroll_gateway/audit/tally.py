@@ -9,7 +9,7 @@ import numpy as np
 
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.summary import PARTS
-from dandyroll_gateway.audit.totals import OUTCOMES, UNMARKED, Totals, is_long, outcomes_of, sum_runs
+from dandyroll_gateway.audit.totals import OUTCOMES, UNMARKED, Totals, is_long, is_skewed, outcomes_of, sum_runs
 from dandyroll_gateway.ledger.reader import Page, Progress, Reader
 from dandyroll_gateway.ledger.record import SCHEMES, STATUSES, decode_labels
 
@@ -78,6 +78,7 @@ class Tally:
 
         groups = source_ids * (np.ptp(periods) + 1) + periods - periods.min()
         kinds = (groups * len(STATUSES) + page.rows["status"]) * len(OUTCOMES) + outcomes
+        kinds = 2 * kinds + is_skewed(page.rows)
         order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max())), kind="stable")  # small types sort by radix
         starts, times = _run_starts(kinds[order]), times[order]
         vectors = sum_runs(page.rows.take(order), starts, outcomes[order])

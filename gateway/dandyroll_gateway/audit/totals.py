@@ -1,5 +1,6 @@
 """The sums that a report is made from, and how a page of records becomes them."""
 
+import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -16,6 +17,9 @@ from dandyroll_policies.reasons import Reason
 UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
 OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)
 """What became of a response, for someone who holds only its text. The first three had the mark applied."""
+
+ALPHA = 0.001
+"""The false-positive rate at which a response counts as detectable, as in `dandyroll detect`."""
 
 SHORT = 50
 """Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
@@ -42,15 +46,17 @@ SUMS = np.dtype(
         ("incomplete", "f8"),
         ("estimated", "f8"),
         ("scored", "f8"),
-        ("nats", "f8"),
+        ("nats", "f8"),  # not of skewed records, as for every figure of entropy and every forecast
         # Over the responses that had the mark applied: `marked` and `weak`.
         ("fates", "f8", len(FATES)),
-        ("carrier_nats", "f8"),
         ("skewed", "f8"),
-        ("surprisals", "f8", len(SURPRISAL_EDGES) + 1),
-        ("response_nats", "f8", len(RESPONSE_NATS_EDGES) + 1),
         ("cool", "f8"),
         ("cool_detectable", "f8"),
+        # Over those of them whose entropy is not skewed.
+        ("carrier_nats", "f8"),
+        ("carrier_tokens", "f8"),
+        ("surprisals", "f8", len(SURPRISAL_EDGES) + 1),
+        ("response_nats", "f8", len(RESPONSE_NATS_EDGES) + 1),
         ("reached", "f8", _SURFACE[0]),  # the whole response, then each checkpoint
         ("detected", "f8", _SURFACE),
         ("forecast", "f8", _SURFACE),
@@ -60,11 +66,18 @@ SUMS = np.dtype(
 
 _ALL, _ANSWER, _TOOL = (PARTS.index(part) for part in ("all", "answer", "tool"))
 _WEAK, _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("weak", "missing", "bypassed", "off"))
-_APPLIED_ONLY = sum(SUMS[name].itemsize for name in takewhile("fates".__ne__, SUMS.names or ())) // 8
+_APPLIED_ONLY, _MEASURED_ONLY = (
+    sum(SUMS[name].itemsize for name in takewhile(first.__ne__, SUMS.names or ())) // 8
+    for first in ("fates", "carrier_nats")
+)
 _NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
 
 
-def outcomes_of(rows: NDArray[np.void]) -> Ints:
+def is_skewed(rows: NDArray[np.void]) -> Mask:
+    return np.asarray(rows["entropy"] == ENTROPIES.index("skewed"))
+
+
+def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
     status, reasons, tokens = rows["status"].copy(), rows["reasons"].copy(), rows["tokens"]
     tool_call = tokens[:, _TOOL] > tokens[:, _ANSWER]
 
@@ -78,7 +91,7 @@ def outcomes_of(rows: NDArray[np.void]) -> Ints:
         "temperature_zero": (status == _BYPASSED) & (reasons & Reason.TEMPERATURE_ZERO.value > 0),
         "other_bypass": status == _BYPASSED,
         "missing": status == _MISSING,
-        "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= _NEEDED_EVIDENCE[0],
+        "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= round(-math.log10(alpha), 6),
         "short": visible(rows["scored"]) < SHORT,
     }
     numbers = [OUTCOMES.index(name) for name in first_that_holds]
@@ -90,7 +103,7 @@ def is_long(rows: NDArray[np.void]) -> Mask:
 
 
 def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
-    """SUMS, as one vector for each run of `rows`. The rows of a run share their outcome and status."""
+    """SUMS, as one vector for each run of `rows`. The rows of a run share outcome, status and `is_skewed`."""
     sums = np.zeros(len(starts), SUMS)
     runs, lengths = np.arange(len(starts)), np.diff(starts, append=len(rows))
     status, outcome = rows["status"][starts], outcomes[starts]
@@ -109,11 +122,12 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     reasons = rows["reasons"].copy()
     sums["reasons"] = np.transpose([number(reasons & reason.value > 0) for reason in Reason])
     sums["incomplete"] = lengths - number(rows["complete"])
-    entropy = rows["entropy"].copy()
-    sums["estimated"] = number(entropy != ENTROPIES.index("exact"))
-    sums["skewed"] = number(entropy == ENTROPIES.index("skewed"))
+    sums["estimated"] = number(rows["entropy"] != ENTROPIES.index("exact"))
+    skewed = is_skewed(rows[starts])
+    sums["skewed"] = lengths * skewed
     sums["scored"] = total(rows["scored"][:, _ALL])
-    sums["nats"] = sums["carrier_nats"] = total(nats)
+    sums["nats"] = sums["carrier_nats"] = total(nats) * ~skewed
+    sums["carrier_tokens"] = tokens
 
     sums["fates"], sums["surprisals"] = total(rows["fates"]), total(rows["histogram"])
     at_least = [lengths, *(number(nats >= edge) for edge in RESPONSE_NATS_EDGES), 0 * lengths]
@@ -133,6 +147,7 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
 
     vectors = sums.view(np.float64).reshape(len(starts), -1)
     vectors[status > _WEAK, _APPLIED_ONLY:] = 0
+    vectors[skewed, _MEASURED_ONLY:] = 0
     return vectors
 
 
@@ -160,6 +175,11 @@ class Totals:
     @property
     def responses(self) -> int:
         return int(self["statuses"].sum())
+
+    @property
+    def applied(self) -> int:
+        """Responses that had the mark applied."""
+        return int(self["statuses"][: _WEAK + 1].sum())
 
     @property
     def tokens(self) -> int:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from dandyroll_gateway.audit.report import Incident, Loss, Need, Report
+from dandyroll_gateway.audit.report import Incident, Loss, Need, Report, Tampering
 from dandyroll_gateway.audit.totals import LONG, SHORT
 
 
@@ -76,6 +76,7 @@ def scope(report: Report) -> str:
     """What the report covers."""
     asked = report.scope
     names = {"tenant": asked.tenants, "model": asked.models, "key": asked.keys, "workload": asked.workloads}
+    names |= asked.others
     limits = [f"{kind} {' or '.join(wanted)}" for kind, wanted in names.items() if wanted]
     times = [f" {word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
     selected = (f" for {', '.join(limits)}" if limits else "") + " and".join(times)
@@ -94,12 +95,64 @@ def incident(incident: Incident) -> str:
 
 
 def loss(loss: Loss) -> str:
-    records = counted(loss.records, "record")
-    return f"The gateway lost {records} of {loss.tenant} {between(loss.first, loss.last)}; no figure here counts them."
+    records, tenant = counted(loss.records, "record"), loss.tenant or "unknown tenants"
+    return f"The gateway lost {records} of {tenant} {between(loss.first, loss.last)}; no figure here counts them."
+
+
+def tampering(found: Tampering) -> str:
+    records, detail = counted(found.count, "record"), f" ({found.detail})" if found.detail else ""
+    what = {
+        "removed": f"{records} removed",
+        "added": f"{records} added, with no seal",
+        "changed": f"a change among {records}",
+        "seals_removed": f"{counted(found.count, 'seal')} removed",
+        "seal_forged": "a seal that was changed, or signed with an unknown key",
+        "index_damaged": "the signed index changed or removed",
+        "file_changed": "an archive file changed, added or removed",
+        "loss_hidden": f"a count of {counted(found.count, 'lost record')} removed",
+    }[found.kind]
+    return f"The ledger of {found.tenant} fails its seals {between(found.first, found.last)}: {what}{detail}."
+
+
+def expiry(report: Report) -> list[str]:
+    """Which part of the range has expired, and what is still known of it."""
+    lines = []
+    for gone in report.expired:
+        statuses = ", ".join(f"{count:,} {status}" for status, count in gone.statuses.items() if count)
+        known = f": {counted(gone.responses, 'response')} ({statuses})" if gone.responses else ""
+        lines.append(f"The records of {gone.tenant} from before {moment(gone.before)} UTC have expired{known}.")
+    if responses := sum(gone.responses for gone in report.expired):
+        responses += report.total.responses
+        marked = report.total.statuses["marked"] + sum(gone.statuses["marked"] for gone in report.expired)
+        if not report.scope.narrower_than_tenants:
+            lines.append(f"With them, {percent(marked, responses)} of {counted(responses, 'response')} were verified.")
+    return lines
+
+
+def sealing(report: Report) -> list[str]:
+    """What was checked of the seals."""
+    if not (seals := report.seals):
+        return []
+    lines = []
+    if seals.check == "full":
+        lines.append(f"{counted(seals.records, 'record')} checked against {counted(seals.seals, 'seal')}.")
+    elif seals.check == "quick":
+        lines.append(
+            f"Quick check: {counted(seals.in_totals, 'record')} taken from signed totals, whose records were checked "
+            f"when they were counted, and {seals.records:,} checked now. `dandyroll audit --full` checks them all."
+        )
+    if seals.unsealed:
+        why = "from before seals, with no signing key, or still waiting for their seal"
+        lines.append(f"Unsealed: {counted(seals.unsealed, 'record')} ({why}).")
+    if seals.check != "none" and not seals.signatures:
+        lines.append("No signature was checked, since there is no keys/signing.pub.")
+    elif seals.check != "none" and not seals.witnessed:
+        lines.append("This is no gateway's state folder, so the removal of the newest seals would not show here.")
+    return lines
 
 
 def alerts(report: Report) -> list[str]:
-    return [*map(incident, report.incidents), *map(loss, report.lost)]
+    return [*map(tampering, report.tampering), *map(incident, report.incidents), *map(loss, report.lost)]
 
 
 def caveats(report: Report) -> list[str]:
@@ -112,7 +165,7 @@ def caveats(report: Report) -> list[str]:
         (total.estimated, "with estimated entropy: the backend reports probabilities from before temperature"),
         (
             total.skewed,
-            "with a setting that the estimate cannot see, such as a penalty: their forecasts may be too high",
+            "with a setting that the estimate cannot see, such as a penalty: left out of entropy and forecasts",
         ),
     ]
     return [f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}." for count, note in notes if count]

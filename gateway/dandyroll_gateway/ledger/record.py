@@ -24,7 +24,7 @@ VERSION = 2
 
 Status = Literal["marked", "weak", "missing", "bypassed", "off", "unchecked"]
 Ending = Literal["stop", "length", "tool_calls", "other", "client_left", "backend_failed", "gateway_stopped"]
-Api = Literal["chat", "completions", "responses"]
+Api = Literal["chat", "completions", "responses", "messages"]
 Entropy = Literal["exact", "estimated", "skewed"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
