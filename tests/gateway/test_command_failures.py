@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
 
 def shell(folder, line, **options):
     command = ["bash", "-c", f"{shlex.join(DANDYROLL)} {line}"]
-    return subprocess.run(command, cwd=folder, text=True, **{"capture_output": True} | options)
+    return subprocess.run(command, cwd=folder, text=True, timeout=120, **{"capture_output": True} | options)
 
 
 DETECT = "detect --keys good/keys --scheme gumbel --tokenizer tokenizer.json"

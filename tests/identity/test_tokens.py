@@ -1,0 +1,118 @@
+"""Tenants and tokens, managed by command beside a running gateway."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from dandyroll_gateway.identity.pseudonyms import pseudonym
+from dandyroll_harness.calls import CHAT, body
+from dandyroll_harness.gateway import gateway
+from dandyroll_harness.processes import dandyroll, free_port, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
+from dandyroll_policies.config import load_config, token_digest
+from dandyroll_policies.files import ConfigError
+
+PORT = free_port()
+
+
+@pytest.fixture
+def run(tmp_path):
+    dandyroll("init", tmp_path, "--plugin", "--backend", f"http://127.0.0.1:{PORT}")
+    return lambda line, **options: dandyroll(*line.split(), "--config", tmp_path, **options)
+
+
+def rows(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_a_new_tenant_and_token_are_served_until_the_token_is_revoked(run, tmp_path):
+    def status(token, header="Authorization"):
+        headers = {header: f"Bearer {token}" if header == "Authorization" else token}
+        return httpx.post(running.url + CHAT, json=body(max_tokens=5), headers=headers, timeout=60).status_code
+
+    with scripted_backend(tmp_path / "keys", port=PORT), gateway(tmp_path) as running:
+        first, _ = re.findall(r"dr-\S+", run("tenants add news").stdout)
+        before = (tmp_path / "tenants/news.yaml").read_bytes()
+        token = run("token --tenant news --name billing").stdout.strip()
+        wait_until(lambda: status(token) == 200)
+        assert [status(token, "x-api-key"), status(token, "api-key"), status("dr-no", "x-api-key")] == [200, 200, 401]
+        assert token not in (tmp_path / "tenants/news.yaml").read_text()
+
+        run("token revoke billing")
+        wait_until(lambda: status(token) == 401)
+        assert status(first) == 200
+        assert (tmp_path / "tenants/news.yaml").read_bytes() == before
+    assert [(row["tenant"], row["key"]) for row in rows(run("tenants list --format json"))] == [
+        ("acme", "acme-1"),
+        ("news", "news-1"),
+    ]
+
+
+def test_an_auditor_reaches_the_tenants_given_and_no_others(run, tmp_path):
+    run("tenants add news")
+    both = run("token --tenant acme --tenant news --name legal --auditor").stdout.strip()
+    every = run("token --all-tenants --name board --auditor").stdout.strip()
+    run("tenants add late")
+    config = load_config(tmp_path)
+    assert (list(config.caller(both).tenants), len(config.caller(every).tenants)) == (["acme", "news"], 3)
+    assert not config.caller(every).may_generate
+    assert [row["name"] for row in rows(run("token list --tenant late --format json"))] == ["app", "auditor", "board"]
+    assert "# Prometheus" in (tmp_path / "dandyroll.yaml").read_text()
+    run("token revoke board")
+    assert load_config(tmp_path).caller(every) is None
+
+
+def test_a_token_with_no_name_is_made_as_ever_and_revoked_by_its_digest(run, tmp_path):
+    token, digest = re.fullmatch(r"Token:  (\S+)\nDigest: (\S+)\n", dandyroll("token").stdout).groups()
+    assert digest == token_digest(token)
+    (tmp_path / "tenants/old.yaml").write_text(f'api_keys: ["{digest}"]  # by hand\nwatermark: off\n')
+    (listed,) = rows(run("token list --tenant old --format json"))
+    run(f"token revoke {listed['digest']}")
+    assert (tmp_path / "tenants/old.yaml").read_text() == "api_keys: []  # by hand\nwatermark: off\n"
+
+
+def test_commands_at_once_lose_no_token(run, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        tokens = list(pool.map(lambda n: run(f"token --tenant acme --name {n}").stdout.strip(), range(4)))
+    assert all(map(load_config(tmp_path).caller, tokens))
+
+
+def test_a_mistake_is_named_and_changes_nothing(run, tmp_path):
+    before = load_config(tmp_path)
+    for line, cause in {
+        "token --tenant acme --name auditor": "has a token named auditor",
+        "token --tenant acne --name x": "no tenant acne",
+        "token --tenant acme --name a:b": "a token's name is",
+        "token --all-tenants --name x": "only an --auditor",
+        "token revoke app": "the last token",
+        "token revoke dr-hunter2": "no token has that name",
+        "tenants add acme": "exists already",
+        "tenants add ../x": "a tenant's name is",
+    }.items():
+        result = run(line, check=False)
+        assert (bool(result.returncode), result.stdout) == (True, "")
+        assert cause in result.stderr and "hunter2" not in result.stderr
+    assert load_config(tmp_path) == before
+
+
+def test_a_pseudonym_is_off_by_default_and_differs_by_user_tenant_and_secret(run, tmp_path):
+    for name in "ab":
+        (tmp_path / f"tenants/{name}.yaml").write_text("watermark: off\npseudonyms: true")
+    config = load_config(tmp_path)
+    assert pseudonym(config, "acme", "ann") is None
+    (tmp_path / "pseudonyms.secret").write_text("x" * 32)
+    other = load_config(tmp_path)
+    cases = [
+        (config, "a", "ann"),
+        (config, "a", "ann"),
+        (config, "a", "\ud800"),
+        (config, "b", "ann"),
+        (other, "a", "ann"),
+    ]
+    assert len({pseudonym(*case) for case in cases}) == 4
+    (tmp_path / "pseudonyms.secret").write_text("short")
+    with pytest.raises(ConfigError, match="32 random characters"):
+        load_config(tmp_path)
