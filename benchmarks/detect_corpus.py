@@ -3,13 +3,16 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.detect_prompts import ABROAD, CHAT, PYTHON
 from dandyroll_engine.detect import Reading, Sampling, Watermark
+from dandyroll_engine.detect.bfloat16 import multiply_in_bfloat16
 from dandyroll_engine.detect.local_scorer import LocalScorer
 from dandyroll_engine.local.choice import Request
 from dandyroll_engine.local.engine import Engine
@@ -19,15 +22,44 @@ SAMPLING = Sampling(temperature=0.7, top_p=0.95)
 TOKENS = 200
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dandyroll-benchmarks"
 
-_engine = cache(Engine)
+_MARKDOWN = re.compile(r"^ *(?:[-*]|\d+\.|#+) |\*\*", re.MULTILINE)
+
+
+@cache
+def _engine(model):
+    engine = Engine(model, max_batch=128)
+    multiply_in_bfloat16(engine.model._network)
+    return engine
 
 
 def secret_of(*names):
     return int.from_bytes(hashlib.sha256(repr(names).encode()).digest()[:8])
 
 
-def marked_texts(name, model, scheme, prompts, count):
-    """The first `count` answers that reach TOKENS tokens. Each has a key of its own, so no key's luck decides."""
+def is_long(answer):
+    return len(answer["token_ids"]) == TOKENS
+
+
+def is_markdown(answer):
+    return len(answer["token_ids"]) >= 0.8 * TOKENS and len(_MARKDOWN.findall(answer["text"])) >= 3
+
+
+def chat_answers(count, scheme="gumbel", *, tuning=False):
+    """The detector's constants were chosen on the `tuning` answers, whose prompts no figure uses."""
+    return marked_texts("chat", LARGE, scheme, CHAT[-150:] if tuning else CHAT[:-150], count, is_markdown)
+
+
+def python_answers(count, scheme="gumbel", *, tuning=False):
+    return marked_texts("code", LARGE, scheme, PYTHON[-100:] if tuning else PYTHON[:-100], count)
+
+
+def answers_in(language):
+    prompts = ABROAD[language]
+    return marked_texts(language, LARGE, "gumbel", prompts, len(prompts), lambda _: True)
+
+
+def marked_texts(name, model, scheme, prompts, count, wanted=is_long):
+    """The first `count` answers that are `wanted`. Each has a key of its own, so no key's luck decides."""
     path = CACHE / f"{name}-{scheme}.jsonl"
     CACHE.mkdir(parents=True, exist_ok=True)
     path.touch()
@@ -35,10 +67,10 @@ def marked_texts(name, model, scheme, prompts, count):
     waiting, running = [prompt for prompt in reversed(prompts) if prompt not in rows], {}
 
     def full():
-        return [rows[prompt] for prompt in prompts if prompt in rows and len(rows[prompt]["token_ids"]) == TOKENS]
+        return [rows[prompt] for prompt in prompts if prompt in rows and wanted(rows[prompt])]
 
     while running or len(full()) < count:
-        engine = _engine(model, max_batch=128)
+        engine = _engine(model)
         while len(running) < min(128, count - len(full())):
             prompt = waiting.pop()
             secret, mark = secret_of(name, scheme, prompt), Watermark(key="right", scheme=scheme)

@@ -1,5 +1,6 @@
 """Prompts for the detection benchmarks. None is used twice: under one key, a prompt always gives the same text."""
 
+# ruff: noqa: RUF001
 import itertools
 import random
 
@@ -41,6 +42,36 @@ _PLOTS = """finding a hidden letter; getting lost in a storm; meeting a stranger
 the last day of summer; a journey across the desert; a strange inheritance; a town that forgets;
 an unexpected friendship; coming home"""
 
+_TOPICS = """learning a language; sleeping better; saving for a house; growing tomatoes; training a puppy;
+preparing for a job interview; running a first marathon; baking bread; moving to a new city; working from home;
+buying a used car; planning a wedding; writing a cover letter; keeping passwords safe; studying for exams;
+starting a small business; travelling on a budget; cutting food waste; speaking in public; painting a room;
+leading a team meeting; taking better photos; learning the guitar; hiking in the mountains; paying off debt;
+caring for house plants; brewing coffee; choosing a laptop; dealing with stress; teaching a child to read;
+cycling to work; hosting a dinner party; backing up a phone; negotiating a salary; cleaning a kitchen;
+writing a short story; camping in the rain; saving energy at home; making friends as an adult; playing chess;
+organising a garage; starting a podcast; cooking for one; visiting Japan; adopting a cat;
+giving feedback to a colleague; repairing a bicycle; keeping a journal; volunteering; learning to swim"""
+_QUESTIONS = (
+    "Give me some tips for {}.",
+    "What are the main steps in {}?",
+    "List the most common mistakes in {}, and how to avoid them.",
+    "Write a short guide to {}, in Markdown with headings and bullet points.",
+    "What are the pros and cons of {}?",
+    "Make a checklist for {}.",
+    "I am new to {}. What should I know? Use a list with bold titles.",
+    "Give me five pieces of advice on {}.",
+    "Make a weekly plan for {}.",
+    "Summarise the key points of {} as bullet points.",
+    "What do I need for {}? Format the answer in Markdown.",
+    "What are the best strategies for {}?",
+)
+_ABROAD = {
+    "russian": ("Расскажи подробно о теме: {}.", "Москва; зима; музыка; море; школа; книги; спорт; космос"),
+    "greek": ("Γράψε ένα κείμενο με θέμα: {}.", "Αθήνα; θάλασσα; μουσική; σχολείο; βιβλία; χειμώνας; φαγητό; ταξίδια"),
+    "chinese": ("请详细介绍一下{}。", "北京; 春节; 音乐; 大海; 学校; 茶; 长城; 熊猫"),
+}
+
 
 def _items(listing):
     return [item.strip() for item in listing.split(";")]
@@ -57,3 +88,5 @@ STORIES = _shuffled(
         for hero, plot in itertools.product(_items(_HEROES), _items(_PLOTS))
     ]
 )
+CHAT = _shuffled([question.format(topic) for question, topic in itertools.product(_QUESTIONS, _items(_TOPICS))])
+ABROAD = {language: [request.format(it) for it in _items(topics)] for language, (request, topics) in _ABROAD.items()}
