@@ -14,7 +14,7 @@ from benchmarks.detect_human import passages
 from benchmarks.detect_power import secrets_for
 from benchmarks.detect_prompts import STORIES
 from dandyroll_engine.detect import Candidate, Detector, Watermark
-from dandyroll_engine.detect.tokens import load_tokenizer
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer
 from dandyroll_engine.watermark import SchemeName
 
 

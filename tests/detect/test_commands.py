@@ -92,11 +92,11 @@ def test_a_config_tries_what_was_served_and_hints_narrow_it(tmp_path, redis_url,
             (row,) = rows("detect", "--config", folder, "--alpha", 1e-9, *options, input=text)
             return row["candidates"], row["tenants"]
 
-        assert detect() == (3, ["acme"])
+        assert detect() == (4, ["acme"])
         assert detect("--tenant", "acme") == (2, ["acme"])
-        assert detect("--model", "small", "--until", "7d") == (1, ["acme"])
-        assert detect("--since", "7d") == (2, [])
-        assert detect("--until", "2001-01-01") == (0, [])
+        assert detect("--model", "small", "--since", "7d") == (2, [])
+        assert detect("--model", "small", "--since", "20d", "--until", "7d") == (1, [])
+        assert detect("--model", "unheard-of") == (0, [])
         assert detect("--tenant", "idle", key="idle-1") == (1, ["idle"])
         assert "no such tenant" in run("detect", "--config", folder, "--tenant", "x", input="a", status=1).stderr
 

@@ -155,7 +155,7 @@ def test_calibration_brings_an_unlucky_key_back_to_the_nominal_rate(candidates, 
     assert measured.levels[1].interval[0] > 0.03
 
     store_calibration(tmp_path, "k", measured)
-    calibrated = Detector([replace(unlucky, calibrations=read_calibrations(tmp_path, "k"))])
+    calibrated = Detector([replace(unlucky, calibrations=read_calibrations(tmp_path, "k"))], alpha=0.01)
     results = [calibrated.detect(ids) for ids in passages[4000:]]
     assert results[0].calibrated
     assert 0.005 < np.mean([result.verdict == "watermarked" for result in results]) < 0.016

@@ -58,7 +58,7 @@ def test_callers_get_nothing_unless_the_tenant_opens_the_verdict(running, texts)
     token, body = api_token("beta"), {"text": texts["beta"]}
     assert post(running, token, body | {"alpha": 0.5}).status_code == 403
     answer = post(running, token, body).json()
-    assert answer.keys() == {"verdict", "reason"} and answer["verdict"] == "watermarked"
+    assert answer.keys() == {"verdict", "reason", "searched"} and answer["verdict"] == "watermarked"
     assert 429 in [post(running, token, body).status_code for _ in range(4)]
     assert post(running, auditor_token("beta"), body).status_code == 200
 

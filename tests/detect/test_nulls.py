@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+from dandyroll_engine.carrier import summarise
 from dandyroll_engine.carrier.informed_test import BINS
-from dandyroll_engine.carrier.text_test import tail, text_test
+from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.lattice import Null, Terms
 from dandyroll_engine.detect.race import race_probabilities
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
+from dandyroll_harness.toy_model import as_generation
 
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 
@@ -31,7 +33,7 @@ def test_the_two_key_tail_matches_numerical_integration(alpha, scored):
         return stats.gamma.pdf(second, scored) * stats.gamma.sf((score - light * second) / heavy, scored)
 
     exact = integrate.quad(density, 0, 3 * scored + 100, epsabs=0, points=[scored])[0]
-    assert 0.999 < tail(DualKeyGumbel(alpha), np.array([score]), np.array([scored]))[0] / exact < 1.06
+    assert 0.999 < DualKeyGumbel(alpha).p_value(np.array([score]), np.array([scored]))[0] / exact < 1.06
 
 
 @pytest.mark.parametrize("bins", [[39] * 12, [37], [36] * 3, [11] * 40, [5, 15, 25, 30] * 10, [20, 30] * 200])
@@ -59,7 +61,7 @@ def test_one_key_gets_the_p_value_of_the_plain_test(scheme, candidates, human_id
     plain = text_test(ids, scheme_of(Watermark(key="k", scheme=scheme)), 7, 4)
     result = Detector(candidates(7, scheme)).detect(ids)
     assert result.scored_tokens == plain.scored_tokens
-    assert result.p_value == pytest.approx(plain.p_value, rel=0.02 if scheme == "dual_key_gumbel" else 1e-9)
+    assert result.p_value == pytest.approx(plain.p_value, rel=1e-9)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -84,3 +86,10 @@ def test_every_candidate_is_paid_for_once(candidates, human_ids):
     assert (result.candidates, result.correction) == (50, pytest.approx(50))
     assert result.p_value_uncorrected == alone
     assert result.p_value == min(1, 50 * alone)
+
+
+def test_a_record_and_a_detection_give_two_keys_the_same_p_value(candidates, model):
+    mark = Watermark(key="k", scheme="dual_key_gumbel")
+    ids = model.write(29, mark, 3)
+    recorded = summarise(as_generation(ids, np.full(29, -1.0)), mark, 3).p_values[0, 0]
+    assert recorded == pytest.approx(Detector(candidates(3, mark.scheme)).detect(ids).p_value, rel=1e-6, abs=0)

@@ -1,22 +1,26 @@
 """Fingerprints in a real Redis."""
 
-import math
+import json
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
+from dandyroll_gateway.detection.catalogue import Catalogue
 from dandyroll_gateway.detection.served_match import find_matches
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import fingerprints, in_use, queue_writes
+from dandyroll_gateway.ledger.fingerprints import fingerprint_words, in_use, queue_writes
+from dandyroll_gateway.ledger.reader import EVERYTHING
 from dandyroll_gateway.ledger.record import field_of, new_request_id
 from dandyroll_harness.processes import free_port, redis_server, wait_until
-from dandyroll_harness.toy_model import as_generation
 from dandyroll_policies.tenant import Tenant
 
 CONFIG = SimpleNamespace(tenants={"acme": Tenant(watermark="off")}, keys={"k": 7})
+RELEASED = Path(__file__).parents[1] / "data" / "fingerprints-v1.json"
+"""Of the token ids 1000 to 1119, as version 0.1.0 stored them."""
 
 
 @pytest.fixture
@@ -25,76 +29,93 @@ def client(redis_url):
         yield client
 
 
-def serve(client, ids, *, seconds=600, request=None):
+def words(start, end):
+    return " ".join(f"word{number}" for number in range(start, end))
+
+
+def store(client, packed, *, seconds=600, request=None):
     request, pipeline = request or new_request_id(), client.pipeline(transaction=False)
-    packed = fingerprints(CONFIG, "acme", as_generation(ids, np.full(len(ids), -0.5)), "a-tokenizer")
     queue_writes(pipeline, "acme", field_of(request, 0), packed, time.time() + seconds)
     pipeline.execute()
     return request
 
 
+def serve(client, text, **options):
+    """At two tokens and one nat a word."""
+    logprobs = np.full(2 * len(text.split()), -0.5)
+    return store(client, fingerprint_words(CONFIG, "acme", text, logprobs, "a-tokenizer"), **options)
+
+
 def matches(client, content, tokenizer=None, *, tenant="acme", key=7):
-    return list(find_matches(client, tenant, key, Tokens(content, tokenizer), 0, math.inf))
+    found, problems = find_matches(client, Catalogue(Path(), {"k": key}, [], tokenizer), [tenant], content, EVERYTHING)
+    assert not problems
+    return found
 
 
-def test_excerpts_of_a_hundred_tokens_are_found_from_text(client, model, human):
+def test_excerpts_of_fifty_words_are_found(client, human):
     """The replies are cut from one manual, so they share much boilerplate."""
     replies, rng = [human[start : start + 1500] for start in range(0, 300_000, 1500)], np.random.default_rng(0)
-    requests, found = [serve(client, Tokens(reply, model.tokenizer).ids) for reply in replies], []
+    requests, found = [serve(client, reply) for reply in replies], []
     for request, reply in zip(requests, replies, strict=True):
-        tokens = Tokens(reply, model.tokenizer)
-        first = rng.integers(len(tokens.ids) - 100)
-        start, end = tokens.characters(first, first + 100)
-        excerpt = reply[start + 1 : end].replace("\n", "\r\n")
-        found += [match for match in matches(client, excerpt, model.tokenizer) if match.request == request]
-    assert len(found) >= 0.99 * len(replies)
-    assert 84 <= np.median([match.tokens for match in found]) <= 100
-    assert all(match.nats == match.tokens / 2 for match in found)
+        first = rng.integers(len(reply.split()) - 50)
+        excerpt = " ".join(reply.split()[first : first + 50])
+        found.append(request in [match.request for match in matches(client, excerpt[1:])])
+    assert np.mean(found) >= 0.97
 
 
 def test_only_the_same_words_under_the_same_tenant_and_key_match(client):
-    ids = list(range(1000, 1120))
-    serve(client, ids)
-    (match,) = matches(client, [1, 2, 3, *ids, *ids])
-    assert (match.tokens, match.nats) == (120, 60)
-    assert not matches(client, ids[:20]) + matches(client, ids[::-1])
-    assert not matches(client, ids, tenant="other") + matches(client, ids, key=8)
+    serve(client, text := words(0, 80))
+    (match,) = matches(client, f"They wrote: {text.upper()} {text}")
+    assert (match.words, match.tokens, match.nats, match.start, match.end) == (80, 160, 80, 12, 12 + len(text))
+    assert not matches(client, words(0, 15)) + matches(client, " ".join(reversed(text.split())))
+    assert not matches(client, text, tenant="other") + matches(client, text, key=8)
+
+
+def test_token_ids_are_matched_by_their_words(client, model, human):
+    request = serve(client, human[5000:6000])
+    ids = Tokens(human[5000:6000], model.tokenizer).ids.tolist()
+    assert [match.request for match in matches(client, ids, model.tokenizer)] == [request]
+
+
+def test_fingerprints_of_tokens_from_the_first_release_go_on_matching(client):
+    request = store(client, bytes.fromhex(json.loads(RELEASED.read_text())))
+    assert client.exists("dandyroll:fingerprinted:acme")
+    (match,) = matches(client, [1, 2, 3, *range(1000, 1120)])
+    assert (match.request, match.tokens, match.words, match.nats) == (request, 120, None, 60)
 
 
 def test_a_reply_that_was_served_twice_names_both_requests(client):
-    ids = list(range(300))
-    requests = {serve(client, ids, request=f"req_{int(time.time() * 1000):016x}{n:016x}") for n in range(2)}
-    assert {match.request for match in matches(client, ids)} == requests
+    text = words(0, 200)
+    requests = {serve(client, text, request=f"req_{int(time.time() * 1000):016x}{n:016x}") for n in range(2)}
+    assert {match.request for match in matches(client, text)} == requests
 
 
-def test_writes_can_be_repeated_and_hold_no_tokens(client):
-    ids = list(range(70_000, 70_120))
-    request, size = serve(client, ids), client.dbsize()
-    serve(client, ids, request=request)
+def test_writes_can_be_repeated_and_hold_no_words(client):
+    request, size = serve(client, words(0, 80)), client.dbsize()
+    serve(client, words(0, 80), request=request)
     assert client.dbsize() == size
-    stored = b"".join(name + client.dump(name) for name in client.scan_iter())
-    assert not any(token.to_bytes(4, order) in stored for token in ids for order in ("big", "little"))
+    assert b"word" not in b"".join(name + client.dump(name) for name in client.scan_iter())
 
 
 def test_fingerprints_expire_with_their_request(client):
-    serve(client, list(range(120)), seconds=1)
-    assert in_use(client, "acme") == [("k", "a-tokenizer")]
-    wait_until(lambda: client.keys() == [b"dandyroll:fingerprinted:acme"] and not in_use(client, "acme"))
+    serve(client, words(0, 80), seconds=2)
+    assert in_use(client, "acme", 2) == [("k", "a-tokenizer")]
+    wait_until(lambda: client.keys() == [b"dandyroll:fingerprinted2:acme"] and not in_use(client, "acme", 2))
 
 
 def test_a_look_up_reads_no_more_as_the_ledger_grows(client):
-    ids = list(range(120))
+    text = words(0, 120)
 
     def reads():
         client.config_resetstat()
-        assert len(matches(client, ids)) == 1
+        assert len(matches(client, text)) == 1
         statistics = client.info("stats")
         return statistics["keyspace_hits"] + statistics["keyspace_misses"]
 
-    serve(client, ids)
+    serve(client, text)
     before = reads()
     for start in range(1000, 61_000, 120):
-        serve(client, list(range(start, start + 120)))
+        serve(client, words(start, start + 120))
     assert reads() == before
 
 
@@ -104,6 +125,6 @@ def test_fingerprints_work_on_a_cluster(tmp_path):
             node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
             wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
         with connect(server.url.replace("redis:", "redis+cluster:")) as client:
-            request = serve(client, list(range(120)))
-            assert [match.request for match in matches(client, list(range(120)))] == [request]
-            assert in_use(client, "acme") == [("k", "a-tokenizer")]
+            request = serve(client, words(0, 120))
+            assert [match.request for match in matches(client, words(0, 120))] == [request]
+            assert in_use(client, "acme", 2) == [("k", "a-tokenizer")]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.vllm.scorer import BackendScorer
+from dandyroll_gateway.vllm.scorer import scorers_at
 from dandyroll_harness.gateway import auditor_token, gateway, write_config
 from dandyroll_harness.local_engine import MODEL, local_engine
 from dandyroll_harness.processes import dandyroll, redis_server, wait_until
@@ -108,7 +108,10 @@ def test_the_local_scorer_reads_as_the_backend_does(running, replies, monkeypatc
     from dandyroll_engine.detect import local_scorer
 
     monkeypatch.setattr(local_scorer, "_STEP", 25)
-    ids, scorers = Tokens(replies[0][0], MODEL).ids, (local_scorer.LocalScorer(MODEL), BackendScorer(running.backend))
+    ids, scorers = (
+        Tokens(replies[0][0], MODEL).ids,
+        (local_scorer.LocalScorer(MODEL), scorers_at(running.backend)[MODEL]),
+    )
     local, remote = (scorer.read(scorer.context(PROMPT), ids) for scorer in scorers)
     assert local.logprobs == pytest.approx(remote.logprobs, abs=0.01)
     assert np.mean(local.rivals[:, :7] == remote.rivals[:, :7]) > 0.99

@@ -11,7 +11,7 @@ from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words, uniform
 from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
+from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel, two_key_tails
 from dandyroll_engine.schemes.gumbel import Gumbel
 
 
@@ -22,7 +22,7 @@ class TextTest(NamedTuple):
 
 
 def text_test(tokens: Ints, scheme: Scheme, key: int, width: int, *, padded: bool = False) -> TextTest:
-    """With `padded`, the result is that of vLLM's detector."""
+    """With `padded`, the score is that of vLLM's detector."""
     scored = scored_positions(tokens, width, padded=padded)
     score = scheme.scores(text_words(scheme.subkeys(key), tokens, width)) @ scored
     count = np.count_nonzero(scored)
@@ -37,18 +37,8 @@ def text_p_values(scheme: Scheme, words: Words) -> Floats:
     if type(scheme) is Gumbel:
         return np.asarray(special.gammaincc(float(scored), _exponential_sums(words, 0.0)))
     if type(scheme) is DualKeyGumbel:
-        return _two_key_tails(_exponential_sums(words, scheme.alpha), scored, scheme.alpha)
+        return two_key_tails(_exponential_sums(words, scheme.alpha), scored, scheme.alpha)
     return scheme.p_value(scheme.scores(words).sum(axis=1), np.array([scored]))
-
-
-def tail(scheme: Scheme, score: Floats, scored: Ints) -> Floats:
-    """`Scheme.p_value`, but right in the far tail too, where a correction for many keys or windows reads it.
-
-    For two keys, the Gamma that vLLM uses is too small there.
-    """
-    if not isinstance(scheme, DualKeyGumbel):
-        return scheme.p_value(score, scored)
-    return _two_key_tails(score, scored, scheme.alpha)
 
 
 @compiled
@@ -64,26 +54,3 @@ def _exponential_sums(words: Words, second_share: float) -> Floats:
                     product *= 1 - np.float64(uniform(word))
                 sums[key] -= share * math.log(product)
     return sums
-
-
-@compiled
-def _two_key_tails(scores: Floats, scored: Ints | int, alpha: float) -> Floats:
-    """`scored` is the same for each row of `scores`."""
-    counts, tails = (np.zeros(scores.shape, np.int64) + scored).ravel(), np.ones(scores.size)
-    for index, score in enumerate(scores.ravel()):
-        if counts[index] and score > 0:
-            tails[index] = 0.5 * math.erfc(_two_key_z_score(score / counts[index], counts[index], alpha) / math.sqrt(2))
-    return tails.reshape(scores.shape)
-
-
-@compiled
-def _two_key_z_score(mean: float, count: int, b: float) -> float:
-    """Barndorff-Nielsen's r* for (1 - b) Gamma(count) + b Gamma(count), whose saddlepoint solves a quadratic."""
-    if abs(mean - 1) * math.sqrt(count) < 1e-3:  # at the centre the formula is 0 / 0
-        mean = 1 - 1e-3 / math.sqrt(count)
-    a = 1 - b
-    linear = mean - 2 * a * b
-    tilt = 2 * (mean - 1) / (linear + math.sqrt(linear**2 - 4 * mean * a * b * (mean - 1)))
-    w = math.copysign(math.sqrt(2 * count * (tilt * mean + math.log1p(-a * tilt) + math.log1p(-b * tilt))), tilt)
-    v = tilt * math.sqrt(count * ((a / (1 - a * tilt)) ** 2 + (b / (1 - b * tilt)) ** 2))
-    return w + math.log(v / w) / w

@@ -5,7 +5,6 @@ so one key can be somewhat worse than the average and another better.
 """
 
 import math
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from scipy import special
 
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.result import DetectionError
+from dandyroll_engine.files import atomic_write
 from dandyroll_engine.watermark import Watermark
 
 VERSION = 1
@@ -109,10 +109,5 @@ def store_calibration(keys_folder: Path, key_id: str, new: Calibration) -> None:
         return calibration.scheme, calibration.context_width, calibration.tokenizer, calibration.rescored
 
     kept = [old for old in read_calibrations(keys_folder, key_id) if kind(old) != kind(new)]
-    path = calibration_path(keys_folder, key_id)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(_File(VERSION, (*kept, new)))) + b"\n")
-        draft.replace(path)
-    except OSError as error:
-        raise DetectionError(f"{path}: {error.strerror}") from None
+    with atomic_write(calibration_path(keys_folder, key_id)) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(_File(VERSION, (*kept, new)))) + b"\n")

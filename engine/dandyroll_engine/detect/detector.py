@@ -1,12 +1,12 @@
 """From a text and the candidate marks to a verdict, with a p-value that pays for everything tried."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect import rescoring
 from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.detect.candidates import Candidate, grouped
@@ -14,12 +14,12 @@ from dandyroll_engine.detect.reach import POWER, assumed_nats, tokens_needed
 from dandyroll_engine.detect.rescoring import Belief, Freedom
 from dandyroll_engine.detect.result import Detection, DetectionError, Span, Verdict
 from dandyroll_engine.detect.scorer import Prompt, Scorer
-from dandyroll_engine.detect.tokens import Tokens, load_tokenizer, same_vocabulary
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer, same_vocabulary
+from dandyroll_engine.detect.tokens import Content, Tokens
 from dandyroll_engine.detect.trial import Trial
 from dandyroll_engine.sampling import Sampling
 
-Content = str | Sequence[int] | Ints
-"""A text, or token ids."""
+DEFAULT_ALPHA = 0.001
 
 _FOUND: tuple[Verdict, str] = (
     "watermarked",
@@ -45,7 +45,7 @@ class Detector:
         candidates: Iterable[Candidate],
         *,
         scorer: Scorer | None = None,
-        alpha: float = 0.01,
+        alpha: float = DEFAULT_ALPHA,
         spans: bool | None = None,
         min_entropy: float | None = None,
     ) -> None:
@@ -127,7 +127,7 @@ class Detector:
         if (name := own.ids.tobytes()) not in readings:
             context = self.scorer.context(prompt)
             ids = np.append(context, own.ids)
-            if ids.min() < 0 or ids.max() >= load_tokenizer(self.scorer.tokenizer).get_vocab_size():
+            if ids.min() < 0 or ids.max() >= load_tokenizer(self.scorer.tokenizer).full_size:
                 raise DetectionError(f"a token id is not in the vocabulary of the scorer {self.scorer.name}")
             assumed = rescoring.USUAL_SAMPLING if sampling is None or sampling.greedy else sampling
             readings[name] = rescoring.sampled(self.scorer.read(context, own.ids), assumed)

@@ -74,7 +74,7 @@ def sampled(reading: Reading, sampling: Sampling) -> Freedom:
     return Freedom(tempered - np.log(mass), Rivals(reading.rivals, rivals / mass[:, None]))
 
 
-def transferred(freedom: Freedom, from_edges: Ints, to_edges: Ints) -> Freedom:
+def transferred(freedom: Freedom, from_edges: Floats, to_edges: Floats) -> Freedom:
     """Spread each token's surprisal over its characters, and gather it under another tokenizer."""
     totals = np.append(0, freedom.logprobs.cumsum())
     return Freedom(np.diff(np.interp(to_edges, from_edges, totals)))

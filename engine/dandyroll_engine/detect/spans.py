@@ -11,7 +11,6 @@ import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
 from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
-from dandyroll_engine.carrier.text_test import tail
 from dandyroll_engine.detect.reach import FREE_TOKENS
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
@@ -42,7 +41,7 @@ class Windows:
 
     def p_values(self, scheme: Scheme, scores: Floats) -> Floats:
         """That of the best window, corrected for them all, for each row of `scores`."""
-        return np.asarray((tail(scheme, _peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
+        return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
     def stretches(self, scheme: Scheme, words: Words, level: float) -> list[Stretch]:
         """For one key, those that cover two thirds of a window whose p-value is under `level`.
@@ -51,14 +50,14 @@ class Windows:
         """
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
-        peak_p_values = tail(scheme, peaks, self.sizes) * self._costs
+        peak_p_values = scheme.p_value(peaks, self.sizes) * self._costs
         best = (peak_p_values + 1e-300).argmin()
         marked = _likeliest_path(_log_ratios(scheme, peaks[best] / self.sizes[best])[scheme.outcomes(words)])
         found = []
         for start, end in np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist():
             fitting = self.sizes[2 * self.sizes <= 3 * (end - start)]
             sums = np.array([_best_within(totals, size, start, end)[0] for size in fitting])
-            p_values = tail(scheme, sums, fitting) * self._costs[: len(fitting)]
+            p_values = scheme.p_value(sums, fitting) * self._costs[: len(fitting)]
             found.append(Stretch(start, end, float(p_values.min(initial=np.inf))))
         first = _best_within(totals, self.sizes[best], 0, len(scores))[1]
         window = Stretch(first, first + int(self.sizes[best]), float(peak_p_values[best]))

@@ -76,4 +76,6 @@ class Trial:
                 yield self.span(index, p_value / _SPANS_SHARE, first, last)
 
     def span(self, index: int, p_value: float, start: int, end: int) -> Span:
-        return Span(self.group.candidates[index].mark.key, p_value, start, end, *self.tokens.characters(start, end))
+        return Span(
+            self.group.candidates[index].mark.key, p_value, start, end, *self.tokens.characters([(start, end)])[0]
+        )

@@ -1,13 +1,15 @@
 """Gumbel-max under two derived keys, with a coin for each token, so that one prompt gives many texts."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Keys, Words
+from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.schemes.base import Scheme
-from dandyroll_engine.schemes.gumbel import Gumbel, classes, exponentials, gamma_tail
+from dandyroll_engine.schemes.gumbel import Gumbel, classes, exponentials
 
 _SINGLE = Gumbel()
 _UNMARKED = np.ones(1)
@@ -26,9 +28,8 @@ class DualKeyGumbel(Scheme):
         return np.asarray(np.array([1 - self.alpha, self.alpha]) @ exponentials(words))
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
-        # The Gamma with the sum's mean and variance, as in vLLM.
-        variance = (1 - self.alpha) ** 2 + self.alpha**2
-        return gamma_tail(score / variance, scored / variance)
+        # vLLM takes the Gamma with the sum's mean and variance, which is too small in the far tail.
+        return two_key_tails(np.atleast_1d(score), scored, self.alpha).reshape(np.shape(score))
 
     def score_cumulants(self, p: Floats) -> Floats:
         marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(_UNMARKED)
@@ -48,3 +49,26 @@ class DualKeyGumbel(Scheme):
         first = _SINGLE.outcome_probabilities(p)[:, :, None] * _NULL_OUTCOMES
         both: Floats = (1 - self.alpha) * first + self.alpha * first.swapaxes(1, 2)
         return both.reshape(len(p), -1)
+
+
+@compiled
+def two_key_tails(scores: Floats, scored: Ints | int, alpha: float) -> Floats:
+    """`scored` is the same for each row of `scores`."""
+    counts, tails = (np.zeros(scores.shape, np.int64) + scored).ravel(), np.ones(scores.size)
+    for index, score in enumerate(scores.ravel()):
+        if counts[index] and score > 0:
+            tails[index] = 0.5 * math.erfc(_two_key_z_score(score / counts[index], counts[index], alpha) / math.sqrt(2))
+    return tails.reshape(scores.shape)
+
+
+@compiled
+def _two_key_z_score(mean: float, count: int, b: float) -> float:
+    """Barndorff-Nielsen's r* for (1 - b) Gamma(count) + b Gamma(count), whose saddlepoint solves a quadratic."""
+    if abs(mean - 1) * math.sqrt(count) < 1e-3:  # at the centre the formula is 0 / 0
+        mean = 1 - 1e-3 / math.sqrt(count)
+    a = 1 - b
+    linear = mean - 2 * a * b
+    tilt = 2 * (mean - 1) / (linear + math.sqrt(linear**2 - 4 * mean * a * b * (mean - 1)))
+    w = math.copysign(math.sqrt(2 * count * (tilt * mean + math.log1p(-a * tilt) + math.log1p(-b * tilt))), tilt)
+    v = tilt * math.sqrt(count * ((a / (1 - a * tilt)) ** 2 + (b / (1 - b * tilt)) ** 2))
+    return w + math.log(v / w) / w

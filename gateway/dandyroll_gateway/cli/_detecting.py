@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, config_option, explained, open_ledger
+from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
 
 if TYPE_CHECKING:
     from dandyroll_engine.detect import Scorer
@@ -51,21 +51,22 @@ def open_search(given: dict[str, Any], **options: Any) -> Iterator["Search"]:
     from dandyroll_gateway.detection.catalogue import Catalogue
     from dandyroll_gateway.detection.search import Search
     from dandyroll_gateway.detection.signing import SigningError
+    from dandyroll_gateway.vllm.scorer import scorers_of
     from dandyroll_policies.config import load_config
 
     try:
-        with explained():
-            if given["keys"]:
-                catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
-                yield Search(catalogue, options | {"scorer": _scorer(given, None)})
-                return
-            if given["scheme"] or given["context_width"] or given["parameters"]:
-                raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
-            config = load_config(given["folder"])
-            with open_ledger(given["folder"]) as client:
-                catalogue = Catalogue.of_config(config, client, tokenizer=given["tokenizer"])
-                tenants = {name: tenant.served_match for name, tenant in config.tenants.items()}
-                yield Search(catalogue, options | {"scorer": _scorer(given, config)}, client, tenants)
+        if given["keys"]:
+            catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
+            yield Search(catalogue, options | {"scorer": _scorer(given, None)})
+            return
+        if given["scheme"] or given["context_width"] or given["parameters"]:
+            raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
+        config = load_config(given["folder"])
+        tokenizers = {name: scorer.tokenizer for name, scorer in scorers_of(config).items()}
+        with open_ledger(given["folder"]) as client:
+            catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
+            tenants = {name: tenant.served_match for name, tenant in config.tenants.items()}
+            yield Search(catalogue, options | {"scorer": _scorer(given, config)}, client, tenants)
     except (DetectionError, SigningError) as error:
         raise click.ClickException(str(error)) from None
 
@@ -92,9 +93,12 @@ def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
     if not (name := given["scorer"]):
         return None
     if name.startswith(("http://", "https://")):
-        from dandyroll_gateway.vllm.scorer import BackendScorer
+        from dandyroll_gateway.vllm.scorer import scorers_at
 
-        return BackendScorer(name, given["scorer_model"], config)
+        for model, scorer in scorers_at(name, config).items():
+            if given["scorer_model"] in (None, model):
+                return scorer
+        raise click.ClickException("the scorer's backend does not serve that model")
     try:
         from dandyroll_engine.detect.local_scorer import LocalScorer
     except ImportError:
@@ -109,7 +113,7 @@ def inputs_with_progress(given: dict[str, Any]) -> Iterator["Input"]:
 
     from dandyroll_gateway.detection.inputs import STANDARD_INPUT, files_under, read_inputs
 
-    if not given["paths"] and sys.stdin.isatty():
+    if not given["paths"] and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")
     if not (files := files_under(given["paths"] or [STANDARD_INPUT])):
         raise click.ClickException("there is no file in that folder")

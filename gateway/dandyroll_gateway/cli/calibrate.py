@@ -24,13 +24,13 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.detect.calibration import store_calibration
-    from dandyroll_gateway.detection.display import printable
+    from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.detection.passages import samples_for
     from dandyroll_gateway.detection.question import Question
 
     with open_search(given) as search:
         selection = search.selection(Question(**{name: given[name] for name in ("tenant", "key", "model")}))
-        candidates, untested = search.catalogue.candidates(selection, for_text=True)
+        candidates, untested = search.catalogue.candidates(search.catalogue.narrowed(selection), for_text=True)
         for problem in untested:
             click.echo(f"Not calibrated: {problem}", err=True)
         if not (samples := samples_for(candidates, tokens, search.options)):

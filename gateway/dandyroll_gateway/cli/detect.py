@@ -17,7 +17,7 @@ _HINTS = ("tenant", "key", "model", "since", "until", "prompt", "temperature", "
 @click.option("--prompt", help="The user's message that produced the text, for the scorer.")
 @click.option("--temperature", type=click.FloatRange(0, 100), help="With which it was sampled.")
 @click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="With which it was sampled.")
-@click.option("--alpha", type=_RATE, default=0.01, show_default=True, help="The false-positive rate.")
+@click.option("--alpha", type=_RATE, default=0.001, show_default=True, help="The false-positive rate.")
 @click.option("--spans/--no-spans", default=None, help="Search for marked parts.  [default: from 512 tokens]")
 @click.option(
     "--min-entropy",
@@ -38,8 +38,10 @@ def command(
     import msgspec
 
     from dandyroll_engine.detect import DetectionError
+    from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.detection import display, signing
     from dandyroll_gateway.detection.question import Question
+    from dandyroll_gateway.detection.search import Answer
 
     if sign and form not in (None, "json"):
         raise click.UsageError("--sign needs --format json")
@@ -49,14 +51,14 @@ def command(
         signing_key = signing.read_signing_key(search.catalogue.keys_folder) if sign else None
         search.selection(Question(**defaults))  # a bad option is said once, not for each text
 
-        def answers() -> Iterator[tuple[display.Answer, str | None]]:
+        def answers() -> Iterator[tuple[Answer, str | None]]:
             for source, _, question in inputs_with_progress(given):
                 try:
                     if isinstance(question, str):
                         raise DetectionError(question)
                     answer = search.answer(question.with_defaults(defaults))
                 except DetectionError as error:
-                    print(display.printable(f"{source}: {error}"), file=sys.stderr)
+                    print(printable(f"{source}: {error}"), file=sys.stderr)
                     failures.append(source)
                     continue
                 if signing_key:

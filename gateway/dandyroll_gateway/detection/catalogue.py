@@ -1,16 +1,20 @@
-"""The marks that a text could carry: what the ledger says was served, or every key in a folder."""
+"""The marks that a text could carry. The ledger may have lost some, so every key that exists is among them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from dandyroll_engine.detect import Candidate, DetectionError, Watermark
 from dandyroll_engine.detect.calibration import read_calibrations
-from dandyroll_engine.detect.tokens import load_tokenizer
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer
 from dandyroll_engine.keys import read_keys
+from dandyroll_gateway.detection.shared_keys import Uses, configured_uses, shared_keys
 from dandyroll_gateway.ledger.connection import Client
+from dandyroll_gateway.ledger.key_history import ChangedKey, changed_keys
 from dandyroll_gateway.ledger.reader import Selection
 from dandyroll_gateway.ledger.store import Served, read_served
 from dandyroll_policies.config import Config
@@ -18,84 +22,127 @@ from dandyroll_policies.config import Config
 
 @dataclass(frozen=True)
 class Catalogue:
-    """An empty tenant, model or tokenizer is unknown."""
+    """An empty tenant, model or tokenizer is unknown. An entry that the ledger does not have is served for ever."""
 
     keys_folder: Path
     keys: Mapping[str, int] = field(repr=False)
-    served: Sequence[Served]
-    configured: Sequence[Served] = ()
-    """The current policies, which stand in for a tenant or key that the ledger does not know."""
+    entries: Sequence[Served]
     tokenizer: str | None = None
     """Replaces the recorded ones."""
+    changed: Sequence[ChangedKey] = ()
+    sharers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By the id of a key that several tenants have."""
+    unowned: Sequence[Served] = ()
+    """For an auditor: keys of no known tenant, which may be theirs and may not be named to them."""
+    remembers_from: float = 0
 
     @classmethod
     def of_keys(cls, folder: Path, tokenizer: str | None, mark_fields: Mapping[str, Any]) -> Self:
         if not (keys := read_keys(folder)):
             raise DetectionError(f"{folder}: there is no file ending in .key")
-        served = [Served("", "", "", Watermark(key=key, **mark_fields), 0, math.inf) for key in keys]
-        return cls(folder, keys, served, tokenizer=tokenizer)
+        entries = [Served("", "", "", Watermark(key=key_id, **mark_fields), 0, math.inf) for key_id in keys]
+        return cls(folder, keys, entries, tokenizer)
 
     @classmethod
     def of_config(
-        cls, config: Config, client: Client, *, tokenizer: str | None = None, only: str | None = None
-    ) -> Self:
-        """With `only`, it holds nothing of any other tenant."""
+        cls, config: Config, client: Client, tokenizers: Mapping[str, str], *,
+        tokenizer: str | None = None, all_uses: Uses | None = None,
+    ) -> Self:  # fmt: skip
+        """`tokenizers` are those of the models that the backends serve now.
+
+        For an auditor, `config` has only their tenants and `all_uses` is of all. Then it names no other's keys.
+        """
         served = read_served(client)
-        tokenizers = {entry.tokenizer for entry in served} | {backend.tokenizer for backend in config.settings.backends}
-        configured = [
-            Served(name, "", known, mark, 0, math.inf)
-            for name, tenant in config.tenants.items()
-            for policy in tenant.policies
-            for mark in policy.marks
-            for known in sorted(filter(None, tokenizers)) or [""]
+        uses = {*(all_uses or configured_uses(config)), *((entry.tenant, entry.watermark.key) for entry in served)}
+        models = {*((entry.model, entry.tokenizer) for entry in served), *tokenizers.items()}
+        declared = {backend.tokenizer for backend in config.settings.backends if backend.tokenizer}
+        models |= {("", name) for name in declared - {name for _, name in models}}
+        recorded = {entry[:4] for entry in served}
+        entries = served + [
+            Served(tenant, model, name, mark, 0, math.inf)
+            for tenant, mark in _possible_marks(config, served, config.keys.keys() - {key_id for _, key_id in uses})
+            for model, name in sorted(models) or [("", "")]
+            if (tenant, model, name, mark) not in recorded
         ]
-        served, configured = (
-            [entry for entry in part if only in (None, entry.tenant)] for part in (served, configured)
-        )
-        return cls(config.folder / "keys", config.keys, served, configured, tokenizer)
+        unowned = []
+        if all_uses is not None:
+            unowned = [entry for entry in entries if not entry.tenant]
+            entries = [entry for entry in entries if entry.tenant in config.tenants]
+        own_keys = {entry.watermark.key for entry in entries} & config.keys.keys()
+        return cls(
+            config.folder / "keys", config.keys, entries, tokenizer,
+            changed_keys(client, {key_id: config.keys[key_id] for key_id in own_keys}),
+            {key_id: key.tenants for key in shared_keys(uses, config.keys) for key_id in key.key_ids},
+            unowned, min((entry.first for entry in served), default=0),
+        )  # fmt: skip
 
-    def candidates(self, selection: Selection, *, for_text: bool) -> tuple[list[Candidate], list[str]]:
-        """And why any others cannot be tried."""
-        candidates, problems = [], {}
-        for entry in self._narrowed(selection):
-            key, tokenizer = entry.watermark.key, self.tokenizer or entry.tokenizer or None
-            if key not in self.keys:
-                problems[key] = f"the key {key} was served, but there is no {key}.key"
-            elif for_text and tokenizer and (problem := problems.get(tokenizer) or tokenizer_problem(tokenizer)):
-                problems[tokenizer] = problem
-            else:
-                tenants, models = (tuple(filter(None, [name])) for name in (entry.tenant, entry.model))
-                calibrations = read_calibrations(self.keys_folder, key)
-                candidates.append(Candidate(entry.watermark, self.keys[key], tokenizer, tenants, models, calibrations))
-        return candidates, list(problems.values())
-
-    def _narrowed(self, selection: Selection) -> Iterator[Served]:
-        def named(entries: Sequence[Served]) -> list[Served]:
-            return [
-                entry
-                for entry in entries
-                if _among(entry.tenant, selection.tenants) and _among(entry.watermark.key, selection.keys)
-            ]
-
-        entries = named(self.served) or named(self.configured)
-        if not entries and selection.keys:
+    def narrowed(self, selection: Selection) -> list[Served]:
+        """What was served before the ledger's oldest entry is not known, so a range that begins there has no end."""
+        named = [
+            entry
+            for entry in self.entries
+            if _among(entry.tenant, selection.tenants) and _among(entry.watermark.key, selection.keys)
+        ]
+        if not named and selection.keys:
             raise DetectionError(
                 "the key that was named is none of the candidates" + " of that tenant" * bool(selection.tenants)
             )
+        until = selection.until if selection.since >= self.remembers_from else math.inf
+        return [
+            entry
+            for entry in named
+            if _among(entry.model, selection.models) and entry.first < until and entry.last >= selection.since
+        ]
+
+    def candidates(self, entries: Iterable[Served], *, for_text: bool) -> tuple[list[Candidate], list[str]]:
+        """And why any others cannot be tried."""
+        candidates, problems = [], {}
         for entry in entries:
-            if (
-                _among(entry.model, selection.models)
-                and entry.first < selection.until
-                and entry.last >= selection.since
-            ):
-                yield entry
+            key_id, tokenizer = entry.watermark.key, self.tokenizer or entry.tokenizer or None
+            if key_id not in self.keys:
+                problems[key_id] = f"the key {key_id} was served, but there is no {key_id}.key"
+            elif for_text and tokenizer and (problem := problems.get(tokenizer) or _tokenizer_problem(tokenizer)):
+                problems[tokenizer] = problem
+            else:
+                tenants = (entry.tenant,) if entry.tenant and key_id not in self.sharers else ()
+                models = (entry.model,) if entry.last < math.inf else ()
+                calibrations = read_calibrations(self.keys_folder, key_id)
+                candidates.append(
+                    Candidate(entry.watermark, self.keys[key_id], tokenizer, tenants, models, calibrations)
+                )
+        tried = {candidate.mark.key for candidate in candidates}
+        return candidates, [*problems.values(), *(_changed(key) for key in self.changed if key.key in tried)]
+
+
+def _possible_marks(
+    config: Config, served: Sequence[Served], forgotten: Collection[str]
+) -> Iterator[tuple[str, Watermark]]:
+    """Each tenant's, then each `forgotten` key under every scheme in use. Rotation names a key TENANT-NUMBER."""
+    marks = {
+        (name, mark): None
+        for name, tenant in config.tenants.items()
+        for policy in tenant.policies
+        for mark in policy.marks
+    }
+    yield from marks
+    known = [*(mark for _, mark in marks), *(entry.watermark for entry in served)]
+    known += [backend.watermark for backend in config.settings.backends if backend.watermark]
+    for key_id in sorted(forgotten):
+        stem = re.sub(r"-\d+$", "", key_id)
+        for mark in dict.fromkeys(mark.model_copy(update={"key": key_id}) for mark in known or [Watermark(key=key_id)]):
+            yield stem if stem in config.tenants else "", mark
 
 
 def _among(name: str, wanted: tuple[str, ...]) -> bool:
     return not (name and wanted) or name in wanted
 
 
-def tokenizer_problem(name: str) -> str | None:
+def _changed(key: ChangedKey) -> str:
+    first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}" for time in (key.first, key.last))
+    return f"{key.key}.key has changed: from {first} to {last} that id marked text under another value"
+
+
+def _tokenizer_problem(name: str) -> str | None:
     try:
         load_tokenizer(name)
     except DetectionError as error:

@@ -1,13 +1,12 @@
 """Answers for people: lines for a terminal, or one page with the marked parts highlighted."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import click
 
-Answer = dict[str, Any]
+from dandyroll_gateway.audit.words import printable
+from dandyroll_gateway.detection.search import Answer
 
 _COLOURS = {"watermarked": "green", "not_watermarked": "blue", "uncertain": "yellow"}
 _TESTS = {
@@ -16,13 +15,7 @@ _TESTS = {
     "rescored": "re-scoring",
     "informed": "re-scoring with the prompt",
 }
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]+")
-_EXCERPT = 120
-
-
-def printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
-    return _CONTROLS.sub(" ", text)
+_EXCERPT, _KEYS_NAMED = 120, 8
 
 
 def facts(answer: Answer) -> Iterator[str]:
@@ -36,6 +29,7 @@ def facts(answer: Answer) -> Iterator[str]:
             f"tokens. Trying {count:,} candidate{'s' * (count > 1)}{windows} cost a factor of "
             f"{answer['correction']:,.1f}{', with calibration' * answer['calibrated']}."
         )
+    yield _searched(answer["searched"])
     for problem in answer["untested"]:
         yield f"Not tried: {problem}."
     for match in answer["served"]:
@@ -43,6 +37,13 @@ def facts(answer: Answer) -> Iterator[str]:
             f"Served match, not a watermark: at least {match['tokens']:,} tokens of this ({match['nats']:.1f} nats) "
             f"were served to {match['tenant']} in request {match['request']} on {match['time'][:10]}."
         )
+
+
+def _searched(searched: Answer) -> str:
+    keys = searched["keys"]
+    named = ", ".join(keys[:_KEYS_NAMED]) + f" and {len(keys) - _KEYS_NAMED:,} more" * (len(keys) > _KEYS_NAMED)
+    filters = (f", {name} {searched[name]}" for name in ("model", "since", "until") if searched[name])
+    return f"Keys tried: {named or 'none'}{''.join(filters)}."
 
 
 def _chance(p_value: float) -> str:
@@ -66,7 +67,7 @@ def terminal_lines(answer: Answer, text: str | None) -> Iterator[str]:
             marked = text[span["start"] : span["end"]]
             if len(marked) > 2 * _EXCERPT:
                 marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
-            yield f"    {click.style(printable(marked), reverse=True)}"
+            yield f"    {click.style(printable(' '.join(marked.split())), reverse=True)}"
     yield f"  {answer['reason']}"
 
 

@@ -1,5 +1,6 @@
 """Questions from files, folders and standard input."""
 
+import errno
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -37,6 +38,8 @@ def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
     for path in files:
         source = str(path).encode(errors="replace").decode()
         try:
+            if path == STANDARD_INPUT and not sys.stdin:
+                raise OSError(errno.EBADF, "standard input is closed")
             with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
                 if jsonl or path.suffix.lower() in (".jsonl", ".ndjson"):
                     yield from _rows(source, file)

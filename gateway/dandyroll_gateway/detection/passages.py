@@ -9,7 +9,8 @@ import numpy as np
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.detect import Candidate, DetectionError, Detector
 from dandyroll_engine.detect.calibration import Calibration, measure
-from dandyroll_engine.detect.tokens import Tokens, load_tokenizer
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer
+from dandyroll_engine.detect.tokens import Tokens
 
 _SHORTEST = 25
 _BEYOND_CHANCE = 1e-5
@@ -40,7 +41,7 @@ class Sample:
     def _for_scorer(self, passage: Ints) -> str | Ints:
         """A scorer with another vocabulary needs text."""
         if self._detector.scorer and self._tokenizer:
-            return str(load_tokenizer(self._tokenizer).decode(passage.tolist(), skip_special_tokens=False))
+            return load_tokenizer(self._tokenizer).decode(passage.tolist())
         return passage
 
     def calibrations(self) -> Iterator[tuple[Candidate, Calibration]]:

@@ -1,21 +1,34 @@
 """Answer questions from a catalogue. The command and the HTTP route both come here."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import msgspec
 
-from dandyroll_engine.detect import Detection, DetectionError, Detector
-from dandyroll_engine.detect.tokens import Tokens
+from dandyroll_engine.detect import Candidate, Detection, DetectionError, Detector
+from dandyroll_engine.detect.detector import DEFAULT_ALPHA
 from dandyroll_gateway.audit.query import QueryError, parse_selection
-from dandyroll_gateway.detection.catalogue import Catalogue, tokenizer_problem
+from dandyroll_gateway.detection.catalogue import Catalogue
 from dandyroll_gateway.detection.question import Question
-from dandyroll_gateway.detection.served_match import MOST_MATCHES, Match, find_matches
-from dandyroll_gateway.ledger import fingerprints
+from dandyroll_gateway.detection.served_match import find_matches
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.reader import Selection
+
+Answer = dict[str, Any]
+"""A detection and what goes with it, as its JSON has it."""
+
+_SHARED = " Several tenants have this key, so the text is credited to none of them."
+
+
+class _Scope(NamedTuple):
+    """What is prepared once for all questions that narrow the search alike."""
+
+    selection: Selection
+    detector: Detector | None
+    untested: list[str]
+    searched: dict[str, Any]
 
 
 @dataclass
@@ -26,43 +39,39 @@ class Search:
     client: Client = None
     tenants: dict[str, bool] = field(default_factory=dict)
     """Those of the config, and whether each has turned served match on."""
-    _tokenizer_problem: Callable[[str], str | None] = field(default_factory=lambda: cache(tokenizer_problem))
-    _detectors: dict[object, tuple[Selection, Detector | None, list[str]]] = field(default_factory=dict)
+    _scopes: dict[object, _Scope] = field(default_factory=dict)
 
-    def answer(self, question: Question) -> dict[str, Any]:
-        """The detection, with what could not be tried (`untested`) and the served matches (`served`)."""
-        content = question.content
-        selection, detector, untested = self._detector(question)
+    def answer(self, question: Question) -> Answer:
+        """The detection, with what was `searched`, what could not be (`untested`) and the `served` matches."""
+        selection, detector, untested, searched = self._scope(question)
         if detector:
-            result = detector.detect(content, question.hints)
+            result = detector.detect(question.content, question.hints)
         else:
             reason = "No watermark was served for this tenant, model and time, so there is none to look for."
-            alpha = self.options.get("alpha", 0.01)
+            alpha = self.options.get("alpha", DEFAULT_ALPHA)
             result = Detection("uncertain", 1, None, None, 0, 0, reason, alpha, "text", 1, 0, 0, 1, False, [])
-        if untested and result.verdict == "not_watermarked":
-            result.verdict, result.reason = "uncertain", "No mark was found, but some candidates could not be tried."
-        found = list(self._matches(content, selection))
-        matches = sorted(
-            (each for each in found if isinstance(each, Match)), key=lambda each: (-each.tokens, each.time)
-        )
-        untested = list(dict.fromkeys([*untested, *(each for each in found if isinstance(each, str))]))
-        answer: dict[str, Any] = msgspec.to_builtins(result)
-        answer["untested"], answer["served"] = untested, msgspec.to_builtins(matches[:MOST_MATCHES])
+        if result.verdict == "not_watermarked":
+            if untested := [*untested, *self._under_unowned_keys(question)]:
+                result.verdict, result.reason = (
+                    "uncertain",
+                    "No mark was found, but some candidates could not be tried.",
+                )
+            elif narrowed_by := [
+                name for name in ("tenant", "model", "key", "since", "until") if getattr(question, name)
+            ]:
+                result.reason += f" Only some keys were tried: the search was narrowed by {' and '.join(narrowed_by)}."
+        if shared := result.key in self.catalogue.sharers:
+            result.tenants, result.reason = (), result.reason + _SHARED
+
+        matching = list(filter(self.tenants.get, selection.tenants or self.tenants))
+        matches, unmatched = find_matches(self.client, self.catalogue, matching, question.content, selection)
+        answer: Answer = msgspec.to_builtins(result)
+        answer |= {"shared_key": shared, "searched": searched, "served": msgspec.to_builtins(matches)}
+        answer["untested"] = list(dict.fromkeys([*untested, *unmatched]))
         return answer if question.id is None else {"id": question.id} | answer
 
-    def _detector(self, question: Question) -> tuple[Selection, Detector | None, list[str]]:
-        for_text = question.token_ids is None
-        scope = question.tenant, question.model, question.key, question.since, question.until, for_text
-        if scope not in self._detectors:
-            selection = self.selection(question)
-            candidates, untested = self.catalogue.candidates(selection, for_text=for_text)
-            if untested and not candidates:
-                raise DetectionError("; ".join(untested))
-            self._detectors[scope] = selection, Detector(candidates, **self.options) if candidates else None, untested
-        return self._detectors[scope]
-
     def selection(self, question: Question) -> Selection:
-        known = {*self.tenants, *(entry.tenant for entry in self.catalogue.served)}
+        known = {*self.tenants, *(entry.tenant for entry in self.catalogue.entries)}
         if question.tenant and self.tenants and question.tenant not in known:
             raise DetectionError("tenant: there is no such tenant")
         tenants, models, keys = ([name] if name else [] for name in (question.tenant, question.model, question.key))
@@ -71,19 +80,35 @@ class Search:
         except QueryError as error:
             raise DetectionError(f"{error.parameter}: {error}") from None
 
-    def _matches(self, content: str | Sequence[int], selection: Selection) -> Iterator[Match | str]:
-        """And why any fingerprints could not be tried."""
-        tokenized: dict[str, Tokens] = {}
-        for tenant in filter(self.tenants.get, selection.tenants or self.tenants):
-            in_use = fingerprints.in_use(self.client, tenant)
-            # Token ids are the same under every tokenizer.
-            kinds = {(key, (self.catalogue.tokenizer or name) * isinstance(content, str)) for key, name in in_use}
-            for key, tokenizer in kinds:
-                if key not in self.catalogue.keys:
-                    yield f"served match needs {key}.key, which is not there"
-                elif problem := tokenizer and self._tokenizer_problem(tokenizer):
-                    yield problem
-                else:
-                    tokens = tokenized.get(tokenizer) or tokenized.setdefault(tokenizer, Tokens(content, tokenizer))
-                    secret = self.catalogue.keys[key]
-                    yield from find_matches(self.client, tenant, secret, tokens, selection.since, selection.until)
+    def _scope(self, question: Question) -> _Scope:
+        for_text = isinstance(question.content, str)
+        name = question.tenant, question.model, question.key, question.since, question.until, for_text
+        if name not in self._scopes:
+            selection = self.selection(question)
+            candidates, untested = self.catalogue.candidates(self.catalogue.narrowed(selection), for_text=for_text)
+            if untested and not candidates:
+                raise DetectionError("; ".join(untested))
+            detector = Detector(candidates, **self.options) if candidates else None
+            self._scopes[name] = _Scope(selection, detector, untested, self._searched(selection, candidates))
+        return self._scopes[name]
+
+    def _searched(self, selection: Selection, candidates: list[Candidate]) -> dict[str, Any]:
+        since, until = (
+            f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}" if 0 < time < math.inf else None
+            for time in (selection.since, selection.until)
+        )
+        return {
+            "tenants": list(selection.tenants or self.tenants),
+            "keys": sorted({candidate.mark.key for candidate in candidates}),
+            "schemes": sorted({candidate.mark.scheme for candidate in candidates}),
+            "tokenizers": sorted({candidate.tokenizer for candidate in candidates if candidate.tokenizer}),
+            "model": next(iter(selection.models), None),
+            "since": since,
+            "until": until,
+        }
+
+    def _under_unowned_keys(self, question: Question) -> list[str]:
+        candidates, _ = self.catalogue.candidates(self.catalogue.unowned, for_text=isinstance(question.content, str))
+        if candidates and not question.key and Detector(candidates).detect(question.content).key:
+            return ["a key whose tenant is not known, which only the operator can test"]
+        return []

@@ -5,6 +5,8 @@ from dataclasses import replace
 from aiohttp import web
 
 from dandyroll_gateway.detection import remote, signing
+from dandyroll_gateway.detection.shared_keys import configured_uses
+from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
@@ -20,11 +22,11 @@ async def detect(request: web.Request) -> web.Response:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor key.")
         await gateway.limiter.take(f"{caller.name}:detections", per_minute)
-    body = await _read(request)
-    own = replace(config, tenants={caller.name: caller.tenant}, _callers={})  # less to send to the worker
-    status, reply = await gateway.jobs.run(
-        caller.name, remote.respond, own, gateway.redis_url, caller.name, caller.may_audit, body
-    )
+    own = replace(config, tenants=caller.tenants, _callers={})
+    async with Ticket(request, caller) as ticket:
+        body = await ticket.read_body(remote.MAX_BODY_BYTES)
+        arguments = own, configured_uses(config), gateway.redis_url, caller.may_audit, body
+        status, reply = await gateway.jobs.run(caller.name, remote.respond, *arguments)
     return web.Response(status=status, body=reply, content_type="application/json")
 
 
@@ -37,12 +39,3 @@ async def public_key(request: web.Request) -> web.Response:
     except signing.SigningError:
         raise remote.no_signing_key() from None
     return web.Response(body=signing.public_pem(key), content_type="application/x-pem-file")
-
-
-async def _read(request: web.Request) -> bytes:
-    body = bytearray()
-    while max(len(body), request.content_length or 0) <= remote.MAX_BODY_BYTES:
-        if not (chunk := await request.content.readany()):
-            return bytes(body)
-        body += chunk
-    raise ApiError(413, "text_too_large", f"The limit for a detection is {remote.MAX_BODY_BYTES:,} bytes.")

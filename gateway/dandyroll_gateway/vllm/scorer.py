@@ -1,6 +1,7 @@
 """A vLLM server as the scorer, through `prompt_logprobs`. These are raw in every logprobs mode."""
 
-import ssl
+import random
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import httpx
@@ -9,9 +10,12 @@ import numpy as np
 
 from dandyroll_engine.detect import DetectionError, Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS, Messages
+from dandyroll_gateway.vllm.access import Access
 from dandyroll_policies.config import Config
 
 Reply = TypeVar("Reply")
+
+_LISTING_SECONDS = 3
 
 
 class ScorerError(DetectionError):
@@ -25,6 +29,7 @@ class _RefusedError(ScorerError):
 class _Model(msgspec.Struct):
     id: str
     root: str | None = None
+    parent: str | None = None
     max_model_len: int | None = None
 
 
@@ -49,24 +54,9 @@ class _Completion(msgspec.Struct):
 
 
 class BackendScorer(Scorer):
-    def __init__(self, url: str, model: str | None = None, config: Config | None = None) -> None:
-        """Without `model`, the first that it serves. One of `config`'s backends is called as the gateway calls it."""
-        url = url.rstrip("/").removesuffix("/v1")
-        backend = next((each for each in config.settings.backends if each.url == url), None) if config else None
-        api_key = config.backend_api_keys.get(url) if config else None
-        ca_file = config.folder / backend.ca_file if config and backend and backend.ca_file else None
-        self._client = httpx.Client(
-            base_url=url,
-            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
-            verify=url.startswith("https") and ssl.create_default_context(cafile=ca_file),
-            timeout=httpx.Timeout(120, connect=5),
-            trust_env=False,
-        )
-        served = [each for each in self._call("/v1/models", None, _Models).data if model in (None, each.id)]
-        if not served:
-            raise DetectionError("the scorer's backend does not serve that model")
-        self.name, self.window = served[0].id, (served[0].max_model_len or 2048) - 1
-        self.tokenizer = (backend and backend.tokenizer) or served[0].root or self.name
+    def __init__(self, client: httpx.Client, card: _Model, tokenizer: str) -> None:
+        self._client = client
+        self.name, self.tokenizer, self.window = card.id, tokenizer, (card.max_model_len or 2048) - 1
 
     def chat_tokens(self, messages: Messages) -> list[int] | None:
         try:
@@ -79,7 +69,7 @@ class BackendScorer(Scorer):
 
     def read_window(self, context: list[int], tokens: list[int]) -> Reading:
         body = {"model": self.name, "prompt": context + tokens, "max_tokens": 1, "prompt_logprobs": RIVALS}
-        rows = self._call("/v1/completions", body, _Completion).choices[0].prompt_logprobs[len(context) :]
+        rows = _call(self._client, "/v1/completions", body, _Completion).choices[0].prompt_logprobs[len(context) :]
         if len(rows) != len(tokens) or not all(row and token in row for token, row in zip(tokens, rows, strict=True)):
             raise ScorerError("the scorer's prompt_logprobs do not match the text")
         shape = len(tokens), RIVALS
@@ -93,26 +83,42 @@ class BackendScorer(Scorer):
         return reading
 
     def _tokenize(self, **fields: Any) -> list[int]:
-        return self._call("/tokenize", {"model": self.name} | fields, _Tokenized).tokens
+        return _call(self._client, "/tokenize", {"model": self.name} | fields, _Tokenized).tokens
 
-    def _call(self, path: str, body: object, shape: type[Reply]) -> Reply:
+
+def _call(client: httpx.Client, path: str, body: object, shape: type[Reply]) -> Reply:
+    try:
+        timeout = httpx.Timeout(120, connect=5) if body else _LISTING_SECONDS
+        response = client.request("POST" if body else "GET", path, json=body, timeout=timeout)
+        if not response.is_success:
+            kind = _RefusedError if response.status_code == 400 else ScorerError
+            raise kind(f"the scorer answered {path} with status {response.status_code}")
+        return msgspec.json.decode(response.content, type=shape)
+    except (httpx.HTTPError, msgspec.DecodeError) as error:
+        raise ScorerError(f"the scorer failed on {path}: {type(error).__name__}") from None
+
+
+def scorers_at(url: str, config: Config | None = None) -> dict[str, BackendScorer]:
+    """One for each model that it serves. One of `config`'s backends is called as the gateway calls it."""
+    url = url.rstrip("/").removesuffix("/v1")
+    declared = next((each.tokenizer for each in config.settings.backends if each.url == url), None) if config else None
+    client = httpx.Client(**Access.of(url, config).httpx_options)
+    cards = {card.id: card for card in _call(client, "/v1/models", None, _Models).data}
+    # An adapter's root is its own folder.
+    bases = {name: cards.get(card.parent or name, card) for name, card in cards.items()}
+    return {name: BackendScorer(client, card, declared or bases[name].root or name) for name, card in cards.items()}
+
+
+def scorers_of(config: Config) -> dict[str, BackendScorer]:
+    """One for each model that a backend serves now. Each call may choose another backend, which spreads the work."""
+
+    def answering(url: str) -> dict[str, BackendScorer]:
         try:
-            response = self._client.request("GET" if body is None else "POST", path, json=body)
-            if not response.is_success:
-                kind = _RefusedError if response.status_code == 400 else ScorerError
-                raise kind(f"the scorer answered {path} with status {response.status_code}")
-            return msgspec.json.decode(response.content, type=shape)
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
-            raise ScorerError(f"the scorer failed on {path}: {type(error).__name__}") from None
+            return scorers_at(url, config)
+        except ScorerError:
+            return {}
 
-
-def backend_serving(model: str, config: Config) -> BackendScorer:
-    failure = DetectionError("scorer: no backend serves that model")
-    for backend in config.settings.backends:
-        try:
-            return BackendScorer(backend.url, model, config)
-        except ScorerError as error:
-            failure = error
-        except DetectionError:
-            continue
-    raise failure
+    urls = [backend.url for backend in config.settings.backends]
+    with ThreadPoolExecutor(16) as threads:
+        found = threads.map(answering, random.sample(urls, len(urls)))
+        return dict(sorted({name: scorer for scorers in found for name, scorer in scorers.items()}.items()))

@@ -5,7 +5,7 @@ import numpy as np
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS
-from dandyroll_engine.detect.tokens import load_tokenizer
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer
 from dandyroll_engine.kernels.cpu import Row, draw
 
 _UNSEEN = -12.0
@@ -16,7 +16,7 @@ class Bigram(Scorer):
 
     def __init__(self, tokenizer, ids):
         self.tokenizer, self._codec = str(tokenizer), load_tokenizer(str(tokenizer))
-        size = self._codec.get_vocab_size()
+        size = self._codec.size
         pairs, counts = np.unique(ids[:-1] * size + ids[1:], return_counts=True)
         order = np.lexsort((-counts, pairs // size))
         (firsts, seconds), counts = np.divmod(pairs[order], size), counts[order]
@@ -32,7 +32,7 @@ class Bigram(Scorer):
         return None
 
     def plain_tokens(self, prompt):
-        return self._codec.encode(prompt).ids or [0]
+        return self._codec.encode(prompt) or [0]
 
     def read_window(self, context, tokens):
         before = [context[-1], *tokens[:-1]]

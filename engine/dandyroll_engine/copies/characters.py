@@ -1,0 +1,95 @@
+"""Changes that a reader does not see: invisible characters, look-alike letters, odd forms and odd spaces.
+
+Models write these too, in Russian, Chinese or Persian, so each is undone only where it is out of place.
+"""
+
+import unicodedata
+from functools import cache
+
+import regex
+
+_SAVED = {"\ufeff": "", "\u00ad": "", "\u00a0": " ", "\r\n": "\n", "\r": "\n"}
+
+_INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}+")
+_JOINED = regex.compile(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Arabic}\u0900-\u0dff]")
+"""Emoji and the scripts in which a joiner or a variation selector changes what is shown."""
+
+_ODD_FORM = regex.compile(r"[\p{Zs}\ufb00-\ufb06\uff01-\uff5e\U0001d400-\U0001d7ff--[ ]]+", regex.VERSION1)
+_EAST_ASIAN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
+_FOREIGN_LETTER = regex.compile(r"[\p{L}--\p{Latin}]", regex.VERSION1)
+_WORD = regex.compile(r"\p{L}+")
+_GAP = regex.compile(r"(?<=\S) +(?=\S)")
+_DOUBLED = regex.compile(r"[\w,]  +\w")
+_LONE_SPACE = regex.compile(r"(?<! ) (?! )")
+
+
+def tidied(text: str) -> str:
+    """Without what saving does: a BOM, soft hyphens, no-break spaces, other line ends, split accents."""
+    for saved, plain in _SAVED.items():
+        text = text.replace(saved, plain)
+    return unicodedata.normalize("NFC", text)
+
+
+def undisguised(text: str) -> str:
+    """The tidied text, with every disguise taken off."""
+    text = tidied(text)
+    if not text.isascii():
+        text = _INVISIBLE.sub(_kept_joiner, text.replace("\u2028", "\n").replace("\u2029", "\n\n"))
+        text = _in_latin_letters("\n".join(map(_in_plain_forms, text.split("\n"))))
+    return _single_spaced(text)
+
+
+def _kept_joiner(match: regex.Match[str]) -> str:
+    before = match.string[max(0, match.start() - 1) : match.start()]
+    return match[0] if _JOINED.match(before) and not match[0].strip("\u200c\u200d\ufe0f") else ""
+
+
+def _in_plain_forms(line: str) -> str:
+    """Full-width punctuation is at home in a line of Chinese or Japanese."""
+    if _EAST_ASIAN.search(line):
+        return line
+    return _ODD_FORM.sub(lambda match: unicodedata.normalize("NFKC", match[0]), line)
+
+
+def _in_latin_letters(text: str) -> str:
+    """A word that mixes Latin letters with their twins gives a disguise away.
+
+    A word of twins alone is then part of it, unless its line also has words that are really in another script.
+    """
+    if not _FOREIGN_LETTER.search(text):
+        return text
+    twins = _latin_twins()
+    latin = {word: word.translate(twins) for word in set(_WORD.findall(text)) if _FOREIGN_LETTER.search(word)}
+    foreign = {word for word, folded in latin.items() if _FOREIGN_LETTER.search(folded)}
+    mixed = {word for word in latin.keys() - foreign if _FOREIGN_LETTER.sub("", word)}
+    if len(mixed) <= len(foreign) // 20:
+        return text
+
+    def restored(line: str) -> str:
+        words = latin.keys() if foreign.isdisjoint(_WORD.findall(line)) else mixed
+        return _WORD.sub(lambda match: latin[match[0]] if match[0] in words else match[0], line)
+
+    return "\n".join(map(restored, text.split("\n")))
+
+
+@cache
+def _latin_twins() -> dict[int, str]:
+    """From Unicode's table of confusables, which has one entry for I and l."""
+    from confusable_homoglyphs.confusables import confusables_data  # type: ignore[import-untyped]
+
+    return {
+        ord(twin): "I" if letter == "l" and twin.isupper() else letter
+        for letter, entries in confusables_data.items()
+        if len(letter) == 1 and letter.isascii() and letter.isalpha()
+        for twin in (entry["c"].strip("\u200e") for entry in entries)
+        if _FOREIGN_LETTER.fullmatch(twin)
+    }
+
+
+def _single_spaced(text: str) -> str:
+    """A model leaves two spaces before a comment or in a table, but not between one word in ten."""
+    if "  " not in text or 10 * len(_DOUBLED.findall(text)) < len(_GAP.findall(text)) + 20:
+        return text
+    if _LONE_SPACE.search(text):
+        return _GAP.sub(" ", text)
+    return text.replace("  ", " ")  # all were doubled, the indentation too

@@ -1,0 +1,27 @@
+"""Where a place in a restored text lies in the text as given. Restoring keeps the letters and their order."""
+
+import unicodedata
+from collections.abc import Callable
+
+import numpy as np
+
+from dandyroll_engine.arrays import Ints
+
+
+def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
+    """`bounds` has a row of start and end for each stretch of `restored`. It shrinks to its first and last letter."""
+    for counted in (str.isalnum, str.isalpha):  # digits count too, unless a list got its numbers back
+        there, here = _running_count(given, counted), _running_count(restored, counted)
+        if there[-1] == here[-1]:
+            break
+    first, last = here[bounds.clip(max=len(restored))].T
+    ends = np.searchsorted(there, last).clip(max=len(given))
+    starts = np.minimum(np.searchsorted(there, first, "right") - 1, ends)
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _running_count(text: str, counted: Callable[[str], bool]) -> Ints:
+    """Before each character, and after the last. A ligature counts as its letters."""
+    codes, which = np.unique(np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True)
+    letters = [sum(map(counted, unicodedata.normalize("NFKD", chr(code)))) for code in codes.tolist()]
+    return np.append(0, np.array(letters, np.int64)[which].cumsum())
