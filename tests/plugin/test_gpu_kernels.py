@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from dandyroll_engine.watermark import Watermark
 from dandyroll_harness.vllm import HOME, install
 
 ROOT = Path(__file__).parents[2]
@@ -47,3 +49,13 @@ def test_kernels_on_a_gpu():
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     assert run("dandyroll_harness.gpu_checks").count("passed") == 5
+
+
+def test_a_scheme_that_a_kernel_does_not_know_is_not_drawn_as_another():
+    from dandyroll_engine.kernels import cpu, gpu_rows
+
+    fifth = Watermark(key="a").model_copy(update={"scheme": "fifth"})
+    with pytest.raises(AssertionError, match="fifth"):
+        gpu_rows.table_row(fifth, 1)
+    with pytest.raises(AssertionError, match="fifth"):
+        cpu.draw(np.zeros((1, 8), np.float32), [cpu.Row(0, 0, fifth, 1, np.arange(4))])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, assert_never
 
 import numpy as np
 
@@ -71,6 +71,8 @@ def _draw_row(logits: Logits, row: Row) -> int:
         case "greenlist":
             penalty = math.inf if mark.hard else mark.delta
             return _greenlist(logits, key, context, int(mark.gamma * 2**32), penalty, seed, row.position)
+        case _:
+            assert_never(mark.scheme)
 
 
 @compiled

@@ -70,7 +70,7 @@ def race_kernel(
     noise_key, noise_state = seed, seeded_state(position, NOISE)
     if keyed & (scheme == GUMBEL):
         noise_key, noise_state = key, state
-    coloured = keyed & (scheme >= SOFT_GREENLIST)
+    coloured = keyed & ((scheme == SOFT_GREENLIST) | (scheme == HARD_GREENLIST))
     penalty = column(mark, PENALTY).to(tl.int32).to(tl.float32, bitcast=True)
 
     logits, board = logits + row * logits_stride, boards + 2 * row

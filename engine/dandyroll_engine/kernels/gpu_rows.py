@@ -2,7 +2,7 @@
 """What the kernels know of a row before they look at its logits: its mark, its context, and whether that is new."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, assert_never
 
 import numpy as np
 import triton
@@ -39,6 +39,8 @@ def table_row(mark: "Watermark", key: int) -> "np.typing.NDArray[np.int64]":
         case "greenlist":
             row[SCHEME], row[CUT] = (HARD_GREENLIST if mark.hard else SOFT_GREENLIST).value, int(mark.gamma * 2**32)
             row[PENALTY] = np.float32(0 if mark.hard else mark.delta).view(np.uint32)
+        case _:
+            assert_never(mark.scheme)
     return row.view(np.int64)
 
 
