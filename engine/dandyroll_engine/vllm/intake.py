@@ -2,18 +2,23 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import ProcessGroup
+
 from dandyroll_engine.keys import KeyFileError, read_key
+from dandyroll_engine.vllm.ranks import all_hold
 from dandyroll_engine.watermark import Watermark
 
 logger = logging.getLogger("vllm.dandyroll")
 
 
 class Intake:
-    def __init__(self, keys: Path) -> None:
-        self._folder = keys
+    def __init__(self, keys: Path, groups: Sequence[ProcessGroup] = ()) -> None:
+        """`groups` join this rank to the others that sample."""
+        self._folder, self._groups = keys, groups
         self._last_read: dict[str, int] = {}
 
     def __call__(self, params: Any) -> tuple[Any, Watermark | None, int]:
@@ -35,7 +40,10 @@ class Intake:
         except KeyFileError:
             # A preempted request comes through here again, and must outlive the removal of its key.
             if key_id not in self._last_read:
+                all_hold(None, self._groups)
                 raise
+        if self._groups and not all_hold(self._last_read[key_id], self._groups):
+            raise KeyFileError(f"{key_id}.key is missing on another machine of this engine, or differs there")
         return self._last_read[key_id]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.distributed.parallel_state import get_pcp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -39,7 +40,8 @@ class Worker(StockWorker):  # type: ignore[misc]
         triton = not current_platform.is_cpu() or self.vllm_config.additional_config.get("dandyroll_triton")
         marker = GpuMarker(runner.max_num_reqs, runner.device) if triton else CpuMarker()
         keys = keys_folder(self.vllm_config)
-        self._hooks = SamplerHooks(runner.sampler, runner.rejection_sampler, marker, Intake(keys))
+        groups = [group.cpu_group for group in (get_tp_group(), get_pcp_group()) if group.world_size > 1]
+        self._hooks = SamplerHooks(runner.sampler, runner.rejection_sampler, marker, Intake(keys, groups))
         logger.info("Dandyroll marks requests with %s kernels and the keys in %s", marker.kernels, keys)
 
     def compile_or_warm_up_model(self, *arguments: Any, **options: Any) -> Any:
