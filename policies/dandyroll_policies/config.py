@@ -49,7 +49,7 @@ class Config:
     tenants: Mapping[str, Tenant]
     keys: Mapping[str, int] = field(repr=False)
     """Every key in `keys/`, retired ones too."""
-    backend_api_keys: Mapping[str, str] = field(repr=False)
+    backend_tokens: Mapping[str, str] = field(repr=False)
     """By the backend's url."""
     pseudonym_secret: str = field(repr=False)
     """Empty unless a tenant records pseudonyms."""

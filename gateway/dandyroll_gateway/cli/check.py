@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import config_option, explained
+from dandyroll_gateway.cli._common import config_option
 
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 
@@ -14,8 +14,7 @@ def command(folder: Path, offline: bool) -> None:
     """Validate the config, and probe each backend and Redis."""
     from dandyroll_policies.config import load_config
 
-    with explained():
-        config = load_config(folder)
+    config = load_config(folder)
     counts = f"{len(config.tenants)} tenant(s), {len(config.keys)} key(s), {len(config.settings.backends)} backend(s)"
     click.echo(f"{click.style('ok', 'green')}    config: {counts}")
     if offline:

@@ -19,7 +19,7 @@ class Access:
     @classmethod
     def of(cls, url: str, config: Config | None) -> "Access":
         """A url that is none of `config`'s backends gets no key, and the system's certificates."""
-        api_key = config.backend_api_keys.get(url) if config else None
+        api_key = config.backend_tokens.get(url) if config else None
         backends = config.settings.backends if config else ()
         own_file = next((backend.ca_file for backend in backends if backend.url == url), None)
         ca_file = config.folder / own_file if config and own_file else None
