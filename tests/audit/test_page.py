@@ -9,9 +9,9 @@ from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_harness import toy_model
+from dandyroll_harness.browser import DESKTOP, PHONE, chromium, open_page
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.traffic import DAY, HOSTILE, entry, marked, row
-from tests.audit.browser import DESKTOP, PHONE, chromium, open_page
 
 
 @pytest.fixture(scope="module")
