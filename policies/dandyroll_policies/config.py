@@ -53,6 +53,8 @@ class Config:
     """By the backend's url."""
     pseudonym_secret: str = field(repr=False)
     """Empty unless a tenant records pseudonyms."""
+    console_secret: str = field(repr=False)
+    """Of the console as a client of the OIDC issuer. Empty for a public client."""
     _callers: Mapping[str, Caller] = field(repr=False)
 
     @property
@@ -64,7 +66,8 @@ class Config:
         """Those that dandyroll.yaml names."""
         settings = self.settings
         named = [file for backend in settings.backends for file in (backend.api_key_file, backend.ca_file)]
-        return [self.folder / file for file in (*named, settings.pseudonym_secret_file) if file]
+        named += settings.pseudonym_secret_file, settings.console.client_secret_file if settings.console else None
+        return [self.folder / file for file in named if file]
 
     def tenant_file(self, name: str) -> Path:
         if name not in self.tenants:
@@ -122,6 +125,8 @@ def load_config(folder: Path) -> Config:
     tenants = {path.stem: tenant for path, tenant in files.items()}
     wanted = any(tenant.pseudonyms for tenant in tenants.values())
     pseudonym_secret = attempt(_read_pseudonym_secret, folder / settings.pseudonym_secret_file) if wanted else None
+    secret_file = settings.console.client_secret_file if settings.console else None
+    console_secret = attempt(_read_secret, folder / secret_file) if secret_file else None
     problems += _tenant_problems(folder, files, keys)
     problems += _token_problems(folder, files, settings)
     problems += _backend_problems(folder, settings, keys)
@@ -129,7 +134,16 @@ def load_config(folder: Path) -> Config:
         problems += _authority_problems(f"{folder / SETTINGS_FILE}: oidc", folder, settings.oidc.ca_file)
     if problems:
         raise ConfigError(*problems)
-    return Config(folder, settings, tenants, keys, api_keys, pseudonym_secret or "", dict(_callers(tenants, settings)))
+    return Config(
+        folder,
+        settings,
+        tenants,
+        keys,
+        api_keys,
+        pseudonym_secret or "",
+        console_secret or "",
+        dict(_callers(tenants, settings)),
+    )
 
 
 def _callers(tenants: Mapping[str, Tenant], settings: Settings) -> Iterator[tuple[str, Caller]]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from dandyroll_engine.watermark import STOCK_SCHEMES
 from dandyroll_policies.fields import Duration, Lowercase, Section, Size, TenantsOrAll, Token
 from dandyroll_policies.ledger_settings import ArchiveSettings, SealSettings
-from dandyroll_policies.oidc import Oidc
+from dandyroll_policies.oidc import Oidc, secure_url
 from dandyroll_policies.tenant import WatermarkOrOff
 
 
@@ -122,6 +122,25 @@ class Auditor(Token):
     tenants: TenantsOrAll
 
 
+class ConsoleSettings(Section):
+    url: Annotated[str, AfterValidator(lambda url: secure_url(url).rstrip("/"))] | None = None
+    """Where browsers reach the gateway."""
+    client_id: str | None = None
+    """At the OIDC issuer."""
+    client_secret_file: Path | None = None
+    scopes: tuple[str, ...] = ("profile",)
+
+    @model_validator(mode="after")
+    def _can_be_returned_to(self) -> Self:
+        if self.client_id and not self.url:
+            raise ValueError("client_id needs url, to which the issuer sends people back")
+        return self
+
+
+def _console_or_off(value: object) -> object:
+    return {"false": None, "off": None, "true": {}, "on": {}}.get(str(value).lower(), value or {})
+
+
 class Settings(Section):
     listen: ListenAddress = Address("127.0.0.1", 8080)
     metrics_listen: ListenAddress | None = None
@@ -135,10 +154,17 @@ class Settings(Section):
     archive: ArchiveSettings | None = None
     auditors: tuple[Auditor, ...] = ()
     oidc: Oidc | None = None
+    console: Annotated[ConsoleSettings | None, BeforeValidator(_console_or_off)] = ConsoleSettings()
     pseudonym_secret_file: Path = Path("pseudonyms.secret")
 
     @model_validator(mode="after")
     def _backends_differ(self) -> Self:
         if len({backend.url for backend in self.backends}) < len(self.backends):
             raise ValueError("backends: a url is listed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _console_has_its_issuer(self) -> Self:
+        if self.console and self.console.client_id and not self.oidc:
+            raise ValueError("console.client_id: needs the section oidc")
         return self

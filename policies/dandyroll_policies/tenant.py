@@ -56,6 +56,7 @@ class Tenant(Policy):
     served_match: bool = False
     pseudonyms: bool = False
     caller_detections_per_minute: int = Field(default=0, ge=0)
+    public_detections_per_minute: int = Field(default=0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
