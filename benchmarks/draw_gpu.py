@@ -74,7 +74,8 @@ def plugin_sampler(mark, marked, histories):
     from dandyroll_engine.vllm.markers import GpuMarker
 
     sampler = with_requests(object.__new__(Sampler), histories)
-    hooks = SamplerHooks(sampler, None, GpuMarker(len(histories), DEVICE), lambda mark: (None, mark, KEY))
+    params = SimpleNamespace(extra_args=None)
+    hooks = SamplerHooks(sampler, None, GpuMarker(len(histories), DEVICE), lambda mark: (params, mark, KEY))
     hooks.warming_up = False
     for slot, wanted in enumerate(marked):
         sampler.add_request(slot, mark if wanted else None)

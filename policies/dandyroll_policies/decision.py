@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, NamedTuple
 
+from dandyroll_engine import near_ties
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_policies.reasons import NO_REASON, Reason
 from dandyroll_policies.tenant import Policy
 
 # Past these, nearly every token is the likeliest one, whatever the key says.
-LOWEST_TEMPERATURE, LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.1, 0.9
+LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.9
 
 State = Literal["on", "bypassed", "off"]
 
@@ -33,10 +34,10 @@ class Decision(NamedTuple):
 
 
 class UnmarkableError(ValueError):
-    def __init__(self, reasons: Reason) -> None:
+    def __init__(self, reasons: Reason, lowest_temperature: float) -> None:
         super().__init__(
             f"These sampling settings leave no room for a watermark ({', '.join(reasons.labels)}), "
-            f"and your policy refuses such requests. Use a temperature of at least {LOWEST_TEMPERATURE}, top_p above "
+            f"and your policy refuses such requests. Use a temperature of at least {lowest_temperature}, top_p above "
             f"{LOWEST_TOP_P}, min_p below {HIGHEST_MIN_P}, a top_k other than 1 and no beam search. "
             "A setting that you leave out takes the model's default."
         )
@@ -53,15 +54,21 @@ def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
     if mark is None:
         return Decision("off", None, Reason.OPTED_OUT if policy.watermark else NO_REASON, intent.sampling, {})
 
-    reasons, changes = _obstacles(intent, policy.raised_temperature)
+    reasons, changes = _obstacles(intent, policy)
     state: State = "on"
     sampling = intent.sampling
-    if changes and policy.unmarkable == "reject":
-        raise UnmarkableError(reasons)
-    if changes and policy.unmarkable == "warn":
-        state, changes = "bypassed", {}
-    elif changes:
-        reasons |= Reason.TEMPERATURE_RAISED
+    if reasons:
+        match policy.unmarkable:
+            case "reject":
+                raise UnmarkableError(reasons, policy.unmarkable_below)
+            case "warn":
+                state, changes = "bypassed", {}
+            case "raise_temperature":
+                reasons |= Reason.TEMPERATURE_RAISED
+            case "near_ties":
+                reasons |= Reason.NEAR_TIES
+                changes |= near_ties.sampling(policy.tie_margin, sampling.temperature)._asdict()
+                changes["seed"] = near_ties.SEED  # a greedy reply does not depend on the caller's seed either
         sampling = sampling._replace(**{name: changes[name] for name in Sampling._fields if name in changes})
 
     if intent.opt_out:
@@ -73,14 +80,14 @@ def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
     return Decision(state, mark, reasons, sampling, changes)
 
 
-def _obstacles(intent: Intent, raised_temperature: float) -> tuple[Reason, dict[str, Any]]:
+def _obstacles(intent: Intent, policy: Policy) -> tuple[Reason, dict[str, Any]]:
     """What keeps the sampler from choosing, and the changes that would free it."""
     temperature, top_p, top_k, min_p = intent.sampling
     reasons = NO_REASON
     changes: dict[str, Any] = {}
-    if temperature < LOWEST_TEMPERATURE:
+    if temperature < policy.unmarkable_below:
         reasons |= Reason.NEAR_GREEDY if temperature else Reason.TEMPERATURE_ZERO
-        changes["temperature"] = raised_temperature
+        changes["temperature"] = max(policy.raised_temperature, policy.unmarkable_below)
     if top_p <= LOWEST_TOP_P:
         reasons |= Reason.NEAR_GREEDY
         changes["top_p"] = 1.0

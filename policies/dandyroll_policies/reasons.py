@@ -15,6 +15,7 @@ class Reason(IntFlag):
     OPTED_OUT = 64
     OPT_OUT_DENIED = 128
     PREVIOUS_KEY = 256
+    NEAR_TIES = 512
 
     @property
     def labels(self) -> list[str]:

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from dandyroll_engine.near_ties import DEFAULT_MARGIN
 from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
 from dandyroll_policies.fields import Duration, Lowercase, Section, Token
 
-Unmarkable = Literal["warn", "reject", "raise_temperature"]
+Unmarkable = Literal["warn", "reject", "raise_temperature", "near_ties"]
 
 
 def _none_if_off(value: object) -> object:
@@ -29,7 +30,9 @@ class Policy(Section):
     watermark: WatermarkOrOff
     previous_keys: tuple[KeyId, ...] = ()
     unmarkable: Annotated[Unmarkable, Lowercase] = "warn"
+    unmarkable_below: float = Field(default=0.1, gt=0, le=1)
     raised_temperature: float = Field(default=0.7, ge=0.3, le=2)
+    tie_margin: float = Field(default=DEFAULT_MARGIN, ge=0.2, le=3)
     allow_opt_out: bool = False
 
     @cached_property

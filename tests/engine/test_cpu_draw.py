@@ -150,6 +150,12 @@ def test_broken_logits_still_give_a_token(mark):
     assert tokens[3] == 300 or mark == HARD
 
 
+def test_a_greedy_row_takes_the_first_of_the_likeliest_and_never_nan():
+    logits = np.zeros((1, 900), np.float32)
+    logits[0, [3, 300]], logits[0, [310, 311, 800]] = np.nan, 2
+    assert draw(logits, [Row(0, 0, greedy=True)]) == 310
+
+
 def test_a_row_prints_without_its_secrets():
     assert not any(str(secret) in repr(Row(0, 0, HARD, KEY, CONTEXT)) for secret in (KEY, 150_000))
 

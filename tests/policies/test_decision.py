@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,18 +43,45 @@ def test_an_unmarkable_request_follows_the_policy(intent, warning):
     assert (warned.state, warned.reasons.labels, warned.changes) == ("bypassed", [warning], {})
     raised = decided(policy(unmarkable="raise_temperature"), intent)
     assert (raised.state, raised.reasons.labels) == ("on", [warning, "temperature-raised"])
+    tied = decided(policy(unmarkable="near_ties"), intent)
+    assert (tied.state, tied.reasons.labels) == ("on", [warning, "near-ties"])
     with pytest.raises(UnmarkableError, match=warning):
         decided(policy(unmarkable="reject"), intent)
 
 
-@given(wishes)
-def test_what_was_raised_is_markable(intent):
-    raised = decided(policy(unmarkable="raise_temperature"), intent)
+@given(wishes, st.sampled_from(["raise_temperature", "near_ties"]), st.sampled_from([0.005, 0.1, 0.4, 1]))
+def test_what_was_changed_is_markable_and_no_colder(intent, unmarkable, below):
+    raised = decided(policy(unmarkable=unmarkable, unmarkable_below=below), intent)
+    assert raised.sampling.temperature >= intent.sampling.temperature
     again = Intent(raised.sampling, beam_search=raised.changes.get("use_beam_search", intent.beam_search))
-    assert decided(policy(unmarkable="reject"), again).changes == {}
+    assert decided(policy(unmarkable="reject", unmarkable_below=below), again).changes == {}
 
 
-@given(wishes, st.sampled_from(["warn", "raise_temperature"]))
+@given(wishes, st.floats(0.2, 3))
+def test_near_ties_leaves_exactly_the_tokens_within_the_margin(intent, margin):
+    decision = decided(policy(unmarkable="near_ties", tie_margin=margin), intent)
+    if Reason.NEAR_TIES in decision.reasons:
+        temperature, top_p, top_k, min_p = (decision.changes[name] for name in Sampling._fields)
+        assert (top_p, top_k, -temperature * math.log(min_p)) == (1, 0, pytest.approx(margin))
+        assert decision.sampling == (temperature, top_p, top_k, min_p) and "seed" in decision.changes
+    else:
+        assert (decision.sampling, decision.changes) == (intent.sampling, {})
+
+
+@pytest.mark.parametrize("unmarkable", ["warn", "raise_temperature", "near_ties"])
+def test_the_policy_says_which_temperatures_count_as_near_greedy(unmarkable):
+    cautious = policy(unmarkable=unmarkable, unmarkable_below=0.4)
+    assert Reason.NEAR_GREEDY in decided(cautious, Intent(Sampling(0.3))).reasons
+    assert not decided(cautious, Intent(Sampling(0.4))).reasons
+    assert not decided(policy(unmarkable=unmarkable), Intent(Sampling(0.3))).reasons
+
+
+def test_a_refusal_names_the_lowest_temperature_that_the_policy_takes():
+    with pytest.raises(UnmarkableError, match=r"at least 0\.4"):
+        decided(policy(unmarkable="reject", unmarkable_below=0.4), Intent(Sampling(0.3)))
+
+
+@given(wishes, st.sampled_from(["warn", "raise_temperature", "near_ties"]))
 def test_by_default_no_wish_turns_the_mark_off_or_bypasses_it_in_silence(intent, unmarkable):
     decision = decided(policy(unmarkable=unmarkable), intent)
     assert decision.mark.key == "a-2"

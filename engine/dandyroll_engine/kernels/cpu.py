@@ -56,7 +56,7 @@ def draw(logits: Logits, rows: Sequence[Row]) -> Ints:
 def _draw_row(logits: Logits, row: Row) -> int:
     mark, seed = row.mark, np.uint64(row.seed % 2**64)
     if row.greedy:
-        return int(logits.argmax())
+        return _likeliest(logits)
     if mark is None or row.context is None:
         return _ordinary(logits, seed, row.position)
     key, context = np.uint64(row.key), np.ascontiguousarray(row.context, np.int64)
@@ -84,6 +84,13 @@ def _seeded(position: int, use: int) -> Block:
 @compiled
 def _coin(seed: np.uint64, position: int) -> float:
     return float(token_word(seed, _seeded(position, _COIN), 0) + 0.5) / 2**32
+
+
+@compiled
+def _likeliest(logits: Logits) -> int:
+    peaks = chunk_peaks(logits)
+    chunk = int(peaks.argmax())
+    return chunk * CHUNK + int((chunk_of(logits, chunk) == peaks[chunk]).argmax())
 
 
 @compiled

@@ -16,11 +16,12 @@ from dandyroll_engine.kernels.gpu_rows import (
     GUMBEL,
     HARD_GREENLIST,
     KEY,
-    PENALTY,
+    NEAR_TIES,
     SCHEME,
     SCOPE,
     SECOND_KEY,
     SOFT_GREENLIST,
+    STRENGTH,
     SYNTHID,
     UNMARKED,
     WIDTH,
@@ -71,7 +72,8 @@ def race_kernel(
     if keyed & (scheme == GUMBEL):
         noise_key, noise_state = key, state
     coloured = keyed & ((scheme == SOFT_GREENLIST) | (scheme == HARD_GREENLIST))
-    penalty = column(mark, PENALTY).to(tl.int32).to(tl.float32, bitcast=True)
+    noisy = keyed | (column(mark, NEAR_TIES) == 0)
+    penalty = column(mark, STRENGTH).to(tl.int32).to(tl.float32, bitcast=True)
 
     logits, board = logits + row * logits_stride, boards + 2 * row
     first, stride = tl.program_id(1) * BLOCK, tl.num_programs(1) * BLOCK
@@ -83,7 +85,8 @@ def race_kernel(
         if tl.max(values) + _MOST_NOISE > to_beat:
             words = token_words(noise_key, noise_state, start, BLOCK)
             if _may_beat(values, words, to_beat):
-                values -= tl.log(-tl.log(uniform(words)))
+                if noisy:
+                    values -= tl.log(-tl.log(uniform(words)))
                 allowed = tl.full((BLOCK,), True, tl.int1)
                 if coloured:
                     green = token_words(key, state, start, BLOCK) < cut.to(tl.uint32)

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from dandyroll_engine.watermark import Watermark
 
 # The columns of the table of marks, which has one row a request. A row of zeros is an unmarked request.
-SCHEME, WIDTH, SCOPE, KEY, SECOND_KEY, CUT, LAYERS, PENALTY, COLUMNS = map(tl.constexpr, range(9))
+SCHEME, WIDTH, SCOPE, KEY, SECOND_KEY, CUT, STRENGTH, NEAR_TIES, COLUMNS = map(tl.constexpr, range(9))
 UNMARKED, GUMBEL, SYNTHID, SOFT_GREENLIST, HARD_GREENLIST = map(tl.constexpr, range(5))
 NO_DEDUP, SINGLE_TURN, WITH_PROMPT = map(tl.constexpr, range(3))
 
 _MAX_HISTORY = tl.constexpr(contexts.MAX_HISTORY)
 
 
-def table_row(mark: "Watermark", key: int) -> "np.typing.NDArray[np.int64]":
-    """Words below CUT are green, or as a coin choose the second key."""
+def table_row(mark: "Watermark", key: int, near_ties: bool) -> "np.typing.NDArray[np.int64]":
+    """Words below CUT are green, or as a coin choose the second key. STRENGTH is the layers or the red penalty."""
     row = np.zeros(COLUMNS.value, np.uint64)
-    row[WIDTH], row[KEY] = mark.context_width, key
+    row[WIDTH], row[KEY], row[NEAR_TIES] = mark.context_width, key, near_ties
     row[SCOPE] = {"none": NO_DEDUP, "single_turn": SINGLE_TURN, "all": WITH_PROMPT}[mark.dedup].value
     match mark.scheme:
         case "gumbel":
@@ -35,10 +35,10 @@ def table_row(mark: "Watermark", key: int) -> "np.typing.NDArray[np.int64]":
             row[SCHEME], row[CUT] = GUMBEL.value, math.ceil(mark.alpha * 2**32 - 0.5)
             row[KEY], row[SECOND_KEY] = dual_keys(key)
         case "synthid":
-            row[SCHEME], row[LAYERS] = SYNTHID.value, mark.layers
+            row[SCHEME], row[STRENGTH] = SYNTHID.value, mark.layers
         case "greenlist":
             row[SCHEME], row[CUT] = (HARD_GREENLIST if mark.hard else SOFT_GREENLIST).value, int(mark.gamma * 2**32)
-            row[PENALTY] = np.float32(0 if mark.hard else mark.delta).view(np.uint32)
+            row[STRENGTH] = np.float32(0 if mark.hard else mark.delta).view(np.uint32)
         case _:
             assert_never(mark.scheme)
     return row.view(np.int64)

@@ -12,7 +12,7 @@ from dandyroll_engine.kernels.gpu_prf import coin_word, context_state, token_wor
 from dandyroll_engine.kernels.gpu_race import FOR_THE_TOURNAMENT
 from dandyroll_engine.kernels.gpu_rows import (
     KEY,
-    LAYERS,
+    STRENGTH,
     WIDTH,
     column,
     open_text,
@@ -48,7 +48,7 @@ def tournament_kernel(
 
             values = logits + tl.cast(row, tl.int64) * logits_stride
             tally = _enter(players, values, vocabulary, key, state, BLOCK)
-            for _ in range(column(mark, LAYERS).to(tl.int32)):
+            for _ in range(column(mark, STRENGTH).to(tl.int32)):
                 tally = _play_layer(players, tally, BLOCK)
             coin = (coin_word(tl.load(seeds + slot), position).to(tl.float32) + 0.5) * 2.0**-32
             tl.store(drawn + row, _pick(players, tally, coin, BLOCK))

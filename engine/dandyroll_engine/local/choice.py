@@ -28,6 +28,8 @@ class Request:
     mark: Watermark | None = None
     key: int = 0
     seed: int = field(default_factory=lambda: secrets.randbits(63))
+    near_ties: bool = False
+    """Positions that are not keyed take the likeliest token."""
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: Sequence[str] = ()
@@ -116,7 +118,8 @@ class Choice:
         output = np.array(self.tokens, np.int64)
         if mark and is_keyed(self._prompt, output, mark.context_width, mark.dedup):
             context = output[-mark.context_width :]
-        return Row(request.seed, len(output), mark, request.key, context, greedy=not request.sampling.temperature)
+        greedy = not request.sampling.temperature or (request.near_ties and context is None)
+        return Row(request.seed, len(output), mark, request.key, context, greedy)
 
     def append(self, odds: list[Odds]) -> None:
         request, token = self.request, odds[0].token

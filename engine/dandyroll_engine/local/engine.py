@@ -13,6 +13,7 @@ from dandyroll_engine.kernels.cpu_chunks import Logits
 from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_engine.local.choice import Choice, Request, odds_of
 from dandyroll_engine.local.model import Feed, Model
+from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
 
 _PROMPT_TOKENS_A_STEP = 512
@@ -51,7 +52,8 @@ class Engine:
     def warm_up(self) -> None:
         """Compile every kernel now, so that no request waits for it."""
         marks = (Watermark(key="warm-up", scheme=scheme, context_width=1) for scheme in PARAMETERS)
-        list(self.generate(Request([0, 0], 2, mark=mark, ignore_eos=True) for mark in marks))
+        requests = [Request([0, 0], 2, mark=mark, ignore_eos=True) for mark in marks]
+        list(self.generate([*requests, Request([0, 0], 1, Sampling(temperature=0))]))
 
     def add(self, request: Request) -> Choice:
         self.check(request)

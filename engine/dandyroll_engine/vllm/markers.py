@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Marker(Protocol):
     kernels: str
 
-    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None: ...
+    def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
+        """With `near_ties`, positions that are not keyed take the likeliest token."""
 
     def upload(self) -> None:
         """Called once after a step's assignments."""
@@ -36,8 +37,8 @@ class GpuMarker:
         self._synthid = np.zeros(slots, bool)
         self._draw = GpuDraw(device)
 
-    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None:
-        self._table.np[slot] = 0 if mark is None else gpu_rows.table_row(mark, key)
+    def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
+        self._table.np[slot] = 0 if mark is None else gpu_rows.table_row(mark, key, near_ties)
         self._synthid[slot] = mark is not None and mark.scheme == "synthid"
 
     def upload(self) -> None:
@@ -51,11 +52,11 @@ class CpuMarker:
     kernels = "numba"
 
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[Watermark | None, int]] = {}
+        self._marks: dict[int, tuple[Watermark | None, int, bool]] = {}
         _compile_cpu_kernels()
 
-    def assign(self, slot: int, mark: "Watermark | None", key: int) -> None:
-        self._marks[slot] = mark, key
+    def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
+        self._marks[slot] = mark, key, near_ties
 
     def upload(self) -> None:
         pass
@@ -63,7 +64,7 @@ class CpuMarker:
     def draw(self, drawn: torch.Tensor, batch: Batch, requests: Requests, slots: Ints | None) -> None:
         seeds, histories, lengths, prompt_lengths = (tensor.numpy() for tensor in requests)
         for row, (slot, position) in enumerate(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True)):
-            mark, key = self._marks.get(slot, (None, 0))
+            mark, key, near_ties = self._marks.get(slot, (None, 0, False))
             if mark is None:
                 continue
             text = histories[slot, : min(position + 1, lengths[slot])].astype(np.int64)
@@ -71,7 +72,8 @@ class CpuMarker:
                 drafts = position + 1 - len(text)
                 text = np.append(text, batch.inputs[row + 1 - drafts : row + 1].numpy())
             keyed = is_keyed(text[: prompt_lengths[slot]], text[prompt_lengths[slot] :], mark.context_width, mark.dedup)
-            how = cpu.Row(int(seeds[slot]), position, mark, key, text[-mark.context_width :] if keyed else None)
+            context = text[-mark.context_width :] if keyed else None
+            how = cpu.Row(int(seeds[slot]), position, mark, key, context, greedy=near_ties and not keyed)
             drawn[row] = int(cpu.draw(batch.logits[row : row + 1].float().numpy(), [how])[0])
 
 
@@ -82,4 +84,4 @@ def _compile_cpu_kernels() -> None:
     text = np.arange(8, dtype=np.int64)
     is_keyed(text, text, 4, "all")
     rows = [cpu.Row(0, 0, Watermark(key="none", scheme=scheme), 0, text[-4:]) for scheme in PARAMETERS]
-    cpu.draw(np.zeros((len(rows) + 1, 8), np.float32), [*rows, cpu.Row(0, 0)])
+    cpu.draw(np.zeros((len(rows) + 2, 8), np.float32), [*rows, cpu.Row(0, 0), cpu.Row(0, 0, greedy=True)])

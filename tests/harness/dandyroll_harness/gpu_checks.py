@@ -41,6 +41,7 @@ class Request(NamedTuple):
     prompt: np.ndarray
     output: np.ndarray
     drafts: np.ndarray
+    near_ties: bool = False
 
 
 def on_device(values, dtype):
@@ -55,7 +56,7 @@ def as_tensors(requests, logits):
     marks = np.zeros((len(texts), COLUMNS.value), np.int64)
     for slot, (request, text) in enumerate(zip(by_slot, texts, strict=True)):
         histories[slot, : len(text)] = text
-        marks[slot] = table_row(request.mark, request.key) if request.mark else 0
+        marks[slot] = table_row(request.mark, request.key, request.near_ties) if request.mark else 0
     slots, positions, inputs = zip(
         *(
             (slot, len(texts[slot]) - 1 + offset, token)
@@ -76,12 +77,12 @@ def as_tensors(requests, logits):
 
 
 def cpu_rows(requests):
-    for mark, key, seed, prompt, committed, drafts in requests:
+    for mark, key, seed, prompt, committed, drafts, near_ties in requests:
         for count in range(len(drafts) + 1):
             output = np.concatenate((committed, drafts[:count]))
             keyed = mark and is_keyed(prompt, output, mark.context_width, mark.dedup)
             context = output[-mark.context_width :] if keyed else None
-            yield cpu.Row(seed, len(prompt) + len(output) - 1, mark, key, context)
+            yield cpu.Row(seed, len(prompt) + len(output) - 1, mark, key, context, greedy=near_ties and not keyed)
 
 
 def compare(requests, logits, draw):
@@ -117,9 +118,8 @@ def random_request(rng, mark, drafts=0):
         mark = mark._replace(context_width=int(width), dedup=str(dedup))
     alphabet = rng.integers(150_000, size=rng.choice([2, 3, 500]))
     prompt, output, drafts = (rng.choice(alphabet, size) for size in (rng.integers(1, 40), rng.integers(60), drafts))
-    return Request(
-        mark, int(rng.integers(2**64, dtype=np.uint64)), int(rng.integers(-(2**63), 2**63)), prompt, output, drafts
-    )
+    key, seed = int(rng.integers(2**64, dtype=np.uint64)), int(rng.integers(-(2**63), 2**63))
+    return Request(mark, key, seed, prompt, output, drafts, near_ties=seed % 3 == 0)
 
 
 def random_logits(rng, rows, vocabulary):
@@ -140,6 +140,7 @@ def check_mixed_batches():
         requests = [random_request(rng, SCHEMES[index % len(SCHEMES)]) for index in range(size)]
         rows += compare(requests, random_logits(rng, size, vocabulary), draw)
     assert 0.3 < np.mean([row.context is not None for row in rows]) < 0.8
+    assert sum(row.greedy for row in rows if row.mark) >= 5
 
 
 def check_drafts_in_bfloat16_with_padded_rows():
