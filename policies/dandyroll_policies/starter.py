@@ -38,7 +38,7 @@ auditor_keys:           # may see scores, reports and the detector
 watermark: {mark}
 
 # Temperature 0, top_k 1 and beam search leave no room for a mark.
-unmarkable: warn        # or reject, or raise_temperature
+unmarkable: warn        # or near_ties, raise_temperature, reject
 allow_opt_out: false
 retention: 90d
 """

@@ -10,11 +10,13 @@ allowed_models: [chat, coder, classifier]
 models:
   coder:
     watermark: {scheme: gumbel}   # code has little entropy, and one key makes the most of it
+    unmarkable: near_ties         # mark temperature 0 among the tokens that are nearly as likely as the best
+    unmarkable_below: 0.4         # and low temperatures too
     allow_opt_out: true           # a caller may send "watermarking": false
   classifier:
     watermark: off
 
-served_match: true                # for output at temperature 0, which no watermark can carry
+served_match: true                # for output that is too predictable for any watermark
 retention: 30d
 stream_interval: 4                # tokens a chunk: less work for vLLM and the gateway
 limits: {requests_per_minute: 600, tokens_per_minute: 1000000, concurrent_requests: 64}

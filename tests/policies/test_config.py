@@ -189,7 +189,7 @@ def test_rotation_keeps_comments_permissions_and_every_key(folder):
     config = load_config(folder)
     assert [mark.key for mark in config.tenants["acme"].marks] == ["acme-3", "acme-2", "acme-1"]
     assert len(set(config.keys.values())) == 3
-    assert "# or reject, or raise_temperature" in (folder / TENANT).read_text()
+    assert "# or near_ties, raise_temperature, reject" in (folder / TENANT).read_text()
     assert stat.S_IMODE((folder / TENANT).stat().st_mode) == 0o600
 
     with pytest.raises(ConfigError, match="current key"):
