@@ -32,6 +32,9 @@ class Figures(Struct):
     estimated: int
     skewed: int
     entropy: Entropy
+    matchable: int = 0
+    """Not detectable, but with fingerprints for served match."""
+    near_ties: int = 0
 
 
 class Group(Struct):

@@ -16,7 +16,6 @@ import hashlib
 import math
 import time
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -25,9 +24,6 @@ from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.copies.words import words_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_policies.config import Config
-
-if TYPE_CHECKING:
-    from dandyroll_engine.carrier import Generation
 
 VERSION = 2
 BLOCK_TOKENS, BLOCK_WORDS, SLOTS = 12, 8, 4
@@ -89,20 +85,6 @@ def fingerprint_words(config: Config, tenant_name: str, text: str, logprobs: Flo
     edges = (np.arange(blocks + 1) * BLOCK_WORDS * tokens_a_word).astype(int)
     centinats = (100 * np.diff(surprisal[edges])).astype(int).tolist()
     return msgspec.msgpack.encode(Fingerprints(VERSION, key_id, tokenizer, digests, centinats, tokens_a_word))
-
-
-def fingerprints(config: Config, tenant_name: str, generation: "Generation", tokenizer: str) -> bytes:
-    """Empty for a choice that is too short to match. A tenant without a key borrows the folder's first."""
-    blocks = len(generation.tokens) // BLOCK_TOKENS
-    if blocks < LEAST_BLOCKS:
-        return b""
-    marks = (mark for policy in config.tenants[tenant_name].policies for mark in policy.marks)
-    key = next((mark.key for mark in marks), None) or min(config.keys)
-    starts = range(0, blocks * BLOCK_TOKENS, BLOCK_TOKENS)
-    digests = token_digests(config.keys[key], tenant_name, generation.tokens, starts)
-    surprisal = np.fmin(np.fmax(-generation.logprobs[: blocks * BLOCK_TOKENS], 0), 50)  # NaN counts as 0
-    centinats = (100 * surprisal.reshape(blocks, BLOCK_TOKENS).sum(axis=1)).astype(int).tolist()
-    return msgspec.msgpack.encode(Fingerprints(1, key, tokenizer, digests, centinats))
 
 
 def queue_writes(pipeline: Client, tenant_name: str, field: bytes, packed: bytes, expires: float) -> None:

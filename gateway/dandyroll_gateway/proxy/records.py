@@ -9,7 +9,7 @@ from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger.fingerprints import fingerprints
+from dandyroll_gateway.ledger.fingerprints import fingerprint_words
 from dandyroll_gateway.ledger.key_history import key_fingerprint
 from dandyroll_gateway.ledger.record import ENDINGS, Api, Ending, Facts, Status, encode, encode_labels, field_of
 from dandyroll_gateway.ledger.store import Entry, served_member
@@ -33,6 +33,9 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
     generation = _as_sampled(outcome, choice)
     mark, summary, status = _judge(outcome, generation)
     all_known = sum(summary.histogram.tolist()) == len(generation.tokens)
+    fingerprints = b""
+    if tenant.served_match:
+        fingerprints = fingerprint_words(outcome.config, name, choice.all_text, generation.logprobs, outcome.tokenizer)
     facts = Facts(
         status=status,
         ending=_ending(outcome, choice),
@@ -50,14 +53,13 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
     workload = outcome.workload or choice.workload
     labels = encode_labels(outcome.model, workload, outcome.backend.name, mark, outcome.caller.token_name)
     applied = mark if status != "bypassed" else None
-    matchable = tenant.served_match and outcome.has_ids
     entry = Entry(
         name,
         field_of(outcome.id, index),
         encode(facts, summary, labels),
         tenant.retention,
         served=_served_member(name, outcome.model, outcome.tokenizer, mark) if mark else None,
-        fingerprints=fingerprints(outcome.config, name, generation, outcome.tokenizer) if matchable else b"",
+        fingerprints=fingerprints,
         key_fingerprint=key_fingerprint(applied.key, outcome.config.keys[applied.key]) if applied else None,
     )
     return Record(facts, summary, mark, entry)
