@@ -46,6 +46,15 @@ def _redis_url(url: str) -> str:
     return url
 
 
+def _origin(text: str) -> str:
+    match = re.fullmatch(r"(([a-z][a-z0-9+.-]*)://[\w.\[\]:-]+?)/?", text.strip().lower(), re.ASCII)
+    if not match:
+        raise ValueError(
+            "expected scheme://host or scheme://host:port, with no path; list each origin, since * is not taken"
+        )
+    return match[1].removesuffix({"http": ":80", "https": ":443"}.get(match[2], ""))  # as a browser sends it
+
+
 ListenAddress = Annotated[Address, BeforeValidator(parse_address)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
 
@@ -152,6 +161,7 @@ class Settings(Section):
     spool: SpoolSettings = SpoolSettings()
     seals: SealSettings = SealSettings()
     archive: ArchiveSettings | None = None
+    cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     auditors: tuple[Auditor, ...] = ()
     oidc: Oidc | None = None
     console: Annotated[ConsoleSettings | None, BeforeValidator(_console_or_off)] = ConsoleSettings()

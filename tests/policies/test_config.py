@@ -70,6 +70,7 @@ def test_a_starter_replaces_nothing(folder):
         (TENANT, "api_keys:\n  - ", "# ", "never runs without authentication"),
         (SETTINGS, "dual_key_gumbel", "synthid", "backends[0]: stock vLLM has only"),
         (SETTINGS, "listen: 127.0.0.1:8080", "listen: everywhere", "listen: expected host:port"),
+        (SETTINGS, "# redis:", "cors_origins: ['*']\n#", "cors_origins[0]: expected scheme://host"),
         (SETTINGS, "http://127", "127", "backends[0].url: expected http://"),
         (SETTINGS, "# api_key_file: backend.secret", "ca_file: dandyroll.yaml", "ca_file: no PEM certificate"),
         (SETTINGS, "# api_key_file", "api_key_file", "backend.secret: No such file"),
