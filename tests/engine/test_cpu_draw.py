@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from dandyroll_engine.kernels.cpu import Row, draw, tournament
+from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.kernels.cpu_tournament import tournament
 from dandyroll_engine.kernels.cpu_truncation import truncated
 from dandyroll_engine.prf import dual_keys, text_words, uniforms
 from dandyroll_engine.sampling import Sampling
@@ -94,7 +95,7 @@ def test_a_hard_list_finds_a_green_token_however_unlikely():
 def closed_form(p, words, layers):
     weights = p.astype(np.float32)
     tournament(weights, words, layers)
-    return weights.astype(float)
+    return weights.astype(float) / weights.sum(dtype=float)
 
 
 def g_values(words, layers):
@@ -115,12 +116,13 @@ def test_the_closed_form_is_a_literal_tournament(layers, key):
 
 
 @pytest.mark.parametrize("layers", [1, 10, 11, 30, 32])
-def test_the_closed_form_is_that_of_transformers(layers):
+@pytest.mark.parametrize("vocabulary", [3000, 70_000])
+def test_the_closed_form_is_that_of_transformers(layers, vocabulary):
     import torch
     from transformers import SynthIDTextWatermarkLogitsProcessor
 
     processor = SynthIDTextWatermarkLogitsProcessor(5, list(range(layers)), 16, 0, 16, torch.device("cpu"))
-    logits, words = 2 * np.random.default_rng(layers).normal(size=3000), words_of(layers, 3000)
+    logits, words = 2 * np.random.default_rng(layers).normal(size=vocabulary), words_of(layers, vocabulary)
     theirs = processor.update_scores(torch.tensor(logits)[None], torch.tensor(g_values(words, layers))[None])
     assert closed_form(np.exp(logits), words, layers) == pytest.approx(theirs[0].exp().numpy(), abs=1e-6)
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple, assert_never
 
 import numpy as np
 
-from dandyroll_engine.arrays import Floats, Ints, Words
+from dandyroll_engine.arrays import Ints
 from dandyroll_engine.jit import compiled
+from dandyroll_engine.kernels import cpu_tournament
 from dandyroll_engine.kernels.cpu_chunks import (
     CHUNK,
     MASKED,
     Logits,
     chunk_of,
     chunk_peaks,
-    chunk_weights,
     chunk_words,
     f32,
     word_at,
@@ -28,7 +28,6 @@ _NOISE, _COIN = 0, 1
 _ALL_GREEN = 2**32
 _MOST_NOISE = 16.64
 _ROUNDING = 1e-3
-_LAYERS_A_PASS = 10
 
 
 class Row(NamedTuple):
@@ -154,55 +153,4 @@ def _race(
 
 @compiled
 def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: float) -> int:
-    peaks, state = chunk_peaks(logits), context_state(key, context)
-    chunks, top = np.flatnonzero(peaks > MASKED), peaks.max()
-    weights, words = np.zeros(len(chunks) * CHUNK, f32), np.empty(len(chunks) * CHUNK, u32)
-    shuffled = np.empty(CHUNK, u32)
-    for slot, chunk in enumerate(chunks):
-        chunk_weights(chunk_of(logits, int(chunk)), top, chunk_of(weights, slot))
-        chunk_words(key, state, int(chunk), shuffled)
-        ordered = words[slot * CHUNK :]
-        for i in range(CHUNK):
-            ordered[i] = shuffled[word_at(i)]
-    tournament(weights, words, layers)
-    left, last = coin, -1
-    for index in range(len(weights)):
-        if weights[index] > 0:
-            left, last = left - weights[index], index
-            if left < 0:
-                break
-    return int(chunks[last // CHUNK] * CHUNK + last % CHUNK if last >= 0 else logits.argmax())
-
-
-@compiled
-def tournament(weights: Logits, words: Words, layers: int) -> None:
-    """Turn `weights` into each token's chance of winning SynthID's tournament.
-
-    Layer l multiplies a probability by g + (the mass with g = 0), where g is bit 31 - l of the word.
-    Tokens that agree in some layers' bits share those factors, so one pass over them serves many layers.
-    """
-    for done in range(0, layers, _LAYERS_A_PASS):
-        bits = min(_LAYERS_A_PASS, layers - done)
-        shift, mask = u32(32 - done - bits), u32((1 << bits) - 1)
-        masses = np.zeros(1 << bits)
-        for i in range(len(weights)):
-            masses[words[i] >> shift & mask] += weights[i]
-        factors = _group_factors(masses, bits)
-        for i in range(len(weights)):
-            weights[i] *= factors[words[i] >> shift & mask]
-
-
-@compiled
-def _group_factors(masses: Floats, bits: int) -> Floats:
-    groups = np.flatnonzero(masses)
-    shares = masses[groups] / masses.sum()
-    for bit in range(bits - 1, -1, -1):
-        losing = total = 0.0
-        for i, group in enumerate(groups):
-            losing, total = losing + shares[i] * (1 - (group >> bit & 1)), total + shares[i]
-        for i, group in enumerate(groups):
-            shares[i] *= (group >> bit & 1) + losing / total
-    factors = np.zeros(len(masses))
-    for i, group in enumerate(groups):
-        factors[group] = shares[i] / masses[group]
-    return factors
+    return cpu_tournament.winner(logits, key, context_state(key, context), layers, coin)
