@@ -21,6 +21,8 @@ class Intent(NamedTuple):
     choices: int = 1
     beam_search: bool = False
     opt_out: bool = False
+    scoring: bool = False
+    """An evaluation that reads the prompt's log-probabilities and throws its one token away."""
 
 
 class Decision(NamedTuple):
@@ -59,11 +61,11 @@ def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
     sampling = intent.sampling
     if reasons:
         match policy.unmarkable:
-            case "reject":
+            case "reject" if not intent.scoring:
                 raise UnmarkableError(reasons, policy.unmarkable_below)
             case "warn":
                 state, changes = "bypassed", {}
-            case "raise_temperature":
+            case "raise_temperature" | "reject":
                 reasons |= Reason.TEMPERATURE_RAISED
             case "near_ties":
                 reasons |= Reason.NEAR_TIES

@@ -76,6 +76,11 @@ def test_the_policy_says_which_temperatures_count_as_near_greedy(unmarkable):
     assert not decided(policy(unmarkable=unmarkable), Intent(Sampling(0.3))).reasons
 
 
+def test_a_scoring_request_is_marked_instead_of_refused():
+    decision = decided(policy(unmarkable="reject"), Intent(Sampling(0), scoring=True))
+    assert (decision.state, decision.changes) == ("on", {"temperature": 0.7})
+
+
 def test_a_refusal_names_the_lowest_temperature_that_the_policy_takes():
     with pytest.raises(UnmarkableError, match=r"at least 0\.4"):
         decided(policy(unmarkable="reject", unmarkable_below=0.4), Intent(Sampling(0.3)))
