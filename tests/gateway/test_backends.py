@@ -1,7 +1,9 @@
 """Probing, routing, failover and key rotation."""
 
 import asyncio
+import shutil
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +13,7 @@ from dandyroll_gateway.backends.fleet import balanced
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.processes import dandyroll, wait_until
-from dandyroll_harness.scripted_backend import scripted_backend
+from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 
 OLD, NEW = {"key": "acme-1", "scheme": "gumbel"}, {"key": "acme-2", "scheme": "gumbel"}
 ACME = {"acme": {"watermark": OLD}}
@@ -99,6 +101,7 @@ def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
 )
 def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fields, status):
     backend = stock(OLD, "--raw")
+    backend.change(render=bool(fields))
     with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
         backend.change(mark="off")
         assert receipt(running, chat(running, max_tokens=200, **fields))["status"] == status
@@ -111,8 +114,8 @@ def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fi
 
 def test_a_cool_default_that_the_backend_does_not_tell_makes_no_mark_look_missing(tmp_path, stock):
     backend = stock(OLD, "--raw")
-    backend.change(temperature=0.2)
-    for defaults, entropy in (({}, "skewed"), ({"temperature": 0.2}, "estimated")):
+    backend.change(temperature=0.2, render=False)
+    for defaults, entropy in (({}, "skewed"), ({"temperature": 0.2, "top_p": 1, "top_k": 0}, "estimated")):
         with gateway(write_config(tmp_path, [declared(backend, OLD, defaults=defaults)], ACME)) as running:
             records = [receipt(running, chat(running, seed=seed)) for seed in range(20)]
         assert {record["entropy"] for record in records} == {entropy}
@@ -215,3 +218,81 @@ def test_an_engine_that_comes_back_under_the_new_key_unannounced_is_recorded_und
         backend.change(mark='{"key": "acme-2", "scheme": "gumbel"}')
         record = receipt(running, chat(running, max_tokens=200))
         assert (record["key"], record["status"]) == ("acme-2", "marked")
+
+
+def test_a_changed_ca_file_takes_effect_at_the_reload(tmp_path, stock):
+    authority, stranger = trustme.CA(), trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    backend = stock(OLD, "--certificate", tmp_path / "server.pem")
+    with gateway(write_config(tmp_path, [declared(backend, OLD, ca_file="ca.pem")], ACME)) as running:
+        time.sleep(1.5)  # the reload's first look at the folder
+        stranger.cert_pem.write_to_path(tmp_path / "ca.pem")
+        wait_until(lambda: "certificate is not trusted" in str(running.logged(FAILED)))
+        assert chat(running).status_code == 503
+        authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+        wait_until(lambda: chat(running).is_success)
+
+
+def test_a_stock_engine_with_another_dedup_scope_than_declared_fails_the_check(tmp_path, stock):
+    backend = stock(OLD | {"dedup": "none"})
+    result = check(write_config(tmp_path, [declared(backend, OLD)], ACME))
+    assert (result.returncode, "its dedup scope is none, not single_turn" in result.stdout) == (1, True)
+
+
+def test_a_low_max_logprobs_serves_if_it_can_and_is_named_if_not(tmp_path, stock):
+    processed, raw = stock(OLD), stock(OLD, "--raw")
+    for backend, most, code, words in [
+        (processed, 1, 0, "processed_logprobs"),
+        (processed, 0, 1, "--max-logprobs 1 or more"),
+        (raw, 3, 1, "--max-logprobs is under 4"),
+    ]:
+        backend.change(max_logprobs=most)
+        result = check(write_config(tmp_path, [declared(backend, OLD)], ACME))
+        assert (result.returncode, words in result.stdout) == (code, True), result.stdout
+
+
+def test_responses_work_on_a_front_end_that_refuses_the_audits_fields(tmp_path, stock):
+    backend = stock(OLD, "--responses")
+    backend.change(refuses=["enable_response_messages", "include"])
+    with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
+        for stream in (False, True):
+            create = running.client("acme").responses.with_raw_response.create
+            reply = create(model=MODEL, input="Hi", stream=stream)
+            assert list(reply.parse())
+            assert receipt(running, reply)["status"] == "unchecked"
+    assert "its /v1/responses gives no token ids" in check(tmp_path).stdout
+    backend.change(refuses=["cache_salt"])
+    result = check(tmp_path)
+    assert (result.returncode, "/v1/responses refuses `cache_salt`" in result.stdout) == (1, True)
+
+
+def test_check_follows_an_override_to_the_models_other_names(tmp_path, stock):
+    backend = stock("off", "--models", '{"chat": "weights", "alias": "weights"}')
+    tenant = {"watermark": "off", "allowed_models": ["alias"], "models": {"chat": {"watermark": OLD}}}
+    result = check(write_config(tmp_path, [declared(backend, "off")], {"acme": tenant}))
+    assert (result.returncode, "tenant acme: no backend can apply its policy" in result.stdout) == (1, True)
+    assert "is not offered" not in result.stdout
+
+
+def test_check_says_which_tenants_share_a_key_and_which_key_has_changed(tmp_path, stock):
+    backend = stock("plugin")
+    write_config(tmp_path, [declared(backend, "plugin")], ACME | {"bolt": {"watermark": NEW}})
+    with gateway(tmp_path) as running:
+        receipt(running, chat(running))
+        running.stop()
+    result = check(tmp_path)
+    assert (result.returncode, "share" in result.stdout) == (0, False)
+    shutil.copy(tmp_path / "keys/acme-2.key", tmp_path / "keys/acme-1.key")
+    result = check(tmp_path)
+    assert "tenants acme, bolt share the key acme-1 = acme-2" in result.stdout
+    assert (result.returncode, "FAIL  key acme-1: its value has changed" in result.stdout) == (1, True)
+
+
+def test_check_fails_near_ties_on_a_backend_that_refuses_min_p(tmp_path, stock):
+    backend = stock(OLD)
+    backend.change(refuses=["min_p"])
+    tenants = ACME | {"coder": {"watermark": OLD, "unmarkable": "near_ties"}}
+    result = check(write_config(tmp_path, [declared(backend, OLD)], tenants))
+    assert result.stdout.count("FAIL") == result.returncode == 1
+    assert "tenant coder: near_ties needs min_p" in result.stdout

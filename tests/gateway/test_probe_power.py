@@ -1,35 +1,102 @@
-"""The probe's verdict, on a model that stays sure of itself: 1.7 nats a token, where a small one has 8."""
+"""The probe's verdicts as statistics. The toy model stays sure of itself: 1.7 nats a token, where a small one has 8."""
 
+import random
+from collections import Counter
+
+import msgspec
 import numpy as np
 import pytest
 
+from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
-from dandyroll_gateway.vllm.probe import Prober
+from dandyroll_gateway.backends.evidence import Evidence
+from dandyroll_gateway.vllm.probe.client import Choice, Completion
+from dandyroll_gateway.vllm.probe.dedup import applied_dedup
+from dandyroll_gateway.vllm.probe.defaults import roundest
+from dandyroll_gateway.vllm.probe.marks import bears, identify, still_bears
+from dandyroll_harness.scripted_backend import coin_tosses
 from dandyroll_harness.toy_model import marked
 
 TRIALS = 200
+SCOPES = ("none", "single_turn", "all")
 
 
-def toy_prober(rng, true_mark, true_key, sampled):
-    class ToyProber(Prober):
-        async def sample(self, model, mark, scored, *, opt_out=False):
-            sampled.append(scored)
-            return marked(rng, mark.context_width + scored, 1.0, true_mark, true_key).tokens
+def toy_sampler(rng, true_mark, true_key, sampled):
+    async def sample(count):
+        sampled.append(count)
+        return marked(rng, count, 1.0, true_mark, true_key).tokens
 
-    return ToyProber(None, None)
+    return sample
 
 
 @pytest.mark.parametrize("scheme", STOCK_SCHEMES)
-async def test_a_true_backend_passes_and_is_identified(scheme):
+async def test_a_true_backend_passes_stays_and_is_identified(scheme):
     rng, mark = np.random.default_rng(0), Watermark(key="a", scheme=scheme, context_width=2)
     for key in range(TRIALS):
-        prober = toy_prober(rng, mark, key, [])
-        assert await prober.applies("toy", mark, key, doubted=True)
-        assert await prober.identify("toy", Watermark(key="b"), {"b": key + 1, "a": key}) == mark
+        sample = toy_sampler(rng, mark, key, [])
+        assert await bears(sample, mark, key)
+        assert await still_bears(sample, mark, key)
+        assert await identify(sample, Watermark(key="b"), {"b": key + 1, "a": key}) == mark
 
 
 async def test_a_backend_with_another_key_fails_and_seldom_needs_the_long_sample():
     rng, mark, sampled = np.random.default_rng(0), Watermark(key="a"), []
     for key in range(TRIALS):
-        assert not await toy_prober(rng, mark, key + 1, sampled).applies("toy", mark, key, doubted=True)
+        assert not await bears(toy_sampler(rng, mark, key + 1, sampled), mark, key, expected=False)
+        assert not await still_bears(toy_sampler(rng, mark, key + 1, []), mark, key)
     assert len(sampled) < 1.1 * TRIALS
+
+
+class CoinTosser:
+    def __init__(self, mark, key, raw):
+        self.tossing = mark, key, raw, np.random.default_rng(key)
+
+    async def complete(self, model, tokens, fields):
+        return Choice(prompt_token_ids=[7, 100, 101])
+
+    async def completion(self, model, tokens, fields):
+        choices = [coin_tosses(fields | {"max_tokens": tokens}, *self.tossing) for _ in range(fields["n"])]
+        return msgspec.convert({"choices": choices}, Completion)
+
+
+@pytest.mark.parametrize(("scheme", "width", "raw"), [("gumbel", 1, True), ("dual_key_gumbel", 4, False)])
+async def test_the_dedup_scope_is_told_and_a_true_one_is_never_denied(scheme, width, raw):
+    random.seed(0)
+    found = Counter()
+    for true in SCOPES:
+        for declared in SCOPES:
+            for key in range(12):
+                mark = Watermark(key="a", scheme=scheme, context_width=width, dedup=declared)
+                engine = CoinTosser(mark.model_copy(update={"dedup": true}), key, raw)
+                verdict = await applied_dedup(engine, "toy", mark, key, raw=raw)
+                found["right" if verdict == true else "untold" if verdict is None else "wrong"] += 1
+    assert found["wrong"] == 0 and found["untold"] <= 5, found
+
+
+def replies_until_suspected(rng, mark, true_key, most):
+    evidence = Evidence()
+    for count in range(1, most):
+        evidence.add("a", summarise(marked(rng, 8, 0.5, mark, true_key), mark, 1), skewed=False)
+        if evidence.suspects:
+            return count
+    return most
+
+
+def test_replies_too_short_to_accuse_a_backend_alone_do_so_together_and_only_if_unmarked():
+    rng, mark = np.random.default_rng(0), Watermark(key="a")
+    unmarked = [replies_until_suspected(rng, mark, 2, 100) for _ in range(100)]
+    assert 2 < np.median(unmarked) < 15 and max(unmarked) < 60
+    assert replies_until_suspected(rng, mark, 1, 3000) == 3000
+
+
+def test_one_lucky_reply_repeated_proves_nothing():
+    rng, mark, evidence = np.random.default_rng(0), Watermark(key="a"), Evidence()
+    summaries = [summarise(marked(rng, 8, 0.5, mark, 1), mark, 1) for _ in range(60)]
+    lucky = max(summaries, key=lambda summary: summary.log_ratio)
+    assert not any(evidence.add("a", lucky, skewed=False) for _ in range(100))
+    assert any(evidence.add("a", summary, skewed=False) for summary in summaries)
+
+
+@pytest.mark.parametrize(("low", "high", "number"), [(18.8, 21.2, 20), (6.58, 7.42, 7), (0.0437, 0.0515, 0.05)])
+def test_a_measured_default_is_read_as_the_round_number_near_it(low, high, number):
+    assert roundest(low, high) == number

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.local.bodies import Body, ChatBody, ChatPrompt, CompletionBody, Prompted, TextPrompt
-from dandyroll_engine.local.choice import Choice
+from dandyroll_engine.local.choice import Choice, Request
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.local.replies import ChatReply, CompletionReply, Json, Reply
 from dandyroll_engine.watermark import Watermark
@@ -45,6 +45,7 @@ class Server:
                 web.post("/tokenize", self._tokenize),
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/completions", self._completion),
+                web.post("/v1/completions/render", self._render),
             ]
         )
         return application
@@ -91,6 +92,12 @@ class Server:
     async def _completion(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, CompletionBody.model_validate_json(await request.read()), CompletionReply)
 
+    async def _render(self, request: web.Request) -> web.Response:
+        """The settings that a request would be sampled with, the model's defaults included."""
+        body = CompletionBody.model_validate_json(await request.read())
+        self._check_model(body)
+        return _json([_rendered(each) for each in body.requests(self._engine, None, 0)])
+
     def _check_model(self, body: Prompted) -> None:
         if body.model not in ("", self._engine.name):
             raise UnknownModelError(f"The model `{body.model}` does not exist.")
@@ -134,7 +141,14 @@ def _events(chunks: Iterable[Json]) -> bytes:
     return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
-def _json(content: Json, status: int = 200) -> web.Response:
+def _rendered(request: Request) -> Json:
+    penalties = {
+        name: getattr(request, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    }
+    return {"token_ids": request.prompt, "sampling_params": request.sampling._asdict() | penalties}
+
+
+def _json(content: Json | list[Json], status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")
 
 

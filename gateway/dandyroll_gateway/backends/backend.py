@@ -1,31 +1,25 @@
-"""One backend, and the watch that keeps what we know of it true.
+"""What is known of one backend, and so what it may be given. `watch` keeps that knowledge true.
 
 Nothing a tenant sends can take a backend out. A failed request or a record without the mark only
 asks for a probe, and the probe decides.
 """
 
 import asyncio
-import logging
 import time
-from contextlib import suppress
 from functools import cache
 
 from yarl import URL
 
-from dandyroll_engine.summary import FATES, Summary
+from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.backends.evidence import Evidence
 from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.probe import Card, ProbeError, Prober, Traits, plugin_test_mark, probe_client
+from dandyroll_gateway.vllm.probe import Card, Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
 
-HEALTH_INTERVAL = 2.0
-LEAST_PROBE_INTERVAL, LONGEST_PROBE_INTERVAL = 0.25, 30.0
-_AFTER_A_FALSE_ALARM = 5.0
-_UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
-"""Without log-probabilities no response is `missing`, so a long one that shows no mark asks for a probe."""
-
-log = logging.getLogger(__name__)
+PROOF_LASTS = 55.0
+"""Seconds for which a probe, or the traffic itself, vouches for a backend's mark."""
 
 
 class Backend:
@@ -38,22 +32,32 @@ class Backend:
         self.models: dict[str, Card] = {}
         """As last seen."""
         self.up = False
+        self.examined = False
+        """Each of its keys has been probed since it came up, with whatever result."""
+        self.changed = asyncio.Event()
+        """Set when the watch has something new to do."""
+        self.keys: dict[str, int] = {}
+        """Those that it should mark with."""
+        self.forget()
+        self.adopt(config)
+
+    def forget(self) -> None:
+        """It may come back with other flags."""
         self.traits: Traits | None = None
-        self.verified: set[str] = set()
-        """Ids of the keys that it was seen to mark with."""
         self.embeds_only = False
         self.leaves_unmarked = False
         """It does not force its own mark on a request that is to have none."""
-        self.problems: dict[str | None, str] = {}
-        """Why a key is not verified; under None, what is wrong with the backend as a whole."""
-        self.examined = False
-        """Each of its keys has been probed since it came up, with whatever result."""
-        self.prober = Prober(probe_client(self.access, config.settings.timeouts), settings)
-        self._keys: dict[str, int] = {}
-        self._suspected: set[str] = set()
-        self._wake = asyncio.Event()
-        self._next_retry, self._retry_interval, self._next_doubt = 0.0, 1.0, 0.0
-        self.adopt(config)
+        self.dedup_confirmed = False
+        self.verified: set[str] = set()
+        """Ids of the keys that it was seen to mark with."""
+        self.failed: dict[str, str] = {}
+        """Why each other key that was tried is not verified, in the order in which to try them again."""
+        self.faults: dict[str, str] = {}
+        """What is wrong with the backend as a whole, by the job that found it."""
+        self.evidence = Evidence()
+        self.in_use: dict[str, None] = {}
+        """Keys that have served since their last probe, the earliest first."""
+        self.proved_at = self.trusted_until = 0.0
 
     def adopt(self, config: Config) -> None:
         """Follow a config in which this backend's own settings are the same."""
@@ -63,18 +67,41 @@ class Backend:
         else:
             names = {self.settings.watermark.key} if self.settings.watermark else set()
         keys = {name: config.keys[name] for name in names}
-        self.verified = {name for name in self.verified if keys.get(name) == self._keys[name]}
-        self.problems = {name: problem for name, problem in self.problems.items() if name is None or name in keys}
-        self.examined &= keys.keys() <= self._keys.keys()
-        self._keys, self._next_retry, self._retry_interval = keys, 0, 1
-        self._wake.set()
+        same = {name for name, key in keys.items() if self.keys.get(name) == key}
+        self.verified &= same
+        self.failed = {name: problem for name, problem in self.failed.items() if name in same}
+        self.examined &= same == names
+        self.keys = keys
+        self.changed.set()
 
-    def can_apply(self, mark: Watermark | None) -> bool:
-        if self.traits is None or not self.up:
+    @property
+    def problems(self) -> list[str]:
+        overdue = [f"no probe has shown its mark for {PROOF_LASTS:.0f} s"] if self.overdue else []
+        return [*self.faults.values(), *overdue, *sorted(self.failed.values())]
+
+    @property
+    def overdue(self) -> bool:
+        return bool(self.verified) and time.monotonic() > self.proved_at + PROOF_LASTS
+
+    @property
+    def awaits_probe(self) -> bool:
+        """It is overdue only because its probe has not been answered yet."""
+        return self.up and self.overdue and not self.faults
+
+    @property
+    def doubted(self) -> bool:
+        """Its traffic all but shows that it has stopped marking, and no probe has just said otherwise."""
+        return self.evidence.alarming and time.monotonic() >= self.trusted_until
+
+    def was_seen_to_apply(self, mark: Watermark | None) -> bool:
+        if self.traits is None:
             return False
         if mark is None:
             return self.leaves_unmarked
         return mark.key in self.verified and (self.settings.plugin or mark == self.settings.watermark)
+
+    def can_apply(self, mark: Watermark | None) -> bool:
+        return self.up and self.was_seen_to_apply(mark) and not (mark and self.overdue)
 
     def tokenizer(self, model: str) -> str:
         card = self.models.get(model, {})
@@ -86,98 +113,23 @@ class Backend:
         root: str = self.models[model].get("root") or model
         return f"{self.name}:{root}" if root.startswith(("/", ".")) else root
 
-    def observe(self, mark: Watermark, summary: Summary) -> None:
+    def observe(self, mark: Watermark, summary: Summary, *, skewed: bool = False) -> None:
         """Take note of a choice that was to bear this mark."""
-        finding = summary.finding
-        if finding == "missing" or (finding == "weak" and summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS):
-            self.suspect(mark.key)
+        if mark.key not in self.verified:
+            return
+        self.in_use[mark.key] = None
+        if self.evidence.add(mark.key, summary, skewed=skewed):
+            self.proved_at = time.monotonic()
+        if self.evidence.suspects and time.monotonic() >= self.trusted_until:
+            self.changed.set()
 
     def suspect(self, key_id: str | None = None) -> None:
-        if key_id:
-            self._suspected.add(key_id)
-        self._wake.set()
+        """Bring the health check forward, and a probe of this key."""
+        if key_id and key_id in self.verified:
+            self.evidence.suspects[key_id] = None
+        self.changed.set()
 
-    async def watch(self) -> None:
-        try:
-            while True:
-                self._wake.clear()
-                await self.examine()
-                await asyncio.sleep(LEAST_PROBE_INTERVAL)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), HEALTH_INTERVAL)
-        finally:
-            await self.prober.client.aclose()
-
-    async def examine(self) -> None:
-        before, keys = dict(self.problems), self._keys
-        try:
-            self.models = await self.prober.models()
-            self.examined, self.up = self.examined and self.up, True
-        except ProbeError as error:
-            # It may come back with other flags.
-            self.up, self.traits, self.verified, self.problems = False, None, set(), {None: str(error)}
-            self._next_retry, self._retry_interval, self.embeds_only = 0, 1, False
-        else:
-            await self._probe(next(iter(self.models)))
-        if self.problems != before or not self.examined:
-            fields = {"backend": self.name, "problems": list(self.problems.values())[:10]}
-            level, message = (logging.ERROR, "failed") if self.problems else (logging.INFO, "passed")
-            log.log(level, f"a backend {message} its probe", extra={"fields": fields})
-        self.examined = self._keys.keys() <= keys.keys()
-
-    async def _probe(self, model: str) -> None:
-        suspected: set[str] = set()
-        if self._suspected and time.monotonic() >= self._next_doubt:
-            suspected, self._suspected = self._suspected & self.verified, set()
-            await asyncio.gather(*(self._verify(model, name) for name in suspected))
-            if suspected <= self.verified:
-                self._next_doubt = time.monotonic() + _AFTER_A_FALSE_ALARM
-            else:  # then the others may be gone too
-                await asyncio.gather(*(self._verify(model, name) for name in self.verified - suspected))
-        if time.monotonic() < self._next_retry:
-            return
-        unverified = self._keys.keys() - self.verified - suspected
-        await asyncio.gather(self._learn_traits(model), *(self._verify(model, name) for name in unverified))
-        if self.problems:
-            self._next_retry = time.monotonic() + self._retry_interval
-            self._retry_interval = min(2 * self._retry_interval, LONGEST_PROBE_INTERVAL)
-
-    async def _learn_traits(self, model: str) -> None:
-        if self.traits or self.embeds_only:
-            return
-        mark = self.settings.watermark
-        try:
-            traits, enforces = await asyncio.gather(
-                self.prober.traits(model),
-                self.prober.applies(model, mark, self._keys[mark.key], opt_out=True) if mark else asyncio.sleep(0),
-            )
-        except ProbeError as error:
-            self.problems[None] = str(error)
-            if error.status in (404, 501) and not (mark or self.settings.plugin):
-                self.embeds_only, self.problems = True, {}
-            return
-        if traits.logprobs_mode.endswith("logits"):
-            self.problems[None] = f"it reports {traits.logprobs_mode}, from which no entropy can be read"
-        else:
-            self.traits, self.leaves_unmarked = traits, not enforces
-            self.problems.pop(None, None)
-
-    async def _verify(self, model: str, key_id: str) -> None:
-        mark, key = self.settings.watermark or plugin_test_mark(key_id), self._keys.get(key_id)
-        problem = f"it does not mark with {key_id}"
-        if self.settings.watermark:
-            problem += f" ({mark.scheme}, context width {mark.context_width})"
-        try:
-            passed = key is not None and await self.prober.applies(model, mark, key, doubted=key_id in self.verified)
-        except ProbeError as error:
-            if key_id in self.verified and error.status != 400:
-                return  # a busy or dying backend is no proof
-            passed, problem = False, f"{problem}: {error}"
-        if self._keys.get(key_id) != key or key is None:
-            return  # the config changed meanwhile
-        if passed:
-            self.verified.add(key_id)
-            self.problems.pop(key_id, None)
-        else:
-            self.verified.discard(key_id)
-            self.problems[key_id] = problem
+    def want(self, key_id: str) -> None:
+        """A request needs this key, so it is the next to be tried again."""
+        if key_id in self.failed and next(iter(self.failed)) != key_id:
+            self.failed = {key_id: self.failed[key_id]} | self.failed

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.backends.examiner import Examiner
+from dandyroll_gateway.backends.watch import Watch
 from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.probe import Card
 from dandyroll_policies.config import Config
@@ -34,7 +36,7 @@ class Fleet:
                 backend.adopt(config)
             else:
                 backend = Backend(config, settings)
-                self._watches[backend] = asyncio.create_task(backend.watch())
+                self._watches[backend] = asyncio.create_task(Watch(Examiner(backend, config.settings.timeouts)).run())
             backends.append(backend)
         self.backends = backends
         for gone in self._watches.keys() - self.backends:
@@ -73,15 +75,25 @@ class Fleet:
     def serving(self, model: str, but: Collection[Backend] = ()) -> list[Backend]:
         return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]
 
+    def awaits_probe(self, model: str) -> bool:
+        """A backend for this model is back as soon as its engine gets round to the probe in its queue."""
+        return any(backend.awaits_probe for backend in self.serving(model))
+
     def choose(
         self, model: str, marks: Sequence[Watermark | None], affinity: bytes, but: Collection[Backend] = ()
     ) -> tuple[Backend, Watermark | None] | None:
-        """A backend for the first of `marks` that any can apply."""
-        serving = self.serving(model, but)
+        """A backend for the first of `marks` that any can apply. One that is doubted is the last resort."""
+        serving, last_resort = self.serving(model, but), None
         for mark in marks:
-            if able := [backend for backend in serving if backend.can_apply(mark)]:
-                return balanced(able, affinity), mark
-        return None
+            able = [backend for backend in serving if backend.can_apply(mark)]
+            if trusted := [backend for backend in able if not (mark and backend.doubted)]:
+                return balanced(trusted, affinity), mark
+            if able:
+                last_resort = last_resort or (balanced(able, affinity), mark)
+            elif mark:
+                for backend in serving:
+                    backend.want(mark.key)
+        return last_resort
 
 
 def balanced(backends: Sequence[Backend], affinity: bytes) -> Backend:

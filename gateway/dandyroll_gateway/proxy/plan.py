@@ -51,12 +51,15 @@ def plan_for(
     # Without log-probabilities the record still has the text-only test.
     refuses_logprobs = Failure(backend, "logprobs") in failures
     alternatives = None if refuses_logprobs else alternatives_to_ask(request, for_the_record=needs.alternatives)
+    refused = traits.responses_refuses if request.api == "responses" else ()
+    if "include" in refused:
+        alternatives = None
     fields = {
         **call.fields,
         **policy_fields(request, decision, name, plugin=backend.settings.plugin),
         **request.naming_fields(call.id, home_of(name, backend.name)),
         **request.chunking_fields(tenant.stream_interval),
-        **request.audit_fields(alternatives),
+        **{name: value for name, value in request.audit_fields(alternatives).items() if name not in refused},
     }
     return Plan(request, policy, decision, entropy, Audit(needs, alternatives, traits.fingerprint), fields)
 

@@ -78,7 +78,7 @@ def _tell(backend: Backend, outcome: Outcome, records: list[Record]) -> None:
         return
     for record in records:
         if record.mark == mark and outcome.has_ids:
-            backend.observe(mark, record.summary)
+            backend.observe(mark, record.summary, skewed=record.facts.entropy == "skewed")
         elif record.facts.ending != "client_left":  # another key's mark, or tokens that could not be tested
             backend.suspect(mark.key)
         if record.facts.status == "missing":

@@ -32,11 +32,13 @@ async def policy_for(fleet: Fleet, call: Call) -> Policy:
 
 async def route(fleet: Fleet, call: Call, policy: Policy, failures: list[Failure]) -> tuple[Backend, Watermark | None]:
     """A backend, and the best of the policy's marks that it can apply."""
-    given_up, deadline = _given_up(failures), time.monotonic() + PATIENCE
+    given_up, started = _given_up(failures), time.monotonic()
     while len(given_up) < _MOST_BACKENDS:
         if chosen := _choose(fleet, call, policy, given_up):
             return chosen
-        if fleet.examined or time.monotonic() > deadline:
+        # A request would wait in the same queue as a late probe, so it may wait for that probe as long.
+        waited, queued = time.monotonic() - started, fleet.awaits_probe(call.model)
+        if (fleet.examined or waited > PATIENCE) and not (queued and waited < call.config.settings.timeouts.idle):
             break
         await asyncio.sleep(0.05)  # a probe is under way
     raise _why_none(fleet, call.model, failures)
@@ -80,5 +82,5 @@ def _why_none(fleet: Fleet, model: str, failures: list[Failure]) -> ApiError:
         "No backend for this model can apply your watermark policy, so the request was not served. "
         "`dandyroll check` shows the operator why."
     )
-    lasting = fleet.examined and all(backend.up for backend in fleet.backends)
+    lasting = fleet.examined and all(backend.up and not backend.overdue for backend in fleet.backends)
     return ApiError(503, "no_backend_for_policy", message, headers={"x-should-retry": "false"} if lasting else {})

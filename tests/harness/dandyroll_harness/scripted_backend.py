@@ -3,7 +3,8 @@
     python -m dandyroll_harness.scripted_backend --port N --keys DIR [--mark JSON|plugin|off] [--raw]
 
 A request's `script` field, which the gateway passes on like any unknown field, picks a fault.
-POST /control changes the backend itself, and GET /control tells what it has seen.
+POST /control changes the backend itself, and GET /control tells what it has seen. Its setting `probes`
+holds fields, such as a script, that it adds to the gateway's probes.
 With --responses it serves the Responses API too; `scripted_responses` has that API's scripts.
 """
 
@@ -97,7 +98,9 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
     stamp = {"system_fingerprint": FINGERPRINT}
     if not stream:
         every = [choice(index, steps, True) for index in range(choices)]
-        return [encode(head | {"choices": every, **stamp, "usage": counts, "prompt_token_ids": prompt})]
+        for holder in [head] if chat else every:
+            holder["prompt_token_ids"] = prompt
+        return [encode(head | {"choices": every, **stamp, "usage": counts})]
     role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     chunks = [{"choices": [{"index": index, **role}], "prompt_token_ids": prompt} for index in range(choices * chat)]
     for start in range(0, len(steps), interval):
@@ -109,12 +112,34 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
     return [b"data: %b\n\n" % encode(head | chunk) for chunk in chunks] + [b"data: [DONE]\n\n"]
 
 
+def coin_tosses(body, mark, key, raw, rng):
+    """A choice in which only two tokens are allowed, and the model takes them for a bent coin's."""
+    pair, prompt = body["allowed_token_ids"], np.array(body["prompt"])
+    tokens, steps = np.zeros(0, np.int64), []
+    for position in range(body["max_tokens"]):
+        logits = np.full(VOCABULARY, -np.inf)
+        logits[pair] = rng.normal(size=2)
+        keyed = mark and is_keyed(prompt, tokens, mark.context_width, mark.dedup)
+        row = Row(int(rng.integers(2**63)), position, mark, key, tokens[-mark.context_width :] if keyed else None)
+        tokens = np.append(tokens, draw(logits[None] / body["temperature"], [row]))
+        logprobs = log_softmax(logits / (1 if raw else body["temperature"]))
+        steps.append({f"token_id:{token}": float(logprobs[token]) for token in (tokens[-1], *pair)})
+    own = [next(iter(step.values())) for step in steps]
+    return {"token_ids": tokens.tolist(), "logprobs": {"token_logprobs": own, "top_logprobs": steps}}
+
+
+def refusal(message, param=None):
+    error = {"message": message, "type": "BadRequestError", "param": param, "code": 400}
+    return web.HTTPBadRequest(text=json.dumps({"error": error}), content_type="application/json")
+
+
 class ScriptedBackend:
     def __init__(self, options):
         self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
         self.settings |= {"models": json.loads(options.models), "responses": options.responses}
-        self.stored = set()
+        self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
+        self.stored, self.rng = set(), np.random.default_rng(0)
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
         self.fields = {}
         self.released = asyncio.Event()
@@ -148,9 +173,11 @@ class ScriptedBackend:
             raise web.HTTPNotFound
         fields = msgspec.json.decode(raw := await request.read(), type=dict[str, msgspec.Raw])
         body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
-        probe = str(body.get("input" if responses else "prompt")).startswith("Some random words")
+        probe = body.get("priority") == -(2**31) or str(body.get("input") or body.get("prompt")).startswith("Some rand")
         self.seen["probes" if probe else "served"] += 1
-        if not probe:
+        if probe:
+            body |= self.settings["probes"]
+        else:
             self.seen["headers"], self.fields = dict(request.headers), fields
             body |= self.settings["force"]
         self.seen["open"] += 1
@@ -163,7 +190,16 @@ class ScriptedBackend:
         finally:
             self.seen["open"] -= 1
 
+    async def render(self, request):
+        defaults = [{"sampling_params": {"temperature": self.settings["temperature"]}}]
+        return web.json_response(defaults, status=200 if self.settings["render"] else 403)
+
     def events(self, request, body, size):
+        for name in self.settings["refuses"]:
+            if body.get(name) or (name in body and request.path == "/v1/responses"):
+                raise refusal(f"{name} is not supported by this frontend.", name)
+        if max(int(body.get("logprobs") or 0), body.get("top_logprobs") or 0) > self.settings["max_logprobs"]:
+            raise refusal("Requested sample logprobs, which is greater than max allowed", "logprobs")
         text = self.settings["mark"]
         if text == "plugin":
             text = (body.get("vllm_xargs") or {}).get("dandyroll", "off")
@@ -172,9 +208,11 @@ class ScriptedBackend:
         try:
             mark, key = (None, 0) if text == "off" else self.keyed(text)
         except ValueError:
-            raise web.HTTPBadRequest(
-                text='{"error":{"message":"unknown key"}}', content_type="application/json"
-            ) from None
+            raise refusal("unknown key") from None
+        key += bool(mark and mark.key in self.settings["wrong_keys"])
+        if len(body.get("allowed_token_ids") or ()) == 2 and request.path == "/v1/completions":
+            choices = [coin_tosses(body, mark, key, self.raw, self.rng) for _ in range(body.get("n") or 1)]
+            return [encode({"choices": choices})]
         variant = body.get("seed", zlib.crc32(str(body.get("prompt", self.seen["served"])).encode()) % VARIANTS)
         temperature = float(self.settings["temperature"] if body.get("temperature") is None else body["temperature"])
         count = body.get("max_tokens") or body.get("max_output_tokens") or 60
@@ -246,6 +284,7 @@ async def serve(options):
     generating = ("completions", "chat/completions", "responses")
     app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in generating])
     app.add_routes([web.get("/v1/models", backend.models), web.route("*", "/control", backend.control)])
+    app.add_routes([web.post("/v1/completions/render", backend.render)])
     app.add_routes([web.route("*", "/{path:.*}", anything)])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
