@@ -14,7 +14,6 @@ from dandyroll_gateway.ledger import reader, store
 from dandyroll_gateway.ledger.reader import Reader, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
-from dandyroll_policies.reasons import Reason
 
 START = (time.time() - 2 * DAY) // 3600 * 3600
 
@@ -49,7 +48,7 @@ def test_a_backend_that_stops_marking_is_named_with_its_times(client, rng):
     [incident] = report.incidents
     assert (incident.kind, incident.backend, incident.observed) == ("missing", "bad", 31)
     assert (incident.first.timestamp(), incident.last.timestamp()) == (START + 600, START + 900)
-    assert "dandyroll check" in report.advice[0] and "bad" in report.advice[0]
+    assert "dandyroll check" in report.advice[-1] and "bad" in report.advice[-1]
 
 
 def test_a_fault_that_leaves_no_single_record_missing_shows_as_weaker(client, rng):
@@ -66,7 +65,7 @@ def test_forecasts_that_a_penalty_inflated_are_counted_but_reach_no_figure(clien
     report = report_of(client, [entry(one, START + 60 * index, rng) for index, one in enumerate(rows)])
     assert (report.incidents, report.total.skewed, report.total.estimated) == ([], 60, 60)
     assert report.total.entropy.nats_per_token is None and not report.surface["prose"][0].points
-    assert "--logprobs-mode processed_logprobs" in report.advice[0]
+    assert "--logprobs-mode processed_logprobs" in report.advice[-1]
 
 
 def test_the_odd_missing_record_is_counted_but_no_incident(client, rng):
@@ -94,17 +93,6 @@ def test_labels_are_bounded_and_a_flood_of_them_crowds_out_no_real_one(client, r
     counts = {name: figures.responses for name, figures in report.workloads.items()}
     assert len(counts) <= MAX_WORKLOADS + 1 and sum(counts.values()) == len(labels)
     assert (counts["support"], counts["code"]) == (300, 1) and counts[OTHER] > 11_900
-
-
-def test_advice_quotes_the_records(client, rng):
-    greedy = row(toy_model.unmarked(rng, 40, 0), "bypassed", Reason.TEMPERATURE_ZERO, temperature=0)
-    cool = [row(marked(rng, 60, 0.05), temperature=0.2) for _ in range(29)]
-    warm = [row(marked(rng, 60, 0.6)) for _ in range(40)]
-    entries = [entry(one, START, rng) for one in [greedy] * 31 + cool + warm]
-    advice = report_of(client, [*entries, entry(cool[0], START, rng, tenant="globex", workload="rare")]).advice
-    assert advice[0].startswith("31% of acme's responses (31 of 100) use temperature 0")
-    assert advice[1].startswith("29% of acme's responses use a temperature under 0.5")
-    assert not [line for line in advice if "globex" in line or "rare" in line]
 
 
 def test_keys_of_different_models_are_no_rotation(client, rng):

@@ -9,7 +9,7 @@ from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_harness import toy_model
-from dandyroll_harness.browser import DESKTOP, PHONE, chromium, open_page
+from dandyroll_harness.browser import DESKTOP, PHONE, barriers, chromium, open_page
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.traffic import DAY, HOSTILE, entry, marked, row
 
@@ -40,26 +40,36 @@ def check_sound(page, viewport):
 
 
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
-def test_the_first_screen_has_the_answer_offline(browser, mixed_folder, mixed_file, viewport):
+def test_the_first_screen_has_one_answer_offline(browser, mixed_folder, mixed_file, viewport):
     report = json.loads(dandyroll("audit", "--config", mixed_folder, "--format", "json").stdout)
-    page = open_page(browser, mixed_file, viewport)
+    headline, page = report["headline"], open_page(browser, mixed_file, viewport)
     check_sound(page, viewport)
+    assert page.locator("main strong").all_inner_texts() == [f"{headline['detectable_responses']:.0%}"]
+    assert f"{headline['marked_responses']:.0%} of responses" in page.inner_text("#verified")
+    assert "token" not in page.inner_text("#answer") + page.inner_text("#outcomes")
+    assert page.locator("#alerts").bounding_box()["y"] < viewport["height"]
+    assert page.locator("#alerts li:not(:has(a))").count() == 0
+    assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+    assert f"The latest 10 of {sum(report['total']['long_unmarked'].values())}" in page.inner_text("#long")
+
     assert page.locator("img").count() == 4 * 2 + 4
-    for card, name in (("#verified", "marked"), ("#detectable", "detectable")):
-        for unit in ("responses", "tokens"):
-            assert f"{report['headline'][f'{name}_{unit}']:.0%} of {unit}" in " ".join(page.inner_text(card).split())
-    box = page.locator("#loss").bounding_box()
-    assert box["y"] + box["height"] < viewport["height"]
-    counts = page.locator("#carrier .bar-row > .soft").all_inner_texts()
+    counts = page.locator("#carrier .bar-row > .count").all_inner_texts()
     assert sum(int(count.replace(",", "")) for count in counts) == report["total"]["tokens"]
-    assert "acme-2" in page.inner_text("#time") and "no statement of compliance" in page.inner_text("#long")
+    assert "acme-2" in page.inner_text("#rotations") and "no statement of compliance" in page.inner_text("#long")
+    assert barriers(page) == []
 
 
-def test_on_paper_no_table_is_cut_off(browser, mixed_file):
-    page = open_page(browser, mixed_file, {"width": 688, "height": 1000})  # A4 within the margins
-    page.emulate_media(media="print")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 688
-    assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 10
+@pytest.mark.parametrize(("width", "media"), [(320, "screen"), (870, "screen"), (1920, "screen"), (688, "print")])
+def test_no_figure_is_hidden_and_no_name_is_broken(browser, mixed_file, width, media):
+    page = open_page(browser, mixed_file, {"width": width, "height": 1000})  # 688 is A4 within the margins
+    page.emulate_media(media=media)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator(".id").count() == 10
+    assert page.evaluate(
+        "[...document.querySelectorAll('.id, .whole')].every(name => name.getClientRects().length <= 1)"
+    )
+    if media == "print":
+        assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 14
 
 
 def test_hostile_labels_stay_text(browser, client, rng, tmp_path):
@@ -81,5 +91,6 @@ def test_the_smallest_ledgers_make_a_page(browser, client, rng, tmp_path, status
     file = written(client, [entry(one, time.time() - day * DAY, rng) for day in days], tmp_path / "report.html")
     page = open_page(browser, file)
     check_sound(page, DESKTOP)
-    assert page.inner_text("#verified strong") == ("100%" if status == "marked" else "0%")
+    assert (" 100% of" if status == "marked" else " 0% of") in page.inner_text("#verified")
+    assert page.locator("img, .columns").count() == 0 and "prose" in page.inner_text("#left-out")
     assert "nan" not in page.inner_text("body").lower().split()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from dandyroll_engine.summary import FATES, SURPRISAL_EDGES
 from dandyroll_gateway.audit import report
-from dandyroll_gateway.audit.advice import advise
+from dandyroll_gateway.audit.advice import as_sentences, remedies
 from dandyroll_gateway.audit.curves import curves
 from dandyroll_gateway.audit.integrity import incidents
 from dandyroll_gateway.audit.tally import Tally, tally
@@ -62,7 +62,8 @@ def build_report(reader: Reader, progress: Progress = lambda share: None) -> rep
         ],
         advice=[],
     )
-    result.advice = advise(result, tenants)
+    result.remedies = remedies(result, tenants)
+    result.advice = list(map(as_sentences, result.remedies))
     return result
 
 

@@ -56,7 +56,7 @@ class Charts:
     """Each method returns a data URL. They draw on the same axes in turn, since making axes is half the cost."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self._axes = report, Figure(figsize=(4.2, 2.4)).add_axes((0.125, 0.24, 0.81, 0.68))
+        self._report, self._axes = report, Figure(figsize=(4.2, 2.4)).add_axes((0.16, 0.24, 0.775, 0.68))
 
     def _finish(self) -> str:
         svg = io.BytesIO()
@@ -79,7 +79,7 @@ class Charts:
             axes.plot(places, observed, marker, color=colour, markersize=4.5, clip_on=False)
         counts = {point.scored_tokens: point.responses for point in curves[0].points}
         axes.set_xticks(range(len(CHECKPOINTS)), [f"{n}\n({_short(counts.get(n, 0))})" for n in CHECKPOINTS])
-        axes.set(xlim=(-0.35, len(CHECKPOINTS) - 0.65), xlabel="scored tokens (answers that long)")
+        axes.set(xlim=(-0.35, len(CHECKPOINTS) - 0.65), xlabel="scored tokens (answers that long)", ylabel="found")
         _percentages(axes)
         return self._finish()
 
@@ -87,22 +87,22 @@ class Charts:
         edges, counts = _by_period(self._report, lambda figures: list(figures.statuses.values()))
         _stack(self._axes, edges, counts, list(STATUS_COLOURS.values()))
         _scale(self._axes, np.nansum(counts, axis=1).max(), _short, whole=True)
-        return self._over_time(edges)
+        return self._over_time(edges, "responses")
 
     def mean_entropy(self) -> str:
         edges, nats = _by_period(self._report, lambda figures: [figures.entropy.nats_per_token])
         middles = (edges[1:] + edges[:-1]) / 2
         self._axes.plot(middles, nats[:, 0], ".-", color=ENTROPY_COLOURS[5], linewidth=1.2, markersize=4)
         _scale(self._axes, np.nan_to_num(nats).max() or 1, "{:.3g}".format, whole=False)
-        return self._over_time(edges)
+        return self._over_time(edges, "nats per token")
 
-    def distribution(self, histogram: str) -> str:
-        edges, counts = _by_period(self._report, lambda figures: getattr(figures.entropy, histogram))
+    def distribution(self, unit: str) -> str:
+        edges, counts = _by_period(self._report, lambda figures: getattr(figures.entropy, f"{unit}_histogram"))
         _stack(self._axes, edges, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), ENTROPY_COLOURS)
         _percentages(self._axes)
-        return self._over_time(edges)
+        return self._over_time(edges, f"share of {unit}s")
 
-    def _over_time(self, edges: Any) -> str:
+    def _over_time(self, edges: Any, quantity: str) -> str:
         axes, ticks = self._axes, edges[:: math.ceil(len(edges) / 4)]
         shape = next(shape for limit, shape in _TIME_FORMATS.items() if self._report.period_seconds < limit)
         axes.set_xticks(ticks, [utc(tick).strftime(shape) for tick in ticks])
@@ -110,7 +110,7 @@ class Charts:
         style: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}
         axes.vlines(times, 0, 1.04, linewidth=1, linestyle="--", **style)
         axes.plot(times, [1.06] * len(times), "v", markersize=5, **style)
-        axes.set(xlim=(edges[0], edges[-1]), xlabel="UTC")
+        axes.set(xlim=(edges[0], edges[-1]), xlabel="time (UTC)", ylabel=quantity)
         return self._finish()
 
 

@@ -191,6 +191,23 @@ class Scope(Struct):
         return bool(self.models or self.keys or self.workloads or self.others)
 
 
+class Step(Struct):
+    who: str
+    action: str
+    files: tuple[str, ...] = ()
+    """In the config folder."""
+    setting: str | None = None
+    command: str | None = None
+
+
+class Remedy(Struct):
+    title: str
+    finding: str
+    responses: int
+    filter: str | None
+    steps: list[Step]
+
+
 class Report(Struct, kw_only=True):
     version: int = 1
     generated: datetime
@@ -224,3 +241,5 @@ class Report(Struct, kw_only=True):
     tampering: list[Tampering] = field(default_factory=list)
     filters: dict[str, str] = field(default_factory=dict)
     """For each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""
+    remedies: list[Remedy] = field(default_factory=list)
+    """What `advice` says, in parts."""

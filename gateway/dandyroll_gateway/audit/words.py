@@ -1,5 +1,6 @@
 """Figures in plain words, the same in every format."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -12,16 +13,24 @@ class Term(NamedTuple):
     meaning: str
 
 
+class Finding(NamedTuple):
+    text: str
+    filter: str | None
+    """Lists its requests, if it has any."""
+
+
 TERMS = {
     "detectable": Term("Detectable from the text", "The text and the key are enough."),
-    "short": Term("Too short", f"Under about {SHORT} tokens, a text often ends before the mark shows."),
+    "short": Term("Too short", f"Under about {SHORT * 4 // 5} words, a text often ends before the mark shows."),
     "predictable": Term("Too predictable", "The model had too little choice of words for the mark to show."),
-    "unchecked": Term("Not checked", "The backend sent no token ids, so the gateway could not look for the mark."),
+    "unchecked": Term("Not checked", "The model's server did not tell the gateway enough to look for the mark."),
     "off": Term("Off by policy", "The tenant's policy asks for no mark."),
     "opted_out": Term("Caller opted out", "The caller asked for no mark, and the policy allows that."),
-    "temperature_zero": Term("Temperature 0", "The model must take its likeliest word, which cannot be marked."),
-    "other_bypass": Term("Other greedy settings", "Beam search, top_k=1 and the like leave no choice to mark."),
-    "missing": Term("Mark missing", "The backend should have marked these, and did not."),
+    "temperature_zero": Term(
+        "Temperature 0", "The application asked for the likeliest word every time, which leaves no choice to mark."
+    ),
+    "other_bypass": Term("Other greedy settings", "Other settings of the application left no choice of words to mark."),
+    "missing": Term("Mark missing", "The model's server should have marked these, and did not."),
     "reasoning": Term("Hidden reasoning", "Not part of the answer that readers get."),
     "opening": Term("Opening tokens", "The mark depends on the tokens before, so the first few carry none."),
     "repeated": Term("Repeated contexts", "A run of tokens that comes back adds no evidence."),
@@ -48,6 +57,11 @@ def percent(part: float | None, whole: float = 1) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    *others, last = [*names[:most], counted(len(names[most:]), "other")] if names[most:] else names
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def moment(time: datetime) -> str:
@@ -151,24 +165,43 @@ def sealing(report: Report) -> list[str]:
     return lines
 
 
+def findings(report: Report) -> list[Finding]:
+    return [
+        *(Finding(tampering(found), found.filter) for found in report.tampering),
+        *(Finding(incident(found), found.filter) for found in report.incidents),
+        *(Finding(loss(lost), None) for lost in report.lost),
+    ]
+
+
 def alerts(report: Report) -> list[str]:
-    return [*map(tampering, report.tampering), *map(incident, report.incidents), *map(loss, report.lost)]
+    return [finding.text for finding in findings(report)]
 
 
 def caveats(report: Report) -> list[str]:
+    return [caveat.text for caveat in linked_caveats(report)]
+
+
+def linked_caveats(report: Report) -> list[Finding]:
     """What is short of perfect in the records, but no cause for alarm."""
     total = report.total
     stray = total.statuses["missing"] - sum(found.observed for found in report.incidents if found.kind == "missing")
-    notes = [
-        (stray, "with the mark missing, outside any incident: too few to tell from chance"),
-        (total.incomplete, "incomplete: cut short, or with tokens that the gateway could not score"),
-        (total.estimated, "with estimated entropy: the backend reports probabilities from before temperature"),
-        (
+    notes = {
+        "missing": (stray, "with the mark missing, outside any incident: too few to tell from chance"),
+        "incomplete": (total.incomplete, "incomplete: cut short, or with tokens that the gateway could not score"),
+        "estimated": (
+            total.estimated,
+            "with estimated entropy: the backend reports probabilities from before temperature",
+        ),
+        "skewed": (
             total.skewed,
             "with a setting that the estimate cannot see, such as a penalty: left out of entropy and forecasts",
         ),
+    }
+    return [
+        Finding(f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}.", report.filters.get(name))
+        for name, (count, note) in notes.items()
+        if count
     ]
-    return [f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}." for count, note in notes if count]
 
 
 def long_unmarked(report: Report) -> str:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import sync_playwright
 
+from dandyroll_harness.tools import node_module
+
 DESKTOP, PHONE = {"width": 1100, "height": 760}, {"width": 375, "height": 740}
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -29,3 +31,13 @@ def open_page(browser, file, viewport=DESKTOP):
     page.on("console", lambda message: page.complaints.append(message.text))
     page.goto(file.as_uri())
     return page
+
+
+def barriers(page):
+    """What axe-core finds against WCAG 2.2 AA, with every folded part opened."""
+    page.evaluate((node_module("axe-core") / "axe.min.js").read_text())
+    page.evaluate("document.querySelectorAll('details').forEach(part => part.open = true)")
+    levels = ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa", "wcag22aa"]
+    found = page.evaluate("runOnly => axe.run({runOnly, preload: false, resultTypes: ['violations']})", levels)
+    assert found["passes"]
+    return [(rule["id"], node["html"][:150]) for rule in found["violations"] for node in rule["nodes"][:3]]

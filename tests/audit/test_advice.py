@@ -1,0 +1,51 @@
+"""Each cause gets a remedy that works as it is written."""
+
+import json
+import shlex
+import time
+
+import yaml
+
+from dandyroll_gateway.ledger import store
+from dandyroll_harness import toy_model
+from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.traffic import entry, marked, row
+from dandyroll_policies.config import load_config
+from dandyroll_policies.reasons import Reason
+
+
+def report_of(folder):
+    return json.loads(dandyroll("audit", "--config", folder, "--format", "json").stdout)
+
+
+def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, rng):
+    greedy = row(toy_model.unmarked(rng, 40, 0), "bypassed", Reason.TEMPERATURE_ZERO, temperature=0)
+    cool = [row(marked(rng, 60, 0.01), temperature=0.2) for _ in range(54)]
+    warm = [row(marked(rng, 60, 0.7)) for _ in range(44)]
+    entries = [entry(one, time.time(), rng) for one in [greedy] * 2 + cool + warm]
+    store.write(client, [*entries, entry(warm[0], time.time(), rng, tenant="globex")])
+    report = report_of(folder)
+    predictable, temperature_zero = report["remedies"]
+    assert predictable["responses"] == report["total"]["outcomes"]["predictable"] > 50
+    assert "use one under 0.5" in predictable["steps"][0]["action"]
+    assert {key: predictable["steps"][-1][key] for key in ("files", "setting")} == {
+        "files": ["tenants/acme.yaml"],
+        "setting": "served_match: true",
+    }
+    assert temperature_zero["finding"].startswith("2% of acme's responses (2 of 100) use temperature 0")
+    assert "Set `unmarkable: near_ties` in tenants/acme.yaml." in report["advice"][1]
+
+
+def test_every_cause_has_a_remedy_whose_settings_and_commands_work_as_pasted(mixed_folder, tmp_path):
+    report = report_of(mixed_folder)
+    losses = [count for cause, count in report["total"]["outcomes"].items() if count and cause != "detectable"]
+    assert len(losses) == 8 and set(losses) <= {remedy["responses"] for remedy in report["remedies"]}
+
+    dandyroll("init", tmp_path)
+    dandyroll("tenants", "add", "globex", "--config", tmp_path)
+    for step in (step for remedy in report["remedies"] for step in remedy["steps"] if step["setting"]):
+        if step["command"]:
+            dandyroll(*shlex.split(step["command"])[1:], cwd=tmp_path)
+        for path in map(tmp_path.joinpath, step["files"] or ["tenants/acme.yaml"]):
+            path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | yaml.safe_load(step["setting"])))
+    assert load_config(tmp_path).tenants["acme"].unmarkable == "near_ties"
