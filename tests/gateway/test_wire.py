@@ -10,7 +10,7 @@ from dandyroll_gateway.apis.completions import CompletionsRequest
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.apis.responses import ResponsesRequest
 from dandyroll_gateway.wire import sse
-from dandyroll_gateway.wire.body import MAX_NESTING, split_body
+from dandyroll_gateway.wire.body import MAX_NESTING, encode_in_pieces, split_body
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Needs
@@ -57,6 +57,24 @@ def depth(value):
 @given(values)
 def test_nesting_ignores_brackets_in_strings(value):
     assert shape_of(compact(value)).depth == depth(value)
+
+
+def counted(value):
+    children = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if children is None else max(len(children), 1) + sum(map(counted, children))
+
+
+@given(values)
+def test_values_are_counted_without_being_built(value):
+    shape = shape_of(json.dumps(value, indent=1).encode())
+    assert shape.values == counted(value)
+    assert shape.children == (max(len(value), 1) if isinstance(value, dict | list) else 0)
+
+
+@given(st.dictionaries(texts, st.sampled_from([1, "x" * 300_000, ["y" * 200_000] * 3]), max_size=3))
+def test_a_body_in_pieces_is_the_same_body(fields):
+    pieces = encode_in_pieces(split_body(compact(fields)).fields | {"ours": [1]})
+    assert json.loads(b"".join(pieces)) == fields | {"ours": [1]}
 
 
 def test_nesting_has_a_limit():

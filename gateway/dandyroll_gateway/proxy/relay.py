@@ -174,6 +174,8 @@ class Generating(Relay):
 
     async def _stream(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
         reply, cause = web.StreamResponse(headers=_STREAM_HEADERS), None
+        if self._http.version < aiohttp.HttpVersion11:  # only the connection's end can end the reply
+            reply.force_close()
         with suppress(ConnectionError):  # the client left
             await reply.prepare(self._http)
             try:

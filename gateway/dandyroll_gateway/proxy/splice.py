@@ -49,10 +49,10 @@ class Splice(asyncio.Protocol):
 
     def _pass_on(self) -> bool:
         """Empty aiohttp's buffer, which can make it parse more. Returns whether the client keeps up."""
-        while read := self._content.read_nowait():
-            if not self._send(read):
-                return False
-        return True
+        keeps_up = self._client.get_write_buffer_size() <= _CLIENT_BUFFER
+        while keeps_up and (read := self._content.read_nowait()):
+            keeps_up = self._send(read)
+        return keeps_up
 
     def _send(self, read: bytes) -> bool:
         self._reads += 1
