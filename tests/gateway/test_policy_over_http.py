@@ -27,11 +27,12 @@ TENANTS = {
     ),
     "free": {"watermark": "off"},
 }
+LIMITS, ORIGIN = {"body": "1MB", "choices": 4}, "https://app.example"
 
 
 @pytest.fixture(scope="module")
 def gateway(plugin_gateway):
-    with plugin_gateway(TENANTS, backend_flags=["--raw"], limits={"body": "1MB", "choices": 4}) as running:
+    with plugin_gateway(TENANTS, backend_flags=["--raw"], limits=LIMITS, cors_origins=[ORIGIN]) as running:
         yield running
 
 
@@ -61,8 +62,9 @@ def test_an_auditor_key_cannot_generate(gateway):
 
 @pytest.mark.parametrize(
     "path",
-    ["/invocations", "/v1/messages", "/v1/chat/completions/batch", "/v1/chat/completions/render", "/metrics",
-     "/inference/v1/generate", "/health", "/tokenize", "/v1/completions/%2e%2e/messages", "/v1/responses/x"],
+    ["/invocations", "/v1/messages/batches", "/v1/chat/completions/render", "/metrics", "/inference/v1/generate",
+     "/collective_rpc", "/v1/load_lora_adapter", "/generative_scoring", "/cohere/v2/chat", "/v1/responses/x",
+     "/v1/completions/%2e%2e/audio/transcriptions"],
 )  # fmt: skip
 def test_every_other_route_is_closed(gateway, path):
     assert error(post(gateway, b"{}", path))[0] == error(gateway.http(api_token("acme")).get(path))[0] == 404
@@ -172,9 +174,39 @@ def test_several_choices_under_one_key_get_a_warning(gateway):
     assert chat(gateway, n=2).headers["x-dandyroll-warning"] == "identical-choices"
 
 
-def test_embeddings_pass_through(gateway):
-    reply = post(gateway, b'{"model": "scripted", "input": "a"}', "/v1/embeddings")
-    assert reply.json() == {"path": "/v1/embeddings"}
+@pytest.mark.parametrize(
+    "path", ["/v1/embeddings", "/tokenize", "/detokenize", "/classify", "/score", "/v1/score", "/rerank", "/v2/rerank"]
+)
+def test_what_generates_nothing_passes_through_for_the_tenants_models(gateway, path):
+    content = b'{"model": "scripted", "input": "a"}'
+    assert post(gateway, content, path).json() == {"path": path}
+    assert error(httpx.post(gateway.url + path, content=content, headers=headers("narrow")))[0] == 404
+    assert error(httpx.post(gateway.url + path, content=content))[0] == 401
+
+
+def test_an_evaluation_is_served_under_reject_but_gets_no_greedy_token(gateway):
+    def evaluate(**fields):
+        scoring = {"prompt": "a", "echo": True, "max_tokens": 1, "temperature": 0, "return_token_ids": True}
+        return httpx.post(f"{gateway.url}/v1/completions", json=scoring | fields, headers=headers("strict"))
+
+    assert evaluate().headers["x-dandyroll-warning"] == "temperature-zero, temperature-raised"
+    assert gateway.backend.seen()["body"]["temperature"] == 0.7
+    assert error(evaluate(max_tokens=2)) == error(evaluate(echo=False)) == (400, "unmarkable_request")
+
+
+def test_only_listed_origins_may_call_from_a_browser(gateway):
+    def from_page(origin, method="OPTIONS", path=CHAT, **options):
+        return httpx.request(
+            method, gateway.url + path, headers={"Origin": origin} | options.pop("sent", {}), **options
+        )
+
+    allowed = from_page(ORIGIN)
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (204, ORIGIN)
+    for reply in (from_page(ORIGIN, "POST", json=body(stream=True), sent=headers()), from_page(ORIGIN, "POST")):
+        assert reply.headers["access-control-allow-origin"] == ORIGIN
+        assert "x-dandyroll-watermark" in reply.headers["access-control-expose-headers"]
+    for reply in (from_page("https://elsewhere.example"), from_page(ORIGIN, path="/")):
+        assert "access-control-allow-origin" not in reply.headers
 
 
 @pytest.mark.parametrize(

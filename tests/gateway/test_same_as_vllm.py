@@ -1,13 +1,16 @@
 """Through the gateway, a client gets what real vLLM would have sent it, and the record sees every token."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
+import anthropic
 import httpx
 import pytest
 
 from dandyroll_harness.gateway import api_token, gateway, write_config
-from dandyroll_harness.vllm import MODEL, vllm_server
+from dandyroll_harness.vllm import MODEL, vllm_python, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -92,7 +95,7 @@ def without_ids(value):
     if isinstance(value, list):
         return [without_ids(item) for item in value]
     if isinstance(value, dict):
-        varying = ("id", "item_id", "call_id", "created", "created_at")
+        varying = ("id", "item_id", "call_id", "created", "created_at", "signature")
         return {name: without_ids(item) for name, item in value.items() if name not in varying}
     # Batches of another shape round differently.
     return pytest.approx(value, abs=0.3) if isinstance(value, float) else value
@@ -113,7 +116,7 @@ def choice_index(event):
 
 def both(ends, path, fields):
     direct, through, running = ends
-    body = {"model": MODEL, "seed": 7} | BASE[path] | fields
+    body = {"model": MODEL, "seed": 7} | BASE.get(path, {}) | fields
     # vLLM merges tokens into one chunk when it falls behind, so a difference must show more than once.
     for _ in range(3):
         expected, reply = read(direct.post(f"/v1/{path}", json=body)), through.post(f"/v1/{path}", json=body)
@@ -212,3 +215,121 @@ def test_a_streamed_response_says_what_vllm_left_out(ends):
 def test_models_are_vllms(ends):
     direct, through, _ = ends
     assert without_ids(through.get("/v1/models").json()) == without_ids(direct.get("/v1/models").json())
+
+
+WEATHER = {"name": "weather", "description": "Of a city", "strict": True, "input_schema": CITY}
+ASKED = {"role": "user", "content": "Tell me about Paris"}
+CONVERSATION = [
+    {"role": "user", "content": [{"type": "text", "text": "Is it"}, {"type": "text", "text": "warm in 中?"}]},
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "Look it up", "signature": "x"},
+            {"type": "text", "text": "One moment"},
+            {"type": "tool_use", "id": "call_1", "name": "weather", "input": {"city": "Rome", "uuid": "7"}},
+        ],
+    },
+    {
+        "role": "user",
+        "content": [
+            {
+                "type": "tool_result",
+                "tool_use_id": "call_1",
+                "content": [{"type": "text", "text": word} for word in "ab"],
+            },
+            {"type": "text", "text": "And Paris"},
+        ],
+    },
+]
+BILLING = {"type": "text", "text": "x-anthropic-billing-header: 1"}
+ANTHROPIC = {
+    "plain": {},
+    "thinking, then text": {"max_tokens": 40},
+    "system blocks": {"system": [BILLING, {"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]},
+    "a system turn": {"messages": [ASKED, {"role": "system", "content": "In French"}, ASKED]},
+    "stop sequence": {"stop_sequences": [" the", " of"], "max_tokens": 30},
+    "a tool's result": {"messages": CONVERSATION, "tools": [WEATHER]},
+    "tool call": {"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 80},
+    "thinking off": {"thinking": {"type": "disabled"}},
+    "too long": {"max_tokens": 10**6},
+}
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("case", ANTHROPIC)
+def test_a_message_is_vllms_and_has_a_whole_record(ends, case, stream):
+    fields = {"system": "Be brief", "messages": [ASKED], "max_tokens": 8, "temperature": 0, "stream": stream}
+    reply, receipt = both(ends, "messages", fields | ANTHROPIC[case])
+    assert reply.status_code == (400 if case == "too long" else 200)
+    assert case == "too long" or (receipt()["api"], receipt()["complete"]) == ("messages", True)
+
+
+def test_the_anthropic_client_streams_a_tool_call_and_counts_tokens(ends):
+    direct, _, running = ends
+    theirs, ours = (
+        anthropic.Anthropic(base_url=str(url), api_key=api_token("acme")) for url in (direct.base_url, running.url)
+    )
+    request = {"model": MODEL, "system": "Be brief", "messages": [ASKED], "tools": [WEATHER]}
+    forced = {"tool_choice": {"type": "tool", "name": "weather"}, "extra_body": {"temperature": 0}}
+    with ours.messages.stream(**request, **forced, max_tokens=80) as stream:
+        message = stream.get_final_message()
+    assert (message.stop_reason, message.content[-1].name, *message.content[-1].input) == (
+        "tool_use",
+        "weather",
+        "city",
+    )
+    assert running.receipt("acme", message.id)["tool"]["tokens"] >= 5
+    assert ours.messages.count_tokens(**request) == theirs.messages.count_tokens(**request)
+    with pytest.raises(anthropic.NotFoundError) as refusal:
+        ours.messages.create(**request | {"model": "another"}, max_tokens=1)
+    assert refusal.value.body["error"]["type"] == "not_found_error"
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": True, "top_logprobs": 2}])
+def test_a_batch_has_a_record_for_each_conversation(ends, fields):
+    _, receipt = both(ends, "chat/completions/batch", {"messages": [MESSAGES, MESSAGES[1:]], "max_tokens": 6} | fields)
+    assert [(record["tokens"], record["complete"]) for record in receipt()["records"]] == [(6, True)] * 2
+
+
+def test_an_evaluations_scoring_request_is_answered_as_by_vllm(ends):
+    scoring = {"prompt": [[2705, 1194, 28]], "echo": True, "max_tokens": 1, "temperature": 0, "logprobs": 1}
+    assert both(ends, "completions", scoring)[0].status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/tokenize", {"prompt": "In 中"}),
+        ("/tokenize", {"messages": MESSAGES}),
+        ("/detokenize", {"tokens": [2705, 28]}),
+    ],
+)
+def test_the_tokenizer_is_vllms(ends, path, fields):
+    expected, reply = (end.post(path, json={"model": MODEL} | fields).raise_for_status().json() for end in ends[:2])
+    assert reply == expected
+
+
+def test_vllms_own_benchmark_runs_whole(ends, tmp_path):
+    python, env = vllm_python()
+    options = f"--base-url {ends[2].url} --model {MODEL} --num-prompts 4 --random-input-len 16 --random-output-len 4"
+    command = [*python, "-m", "vllm.entrypoints.cli.main", "bench", "serve", *options.split()]
+    command += ["--save-result", "--result-filename", tmp_path / "result.json"]
+    subprocess.run(command, env=os.environ | env | {"OPENAI_API_KEY": api_token("acme")}, check=True)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (4, 16)
+
+
+def test_reranking_scoring_and_classifying_are_vllms(tmp_path):
+    ranker, texts = "cross-encoder/ms-marco-MiniLM-L6-v2", ["Paris is in France.", "Cats sleep."]
+    flags = "--model", ranker, "--max-model-len", 512, "--dtype", "float32"
+    requests = {
+        "/v1/rerank": {"query": "Where is Paris?", "documents": texts},
+        "/score": {"text_1": "Where is Paris?", "text_2": texts},
+        "/classify": {"input": texts},
+    }
+    with vllm_server("fast", *flags, log=tmp_path / "vllm.log") as vllm:
+        write_config(tmp_path, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": {"key": "acme-1"}}})
+        with gateway(tmp_path) as running, running.http(api_token("acme")) as through:
+            for path, fields in requests.items():
+                expected = httpx.post(vllm.url + path, json=fields, timeout=600).raise_for_status()
+                assert read(through.post(path, json=fields)) == read(expected)

@@ -1,14 +1,23 @@
 """The APIs that clients speak. Each is a class of request, which brings its own tap and error shape. No I/O."""
 
-from dandyroll_gateway.apis.chat import ChatRequest
+from dandyroll_gateway.apis import passed_through
+from dandyroll_gateway.apis.chat import BatchRequest, ChatRequest
 from dandyroll_gateway.apis.completions import CompletionsRequest
-from dandyroll_gateway.apis.embeddings import EmbeddingsRequest
+from dandyroll_gateway.apis.messages import CountTokensRequest, MessagesRequest
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.apis.responses import ResponsesRequest
 
 APIS: dict[str, type[ModelRequest]] = {
     "/v1/chat/completions": ChatRequest,
+    "/v1/chat/completions/batch": BatchRequest,
     "/v1/completions": CompletionsRequest,
     "/v1/responses": ResponsesRequest,
-    "/v1/embeddings": EmbeddingsRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/messages/count_tokens": CountTokensRequest,
+    "/v1/embeddings": passed_through.EmbeddingsRequest,
+    "/classify": passed_through.ClassifyRequest,
+    "/tokenize": passed_through.TokenizeRequest,
+    "/detokenize": passed_through.DetokenizeRequest,
+    **dict.fromkeys(("/score", "/v1/score"), passed_through.ScoreRequest),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), passed_through.RerankRequest),
 }

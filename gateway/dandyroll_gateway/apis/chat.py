@@ -1,4 +1,4 @@
-"""Chat completions."""
+"""Chat completions, singly and in batches."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from dandyroll_gateway.apis.logprobs import first_alternatives
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Tap
 
 
@@ -47,6 +48,20 @@ class ChatRequest(ChoicesRequest):
 
     def tap(self, audit: Audit) -> Tap:
         return ChatTap(self, audit, hides_reasoning=not self.include_reasoning)
+
+
+class BatchRequest(ChatRequest):
+    """Several conversations, each with one choice."""
+
+    returns_prompt_ids = False
+
+    def choices(self, fields: Fields) -> int:
+        return shape_of(fields.get("messages", NULL)).children or 1
+
+    def check(self) -> None:
+        super().check()
+        if self.stream:
+            raise ApiError(400, "invalid_value", "A batch cannot be streamed.", param="stream")
 
 
 class ChatTap(ChoicesTap):

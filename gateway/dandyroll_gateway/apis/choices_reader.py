@@ -21,10 +21,13 @@ class Logprobs(Struct, gc=False):
 
 
 class Function(Struct, gc=False):
+    name: str | None = None
     arguments: str | None = None
 
 
 class ToolCall(Struct, gc=False):
+    index: int = 0
+    id: str | None = None
     function: Function | None = None
 
 

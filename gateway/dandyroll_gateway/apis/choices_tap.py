@@ -40,8 +40,7 @@ class ChoicesTap(Tap):
         """Undo what else our fields did to a choice."""
 
     def whole(self, body: bytes) -> bytes:
-        body = self._without_prompt(body)
-        self._unread.append(body)
+        self._keep(body := self._without_prompt(body))
         self.settle()
         self.ended = True
         if self._wants_text_only and len(self.tracks) == 1:
@@ -68,11 +67,14 @@ class ChoicesTap(Tap):
         else:
             restored = self._restored(data := self._without_prompt(found))
             passed = b"".join((DATA, restored, END)) if restored else b""
+        self._keep(data)
+        return passed
+
+    def _keep(self, data: bytes) -> None:
         self._unread.append(data)
         self._unread_bytes += len(data)
         if self._unread_bytes > _READ_AFTER_BYTES:
             self.settle()
-        return passed
 
     def _restored(self, data: bytes) -> bytes | None:
         """The reply or chunk as it would have been without our fields; None if it would not have been sent."""

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Raw
 from pydantic import Field
 
+from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.choices import ChoicesRequest
 from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap
 from dandyroll_gateway.apis.logprobs import each_entry
@@ -19,6 +20,7 @@ from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw
 from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Tap
+from dandyroll_policies.decision import Intent
 
 _ONLY_SCORES = {"echo": True, "max_tokens": 0}
 _SHAPES_THE_ECHO = (
@@ -44,6 +46,9 @@ class CompletionsRequest(ChoicesRequest):
 
     def pass_through_fields(self) -> dict[str, Any]:
         return _ONLY_SCORES
+
+    def intent(self, defaults: Sampling) -> Intent:
+        return super().intent(defaults)._replace(scoring=bool(self.echo) and self.max_tokens == 1)
 
     def choices(self, fields: Fields) -> int:
         prompts = 0

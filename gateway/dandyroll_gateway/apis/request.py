@@ -11,8 +11,9 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_gateway.wire.body import Fields
+from dandyroll_gateway.wire.body import Body, Fields
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.sse import DATA, END
 from dandyroll_gateway.wire.tap import Needs, Tap
 from dandyroll_policies.decision import Intent
 
@@ -33,10 +34,19 @@ class ModelRequest(Lax):
     operation: ClassVar[str]
     """OpenTelemetry's name for it."""
     prompt_fields: ClassVar[tuple[str, ...]]
+    backend_path: ClassVar[str | None] = None
+    """Where it is not the client's."""
+    quick_bytes: ClassVar[int] = 10**6
+    """A larger body is read in a thread."""
 
     model: str | None = Field(default=None, max_length=1024)
     cache_salt: str | None = None
     session_id: str | None = None
+
+    @classmethod
+    def for_the_backend(cls, body: Body) -> Body:
+        """Where the backend is asked through another API than the client's. Comes before `read`."""
+        return body
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
@@ -54,6 +64,10 @@ class ModelRequest(Lax):
     @staticmethod
     def error_body(error: ApiError) -> bytes:
         return error.body
+
+    @staticmethod
+    def backend_error_body(status: int, body: bytes) -> bytes:
+        return body
 
     @property
     def generates(self) -> bool:
@@ -81,6 +95,7 @@ class Audit(NamedTuple):
 class GenerationRequest(ModelRequest):
     api: ClassVar[str]
     """Its name in a record."""
+    returns_prompt_ids: ClassVar[bool] = True
 
     stream: bool | None = None
     temperature: float | None = Field(default=None, ge=0, le=1e6)
@@ -107,6 +122,11 @@ class GenerationRequest(ModelRequest):
     @property
     def generates(self) -> bool:
         return True
+
+    @staticmethod
+    def error_event(error: ApiError) -> bytes:
+        """Ends a stream so that the official client raises."""
+        return DATA + error.body + END + DATA + b"[DONE]" + END
 
     @property
     def end_user(self) -> str | None:
@@ -155,6 +175,10 @@ class GenerationRequest(ModelRequest):
 
     def chunking_fields(self, tokens: int) -> dict[str, Any]:
         """Those that put at least this many tokens in a streamed chunk, if the API has any."""
+        return {}
+
+    def reworded(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Changes to try where the backend refused what `for_the_backend` made of the request."""
         return {}
 
     def prelude(self, fields: dict[str, Any]) -> dict[str, Any] | None:

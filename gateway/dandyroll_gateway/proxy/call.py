@@ -13,7 +13,7 @@ from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.proxy.transfer import REQUEST_ID
 from dandyroll_gateway.vllm.fields import tenant_fields
-from dandyroll_gateway.wire.body import PIECE, split_body
+from dandyroll_gateway.wire.body import split_body
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 
@@ -63,10 +63,10 @@ async def parse(http: web.Request, api: type[ModelRequest], ticket: Ticket) -> C
     data = await ticket.read_body(config.settings.limits.body)
 
     def read() -> tuple[ModelRequest, dict[str, Any], int, int]:
-        request = api.read((body := split_body(data)).fields)
+        request = api.read((body := api.for_the_backend(split_body(data))).fields)
         return request, tenant_fields(body, request, caller.name), request.choices(body.fields), body.estimated_tokens
 
-    request, fields, choices, tokens = await asyncio.to_thread(read) if len(data) > 4 * PIECE else read()
+    request, fields, choices, tokens = await asyncio.to_thread(read) if len(data) > api.quick_bytes else read()
     model = request.model or await _only_model(gateway.fleet, caller)
     if not caller.tenant.allows(model):
         raise model_not_found()

@@ -6,6 +6,7 @@ from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
 from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.call import parse
+from dandyroll_gateway.proxy.event_stream import kept_alive
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.proxy.plan import plan_for
 from dandyroll_gateway.proxy.relay import Generating, PassingThrough, Relay
@@ -26,7 +27,8 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
     async with Ticket(http, caller, caller.tenant.limits) as ticket:
         call = await parse(http, api, ticket)
         request = call.request
-        with gateway.traces.span(request.operation, call.model, caller.name, call.id, http.headers) as trace_headers:
+        span = gateway.traces.span(request.operation, call.model, caller.name, call.id, http.headers)
+        with span as trace_headers, kept_alive(http, request):
             call.check(can_record=not gateway.writer.refusing)
             await ticket.reserve_tokens(call.most_tokens)
 

@@ -8,7 +8,7 @@ from dandyroll_gateway.apis.request import Audit, GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.ledger.record import Entropy
 from dandyroll_gateway.proxy.call import Call
-from dandyroll_gateway.proxy.upstream import Failure
+from dandyroll_gateway.proxy.upstream import Cause, Failure
 from dandyroll_gateway.vllm.fields import alternatives_to_ask, home_of, policy_fields
 from dandyroll_gateway.vllm.probe import Traits
 from dandyroll_gateway.wire.errors import ApiError
@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     entropy: Entropy
     audit: Audit
     fields: dict[str, Any]
+    is_reworded: bool
 
 
 def plan_for(
@@ -42,7 +43,7 @@ def plan_for(
         headers = {"x-dandyroll-warning": ", ".join(error.reasons.labels)}
         raise ApiError(400, "unmarkable_request", str(error), headers=headers) from None
 
-    entropy = _entropy(traits, request)
+    entropy = _entropy(traits, request, decision)
     needs = Needs(
         alternatives=entropy != "exact" and needs_alternatives(decision.sampling),
         prompt=mark is not None and mark.dedup == "all",
@@ -54,18 +55,36 @@ def plan_for(
     refused = traits.responses_refuses if request.api == "responses" else ()
     if "include" in refused:
         alternatives = None
+    is_reworded = Failure(backend, "wording") in failures
     fields = {
         **call.fields,
+        **(request.reworded(call.fields) if is_reworded else {}),
         **policy_fields(request, decision, name, plugin=backend.settings.plugin),
         **request.naming_fields(call.id, home_of(name, backend.name)),
         **request.chunking_fields(tenant.stream_interval),
         **{name: value for name, value in request.audit_fields(alternatives).items() if name not in refused},
     }
-    return Plan(request, policy, decision, entropy, Audit(needs, alternatives, traits.fingerprint), fields)
+    audit = Audit(needs, alternatives, traits.fingerprint)
+    return Plan(request, policy, decision, entropy, audit, fields, is_reworded)
 
 
-def _entropy(traits: Traits, request: GenerationRequest) -> Entropy:
+def our_fault(call: Call, plan: Plan, status: int, refusal: bytes) -> Cause | None:
+    """Why a backend's refusal may be of the plan's making, and not the client's."""
+    if status not in (400, 500):
+        return None
+    if not plan.is_reworded and plan.request.reworded(call.fields):
+        return "wording"
+    # vLLM answers 500 when a log-probability is not finite, and refuses them for some models.
+    only_we_asked = plan.request.own_alternatives is None and plan.audit.alternatives is not None
+    return "logprobs" if only_we_asked and (status == 500 or b"logprobs" in refusal) else None
+
+
+def _entropy(traits: Traits, request: GenerationRequest, decision: Decision) -> Entropy:
+    if decision.mark and decision.mark.dedup == "all" and not request.returns_prompt_ids:
+        return "skewed"  # contexts that the prompt holds were not keyed, and we cannot tell which
     if traits.logprobs_mode != "raw_logprobs":
         return "exact"
-    relies_on_unseen = any(getattr(request, name) is None for name in traits.unseen_defaults)
+    relies_on_unseen = any(
+        getattr(request, name) is None for name in set(traits.unseen_defaults) - decision.changes.keys()
+    )
     return "skewed" if relies_on_unseen or request.misleads_raw_logprobs else "estimated"

@@ -16,24 +16,20 @@ from dandyroll_gateway.ledger.record import Ending
 from dandyroll_gateway.outcome import Outcome
 from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.call import Call
+from dandyroll_gateway.proxy.event_stream import EVENT_STREAM, EventStream
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.proxy.large_replies import Method, tapped_elsewhere
-from dandyroll_gateway.proxy.plan import Plan
+from dandyroll_gateway.proxy.plan import Plan, our_fault
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
-from dandyroll_gateway.proxy.transfer import REPLY_HEADERS, joined, read_pieces, write
+from dandyroll_gateway.proxy.transfer import joined, read_pieces, write
 from dandyroll_gateway.proxy.upstream import NotTakenError, post, stopped
 from dandyroll_gateway.wire.body import PIECE
-from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.errors import ApiError, backend_error
 from dandyroll_gateway.wire.tap import LARGE, UNREADABLE, LargeEventError, Tap
 
 log = logging.getLogger(__name__)
 
 _BACKEND_FAILURES = (TimeoutError, aiohttp.ClientError, HttpProcessingError, *UNREADABLE)
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 
 
 class Relay:
@@ -64,8 +60,9 @@ class Relay:
         raise NotImplementedError
 
     async def _post(self, fields: dict[str, Any]) -> aiohttp.ClientResponse:
+        path = self._call.request.backend_path or self._http.path
         async with asyncio.timeout(self._idle):
-            self._response = await post(self._gateway.session, self._backend, self._http.path, fields, self._headers)
+            self._response = await post(self._gateway.session, self._backend, path, fields, self._headers)
         return self._response
 
     async def _read(self, response: aiohttp.ClientResponse) -> list[bytes]:
@@ -81,14 +78,6 @@ class Relay:
 
         make_room(response.content_length or 0)
         return await read_pieces(response.content, make_room, self._idle, self._idle)
-
-    async def _as_it_came(self, response: aiohttp.ClientResponse) -> web.Response:
-        """With none of the backend's headers. An error that is not JSON gets the API's shape."""
-        if response.content_type not in ("application/json", "text/event-stream"):
-            status = response.status if response.status >= 400 else 502
-            raise ApiError(status, "backend_error", "The backend's answer was not JSON.")
-        body = await joined(await self._read(response))
-        return web.Response(status=response.status, body=body, content_type=response.content_type)
 
     def _failed(self, cause: Exception | None) -> ApiError:
         if self._gateway.session.closed:
@@ -109,7 +98,7 @@ class PassingThrough(Relay):
     async def _exchange(self) -> web.StreamResponse:
         response = await self._post(self._call.fields | self._call.request.pass_through_fields())
         self._ticket.used_tokens = self._call.prompt_tokens
-        return await self._as_it_came(response)
+        return _passed_on(response, await joined(await self._read(response)))
 
 
 class Generating(Relay):
@@ -123,6 +112,12 @@ class Generating(Relay):
         self._generated = True
         """Until the backend is known to have refused."""
         self._first_chunk_at: float | None = None
+        self._stream = http.get(EVENT_STREAM)
+        self._announcement: dict[str, str] = {"x-dandyroll-watermark": plan.decision.state}
+        if plan.decision.reasons:
+            self._announcement["x-dandyroll-warning"] = ", ".join(plan.decision.reasons.labels)
+        if self._stream:  # which may begin before the backend has answered
+            self._stream.reply.headers.update(self._announcement)
 
     async def _exchange(self) -> web.StreamResponse:
         request, audit = self._plan.request, self._plan.audit
@@ -137,29 +132,24 @@ class Generating(Relay):
             self._generated = False
             raise
         self._tap = request.tap(audit)
-        self._announce()
-        return await (self._stream(response) if request.stream else self._whole(response))
+        self._log_warnings()
+        return await (self._streamed(response, self._stream) if self._stream else self._whole(response))
 
     async def _refusal(self, response: aiohttp.ClientResponse) -> web.Response:
         self._generated = False
-        only_we_asked = self._plan.request.own_alternatives is None and self._plan.audit.alternatives is not None
-        # vLLM answers 500 when a log-probability is not finite, and refuses them for some models.
-        if only_we_asked and response.status == 500:
-            raise NotTakenError("logprobs")
-        reply = await self._as_it_came(response)
-        assert isinstance(reply.body, bytes)
-        if only_we_asked and response.status == 400 and b"logprobs" in reply.body[:PIECE]:
-            raise NotTakenError("logprobs")
-        if (mark := self._plan.decision.mark) and mark.key.encode() in reply.body[:PIECE]:
+        body, plan = await joined(await self._read(response)), self._plan
+        if cause := our_fault(self._call, plan, response.status, body[:PIECE]):
+            raise NotTakenError(cause)
+        if (mark := plan.decision.mark) and mark.key.encode() in body[:PIECE]:
             self._backend.suspect(mark.key)  # a plugin that has lost the key's file
-        return reply
+        if self._stream and self._stream.reply.prepared:
+            raise backend_error(response.status, body)
+        return _passed_on(response, plan.request.backend_error_body(response.status, body))
 
-    def _announce(self) -> None:
-        call, decision, headers = self._call, self._plan.decision, self._http[REPLY_HEADERS]
-        headers["x-dandyroll-watermark"] = decision.state
-        if decision.reasons:
-            headers["x-dandyroll-warning"] = ", ".join(labels := decision.reasons.labels)
-            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": labels}
+    def _log_warnings(self) -> None:
+        call, decision = self._call, self._plan.decision
+        if warnings := decision.reasons and decision.reasons.labels:
+            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": warnings}
             log.warning("served with a warning", extra={"fields": fields})
 
     async def _whole(self, response: aiohttp.ClientResponse) -> web.Response:
@@ -170,21 +160,19 @@ class Generating(Relay):
         except ApiError:
             self._tap.failed = True
             raise
-        return web.Response(body=body, content_type="application/json")
+        return web.Response(body=body, content_type="application/json", headers=self._announcement)
 
-    async def _stream(self, response: aiohttp.ClientResponse) -> web.StreamResponse:
-        reply, cause = web.StreamResponse(headers=_STREAM_HEADERS), None
-        if self._http.version < aiohttp.HttpVersion11:  # only the connection's end can end the reply
-            reply.force_close()
+    async def _streamed(self, response: aiohttp.ClientResponse, stream: EventStream) -> web.StreamResponse:
+        cause = None
         with suppress(ConnectionError):  # the client left
-            await reply.prepare(self._http)
+            reply = await stream.begin()
             try:
                 await self._splice(response, reply)
             except (*_BACKEND_FAILURES, ApiError) as error:
                 cause = error
-            if not self._tap.ended:  # OpenAI's client would take a clean end for a complete reply
-                await reply.write(self._tap.error_event(self._failed(cause)))
-        return reply
+            if not self._tap.ended:  # a client would take a clean end for a complete reply
+                await reply.write(self._tap.error_event(self._plan.request.error_event(self._failed(cause))))
+        return stream.reply
 
     async def _splice(self, response: aiohttp.ClientResponse, reply: web.StreamResponse) -> None:
         splice = Splice(response, self._http, self._tap.feed)
@@ -248,3 +236,11 @@ class Generating(Relay):
         if self._gateway.session.closed:
             return "gateway_stopped"
         return "backend_failed" if self._tap.failed or self._tap.ended else "client_left"
+
+
+def _passed_on(response: aiohttp.ClientResponse, body: bytes) -> web.Response:
+    """With none of the backend's headers. An error that is not JSON gets the API's shape."""
+    if response.content_type not in ("application/json", "text/event-stream"):
+        status = response.status if response.status >= 400 else 502
+        raise ApiError(status, "backend_error", "The backend's answer was not JSON.")
+    return web.Response(status=response.status, body=body, content_type=response.content_type)

@@ -12,9 +12,8 @@ from typing import cast
 
 from aiohttp import ClientResponse, HttpVersion11, ServerDisconnectedError, web
 
-from dandyroll_gateway.wire.sse import KEEP_ALIVE
+from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
-KEEP_ALIVE_SECONDS = 15.0
 _CLIENT_BUFFER = 64 * 1024
 
 
@@ -69,7 +68,7 @@ class Splice(asyncio.Protocol):
         self._quiet_looks = 0
 
     def _keep_alive(self, look: float) -> None:
-        """Load balancers close a silent stream. The tap writes whole events, so a comment can go in at any time."""
+        """The tap writes whole events, so a comment can go in at any time."""
         self._quiet_looks += 1
         if self._quiet_looks * look >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
             self._write(KEEP_ALIVE)

@@ -10,8 +10,8 @@ from dandyroll_gateway.proxy.transfer import one_by_one
 from dandyroll_gateway.wire.body import encode_in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 
-Cause = Literal["dropped", "unreachable", "overloaded", "logprobs"]
-"""`logprobs`: it failed over log-probabilities that only the gateway had asked for."""
+Cause = Literal["dropped", "unreachable", "overloaded", "logprobs", "wording"]
+"""The last two are of our making: log-probabilities that only the gateway asked for, and a translated request."""
 
 
 class Failure(NamedTuple):

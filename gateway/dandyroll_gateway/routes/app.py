@@ -9,9 +9,11 @@ from aiohttp.typedefs import Handler
 from dandyroll_gateway.apis import APIS
 from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.proxy import pipeline
+from dandyroll_gateway.proxy.event_stream import EVENT_STREAM
 from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
 from dandyroll_gateway.proxy.transfer import ERROR_BODY, REPLY_HEADERS, REQUEST_ID, deliver
 from dandyroll_gateway.routes import audit, detect, receipts, status
+from dandyroll_gateway.routes.cors import cors_headers, preflight
 from dandyroll_gateway.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -31,10 +33,12 @@ def build_app(gateway: Gateway) -> web.Application:
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
     request[REQUEST_ID] = request_id = new_request_id()
-    request[REPLY_HEADERS] = {"x-request-id": request_id}
+    request[REPLY_HEADERS] = {"x-request-id": request_id} | cors_headers(request)
     gateway.in_flight += 1
     gateway.connections.note(request.protocol, busy=True)
     try:
+        if (allowance := preflight(request)) is not None:
+            return allowance
         return await deliver(request, await handler(request))
     except ApiError as raised:
         error = raised
@@ -50,11 +54,17 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
         gateway.in_flight -= 1
         gateway.connections.note(request.protocol, busy=False)
     gateway.metrics.count_refusal(error)
-    body = request[ERROR_BODY](error) if ERROR_BODY in request else error.body
     try:
-        return web.Response(status=error.status, body=body, headers=error.headers, content_type="application/json")
+        return await _refuse(request, error)
     finally:
         del error  # its traceback holds this frame, and with it the request's body, until the next collection
+
+
+async def _refuse(request: web.Request, error: ApiError) -> web.StreamResponse:
+    if EVENT_STREAM in request:
+        return await request[EVENT_STREAM].end_with(error)
+    body = request[ERROR_BODY](error) if ERROR_BODY in request else error.body
+    return web.Response(status=error.status, body=body, headers=error.headers, content_type="application/json")
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from dandyroll_engine import near_ties
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
@@ -14,6 +15,7 @@ from dandyroll_gateway.wire.body import Body, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.json_scan import uuid_members
 from dandyroll_policies.decision import Decision
+from dandyroll_policies.reasons import Reason
 
 MAX_UUIDS = 10_000
 
@@ -72,6 +74,8 @@ def policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *
     }
     if plugin and decision.mark:
         xargs[XARG] = _xarg(decision.mark)
+        if Reason.NEAR_TIES in decision.reasons:
+            xargs[near_ties.XARG] = 1
     return {"vllm_xargs": xargs or None, "watermarking": bool(decision.mark) and not plugin, **decision.changes}
 
 

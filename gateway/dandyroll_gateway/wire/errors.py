@@ -30,3 +30,20 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return msgspec.json.encode({"error": error})
+
+
+class _Cause(msgspec.Struct):
+    message: str
+
+
+class _Refusal(msgspec.Struct):
+    error: _Cause
+
+
+def backend_error(status: int, body: bytes) -> ApiError:
+    """A backend's error, for the caller whom it concerns. Unlike ours, its message can quote the request."""
+    try:
+        message = msgspec.json.decode(body, type=_Refusal).error.message
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        message = "The backend refused the request."
+    return ApiError(status, "backend_error", message)

@@ -5,7 +5,8 @@ MAX_EVENT_BYTES = 256 * 10**6
 
 DATA = b"data: "
 END = b"\n\n"
-KEEP_ALIVE = b": keep-alive" + END
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive" + END, 15.0
+"""Load balancers close a stream that is silent for long."""
 
 
 class EventTooLargeError(ValueError):
@@ -53,6 +54,10 @@ class Framer:
 def events_in(data: bytes) -> list[bytes]:
     """Of a stretch that ends with a blank line."""
     return data.split(END)[:-1]
+
+
+def named_event(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
 
 
 def payload(event: bytes) -> bytes | None:

@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.sse import DATA, END, EventTooLargeError, Framer, events_in
+from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
 from dandyroll_gateway.wire.track import Track
 
 Decoded = TypeVar("Decoded")
@@ -80,8 +79,9 @@ class Tap:
     def settle(self) -> None:
         """Bring `tracks` and `usage` up to date."""
 
-    def error_event(self, error: ApiError) -> bytes:
-        return DATA + error.body + END + b"data: [DONE]" + END
+    def error_event(self, event: bytes) -> bytes:
+        """The API's error event, fitted to the events before it."""
+        return event
 
 
 def leniently(decode: Callable[[bytes], Decoded], data: bytes) -> Decoded:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import msgspec
 from pydantic import Field
 
 from dandyroll_gateway.apis.request import Audit, GenerationRequest
 from dandyroll_gateway.apis.responses.tap import ResponsesTap, Wanted
+from dandyroll_gateway.wire.body import encode
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.sse import named_event
 from dandyroll_gateway.wire.tap import Tap
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -23,6 +26,12 @@ class ResponsesRequest(GenerationRequest):
     enable_response_messages: bool = False
     background: bool | None = None
     previous_response_id: str | None = None
+
+    @staticmethod
+    def error_event(error: ApiError) -> bytes:
+        # Both the API's own error event and the `error` key on which OpenAI's client raises.
+        fields = msgspec.json.decode(error.body)
+        return named_event("error", encode(fields["error"] | fields | {"type": "error", "sequence_number": 0}))
 
     @property
     def own_alternatives(self) -> int | None:

@@ -2,13 +2,10 @@
 
 from typing import NamedTuple
 
-import msgspec
-
 from dandyroll_gateway.apis.logprobs import first_alternatives
 from dandyroll_gateway.apis.responses.reader import Json, Reader, listed, opened, text_parts
 from dandyroll_gateway.wire.body import encode
-from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.sse import END, payload
+from dandyroll_gateway.wire.sse import END, named_event, payload
 from dandyroll_gateway.wire.tap import Needs, Tap, Usage, leniently
 
 _FINISHED, _FAILED = ("response.completed", "response.incomplete"), ("response.failed", "error")
@@ -40,10 +37,8 @@ class ResponsesTap(Tap):
         if not self.tracks and self._reader.seen.tokens:
             self.tracks[0], self.has_ids = self._reader.seen, False
 
-    def error_event(self, error: ApiError) -> bytes:
-        # Both the API's own error event and the `error` key on which OpenAI's client raises.
-        fields = msgspec.json.decode(error.body)
-        return self._framed(fields["error"] | fields | {"type": "error"})
+    def error_event(self, event: bytes) -> bytes:
+        return self._event(event.removesuffix(END))  # for its place in the sequence
 
     def _event(self, event: bytes) -> bytes:
         if (data := payload(event)) is None or data == b"[DONE]":
@@ -65,7 +60,7 @@ class ResponsesTap(Tap):
 
     def _framed(self, fields: Json) -> bytes:
         fields["sequence_number"], self._sent = self._sent, self._sent + 1
-        return b"event: %b\ndata: %b\n\n" % (fields.get("type", "error").encode(), encode(fields))
+        return named_event(fields.get("type", "error"), encode(fields))
 
     def _restore_event(self, fields: Json) -> bool:
         """False for an event that the client is not to see."""

@@ -1,0 +1,63 @@
+"""The client's end of a streamed reply."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from aiohttp import HttpVersion11, web
+
+from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
+from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
+
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class EventStream:
+    """It begins with the backend's reply, or sooner if that takes so long that a load balancer might give up."""
+
+    def __init__(self, http: web.Request, request: GenerationRequest) -> None:
+        self.reply = web.StreamResponse(headers=_HEADERS)
+        if http.version < HttpVersion11:  # only the connection's end can end the reply
+            self.reply.force_close()
+        self._http, self._request = http, request
+        self._waiting = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                await self.reply.prepare(self._http)
+                await self.reply.write(KEEP_ALIVE)
+
+    async def begin(self) -> web.StreamResponse:
+        self.stop_waiting()
+        await self.reply.prepare(self._http)
+        return self.reply
+
+    def stop_waiting(self) -> None:
+        self._waiting.cancel()
+
+    async def end_with(self, error: ApiError) -> web.StreamResponse:
+        """For an error that came after the status had gone out."""
+        with suppress(ConnectionError):
+            await self.reply.write(self._request.error_event(error))
+        return self.reply
+
+
+EVENT_STREAM: web.RequestKey[EventStream] = web.RequestKey("event_stream", EventStream)
+
+
+@contextmanager
+def kept_alive(http: web.Request, request: ModelRequest) -> Iterator[None]:
+    """Gives a request for a stream its EVENT_STREAM."""
+    if not (isinstance(request, GenerationRequest) and request.generates and request.stream):
+        yield
+        return
+    stream = http[EVENT_STREAM] = EventStream(http, request)
+    try:
+        yield
+    finally:
+        stream.stop_waiting()
+        if not stream.reply.prepared:
+            del http[EVENT_STREAM]
