@@ -6,14 +6,13 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import httpx
-import psutil
 import pytest
 
 from dandyroll_harness.calls import CHAT, body, chat, events, headers, metric, receipt
-from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
+from dandyroll_harness.gateway import api_token, auditor_token, gateway, peak_growth, write_config
 from dandyroll_harness.processes import free_port, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 
@@ -53,26 +52,6 @@ def respond(running, tenant="acme", **fields):
 
 def code(reply):
     return reply.status_code, reply.json()["error"]["code"]
-
-
-@contextmanager
-def peak_growth(running):
-    """Of the resident memory of the gateway's processes, each from when it was first seen. Yields a function."""
-    root, first, peak, done = psutil.Process(running.process.pid), {}, [0], threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            with suppress(psutil.Error):
-                sizes = {each.pid: each.memory_info().rss for each in root.children(recursive=True)}
-                peak.append(sum(size - first.setdefault(pid, size) for pid, size in sizes.items()))
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(watch)
-        wait_until(lambda: first)
-        try:
-            yield lambda: max(peak)
-        finally:
-            done.set()
 
 
 def listing(name, item, count):

@@ -55,7 +55,7 @@ class Gateway:
         self.fleet.adopt(config)
         self.config = config
 
-    def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> None:
+    def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Until the gateway closes. If it fails, that is logged and counted, and it starts again."""
 
         async def restarting() -> None:
@@ -68,6 +68,7 @@ class Gateway:
                 await asyncio.sleep(1)
 
         self._tasks.append(asyncio.create_task(restarting()))
+        return self._tasks[-1]
 
     async def close(self) -> None:
         await self.recorder.close()

@@ -17,6 +17,7 @@ from aiohttp import web
 
 from dandyroll_gateway.proxy.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
+from dandyroll_gateway.server.acceptor import accept_forever
 from dandyroll_gateway.server.reload import follow
 from dandyroll_gateway.server.warm import warm
 from dandyroll_policies.config import Config
@@ -70,8 +71,8 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         )
         await runner.setup()
         await _until(lambda: gateway.fleet.started, _HEAD_START)
-        site = web.SockSite(runner, listener, backlog=4096)
-        await site.start()
+        assert runner.server
+        accepting = gateway.keep_running("accept", partial(accept_forever, listener, runner.server))
         gateway.keep_running("reload", partial(follow, gateway))
         gateway.keep_running("connections", partial(_close_silent_connections, gateway, runner))
         loop.add_reader(supervisor.fileno(), answer_supervisor)
@@ -82,8 +83,10 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         await stop.wait()
         gateway.draining = True
         log.info("draining", extra={"fields": {"requests": gateway.in_flight}})
-        await site.stop()
-        if runner.server and runner.server.connections:
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
+        if runner.server.connections:
             await asyncio.sleep(_GRACE)
         await _until(lambda: not gateway.in_flight, gateway.config.settings.timeouts.drain)
         await gateway.session.close()  # what is still open ends with an error, and a record

@@ -2,7 +2,9 @@
 
 import json
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from subprocess import Popen
 
 import httpx
 import openai
+import psutil
 import yaml
 
 from dandyroll_engine.keys import key_path
@@ -99,3 +102,23 @@ def gateway(folder, *flags, env=None, port=None, timeout=600):
     with running([*DANDYROLL, "serve", "--config", folder, "--listen", port, *flags], log, env) as process:
         wait_until(ready, timeout)
         yield RunningGateway(folder, url, process, log)
+
+
+@contextmanager
+def peak_growth(running):
+    """Of the resident memory of the gateway's processes, each from when it was first seen. Yields a function."""
+    root, first, peak, done = psutil.Process(running.process.pid), {}, [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            with suppress(psutil.Error):
+                sizes = {each.pid: each.memory_info().rss for each in root.children(recursive=True)}
+                peak.append(sum(size - first.setdefault(pid, size) for pid, size in sizes.items()))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(watch)
+        wait_until(lambda: first)
+        try:
+            yield lambda: max(peak)
+        finally:
+            done.set()
