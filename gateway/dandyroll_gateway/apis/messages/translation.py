@@ -103,6 +103,7 @@ def as_chat(fields: Fields) -> Fields:
         messages = read("messages", list[_Message]) or []
         chat: Json = {
             "messages": [*_system(fields.get("system", _NULL)), *(turn for each in messages for turn in _turns(each))],
+            "max_completion_tokens": fields["max_tokens"],
             "stop": fields.get("stop_sequences"),
             "user": (read("metadata", _Metadata) or _Metadata()).user_id,
             **_tool_fields(_tools_in_effect(read("tools", list[_Tool]), messages), read("tool_choice", _ToolChoice)),
