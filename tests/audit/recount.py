@@ -62,6 +62,8 @@ def check_figures(figures, records):
         "warnings": Counter(warning for record in records for warning in record["warnings"]),
         "long_unmarked": Counter(outcome(record) for record in long if is_unmarked(record)),
         "long_weak": sum(record["status"] == "weak" for record in long),
+        "matchable": sum(record["fingerprinted"] and outcome(record) != "detectable" for record in records),
+        "near_ties": sum("near-ties" in record["warnings"] for record in records),
         "incomplete": len(records) - total("complete"),
         "estimated": sum(record["entropy"] != "exact" for record in records),
         "skewed": sum(record["entropy"] == "skewed" and record["status"] in ("marked", "weak") for record in records),
@@ -121,6 +123,15 @@ def check_report(report, records):
         assert sum(part["figures"]["responses"] for part in parts) == len(records)
     keys = Counter((record["tenant"], record["model"], record["key"]) for record in records if record["key"])
     assert {(key["tenant"], key["model"], key["key"]): key["responses"] for key in report["keys"]} == keys
+    assert all(record["cause"] == outcome(record) for record in records)
+    assert {(usage["tenant"], usage["caller"] or None) for usage in report["usage"]} == {
+        (r["tenant"], r["caller"]) for r in records
+    }
+    for usage in report["usage"]:
+        own = having(tenant=usage["tenant"], caller=usage["caller"] or None)
+        assert usage["requests"] == sum(record["choice"] == 0 for record in own)
+        for name in ("prompt_tokens", "completion_tokens"):
+            assert usage[name] == sum(record["usage"][name] or 0 for record in own)
     for workload, curves in report["surface"].items():
         assert len(curves) == 6
         for curve in curves:

@@ -3,11 +3,13 @@ import io
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import product
 
 import pytest
 from click.testing import CliRunner
@@ -17,7 +19,7 @@ from hypothesis import strategies as st
 from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.cli.audit import command
 from dandyroll_gateway.ledger import store
-from dandyroll_harness.processes import DANDYROLL, free_port
+from dandyroll_harness.processes import DANDYROLL, dandyroll, free_port
 from dandyroll_harness.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
 from tests.audit.recount import check_report, is_unmarked, report_and_records
 
@@ -75,9 +77,9 @@ def test_hostile_labels_stay_text(folder, client, rng):
     assert all(line.isprintable() for line in table.splitlines())
     assert "[red]x[/]:smile:" in table and r"\x1b[2J" in table
 
-    sheet = audit(folder, "--format", "csv")
-    assert len(sheet.splitlines()) == 1 + len(HOSTILE)
-    for delimiter in ",;":
+    sheets = [audit(folder, "--format", "csv", *options) for options in ([], ["--records"])]
+    for sheet, delimiter in product(sheets, ",;"):
+        assert len(sheet.splitlines()) == 1 + len(HOSTILE)
         cells = [cell for line in csv.reader(io.StringIO(sheet), delimiter=delimiter) for cell in line]
         assert not [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))]
 
@@ -110,21 +112,46 @@ def test_a_file_takes_its_format_from_its_ending_and_survives_a_failed_run(folde
     assert file.read_text() == before and not list(tmp_path.glob(".report*"))
 
 
+def test_no_format_is_written_under_the_name_of_another(mixed_folder, tmp_path):
+    def write(*options):
+        return dandyroll("audit", "--config", mixed_folder, "--since", "2020-01", *options, check=False, cwd=tmp_path)
+
+    for options in (["r.pdf"], ["r.xlsx", "--records"], ["r.csv", "--format", "json"], ["--bundle", "r.html"]):
+        refused = write(*options)
+        assert refused.returncode == 2 and re.search(r"\.(pdf|xlsx|csv|html)", refused.stderr)
+    assert not list(tmp_path.iterdir())
+    for name in ("x.CSV", "x.json", "x.jsonl"):
+        assert write("--records", "--status", "missing", "-o", name).returncode == 0
+    lines = [json.loads(line) for line in (tmp_path / "x.jsonl").read_text().splitlines()]
+    assert lines == json.loads((tmp_path / "x.json").read_text()) and len(lines) > 10
+    with (tmp_path / "x.CSV").open(newline="") as sheet:
+        rows = [(row["id"], row["cause"], int(row["answer.tokens"])) for row in csv.DictReader(sheet)]
+    assert rows == [(line["id"], "missing", line["answer"]["tokens"]) for line in lines]
+
+
 def test_mistakes_are_named(folder, tmp_path):
     assert "--since: expected an age" in audit(folder, "--since", "01/02/2027", status=2)
     assert "ends before it begins" in audit(folder, "--since", "1h", "--until", "2h", status=2)
-    assert "JSON Lines, not csv" in audit(folder, "--records", "--format", "csv", status=2)
-    assert "No such file or directory" in audit(folder, tmp_path / "nowhere" / "report.html", status=1)
+    assert "JSON Lines or CSV, not html" in audit(folder, "--records", "--format", "html", status=2)
+    assert "--status: expected one of marked" in audit(folder, "--status", "good", status=2)
+    assert "--tenant: it is not UTF-8" in audit(folder, "--tenant", "\udcff", status=2)
+    assert "no filter but tenant" in audit(folder, "--bundle", tmp_path / "q1.zip", "--model", "smol", status=2)
+    assert "signing.pem: No such file" in audit(folder, "--bundle", tmp_path / "q1.zip", status=1)
+    nowhere = dandyroll("audit", "--config", folder, tmp_path / "nowhere" / "report.html", check=False)
+    assert nowhere.returncode == 1 and "report.html: No such file or directory" in nowhere.stderr
     assert "Redis" in audit(config_folder(tmp_path / "down", f"redis://127.0.0.1:{free_port()}"), status=1)
 
 
 def test_times_as_people_type_them():
     def span(since, until=None):
-        return parse_selection([], [], [], [], since, until)[-2:]
+        return parse_selection([], [], [], [], since, until)[4:6]
 
     midnight = datetime(2027, 1, 31, tzinfo=UTC).timestamp()
     assert span("2027-01-31", "2027-01-31") == span("20270131", "2027-02-01t00:00z") == (midnight, midnight + DAY)
     assert span(" 2027-01-31 02:00 ", "2027-01-31T04:00+01:00") == (midnight + 7200, midnight + 10_800)
+    assert span("2027-01", "2027/1") == (midnight - 30 * DAY, midnight + DAY) and span("2027", "2027") == span(
+        "2027-01", "2027-12"
+    )
     assert span("7D")[0] == pytest.approx(time.time() - 7 * DAY, abs=60)
 
 
@@ -132,7 +159,7 @@ def test_times_as_people_type_them():
 def test_any_time_is_refused_or_can_be_printed(text):
     for since, until in ((text, None), (None, text)):
         with suppress(QueryError):
-            start, end = parse_selection([], [], [], [], since, until)[-2:]
+            start, end = parse_selection([], [], [], [], since, until)[4:6]
             assert datetime.fromtimestamp(start if since else end, UTC).year >= 1970
 
 
@@ -154,4 +181,4 @@ def test_it_loads_no_compiler_and_no_charts(mixed_folder):
     arguments = [sys.executable, "-X", "importtime", *DANDYROLL[1:], "audit", "--config", mixed_folder]
     lines = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr.splitlines()
     loaded = {line.rpartition("|")[2].strip() for line in lines}
-    assert "numpy" in loaded and not loaded & {"numba", "torch", "scipy", "matplotlib"}
+    assert "numpy" in loaded and not loaded & {"numba", "torch", "scipy", "matplotlib", "pyarrow"}

@@ -7,10 +7,11 @@ import pytest
 from scipy import stats
 
 from dandyroll_gateway.audit import curves, words
-from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.listing import records_in
 from dandyroll_gateway.audit.report import Need, Point
+from dandyroll_gateway.audit.survey import survey
 from dandyroll_gateway.audit.tally import MAX_WORKLOADS, OTHER
-from dandyroll_gateway.ledger import reader, store
+from dandyroll_gateway.ledger import scan, store
 from dandyroll_gateway.ledger.reader import Reader, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
@@ -20,7 +21,7 @@ START = (time.time() - 2 * DAY) // 3600 * 3600
 
 def report_of(client, entries):
     store.write(client, entries)
-    return build_report(Reader(client))
+    return survey(Reader(client))
 
 
 def test_healthy_traffic_matches_its_forecast_and_raises_no_incident(client, rng):
@@ -79,14 +80,14 @@ def test_the_odd_missing_record_is_counted_but_no_incident(client, rng):
 def test_lost_records_show_even_where_nothing_else_is(client, rng):
     counts = [("acme", 0, b"5"), ("acme", 3600, b"1200"), ("globex", 0, b"9")]
     store.write(client, [store.Entry(t, name_at(START + s, rng), n, RETENTION, lost=True) for t, s, n in counts])
-    report = build_report(Reader(client, Selection(("acme",))))
+    report = survey(Reader(client, Selection(("acme",))))
     assert report.total.responses == 0
     assert words.alerts(report)[0].startswith("The gateway lost 1,205 records of acme from")
-    assert [loss.records for loss in build_report(Reader(client, Selection(since=START + 1))).lost] == [1200]
+    assert [loss.records for loss in survey(Reader(client, Selection(since=START + 1))).lost] == [1200]
 
 
 def test_labels_are_bounded_and_a_flood_of_them_crowds_out_no_real_one(client, rng, monkeypatch):
-    monkeypatch.setattr(reader, "PAGE", 500)
+    monkeypatch.setattr(scan, "PAGE", 500)
     story = row(marked(rng, 40, 0.5))
     labels = [f"user-{index}" for index in range(12_000)] + ["support"] * 300 + ["code"]
     report = report_of(client, [entry(story, START + n, rng, workload=label) for n, label in enumerate(labels)])
@@ -125,7 +126,9 @@ def test_answers_of_the_length_needed_are_detected_95_times_in_100(client, rng):
     client.flushall()
     entries = [entry(row(marked(rng, need.scored_tokens + 4, 0.25)), START, rng) for _ in range(600)]
     store.write(client, entries)
-    found = [record["answer"]["p_value"] <= 0.01 for record in Reader(client).records()]
+    found = [
+        record["answer"]["p_value"] <= 0.01 for page in Reader(client).pages() for record in records_in(page, 0.01)
+    ]
     assert np.mean(found) == pytest.approx(0.95, abs=0.025)
 
 

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.formats import render
+from dandyroll_gateway.audit.survey import survey
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
@@ -29,7 +29,7 @@ def mixed_file(mixed_folder, tmp_path_factory):
 
 def written(client, entries, file):
     store.write(client, entries)
-    file.write_bytes(render(build_report(Reader(client)), "html"))
+    file.write_bytes(render(survey(Reader(client)), "html"))
     return file
 
 

@@ -9,6 +9,7 @@ from dandyroll_engine.keys import read_key
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.remote import MAX_BODY_BYTES
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import redis_server
 
@@ -22,7 +23,7 @@ def running(tmp_path_factory, record_served):
     tenants["beta"]["caller_detections_per_minute"] = 3
     with redis_server(folder / "redis") as server, connect(server.url) as client:
         write_config(folder, [], tenants, redis=server.url)
-        signing.create_signing_key(folder / "keys")
+        create_signing_key(folder / "keys")
         for name in tenants:
             record_served(client, name, f"{name}-1")
         with gateway(folder) as running:
@@ -86,7 +87,7 @@ def test_a_result_is_signed_and_the_text_is_not_kept(running, texts):
     text, before = texts["acme"] + " xyzzy", set(running.ledger.keys())
     with running.http(auditor_token("acme")) as http:
         saved = http.post(ROUTE, json={"text": text, "sign": True}).json()
-        key = signing.read_public_key(http.get("/v1/watermark/public-key").content)
+        key = read_public_keys(http.get("/v1/watermark/public-key").content)
     assert signing.verify_saved(saved, key)["sha256"] == hashlib.sha256(text.encode()).hexdigest()
     assert set(running.ledger.keys()) <= before
     assert not any(b"xyzzy" in path.read_bytes() for path in running.folder.rglob("*") if path.is_file())

@@ -63,7 +63,12 @@ def test_a_record_takes_at_most_700_bytes_in_redis(redis_url):
 def test_a_record_of_format_1_still_reads_the_same():
     stored = STORED.with_suffix(".bin").read_bytes()
     read = json.loads(json.dumps(as_json("acme", stored[:18], stored[18:], scores=True)))
-    second_choice = {"usage": {"prompt_tokens": 0, "completion_tokens": 0}, "caller": None, "user": None}
+    second_choice = {
+        "usage": {"prompt_tokens": 0, "completion_tokens": 0},
+        "caller": None,
+        "user": None,
+        "fingerprinted": False,
+    }
     assert read == json.loads(STORED.with_suffix(".json").read_text()) | second_choice
     with pytest.raises(record.UnknownVersionError):
         as_json("acme", stored[:18], b"\x09" + stored[19:], scores=True)
@@ -72,8 +77,9 @@ def test_a_record_of_format_1_still_reads_the_same():
 def test_records_expire_and_what_was_served_does_not(plugin_gateway, redis_url):
     with plugin_gateway({"acme": {"watermark": {"key": "acme-1"}, "retention": "2s"}}, redis=redis_url) as running:
         assert receipt(running, chat(running))["status"] == "marked"
-        wait_until(lambda: not running.records())
-    assert not connect(redis_url).keys("dandyroll:r:*")
+        wait_until(lambda: not running.records() and not connect(redis_url).keys("dandyroll:r:*"))
+        report = json.loads(dandyroll("audit", "--config", running.folder, "--format", "json").stdout)
+    assert [(gone["tenant"], gone["statuses"]["marked"]) for gone in report["expired"]] == [("acme", 1)]
     assert [served.watermark.key for served in store.read_served(connect(redis_url))] == ["acme-1"]
 
 

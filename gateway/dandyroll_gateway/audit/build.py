@@ -11,11 +11,13 @@ from dandyroll_engine.summary import FATES, SURPRISAL_EDGES
 from dandyroll_gateway.audit import report
 from dandyroll_gateway.audit.advice import as_sentences, remedies
 from dandyroll_gateway.audit.curves import curves
+from dandyroll_gateway.audit.filters import filter_for
 from dandyroll_gateway.audit.integrity import incidents
-from dandyroll_gateway.audit.tally import Tally, tally
-from dandyroll_gateway.audit.totals import ALPHA, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
-from dandyroll_gateway.ledger.reader import Progress, Reader, Selection
-from dandyroll_gateway.ledger.record import STATUSES
+from dandyroll_gateway.audit.query import other_filters
+from dandyroll_gateway.audit.tally import Tally
+from dandyroll_gateway.audit.totals import LONG, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
+from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_policies.reasons import Reason
 
 Name = TypeVar("Name")
@@ -23,8 +25,8 @@ Name = TypeVar("Name")
 _WARNINGS = tuple(reason.labels[0] for reason in Reason)
 
 
-def build_report(reader: Reader, progress: Progress = lambda share: None) -> report.Report:
-    counted = tally(reader, progress)
+def build_report(counted: Tally, state: report.LedgerState) -> report.Report:
+    scope = scope_of(counted.selection)
     whole = combined(counted.cells.values())
     total = _figures(whole)
     workloads = _by(counted.cells, lambda cell: cell.workload)
@@ -33,8 +35,8 @@ def build_report(reader: Reader, progress: Progress = lambda share: None) -> rep
     keys = _keys(counted)
     result = report.Report(
         generated=utc(int(time.time())),
-        scope=_scope(reader.selection),
-        alpha=ALPHA,
+        scope=scope,
+        alpha=counted.selection.alpha,
         first=utc(whole.first) if total.responses else None,
         last=utc(whole.last) if total.responses else None,
         headline=_headline(total),
@@ -51,16 +53,18 @@ def build_report(reader: Reader, progress: Progress = lambda share: None) -> rep
         keys=keys,
         rotations=_rotations(keys),
         surface={workload: curves(totals) for workload, totals in workloads.items()},
-        incidents=incidents(counted),
-        lost=[
-            report.Loss(tenant, records, utc(first), utc(last))
-            for tenant, (records, first, last) in counted.lost.items()
-        ],
+        incidents=incidents(counted, scope),
+        lost=state.lost,
         latest_long_unmarked=[
-            report.Example(long.id, long.choice, utc(long.time), *long.cell, long.tokens, long.outcome)
-            for long in counted.latest_long
+            report.Example(request_id_of(field), choice_of(field), utc(time_of(field)), *cell, tokens, outcome)
+            for field, cell, tokens, outcome in counted.latest_long
         ],
         advice=[],
+        usage=[report.Usage(*who, *map(int, counted.usage[who])) for who in sorted(counted.usage)],
+        expired=state.expired,
+        seals=state.seals,
+        tampering=state.tampering,
+        filters=_filters(scope),
     )
     result.remedies = remedies(result, tenants)
     result.advice = list(map(as_sentences, result.remedies))
@@ -98,6 +102,8 @@ def _figures(totals: Totals) -> report.Figures:
         incomplete=int(totals["incomplete"]),
         estimated=int(totals["estimated"]),
         skewed=int(totals["skewed"]),
+        matchable=int(totals["matchable"]),
+        near_ties=totals.counts("reasons", _WARNINGS)["near-ties"],
         entropy=report.Entropy(
             responses=measured,
             nats_per_token=share(nats, totals["carrier_tokens"]),
@@ -123,9 +129,21 @@ def _headline(total: report.Figures) -> report.Headline:
     )
 
 
-def _scope(selection: Selection) -> report.Scope:
+def scope_of(selection: Selection) -> report.Scope:
     since, until = selection.since, selection.until
-    return report.Scope(*selection[:4], utc(since) if since else None, utc(until) if until < math.inf else None)
+    times = utc(since) if since else None, utc(until) if until < math.inf else None
+    return report.Scope(*selection[:4], *times, other_filters(selection))
+
+
+def _filters(scope: report.Scope) -> dict[str, str]:
+    return {
+        **{cause: filter_for(scope, cause=cause) for cause in OUTCOMES},
+        **{warning: filter_for(scope, warning=warning) for warning in _WARNINGS},
+        "long_unmarked": filter_for(scope, cause=UNMARKED, min_tokens=LONG + 1),
+        "incomplete": filter_for(scope, complete="false"),
+        "estimated": filter_for(scope, entropy=("estimated", "skewed")),
+        "skewed": filter_for(scope, entropy="skewed", status=("marked", "weak")),
+    }
 
 
 def _keys(counted: Tally) -> list[report.Key]:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from itertools import groupby
 
-from dandyroll_gateway.audit.report import Incident
+from dandyroll_gateway.audit.filters import filter_for
+from dandyroll_gateway.audit.report import Incident, Scope
 from dandyroll_gateway.audit.tally import Tally
 from dandyroll_gateway.audit.totals import Totals, combined, utc
 from dandyroll_gateway.ledger.record import STATUSES
@@ -21,22 +23,29 @@ _MAX_STRETCHES = 5
 """A fault that comes and goes more often is one incident."""
 
 
-def incidents(tally: Tally) -> list[Incident]:
+def incidents(tally: Tally, scope: Scope) -> list[Incident]:
     """The gravest first."""
     found = []
     for backend, places in groupby(sorted(tally.backends), key=lambda place: place[0]):
         periods = {period: tally.backends[backend, period] for _, period in places}
         for stretch in _stretches(periods, _lack):
-            lacking = combined(tally.missing[backend, period] for period in stretch)
-            asked = _asked(combined(periods[period] for period in stretch))
-            times = utc(lacking.first), utc(lacking.last)
-            found.append(Incident("missing", backend, *times, asked, lacking.responses, FALSE_MISSING * asked))
+            totals = combined(periods[period] for period in stretch)
+            ends = [end for period in stretch for end in tally.missing.get((backend, period), ())]
+            asked, lacking = _asked(totals), int(totals["statuses"][STATUSES.index("missing")])
+            times = utc(min(ends)), utc(max(ends))
+            listed = _filter(scope, backend, *times, status="missing")
+            found.append(Incident("missing", backend, *times, asked, lacking, FALSE_MISSING * asked, listed))
         for stretch in _stretches(periods, _weakness):
             totals = combined(periods[period] for period in stretch)
             _, detected, forecast = _worst_test(totals)
             times = utc(totals.first), utc(totals.last)
-            found.append(Incident("weaker", backend, *times, int(totals["reached"][0]), detected, forecast))
+            listed = _filter(scope, backend, *times, status=["marked", "weak"], entropy=["exact", "estimated"])
+            found.append(Incident("weaker", backend, *times, int(totals["reached"][0]), detected, forecast, listed))
     return sorted(found, key=lambda incident: -abs(incident.observed - incident.expected))
+
+
+def _filter(scope: Scope, backend: str, first: datetime, last: datetime, **others: str | list[str]) -> str:
+    return filter_for(scope, backend=backend, since=first, until=last + timedelta(milliseconds=1), **others)
 
 
 def _stretches(periods: dict[int, Totals], surprise: Callable[[Totals], float]) -> list[list[int]]:

@@ -188,7 +188,16 @@ class Scope(Struct):
 
     @property
     def narrower_than_tenants(self) -> bool:
-        return bool(self.models or self.keys or self.workloads or self.others)
+        return bool(self.models or self.keys or self.workloads or self.others.keys() - {"alpha"})
+
+
+class LedgerState(Struct):
+    """What a report says that no record tells."""
+
+    lost: list[Loss]
+    expired: list[Expired]
+    seals: Seals | None
+    tampering: list[Tampering]
 
 
 class Step(Struct):

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.filters import as_options
 from dandyroll_gateway.audit.report import Figures, Report
 from dandyroll_gateway.audit.words import TERMS, percent, printable
 from dandyroll_gateway.ledger.record import STATUSES
@@ -43,8 +44,16 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         fates = [(TERMS[fate].name, f"{n:,}", percent(n, total.tokens)) for fate, n in total.token_fates.items() if n]
         yield from ("", _table(["where the tokens went"], ["tokens", "share"], fates))
         yield from _needs(report)
+        if any(usage.caller for usage in report.usage):
+            yield from ("", _usage(report))
     notes = [*words.caveats(report), words.long_unmarked(report)] if total.responses else []
-    yield from _list("Integrity", words.alerts(report), notes)
+    if total.near_ties:
+        notes.append(
+            f"{words.counted(total.near_ties, 'response')} asked for temperature 0 or near it: marked among near ties."
+        )
+    yield from _list("Expired", [], words.expiry(report))
+    yield from _list("Integrity", words.alerts(report), notes + words.sealing(report))
+    yield from _list("To list the records, add --records and", [], _listings(report))
     yield from _list("Advice", [], report.advice)
 
 
@@ -73,6 +82,28 @@ def _cells(figures: Figures, statuses: Iterable[str]) -> list[str]:
     nats = figures.entropy.nats_per_token
     detectable = percent(figures.outcomes["detectable"], figures.responses)
     return [*(f"{count:,}" for count in counts), "-" if nats is None else f"{nats:.2f}", detectable]
+
+
+def _usage(report: Report) -> Table:
+    rows = [
+        (
+            usage.tenant,
+            usage.caller or "-",
+            *map("{:,}".format, (usage.requests, usage.prompt_tokens, usage.completion_tokens)),
+        )
+        for usage in report.usage
+    ]
+    return _table(["tenant", "token"], ["requests", "prompt tokens", "completion tokens"], rows)
+
+
+def _listings(report: Report) -> list[str]:
+    findings = [(f"{found.kind} on {found.backend}", found.filter) for found in report.incidents]
+    findings += [(found.kind.replace("_", " "), found.filter) for found in report.tampering[:5]]
+    if cause := report.headline.biggest_loss:
+        findings.append((TERMS[cause].name.lower(), report.filters[cause]))
+    if any(report.total.long_unmarked.values()):
+        findings.append(("long and unmarked", report.filters["long_unmarked"]))
+    return [f"{name}: {as_options(query)}" for name, query in findings]
 
 
 def _fits(table: Table, width: int) -> bool:
@@ -113,7 +144,7 @@ def as_csv(report: Report) -> str:
     writer = csv.writer(output)
     writer.writerow(["tenant", "model", "workload", *_flat(report.total)])
     for group in report.groups:
-        writer.writerow([*map(_inert, (group.tenant, group.model, group.workload)), *_flat(group.figures).values()])
+        writer.writerow([*map(inert, (group.tenant, group.model, group.workload)), *_flat(group.figures).values()])
     return output.getvalue()
 
 
@@ -128,6 +159,6 @@ def _flat(figures: Figures) -> dict[str, Any]:
     return cells | {name: getattr(figures.entropy, name) for name in ("nats_per_token", "nats_per_response")}
 
 
-def _inert(label: str) -> str:
+def inert(label: str) -> str:
     """No formula for a spreadsheet, not even one that splits cells at semicolons."""
     return re.sub(r'(^|;)(?=[\s"]*[-+=@])', r"\1'", printable(label))

@@ -1,17 +1,22 @@
-"""Pages of records, folded into a bounded number of totals."""
+"""Pages of records and stored sums, folded into a bounded number of totals."""
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from dandyroll_engine.arrays import Ints
-from dandyroll_engine.summary import PARTS
-from dandyroll_gateway.audit.totals import OUTCOMES, UNMARKED, Totals, is_long, is_skewed, outcomes_of, sum_runs
-from dandyroll_gateway.ledger.reader import Page, Progress, Reader
-from dandyroll_gateway.ledger.record import SCHEMES, STATUSES, decode_labels
+from dandyroll_engine.arrays import Floats
+from dandyroll_gateway.audit import sums
+from dandyroll_gateway.audit.sums import EXAMPLES, Sums
+from dandyroll_gateway.audit.totals import SUMS, Totals
+from dandyroll_gateway.ledger.causes import OUTCOMES
+from dandyroll_gateway.ledger.page import Page
+from dandyroll_gateway.ledger.record import FIELD, SCHEMES, Labels, stored_workload
+from dandyroll_gateway.ledger.selection import Selection
 
 OBSERVED_WORKLOADS = ("prose", "code", "json", "tool_call")
 MAX_WORKLOADS = 40
@@ -20,7 +25,6 @@ OTHER = "(other)"
 
 MAX_PERIODS = 48
 _PERIODS = (10, 30, 60, 120, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400, 2 * 86_400)
-_EXAMPLES = 10
 _POPULAR = 1000
 
 
@@ -38,109 +42,92 @@ class KeyUse(NamedTuple):
 
 
 class LongResponse(NamedTuple):
-    time: float
-    id: str
-    choice: int
+    field: bytes
     cell: Cell
     tokens: int
     outcome: str
 
 
-class _Source(NamedTuple):
-    model: str
-    workload: str
-    backend: str
-    key: str | None
-    scheme: int
+def period_for(seconds: float) -> int:
+    """The step of a report whose records span that long."""
+    weeks = 604_800 * int(seconds // (604_800 * MAX_PERIODS) + 1)
+    return next((period for period in _PERIODS if seconds <= period * MAX_PERIODS), weeks)
 
 
 class Tally:
-    def __init__(self, seconds: float, workloads: Iterable[str] = ()) -> None:
-        """The records span `seconds`. The `workloads` are sure of a name; others get one while any are left."""
-        weeks = 604_800 * int(seconds // (604_800 * MAX_PERIODS) + 1)
-        self.period = next((period for period in _PERIODS if seconds <= period * MAX_PERIODS), weeks)
+    def __init__(self, selection: Selection, period: int, workloads: Iterable[str] = ()) -> None:
+        """The `workloads` are sure of a name; others get one while any are left."""
+        self.selection, self.period = selection, period
         self.cells: dict[Cell, Totals] = defaultdict(Totals)
         self.keys: dict[KeyUse, Totals] = defaultdict(Totals)
         self.backends: dict[tuple[str, int], Totals] = defaultdict(Totals)
-        """By backend and period, as is `missing`."""
-        self.missing: dict[tuple[str, int], Totals] = defaultdict(Totals)
+        self.missing: dict[tuple[str, int], tuple[float, float]] = {}
+        """By backend and period, as are `backends`: the times of the first and the last `missing` record."""
+        self.usage: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(3))
+        """By tenant and caller."""
         self.latest_long: list[LongResponse] = []
-        self.lost: dict[str, tuple[int, float, float]] = {}
-        """By tenant: how many records, and the times of the first and the last."""
         self._named = {*OBSERVED_WORKLOADS, *workloads}
         self._popularity: Counter[str] = Counter()
 
-    def add(self, page: Page) -> None:
-        sources, source_ids = self._sources(page)
-        times, outcomes = page.fields["milliseconds"] / 1000, outcomes_of(page.rows)
-        periods = page.fields["milliseconds"].astype(np.int64) // (1000 * self.period)
-        self._note_long(page, outcomes, sources, source_ids)
+    def add_page(self, page: Page) -> None:
+        labels, label_ids = sums.labels_of(page)
+        labels, label_ids = sums.distinct(self._renamed(labels, np.bincount(label_ids)), label_ids)
+        self._add(page.tenant, sums.sum_page(page, labels, label_ids, self.period, self.selection.alpha))
 
-        groups = source_ids * (np.ptp(periods) + 1) + periods - periods.min()
-        kinds = (groups * len(STATUSES) + page.rows["status"]) * len(OUTCOMES) + outcomes
-        kinds = 2 * kinds + is_skewed(page.rows)
-        order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max())), kind="stable")  # small types sort by radix
-        starts, times = _run_starts(kinds[order]), times[order]
-        vectors = sum_runs(page.rows.take(order), starts, outcomes[order])
-        firsts, lasts, heads = np.minimum.reduceat(times, starts), np.maximum.reduceat(times, starts), order[starts]
+    def take_totals(self, tenant: str, content: bytes, start: int, seconds: int) -> bool:
+        """In place of the records of an hour or a day, if they can stand in for them."""
+        selection = self.selection
+        may_be_cut = any(stored_workload(label, 1) != label for label in selection.workloads)
+        if self.period % seconds or not selection.by_labels_alone or may_be_cut or not (stored := sums.decode(content)):
+            return False
+        wanted = np.array([selection.has_labels(labels) for labels in stored.labels])
+        rows = np.flatnonzero(wanted)
+        labels = self._renamed(stored.labels, _named(stored.vectors)["statuses"].sum(axis=1) * wanted)
+        figures = stored.vectors[rows], stored.firsts[rows], stored.lasts[rows]
+        long = stored.long[wanted[stored.long["label_id"]]]
+        self._add(tenant, Sums(labels, rows, np.full(len(rows), start // self.period), *figures, long))
+        return True
 
-        for run in np.flatnonzero(outcomes[heads] == OUTCOMES.index("missing")):
-            backend, period = sources[source_ids[heads[run]]].backend, int(periods[heads[run]])
-            self.missing[backend, period].add(vectors[run], float(firsts[run]), float(lasts[run]))
-
-        merged = _run_starts(groups[heads])
-        for source_id, period, *figures in zip(
-            source_ids[heads[merged]].tolist(),
-            periods[heads[merged]].tolist(),
-            np.add.reduceat(vectors, merged),
-            np.minimum.reduceat(firsts, merged).tolist(),
-            np.maximum.reduceat(lasts, merged).tolist(),
-            strict=True,
-        ):
-            model, workload, backend, key, scheme = sources[source_id]
-            self.cells[Cell(page.tenant, model, workload)].add(*figures)
-            self.backends[backend, period].add(*figures)
-            if key is not None:
-                self.keys[KeyUse(page.tenant, model, key, SCHEMES[scheme])].add(*figures)
-
-    def _sources(self, page: Page) -> tuple[list[_Source], Ints]:
-        """The page's distinct labels once the workloads are bounded, and which each record has."""
-        counts = np.bincount(page.label_ids, minlength=len(page.labels))
-        commonest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        ids: dict[tuple[str, str, str, str | None, int], int] = {}
-        found = []
-        for rank, index in enumerate(commonest.tolist()):
-            labels = decode_labels(page.labels[index])
-            workload = labels.workload
+    def _renamed(self, labels: list[Labels], counts: NDArray[Any]) -> list[Labels]:
+        """With the workloads bounded. Each set of labels stands for so many records."""
+        renamed = list(labels)
+        for rank, index in enumerate(np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()):
+            workload = labels[index].workload
             if rank < _POPULAR:
                 self._popularity[workload] += int(counts[index])
             if workload not in self._named:
                 if len(self._named) < MAX_WORKLOADS:
                     self._named.add(workload)
                 else:
-                    workload = OTHER
-            found.append(ids.setdefault((labels.model, workload, labels.backend, labels.key, labels.scheme), len(ids)))
+                    renamed[index] = msgspec.structs.replace(labels[index], workload=OTHER)
         if len(self._popularity) > 10 * _POPULAR:
             self._popularity = Counter(dict(self._popularity.most_common(_POPULAR)))
-        by_label = np.zeros(len(counts), np.int64)
-        by_label[commonest] = found
-        return list(map(_Source._make, ids)), by_label[page.label_ids]
+        return renamed
 
-    def _note_long(self, page: Page, outcomes: Ints, sources: list[_Source], source_ids: Ints) -> None:
-        positions = np.flatnonzero(is_long(page.rows) & (outcomes >= OUTCOMES.index(UNMARKED[0])))
-        for position in positions[np.argsort(page.fields["milliseconds"][positions])[-_EXAMPLES:]]:
-            (milliseconds, nonce, choice), source = page.fields[position].item(), sources[source_ids[position]]
-            self.latest_long.append(
-                LongResponse(
-                    milliseconds / 1000,
-                    f"req_{milliseconds:016x}{nonce:016x}",
-                    choice,
-                    Cell(page.tenant, source.model, source.workload),
-                    int(page.rows["tokens"][position, PARTS.index("answer")]),
-                    OUTCOMES[outcomes[position]],
-                )
-            )
-        self.latest_long = heapq.nlargest(_EXAMPLES, self.latest_long)
+    def _add(self, tenant: str, summed: Sums) -> None:
+        for label_id, period, vector, usage, (first, first_missing), (last, last_missing) in zip(
+            summed.label_ids.tolist(),
+            summed.periods.tolist(),
+            summed.vectors,
+            _named(summed.vectors)["usage"],
+            summed.firsts.tolist(),
+            summed.lasts.tolist(),
+            strict=True,
+        ):
+            labels = summed.labels[label_id]
+            self.cells[Cell(tenant, labels.model, labels.workload)].add(vector, first, last)
+            self.backends[labels.backend, period].add(vector, first, last)
+            self.usage[tenant, labels.caller] += usage
+            if labels.key is not None:
+                self.keys[KeyUse(tenant, labels.model, labels.key, SCHEMES[labels.scheme])].add(vector, first, last)
+            if first_missing <= last_missing:
+                before = self.missing.get((labels.backend, period), (first_missing, last_missing))
+                self.missing[labels.backend, period] = min(before[0], first_missing), max(before[1], last_missing)
+        latest = np.argsort(summed.long["field"].view(f"S{FIELD.itemsize}"))[-EXAMPLES:]
+        for field, label_id, tokens, outcome in summed.long[latest].tolist():
+            cell = Cell(tenant, summed.labels[label_id].model, summed.labels[label_id].workload)
+            self.latest_long.append(LongResponse(field, cell, tokens, OUTCOMES[outcome]))
+        self.latest_long = heapq.nlargest(EXAMPLES, self.latest_long)
 
     def crowded_out(self) -> list[str]:
         """The commonest workloads, if rare ones that came earlier left no room for one with 1% of the records."""
@@ -152,21 +139,18 @@ class Tally:
         return [name for name, _ in common] if unfair else []
 
 
-def _run_starts(ordered: Ints) -> Ints:
-    return np.flatnonzero(np.diff(ordered, prepend=-1))
+def _named(vectors: Floats) -> NDArray[np.void]:
+    return np.ascontiguousarray(vectors).view(SUMS)[:, 0]
 
 
-def tally(reader: Reader, progress: Progress = lambda share: None) -> Tally:
+def tally(selection: Selection, period: int, pages: Callable[[Tally], Iterable[Page]]) -> Tally:
+    """`pages` reads the records. It may be called twice, and may give the tally totals in place of some."""
+
     def read(workloads: Iterable[str]) -> Tally:
-        result = Tally(reader.seconds, workloads)
-        for page in reader.pages(progress):
-            result.add(page)
+        result = Tally(selection, period, workloads)
+        for page in pages(result):
+            result.add_page(page)
         return result
 
     result = read(())
-    if workloads := result.crowded_out():  # a second reading keeps every total exact
-        result = read(workloads)
-    for tenant, time, records in reader.lost():
-        before, first, last = result.lost.get(tenant, (0, time, time))
-        result.lost[tenant] = before + records, min(first, time), max(last, time)
-    return result
+    return read(workloads) if (workloads := result.crowded_out()) else result  # which keeps every total exact

@@ -1,6 +1,5 @@
 """The sums that a report is made from, and how a page of records becomes them."""
 
-import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -11,18 +10,11 @@ from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Floats, Ints, Mask
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
+from dandyroll_gateway.ledger.causes import OUTCOMES as OUTCOMES
+from dandyroll_gateway.ledger.causes import SHORT as SHORT
+from dandyroll_gateway.ledger.causes import UNMARKED as UNMARKED
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
 from dandyroll_policies.reasons import Reason
-
-UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
-OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)
-"""What became of a response, for someone who holds only its text. The first three had the mark applied."""
-
-ALPHA = 0.001
-"""The false-positive rate at which a response counts as detectable, as in `dandyroll detect`."""
-
-SHORT = 50
-"""Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
 
 LONG = 200
 """Tokens of the answer, above which the EU code of practice asks for a watermark."""
@@ -46,6 +38,8 @@ SUMS = np.dtype(
         ("incomplete", "f8"),
         ("estimated", "f8"),
         ("scored", "f8"),
+        ("matchable", "f8"),
+        ("usage", "f8", 3),  # requests, their prompt tokens and their completion tokens
         ("nats", "f8"),  # not of skewed records, as for every figure of entropy and every forecast
         # Over the responses that had the mark applied: `marked` and `weak`.
         ("fates", "f8", len(FATES)),
@@ -64,8 +58,8 @@ SUMS = np.dtype(
 )
 """Doubles throughout, so that they add as one vector. Counts are exact up to 2**53."""
 
-_ALL, _ANSWER, _TOOL = (PARTS.index(part) for part in ("all", "answer", "tool"))
-_WEAK, _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("weak", "missing", "bypassed", "off"))
+_ALL, _ANSWER = PARTS.index("all"), PARTS.index("answer")
+_WEAK = STATUSES.index("weak")
 _APPLIED_ONLY, _MEASURED_ONLY = (
     sum(SUMS[name].itemsize for name in takewhile(first.__ne__, SUMS.names or ())) // 8
     for first in ("fates", "carrier_nats")
@@ -77,32 +71,11 @@ def is_skewed(rows: NDArray[np.void]) -> Mask:
     return np.asarray(rows["entropy"] == ENTROPIES.index("skewed"))
 
 
-def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
-    status, reasons, tokens = rows["status"].copy(), rows["reasons"].copy(), rows["tokens"]
-    tool_call = tokens[:, _TOOL] > tokens[:, _ANSWER]
-
-    def visible(parts: NDArray[Any]) -> NDArray[Any]:
-        return np.where(tool_call, parts[:, _TOOL], parts[:, _ANSWER])
-
-    first_that_holds = {
-        "unchecked": status == STATUSES.index("unchecked"),
-        "opted_out": (status >= _BYPASSED) & (reasons & Reason.OPTED_OUT.value > 0),
-        "off": status == _OFF,
-        "temperature_zero": (status == _BYPASSED) & (reasons & Reason.TEMPERATURE_ZERO.value > 0),
-        "other_bypass": status == _BYPASSED,
-        "missing": status == _MISSING,
-        "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= round(-math.log10(alpha), 6),
-        "short": visible(rows["scored"]) < SHORT,
-    }
-    numbers = [OUTCOMES.index(name) for name in first_that_holds]
-    return np.select(list(first_that_holds.values()), numbers, OUTCOMES.index("predictable"))
-
-
 def is_long(rows: NDArray[np.void]) -> Mask:
     return np.asarray(rows["tokens"][:, _ANSWER] > LONG)
 
 
-def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
+def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints, first_choices: Mask) -> Floats:
     """SUMS, as one vector for each run of `rows`. The rows of a run share outcome, status and `is_skewed`."""
     sums = np.zeros(len(starts), SUMS)
     runs, lengths = np.arange(len(starts)), np.diff(starts, append=len(rows))
@@ -125,7 +98,13 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> Floats:
     sums["estimated"] = number(rows["entropy"] != ENTROPIES.index("exact"))
     skewed = is_skewed(rows[starts])
     sums["skewed"] = lengths * skewed
+    sums["matchable"] = number(rows["fingerprinted"]) * (outcome != OUTCOMES.index("detectable"))
     sums["scored"] = total(rows["scored"][:, _ALL])
+    usage = (
+        first_choices,
+        *(np.maximum(rows[name], 0) * first_choices for name in ("prompt_tokens", "completion_tokens")),
+    )
+    sums["usage"] = np.transpose([total(counts) for counts in usage])
     sums["nats"] = sums["carrier_nats"] = total(nats) * ~skewed
     sums["carrier_tokens"] = tokens
 

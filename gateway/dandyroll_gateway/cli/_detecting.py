@@ -50,7 +50,7 @@ def open_search(given: dict[str, Any], **options: Any) -> Iterator["Search"]:
     from dandyroll_engine.detect import DetectionError
     from dandyroll_gateway.detection.catalogue import Catalogue
     from dandyroll_gateway.detection.search import Search
-    from dandyroll_gateway.detection.signing import SigningError
+    from dandyroll_gateway.ledger.signing import SigningError
     from dandyroll_gateway.vllm.scorer import scorers_of
     from dandyroll_policies.config import load_config
 

@@ -1,20 +1,68 @@
-import os
 import re
-import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import click
 
-from dandyroll_gateway.cli._common import config_option, open_ledger
+from dandyroll_gateway.cli._common import config_option
 
-FORMATS = ("table", "json", "csv", "html")
-UNDER_THRESHOLD = 3
-"""The exit status, apart from 1 for an error and 2 for a wrong option."""
+UNDER_THRESHOLD, TAMPERED = 3, 4
+"""Exit statuses, apart from 1 for an error and 2 for a wrong option."""
+
+_REPORT_ENDINGS = {
+    "": "table",
+    ".txt": "table",
+    ".log": "table",
+    ".table": "table",
+    ".json": "json",
+    ".csv": "csv",
+    ".html": "html",
+    ".htm": "html",
+}
+_RECORD_ENDINGS = {
+    "": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".txt": "json",
+    ".log": "json",
+    ".json": "array",
+    ".csv": "csv",
+}
+_BUNDLE_ENDINGS = {"": "zip", ".zip": "zip"}
+_OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True)
+
+_FILTERS = {
+    "tenant": ("NAME", "Only this tenant. A filter by name can be repeated."),
+    "model": ("NAME", "Only this model."),
+    "key": ("ID", "Only responses under this key."),
+    "workload": ("LABEL", "Only this workload."),
+    "backend": ("HOST:PORT", "Only this backend."),
+    "caller": ("NAME", "Only requests made with the token of this name."),
+    "user": ("ID", "Only requests for this end user, where the tenant records pseudonyms."),
+    "pseudonym": ("HEX", "The same, by the pseudonym that a record shows."),
+    "status": ("STATUS", "marked, weak, missing, bypassed, off or unchecked."),
+    "cause": ("CAUSE", "As the report counts them: detectable, short, predictable, temperature_zero..."),
+    "warning": ("NAME", "Only records with this warning."),
+    "entropy": ("KIND", "exact, estimated or skewed."),
+    "complete": ("true|false", "Whether the reply ended with every token seen."),
+    "min-tokens": ("N", "Only answers of at least N tokens."),
+    "max-tokens": ("N", "Only answers of at most N tokens."),
+    "since": ("WHEN", "An age (90m, 24h, 7d), or an ISO month, date or time; UTC unless it has an offset."),
+    "until": ("WHEN", "Likewise. A month or date is included whole."),
+    "alpha": ("RATE", "The false-positive rate at which a response counts as detectable.  [default: 0.001]"),
+}
+
+
+def _filter_options(function: Callable[..., None]) -> Callable[..., None]:
+    for name, (metavar, text) in reversed(_FILTERS.items()):
+        function = click.option(f"--{name}", multiple=True, metavar=metavar, help=text)(function)
+    return function
 
 
 def _parse_share(text: str) -> Fraction:
@@ -25,28 +73,19 @@ def _parse_share(text: str) -> Fraction:
 
 
 @click.command("audit")
-@click.argument("file", required=False, type=click.Path(dir_okay=False, writable=True, allow_dash=True))
+@click.argument("file", required=False, type=_OUTPUT)
 @config_option
-@click.option(
-    "--tenant", "tenants", multiple=True, metavar="NAME", help="Only this tenant. Each filter can be repeated."
-)
-@click.option("--model", "models", multiple=True, metavar="NAME", help="Only this model.")
-@click.option("--key", "keys", multiple=True, metavar="ID", help="Only responses under this key.")
-@click.option("--workload", "workloads", multiple=True, metavar="LABEL", help="Only this workload.")
-@click.option(
-    "--since", metavar="WHEN", help="An age (90m, 24h, 7d), or an ISO date or time; UTC unless it has an offset."
-)
-@click.option("--until", metavar="WHEN", help="Likewise. A date includes its whole day.")
+@_filter_options
 @click.option(
     "--format",
     "shape",
-    type=click.Choice(FORMATS, case_sensitive=False),
+    type=click.Choice(("table", "json", "csv", "html"), case_sensitive=False),
     help="[default: by the file's ending, else table]",
 )
-@click.option(
-    "-o", "--output", type=click.Path(dir_okay=False, writable=True, allow_dash=True), help="The same as FILE."
-)
-@click.option("--records", is_flag=True, help="Print the records as JSON Lines, not a report.")
+@click.option("-o", "--output", type=_OUTPUT, help="The same as FILE.")
+@click.option("--records", is_flag=True, help="Print the records, as JSON Lines or CSV, not a report.")
+@click.option("--bundle", type=_OUTPUT, help="Write a zip of the report and its evidence, which `verify` checks.")
+@click.option("--full", is_flag=True, help="Check every record against its seal, however many there are.")
 @click.option(
     "--fail-under",
     type=_parse_share,
@@ -56,85 +95,111 @@ def _parse_share(text: str) -> Fraction:
 def command(
     file: str | None,
     folder: Path,
-    tenants: tuple[str, ...],
-    models: tuple[str, ...],
-    keys: tuple[str, ...],
-    workloads: tuple[str, ...],
-    since: str | None,
-    until: str | None,
     shape: str | None,
     output: str | None,
     records: bool,
+    bundle: str | None,
+    full: bool,
     fail_under: Fraction | None,
+    **filters: tuple[str, ...],
 ) -> None:
     """Report how much output can be attributed, and why not the rest.
 
-    Writes to FILE, or else to standard output.
+    Writes to FILE, or else to standard output. Exits with 4 if the ledger differs from what was sealed.
     """
-    import msgspec
     import rich
 
-    from dandyroll_gateway.audit.build import build_report
+    from dandyroll_gateway.audit import service, words
     from dandyroll_gateway.audit.formats import render
-    from dandyroll_gateway.audit.query import QueryError, parse_selection
     from dandyroll_gateway.audit.table import as_table
-    from dandyroll_gateway.ledger.reader import Reader
 
     if file and output:
         raise click.UsageError("Give FILE or --output, not both.")
-    if records and shape not in (None, "json"):
-        raise click.UsageError(f"--records prints JSON Lines, not {shape}.")
-    try:
-        selection = parse_selection(tenants, models, keys, workloads, since, until)
-    except QueryError as error:
-        raise click.BadParameter(str(error), param_hint=f"--{error.parameter}") from None
-    path = file or output or "-"
-    ending = Path(path).suffix.lower()[1:]
-    shape = shape or (ending if ending in FORMATS else "table")
+    if bundle and (file or output or shape or records):
+        raise click.UsageError("--bundle holds the report and the records; give no other file or format.")
+    if records and shape not in (None, "json", "csv"):
+        raise click.UsageError(f"--records prints JSON Lines or CSV, not {shape}.")
+    path = bundle or file or output or "-"
+    shape = _shape_of(path, shape, _BUNDLE_ENDINGS if bundle else _RECORD_ENDINGS if records else _REPORT_ENDINGS)
     on_screen = path == "-" and sys.stdout.isatty()
 
-    with open_ledger(folder) as client, _writing(path) as stream:
-        reader = Reader(client, selection)
-        if records:
-            responses = marked = 0
-            with _progress_bar(shown=not on_screen) as progress:
-                for record in reader.records(progress):
-                    stream.write(msgspec.json.encode(record) + b"\n")
-                    responses, marked = responses + 1, marked + (record["status"] == "marked")
-        else:
-            with _progress_bar(shown=True) as progress:
-                report = build_report(reader, progress)
-            responses, marked = report.total.responses, report.total.statuses["marked"]
-            if on_screen and shape == "table":
-                click.echo(as_table(report, rich.get_console().width, colour=True), nl=False)
+    with _question(folder, filters) as (source, selection), _writing(path) as stream:
+        with _progress_bar(shown=not (records and on_screen)) as progress:
+            if records:
+                statuses, tampering = service.export(source, selection, shape, stream, progress)
             else:
-                stream.write(render(report, shape))
+                report = (
+                    service.bundle(source, selection, stream, progress)
+                    if bundle
+                    else service.report(source, selection, full, progress)
+                )
+                statuses, tampering = Counter(report.total.statuses), report.tampering
+        if on_screen and shape == "table":
+            click.echo(as_table(report, rich.get_console().width, colour=True), nl=False)
+        elif not (records or bundle):
+            stream.write(render(report, shape))
 
+    if tampering:
+        for found in tampering[:20] if (path, shape) != ("-", "table") else ():
+            click.echo(words.printable(words.tampering(found)), err=True)
+        sys.exit(TAMPERED)
+    responses, marked = statuses.total(), statuses["marked"]
     if fail_under is not None and not (responses and marked >= fail_under * responses):
-        found = f"{marked:,} of {responses:,} responses are verified as marked" if responses else "There are no records"
-        click.echo(f"{found}: under {float(fail_under * 100):g}%.", err=True)
+        share = f"{marked:,} of {responses:,} responses are verified as marked" if responses else "There are no records"
+        click.echo(f"{share}: under {float(fail_under * 100):g}%.", err=True)
         sys.exit(UNDER_THRESHOLD)
+
+
+def _shape_of(path: str, named: str | None, endings: dict[str, str]) -> str:
+    """No format is written under the name of another. An ending of digits is a date or a serial number."""
+    ending = "" if _is_stream(path) or Path(path).suffix[1:].isdigit() else Path(path).suffix.lower()
+    by_ending = endings.get(ending)
+    if named and ending in ("", ".txt", ".log", ".out", ".tmp"):
+        return named
+    if by_ending is None:
+        offered = ", ".join(one for one in endings if one not in ("", ".log", ".table", ".htm", ".ndjson"))
+        hint = " For a PDF, print the .html file from a browser." * (ending == ".pdf" and ".html" in endings)
+        raise click.UsageError(f"{ending} cannot be written; the file may end in {offered}.{hint}")
+    if named and named != by_ending.replace("array", "json"):
+        raise click.UsageError(f"--format {named} does not go into a file that ends in {ending}.")
+    return by_ending
+
+
+def _is_stream(path: str) -> bool:
+    return path == "-" or (Path(path).exists() and not Path(path).is_file())
+
+
+@contextmanager
+def _question(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, Any]]:
+    """The ledger's Source, and the Selection."""
+    from dandyroll_gateway.audit.query import QueryError, parse_filters
+    from dandyroll_gateway.audit.service import LedgerError, Source
+    from dandyroll_gateway.identity.pseudonyms import pseudonym
+    from dandyroll_gateway.ledger.connection import redis_url
+    from dandyroll_gateway.ledger.embedded import EmbeddedServerError
+    from dandyroll_policies.config import load_config, load_settings, tenant_files
+
+    config, settings = cache(lambda: load_config(folder)), load_settings(folder)  # only --user needs a secret
+    try:
+        tenants = [path.stem for path in tenant_files(folder)]
+        selection = parse_filters(filters, lambda tenant, user: pseudonym(config(), tenant, user), tenants)
+        with redis_url(folder, settings) as url:
+            yield Source(url, folder, settings), selection
+    except QueryError as error:
+        raise click.BadParameter(str(error), param_hint=f"--{error.parameter.replace('_', '-')}") from None
+    except EmbeddedServerError as error:
+        raise click.ClickException(str(error)) from None
+    except LedgerError as error:
+        raise click.ClickException(error.args[3]) from None
 
 
 @contextmanager
 def _writing(path: str) -> Iterator[IO[bytes]]:
-    """An earlier report stays until the new one is whole."""
-    if path == "-" or (Path(path).exists() and not Path(path).is_file()):
-        with click.open_file(path, "wb") as stream:
-            yield stream
-        return
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as stream:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield stream
-        partial.replace(target)
-    except OSError as error:
-        raise click.ClickException(f"{path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    """An earlier file stays until the new one is whole."""
+    from dandyroll_engine.files import atomic_write
+
+    with click.open_file(path, "wb") if _is_stream(path) else atomic_write(Path(path)) as stream:
+        yield stream
 
 
 @contextmanager

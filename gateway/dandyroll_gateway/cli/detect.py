@@ -42,13 +42,14 @@ def command(
     from dandyroll_gateway.detection import display, signing
     from dandyroll_gateway.detection.question import Question
     from dandyroll_gateway.detection.search import Answer
+    from dandyroll_gateway.ledger.signing import read_signing_key
 
     if sign and form not in (None, "json"):
         raise click.UsageError("--sign needs --format json")
     defaults, failures = {name: given[name] for name in _HINTS if given[name] is not None}, []
 
     with open_search(given, alpha=alpha, spans=spans, min_entropy=min_entropy) as search:
-        signing_key = signing.read_signing_key(search.catalogue.keys_folder) if sign else None
+        signing_key = read_signing_key(search.catalogue.keys_folder) if sign else None
         search.selection(Question(**defaults))  # a bad option is said once, not for each text
 
         def answers() -> Iterator[tuple[Answer, str | None]]:

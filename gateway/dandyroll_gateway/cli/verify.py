@@ -1,7 +1,11 @@
 import hashlib
+import io
+import sys
 from typing import Any, BinaryIO
 
 import click
+
+from dandyroll_gateway.cli.audit import TAMPERED
 
 
 @click.command()
@@ -11,18 +15,25 @@ import click
 )
 @click.option("--text", type=click.File("rb"), metavar="FILE", help="Also check that a result is about this file.")
 def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> None:
-    """Check signed detection results, and print what was signed.
+    """Check an audit bundle or signed detection results, and print what was signed.
 
-    FILE holds the output of `detect --sign` or of the HTTP route, or bare signatures, one a line.
+    FILE is a zip from `audit --bundle`; then the exit status is 4 if it or its ledger was tampered with.
+    Or it holds the output of `detect --sign` or of the HTTP route, or bare signatures, one a line.
     """
     import json
 
     from dandyroll_gateway.detection import signing
+    from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
 
     try:
-        key = signing.read_public_key(public_key.read())
-        verified = [signing.verify_saved(saved, key) for saved in _saved(results.read())]
-    except signing.SigningError as error:
+        keys, start = read_public_keys(public_key.read()), results.read(2)
+        if start == b"PK":
+            if text:
+                raise click.UsageError("--text is for a detection result; a bundle holds no text.")
+            _verify_bundle(results if results.seekable() else io.BytesIO(start + results.read()), keys)
+            return
+        verified = [signing.verify_saved(saved, keys) for saved in signing.saved_results(start + results.read())]
+    except SigningError as error:
         raise click.ClickException(str(error)) from None
     if not verified:
         raise click.ClickException("the file holds no signed result")
@@ -35,16 +46,17 @@ def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> N
     click.echo(f"Good signature{'s' * (len(verified) > 1)}{', for this text' * bool(text)}.", err=True)
 
 
-def _saved(data: bytes) -> list[Any]:
-    """One JSON object, however it is laid out, or one result a line."""
-    import json
+def _verify_bundle(file: BinaryIO, keys: Any) -> None:
+    from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
+    from dandyroll_gateway.audit.table import as_table
 
     try:
-        content = data.decode("utf-8-sig")
-        try:
-            return [json.loads(content)]
-        except ValueError:
-            lines = filter(None, map(str.strip, content.split("\n")))
-            return [json.loads(line) if line[0] == "{" else line for line in lines]
-    except (ValueError, RecursionError):
-        raise click.ClickException("expected JSON Lines or signatures, in UTF-8") from None
+        report = verify_bundle(file, keys)
+    except BundleError as error:
+        click.echo(f"Bad bundle: {error}.", err=True)
+        sys.exit(TAMPERED)
+    click.echo(as_table(report), nl=False)
+    if report.tampering:
+        click.echo("The bundle is as it was signed, but its ledger had been tampered with.", err=True)
+        sys.exit(TAMPERED)
+    click.echo("Good bundle: its records match their seals, and add up to its report.", err=True)

@@ -17,7 +17,7 @@ from rich.console import Console
 
 from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_gateway.demo.services import free_port, service
-from dandyroll_gateway.detection.signing import create_signing_key
+from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_policies.starter import Tokens, write_starter
 
 _COMMAND = "dandyroll_gateway.cli"

@@ -14,6 +14,7 @@ from dandyroll_gateway.detection.question import Question
 from dandyroll_gateway.detection.search import Answer, Search
 from dandyroll_gateway.detection.shared_keys import Uses
 from dandyroll_gateway.ledger.connection import FAILURES, connect
+from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, read_signing_key
 from dandyroll_gateway.vllm.scorer import BackendScorer, ScorerError, scorers_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
@@ -50,7 +51,7 @@ def respond(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body:
         failure = ApiError(502, "scorer_failed", str(error))
     except DetectionError as error:
         failure = ApiError(400, "invalid_detection", str(error) if auditor else "this cannot be examined")
-    except signing.SigningError:
+    except SigningError:
         failure = no_signing_key()
     except FAILURES:
         failure = ApiError(503, "ledger_unavailable", "the list of served keys cannot be read; try again")
@@ -58,7 +59,7 @@ def respond(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body:
 
 
 def no_signing_key() -> ApiError:
-    return ApiError(501, "no_signing_key", f"this gateway has no Ed25519 key in keys/{signing.PRIVATE_FILE}")
+    return ApiError(501, "no_signing_key", f"this gateway has no Ed25519 key in keys/{PRIVATE_FILE}")
 
 
 def _answer(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body: bytes) -> Answer:
@@ -68,7 +69,7 @@ def _answer(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body:
         raise ApiError(403, "auditor_key_required", f"{refused[0]} needs an auditor key", param=refused[0])
     if question.tenant not in (None, *config.tenants):
         raise ApiError(403, "other_tenant", "an auditor key tests only its own tenant's keys", param="tenant")
-    signing_key = signing.read_signing_key(config.folder / "keys") if question.sign else None
+    signing_key = read_signing_key(config.folder / "keys") if question.sign else None
 
     options = {field: getattr(question, field) for field in given if field in ("alpha", "spans", "min_entropy")}
     scorers = _scorers(config)

@@ -1,62 +1,17 @@
-"""Signed results: a JSON Web Signature in compact form, under an Ed25519 key (RFC 7515, RFC 8037)."""
+"""Signed detection results: a JSON Web Signature in compact form, under the gateway's signing key."""
 
-import os
+import json
 import time
+from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import jwt
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
 
 VERSION = 1
-PRIVATE_FILE, PUBLIC_FILE = "signing.pem", "signing.pub"
-
-
-class SigningError(ValueError):
-    pass
-
-
-def create_signing_key(keys_folder: Path) -> None:
-    """Write the pair, unless the folder has one."""
-    if (keys_folder / PRIVATE_FILE).exists():
-        return
-    key = Ed25519PrivateKey.generate()
-    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    with os.fdopen(os.open(keys_folder / PRIVATE_FILE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(pem)
-    (keys_folder / PUBLIC_FILE).write_bytes(public_pem(key))
-
-
-def public_pem(key: Ed25519PrivateKey) -> bytes:
-    return key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
-
-
-def read_signing_key(keys_folder: Path) -> Ed25519PrivateKey:
-    path = keys_folder / PRIVATE_FILE
-    try:
-        key = serialization.load_pem_private_key(path.read_bytes(), None)
-    except OSError as error:
-        raise SigningError(
-            f"{path}: {error.strerror}; `openssl genpkey -algorithm ed25519 -out {path}` makes a signing key"
-        ) from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
-        raise SigningError(f"{path}: expected an Ed25519 private key in PEM, without a password")
-    return key
-
-
-def read_public_key(pem: bytes) -> Ed25519PublicKey:
-    try:
-        key = serialization.load_pem_public_key(pem)
-    except (ValueError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PublicKey):
-        raise SigningError(f"expected an Ed25519 public key in PEM, such as keys/{PUBLIC_FILE}")
-    return key
 
 
 def sign(result: dict[str, Any], sha256: str, key: Ed25519PrivateKey) -> str:
@@ -65,22 +20,36 @@ def sign(result: dict[str, Any], sha256: str, key: Ed25519PrivateKey) -> str:
     return jwt.encode(claims, key, "EdDSA")
 
 
-def verify(signed: str, key: Ed25519PublicKey) -> dict[str, Any]:
+def verify(signed: str, keys: PublicKeys) -> dict[str, Any]:
     """The claims. The signer's clock may be ahead of this one."""
+    required = ["iat", "detector", "sha256", "result"]
     try:
-        required = ["iat", "detector", "sha256", "result"]
-        return jwt.decode(signed, key, ["EdDSA"], {"require": required, "verify_iat": False})
-    except jwt.InvalidSignatureError:
-        raise SigningError("the signature does not match: the result was changed, or another key signed it") from None
-    except jwt.InvalidTokenError:
+        for key in keys.values():
+            with suppress(jwt.InvalidSignatureError):
+                return jwt.decode(signed, key, ["EdDSA"], {"require": required, "verify_iat": False})
+    except (jwt.InvalidTokenError, UnicodeError, RecursionError):
         raise SigningError("not a signed detection result") from None
+    raise SigningError("the signature does not match: the result was changed, or another key signed it")
 
 
-def verify_saved(saved: object, key: Ed25519PublicKey) -> dict[str, Any]:
+def verify_saved(saved: object, keys: PublicKeys) -> dict[str, Any]:
     """A bare signature, or a result that holds one; then its readable fields must be the signed ones."""
     if not isinstance(saved, dict):
-        return verify(str(saved), key)
-    claims = verify(str(saved.get("signed")), key)
+        return verify(str(saved), keys)
+    claims = verify(str(saved.get("signed")), keys)
     if {name: saved[name] for name in saved.keys() - {"signed", "source"}} != claims["result"]:
         raise SigningError("the result was changed: it differs from its signed copy")
     return claims
+
+
+def saved_results(data: bytes) -> list[Any]:
+    """One JSON object, however it is laid out, or one result a line."""
+    try:
+        content = data.decode("utf-8-sig")
+        try:
+            return [json.loads(content)]
+        except ValueError:
+            lines = filter(None, map(str.strip, content.split("\n")))
+            return [json.loads(line) if line[0] == "{" else line for line in lines]
+    except (ValueError, RecursionError):
+        raise SigningError("expected JSON Lines or signatures, in UTF-8") from None

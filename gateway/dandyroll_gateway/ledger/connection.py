@@ -20,7 +20,8 @@ from dandyroll_policies.settings import Settings
 Client = Any
 """redis-py's clients share their commands but no type that declares them."""
 
-FAILURES = (RedisError, RedisClusterException, OSError)
+REDIS_FAILURES = (RedisError, RedisClusterException)
+FAILURES = (*REDIS_FAILURES, OSError)
 
 
 def connect(url: str, *, timeout: float = 30, asynchronous: bool = False) -> Client:

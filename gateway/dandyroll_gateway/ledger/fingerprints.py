@@ -16,6 +16,7 @@ import hashlib
 import math
 import time
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -23,6 +24,7 @@ import numpy as np
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.copies.words import words_of
 from dandyroll_gateway.ledger.connection import Client
+from dandyroll_gateway.ledger.record import time_of
 from dandyroll_policies.config import Config
 
 VERSION = 2
@@ -88,15 +90,33 @@ def fingerprint_words(config: Config, tenant_name: str, text: str, logprobs: Flo
 
 
 def queue_writes(pipeline: Client, tenant_name: str, field: bytes, packed: bytes, expires: float) -> None:
-    if not packed or expires <= time.time():
-        return
-    stored, until, prefix = decode(packed), math.ceil(expires), index_prefix(tenant_name)
+    if packed and expires > time.time():
+        _queue_writes(pipeline, tenant_name, field, packed, expires)
+
+
+def _queue_writes(pipeline: Client, tenant_name: str, field: bytes, packed: bytes, expires: float) -> None:
+    stored, until, prefix = decode(packed), max(1, math.ceil(expires)), index_prefix(tenant_name)
     kind = msgspec.json.encode([stored.key, stored.tokenizer])
     pipeline.zadd(_in_use_key(tenant_name, stored.version), {kind: until}, gt=True)
     pipeline.execute_command("SET", choice_key(tenant_name, field), packed, "EXAT", until)
     for digest in stored.digests[::2]:
         slot = hashlib.blake2s(digest + field).digest()[0] % SLOTS
         pipeline.execute_command("SET", b"%b%b%d" % (prefix, digest, slot), field, "EXAT", until)
+
+
+def change_retention(client: Client, tenant: str, retention: float) -> None:
+    """Of the fingerprints that are stored already."""
+    prefix = choice_key(tenant, b"")
+    names = client.scan_iter(match=prefix + b"*", count=5000)
+    while part := list(islice(names, 500)):
+        pipeline = client.pipeline(transaction=False)
+        for name in part:
+            pipeline.get(name)
+        for name, packed in zip(part, pipeline.execute(), strict=True):
+            field = name.removeprefix(prefix)
+            if packed:
+                _queue_writes(pipeline, tenant, field, packed, time_of(field) + retention)
+        pipeline.execute()
 
 
 def in_use(client: Client, tenant: str, version: int) -> list[tuple[str, str]]:

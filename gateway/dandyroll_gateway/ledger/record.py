@@ -44,8 +44,10 @@ def new_request_id() -> str:
     return request_id_of(field_at(time.time()))
 
 
-def is_request_id(text: str) -> bool:
-    return re.fullmatch(r"req_00000[0-9a-f]{27}", text) is not None
+def request_id_in(text: str) -> str | None:
+    """The id of a reply holds that of its request: `chatcmpl-req_...`, `resp_req_..._...`."""
+    match = re.fullmatch(r"(?:[a-z]{1,16}[-_])?(req_00000[0-9a-f]{27})(?:[-_][0-9a-f]{1,32})?", text)
+    return match[1] if match else None
 
 
 def field_at(seconds: float) -> bytes:
@@ -103,6 +105,8 @@ class Facts(NamedTuple):
     sampling: Annotated[Sampling, Column("<f4", (4,))]
     user: Annotated[str | None, Column("<u8", since=2, stored=lambda digits: int(digits or "0", 16))] = None
     """A pseudonym of sixteen hex digits."""
+    fingerprinted: Annotated[bool, Column("?", since=2)] = False
+    """For served match."""
 
 
 def _column_of(hint: Any) -> Column:
@@ -221,11 +225,7 @@ def encode(facts: Facts, summary: Summary, labels: bytes) -> bytes:
     return np.array(tuple([stored(sources[index]) for stored, index in _SOURCES]), ROW).tobytes() + labels
 
 
-class UnreadableRecordError(ValueError):
-    pass
-
-
-class UnknownVersionError(UnreadableRecordError):
+class UnknownVersionError(ValueError):
     def __init__(self, version: int) -> None:
         super().__init__(f"a record has format version {version}; this Dandyroll reads up to {VERSION}")
 
@@ -239,4 +239,4 @@ def padded(value: bytes) -> bytes:
 
 def unpadded(row: bytes, labels: bytes) -> bytes:
     """The record as it was stored."""
-    return row[: _ROW_SIZES[row[0]]] + labels
+    return row[: _ROW_SIZES.get(row[0])] + labels

@@ -38,7 +38,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
     temperature, top_p, top_k, min_p = map(_rounded, row["sampling"])
 
     def p_values(evidence: list[float]) -> dict[str, float | None]:
-        text, informed = (10**-figure if mark else None for figure in evidence)
+        text, informed = (10 ** -max(figure, 0) if mark else None for figure in evidence)
         return {"p_value": text, "p_value_informed": informed} if scores else {}
 
     def part(index: int) -> dict[str, Any]:
@@ -75,8 +75,9 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "key": labels.key,
         "watermark": mark_fields and dict(mark_fields),
         "distorts_output": bool(mark and mark.distorts and named["status"] != "bypassed"),
-        "sampling": Sampling(temperature, top_p, int(top_k), min_p)._asdict(),
+        "sampling": Sampling(temperature, top_p, int(min(2**63, max(0, top_k))), min_p)._asdict(),
         "complete": row["complete"],
+        "fingerprinted": row["fingerprinted"],
         "usage": {name: usage(name) for name in ("prompt_tokens", "completion_tokens")},
         **part(0),
         **forecast(0),

@@ -1,16 +1,19 @@
 """Where things stand in Redis. Every write can be repeated without harm, which is what makes delivery exact.
 
 dandyroll:tenants                   set of the tenants that have records
-dandyroll:minutes:TENANT            their minutes (since 1970), each scored by when it expires
+dandyroll:minutes:TENANT            sorted set of minutes (since 1970); see `Minutes`
 dandyroll:r:TENANT:MINUTE           hash of the records of the requests that began in that minute
-dandyroll:lost:TENANT:MINUTE        hash of counts of the records that a full spool dropped
+dandyroll:lost:TENANT               hash of counts of the records that were lost; the tenant is empty where unknown
+dandyroll:seals:TENANT              hash of the seals that no checkpoint has counted yet, by stamp
+dandyroll:checkpoints:, :blob:      see checkpoint.py
 dandyroll:served:first, :last       every configuration ever served, scored by time; never expire
+
+Records have no time to live, since a wrong clock would end it. Upkeep deletes them.
 """
 
-import math
-import time
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,23 +22,28 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.fingerprints import queue_writes
 from dandyroll_gateway.ledger.key_history import FIRST_USED, LAST_USED
-from dandyroll_gateway.ledger.record import field_of, minute_of, time_of
-from dandyroll_gateway.ledger.record_json import as_json
+from dandyroll_gateway.ledger.record import FIELD, minute_of, time_of
+from dandyroll_policies.config import TENANT_NAME_PATTERN
 
 TENANTS = "dandyroll:tenants"
 FIRST_SERVED, LAST_SERVED = "dandyroll:served:first", "dandyroll:served:last"
+UNKNOWN_TENANT = ""
 
-
-def minutes_key(tenant: str) -> str:
-    return f"dandyroll:minutes:{tenant}"
+_CLOCK = "dandyroll:clock"
+_INHERITED = "dandyroll:inherited"
+_ARRIVED = 10**10
 
 
 def records_key(tenant: str, minute: int) -> str:
     return f"dandyroll:r:{tenant}:{minute}"
 
 
-def lost_key(tenant: str, minute: int) -> str:
-    return f"dandyroll:lost:{tenant}:{minute}"
+def lost_key(tenant: str) -> str:
+    return f"dandyroll:lost:{tenant}"
+
+
+def seals_key(tenant: str) -> str:
+    return f"dandyroll:seals:{tenant}"
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):
@@ -49,17 +57,21 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     """From `served_member`, where a mark was applied."""
     fingerprints: bytes = b""
     lost: bool = False
-    """Then `value` is no record but a decimal count of dropped ones."""
+    """Then `value` is no record but a decimal count of lost ones."""
     key_fingerprint: str | None = None
     """From `key_history.key_fingerprint`, where a mark was applied."""
+    seal: bool = False
+    """Then `value` is a signed seal, and `field` its stamp."""
+
+    @property
+    def is_record(self) -> bool:
+        return not (self.lost or self.seal)
 
     @property
     def key(self) -> str:
-        return (lost_key if self.lost else records_key)(self.tenant, minute_of(self.field))
-
-    @property
-    def expires(self) -> float:
-        return time_of(self.field) + self.retention
+        if self.is_record:
+            return records_key(self.tenant, minute_of(self.field))
+        return (lost_key if self.lost else seals_key)(self.tenant)
 
 
 class Served(NamedTuple):
@@ -76,7 +88,16 @@ def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> s
     return msgspec.json.encode([tenant, model, tokenizer, msgspec.Raw(mark.to_json())]).decode()
 
 
-def write(client: Client, entries: Sequence[Entry]) -> None:
+def redis_time(client: Client) -> float:
+    """Read off an expiry, since a restricted user may not call TIME. It fails where a record could not be written."""
+    pipeline = client.pipeline(transaction=False)
+    pipeline.execute_command("SET", _CLOCK, b"", "PX", 60_000)
+    pipeline.execute_command("PEXPIRETIME", _CLOCK)
+    return float(pipeline.execute()[1] / 1000 - 60)
+
+
+def write(client: Client, entries: Sequence[Entry], now: float = 0) -> None:
+    """Retention runs from `now`, by Redis's clock, for a record whose own time is earlier."""
     by_key: dict[str, list[Entry]] = defaultdict(list)
     served: dict[str, list[float]] = defaultdict(list)
     keys: dict[str, list[float]] = defaultdict(list)
@@ -94,22 +115,21 @@ def write(client: Client, entries: Sequence[Entry]) -> None:
             pipeline.zadd(last, {member: max(seen) for member, seen in times.items()}, gt=True)
     for entry in entries:
         if entry.fingerprints:
-            queue_writes(pipeline, entry.tenant, entry.field, entry.fingerprints, entry.expires)
+            expires = max(now, time_of(entry.field)) + entry.retention
+            queue_writes(pipeline, entry.tenant, entry.field, entry.fingerprints, expires)
+    if tenants := {group[0].tenant for group in by_key.values()} - {UNKNOWN_TENANT}:
+        pipeline.sadd(TENANTS, *tenants)
     for key, group in by_key.items():
-        tenant, expires = group[0].tenant, math.ceil(max(entry.expires for entry in group))
-        pipeline.sadd(TENANTS, tenant)
-        pipeline.zadd(minutes_key(tenant), {str(minute_of(group[0].field)): expires}, gt=True)
-        pipeline.zremrangebyscore(minutes_key(tenant), 0, time.time())
+        if group[0].is_record:
+            newest = max(entry.field for entry in group)
+            Minutes(pipeline, group[0].tenant).note_arrival(minute_of(newest), max(now, time_of(newest)))
         pipeline.hset(key, mapping={entry.field: entry.value for entry in group})
-        pipeline.expireat(key, expires, nx=True)
-        pipeline.expireat(key, expires, gt=True)
     pipeline.execute()
 
 
-def holds(client: Client, batches: Sequence[Sequence[Entry]]) -> list[bool]:
+def holds(client: Client, batches: Iterable[Sequence[Entry]]) -> list[bool]:
     """Whether each written batch is still there; a failover or a crash can undo the latest writes."""
-    now = time.time()
-    witnesses = [{entry.key: entry.field for entry in batch if entry.expires > now} for batch in batches]
+    witnesses = [{entry.key: entry.field for entry in batch} for batch in batches]
     pipeline = client.pipeline(transaction=False)
     for fields in witnesses:
         for key, field in fields.items():
@@ -118,16 +138,93 @@ def holds(client: Client, batches: Sequence[Sequence[Entry]]) -> list[bool]:
     return [sum(next(found) for _ in fields) == len(fields) for fields in witnesses]
 
 
-def read_receipt(client: Client, tenant: str, request_id: str, *, scores: bool) -> list[dict[str, Any]]:
-    """The records of one request, or none."""
-    first = field_of(request_id, 0)
-    key = records_key(tenant, minute_of(first))
-    if (value := client.hget(key, first)) is None:
-        return []
-    choices = as_json(tenant, first, value, scores=False)["choices"]
-    fields = [field_of(request_id, choice) for choice in range(choices)]
-    values = zip(fields, client.hmget(key, fields), strict=True)
-    return [as_json(tenant, field, value, scores=scores) for field, value in values if value]
+class Minutes:
+    """The minutes in which a tenant has records that no checkpoint has counted.
+
+    A minute's score is _ARRIVED plus the time at which its last record arrived. A lower one comes from version 0.1,
+    which gave each minute a time to live and a hash of losses.
+    """
+
+    def __init__(self, client: Client, tenant: str) -> None:
+        self._client, self._tenant, self._key = client, tenant, f"dandyroll:minutes:{tenant}"
+
+    def _scored(self, low: str, high: str) -> dict[int, float]:
+        listed = self._client.zrangebyscore(self._key, low, high, withscores=True)
+        return {int(minute): score for minute, score in listed if minute.isdigit() and len(minute) < 9}
+
+    def __contains__(self, minute: int) -> bool:
+        return self._client.zscore(self._key, str(minute)) is not None
+
+    def arrivals(self) -> dict[int, float]:
+        return {minute: max(60 * minute, score - _ARRIVED) for minute, score in self._scored("-inf", "+inf").items()}
+
+    def note_arrival(self, minute: int, time: float) -> None:
+        self._client.zadd(self._key, {str(minute): _ARRIVED + time}, gt=True)
+
+    def drop(self, records: Mapping[int, int], now: float) -> None:
+        """Each of these minutes has so many `records`, all counted. One that has just got more stays."""
+        pipeline = self._client.pipeline(transaction=False)
+        for minute in records:
+            pipeline.zrem(self._key, str(minute))
+            pipeline.hlen(records_key(self._tenant, minute))
+        for (minute, counted), found in zip(records.items(), pipeline.execute()[1::2], strict=True):
+            if found != counted:
+                self.note_arrival(minute, now)
+
+    def inherited(self) -> dict[int, float]:
+        """Those of version 0.1, each with the time at which it would expire."""
+        return self._scored("-inf", f"({_ARRIVED}")
+
+    def inherited_losses(self, minutes: Iterable[int]) -> dict[bytes, bytes]:
+        pipeline = self._client.pipeline(transaction=False)
+        for minute in minutes:
+            pipeline.hgetall(f"{lost_key(self._tenant)}:{minute}")
+        return {field: count for counts in pipeline.execute() for field, count in counts.items()}
+
+    def adopt(self, minutes: Sequence[int]) -> None:
+        """Take inherited minutes under upkeep, so that a changed retention reaches them."""
+        pipeline = self._client.pipeline(transaction=False)
+        pipeline.set(_INHERITED, b"", ex=3600)
+        if losses := self.inherited_losses(minutes):
+            pipeline.hset(lost_key(self._tenant), mapping=losses)
+        for minute in minutes:
+            pipeline.persist(records_key(self._tenant, minute))
+            pipeline.zadd(self._key, {str(minute): _ARRIVED + 60 * (minute + 1)}, gt=True)
+        pipeline.execute()
+
+
+def was_inherited(client: Client) -> bool:
+    """Whether version 0.1 has lately written here."""
+    return bool(client.exists(_INHERITED)) or any(Minutes(client, name).inherited() for name in read_tenants(client))
+
+
+def execute_reads(pipeline: Client, instead: object) -> list[Any]:
+    """A key that someone has given another type counts as removed, which the seals then show."""
+    replies = pipeline.execute(raise_on_error=False)
+    for reply in replies:
+        if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
+            raise reply
+    return [instead if isinstance(reply, Exception) else reply for reply in replies]
+
+
+def read_hash(client: Client, key: str) -> dict[bytes, bytes]:
+    return dict(*execute_reads(client.pipeline(transaction=False).hgetall(key), instead={}))
+
+
+def read_tenants(client: Client) -> set[str]:
+    names = (name.decode(errors="replace") for name in client.smembers(TENANTS))
+    return {name for name in names if re.fullmatch(TENANT_NAME_PATTERN, name)}
+
+
+def read_losses(client: Client, tenant: str) -> list[tuple[float, int]]:
+    """When, and how many records. Their labels went with them."""
+    minutes = Minutes(client, tenant)
+    counts = read_hash(client, lost_key(tenant)) | minutes.inherited_losses(minutes.inherited())
+    return [(time_of(field), int(count)) for field, count in counts.items() if is_field(field) and count.isdigit()]
+
+
+def is_field(name: bytes) -> bool:
+    return len(name) == FIELD.itemsize and minute_of(name) < 10**8
 
 
 def read_served(client: Client) -> list[Served]:

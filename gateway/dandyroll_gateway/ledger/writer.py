@@ -1,11 +1,11 @@
 """Records leave the request path here: to the spool within TICK, and from there to Redis.
 
-Two threads do that, so that a frozen Redis holds up neither requests nor the spool.
+Two threads do that, so that a frozen Redis holds up neither requests nor the spool. While the disk takes nothing, a
+second spool in memory stands in.
 """
 
 import itertools
 import logging
-import sqlite3
 import threading
 import time
 from collections import Counter, deque
@@ -14,41 +14,64 @@ from contextlib import suppress
 from pathlib import Path
 
 from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import Client, connect, describe
-from dandyroll_gateway.ledger.record import field_of, new_request_id
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe
+from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.spool import DamagedBatchError, Spool, SpoolError
+from dandyroll_gateway.ledger.spool_file import loss
 from dandyroll_gateway.ledger.store import Entry
-from dandyroll_policies.settings import SpoolSettings
+from dandyroll_policies.settings import Settings
 
 TICK = 0.05
 REDIS_TIMEOUT = 2.0
+MOST_IN_MEMORY = 64 * 10**6
+"""Bytes."""
 
 log = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, url: str, folder: Path, settings: SpoolSettings) -> None:
+    def __init__(self, url: str, config_folder: Path, settings: Settings) -> None:
         self.full = False
         self.redis_up = True
-        self.lost = self.depth = 0
+        self.depth = 0
         self.fill = 0.0
         self._url, self._settings = url, settings
         self._client: Client = None
+        self._redis_time = (0.0, -1.0)
+        """A reading of Redis's clock, and of the monotonic one beside it."""
         self._queue: deque[list[Entry]] = deque()
-        self._losses: deque[tuple[str, float, int]] = deque()
-        self._unreported_losses: Counter[tuple[str, float]] = Counter()
+        self._losses: deque[tuple[str, int]] = deque()
+        self._unreported: Counter[str] = Counter()
+        self._dropped = 0
+        self._disk_works = True
+        self._faults: set[str] = set()
         self._stopping, self._appended = threading.Event(), threading.Event()
-        self._inlet, self._outlet = Spool(folder), Spool(folder)
+        self._disk, self._memory = Spool(config_folder / settings.state), Spool(None)
+        self._couriers = [Courier(spool, config_folder / "keys", settings) for spool in (self._disk, self._memory)]
+        self._memory_used = False
+        self._spool_queue(slow_chores=True)  # it may be full from the start
         self._threads = [
             threading.Thread(target=loop, daemon=True) for loop in (self._keep_spooling, self._keep_sending)
         ]
-        self._spool_queue()  # it may be full from the start
         for thread in self._threads:
             thread.start()
 
     @property
+    def lost(self) -> int:
+        return self._dropped + self._disk.lost
+
+    @property
     def refusing(self) -> bool:
-        return self.full and self._settings.when_full == "refuse"
+        return self.full and self._settings.spool.when_full == "refuse"
+
+    @property
+    def problem(self) -> str | None:
+        """Why this replica should get no traffic. A shared Redis that is away is no reason: none is better off."""
+        if self._faults:
+            return "Records cannot be written; the log has the cause."
+        if not self.redis_up and not self._settings.redis:
+            return "The embedded Redis does not answer."
+        return "The spool is full." if self.refusing else None
 
     def add(self, entries: list[Entry]) -> None:
         """The records of one request, which arrive together."""
@@ -56,113 +79,142 @@ class Writer:
 
     def lose(self, tenant: str, retention: float, count: int) -> None:
         """Count records that could not be built."""
-        self._losses.append((tenant, retention, count))
+        self._losses.append((tenant, count))
 
     def close(self) -> None:
-        """Spool everything and try to deliver it. What Redis does not take waits for the next start."""
+        """Spool everything, and try to deliver and seal it. What Redis does not take waits for the next start."""
         self._stopping.set()
         self._appended.set()
         for thread in self._threads:
             thread.join()
-        self._spool_queue()
+        self._spool_queue(slow_chores=True)
         deadline = time.monotonic() + 10
-        while self._attempt(self._send) and time.monotonic() < deadline:
+        while self._guarded("sending", self._deliver) and time.monotonic() < deadline:
             pass
-        if unsent := self._inlet.unsent:
-            log.warning("records wait in the spool", extra={"fields": {"records": unsent}})
-        self._inlet.close()
-        self._outlet.close()
+        self._save_memory()
+        with suppress(SpoolError):
+            if unsent := self._disk.unsent:
+                log.warning("records wait in the spool", extra={"fields": {"records": unsent}})
+        if lost := self._memory.unsent:
+            self._dropped += lost
+            log.error("records are lost: neither the disk nor Redis took them", extra={"fields": {"records": lost}})
+        self._disk.close(lost)
+        self._memory.close()
+
+    def _guarded(self, name: str, step: Callable[[], bool]) -> bool:
+        """A fault of ours must not end a thread. It is logged once, and readiness fails for as long as it lasts."""
+        try:
+            more = step()
+        except Exception:
+            if name not in self._faults:
+                log.exception("the record writer failed", extra={"fields": {"while": name}})
+            self._faults.add(name)
+            return False
+        self._faults.discard(name)
+        return more
 
     def _keep_spooling(self) -> None:
         for tick in itertools.count():
             if self._stopping.wait(TICK):
                 return
-            if self._queue or self._losses or self.full:
-                self._spool_queue()
-            if tick % 20 == 0:
-                with suppress(sqlite3.Error):
-                    self.depth, self.fill = self._inlet.unsent, self._inlet.size / self._settings.size
+            if (slow_chores := tick % 20 == 0) or self._queue or self._losses or self.full:
+                self._guarded("spooling", lambda: self._spool_queue(slow_chores=slow_chores))
 
-    def _spool_queue(self) -> None:
+    def _spool_queue(self, *, slow_chores: bool) -> bool:
         entries = [entry for _ in range(len(self._queue)) for entry in self._queue.popleft()]
-        for tenant, retention, count in (self._losses.popleft() for _ in range(len(self._losses))):
-            self._unreported_losses[tenant, retention] += count
-            self.lost += count
+        for tenant, count in (self._losses.popleft() for _ in range(len(self._losses))):
+            self._count_lost(Counter({tenant: count}))
         if self.full and not self.refusing and not self._stopping.is_set():
-            self._unreported_losses.update((entry.tenant, entry.retention) for entry in entries)
-            self.lost, entries = self.lost + len(entries), []
-        else:
-            entries += self._loss_reports()
+            self._count_lost(Counter(entry.tenant for entry in entries))
+            entries = []
+        self._append(entries)
+        if slow_chores:
+            self._append([loss(*item) for item in self._unreported.items()])
+            self._unreported.clear()
+        self._measure(slow_chores)
+        return False
+
+    def _count_lost(self, counts: Counter[str]) -> None:
+        self._unreported += counts
+        self._dropped += counts.total()
+
+    def _append(self, entries: list[Entry]) -> None:
+        if not entries:
+            return
         try:
-            if entries:
-                self._inlet.append(entries)
-                self._appended.set()
-            full, cause = self._inlet.size >= self._settings.size, "it has reached spool.size"
-        except sqlite3.Error as error:
-            self._queue.appendleft(entries)
-            full, cause = True, str(error)
-        if full != self.full:
+            self._disk.append(entries)
+            if not self._disk_works:
+                log.info("the spool can be written again")
+            self._disk_works = True
+        except SpoolError as error:
+            if self._disk_works:
+                log.error("the spool cannot be written; using memory", extra={"fields": {"cause": str(error)}})
+            self._disk_works, self._memory_used = False, True
+            self._memory.append(entries)
+        except Exception:
+            self._count_lost(Counter(entry.tenant for entry in entries))
+            raise
+        self._appended.set()
+
+    def _measure(self, with_depth: bool) -> None:
+        settings, on_disk = self._settings.spool, 0
+        in_memory, waiting = (self._memory.size, self._memory.unsent) if self._memory_used else (0, 0)
+        with suppress(SpoolError):
+            on_disk = self._disk.size
+            if with_depth:
+                self.depth = waiting + self._disk.unsent
+        self.fill = max(on_disk / settings.size, in_memory / min(settings.size, MOST_IN_MEMORY))
+        at_risk = waiting > 0 and not self.redis_up and settings.when_full == "refuse"
+        if (full := self.fill >= 1 or at_risk) != self.full:
             self.full = full
             if full:
-                log.error("the spool is full", extra={"fields": {"cause": cause, "action": self._settings.when_full}})
+                cause = "it has reached spool.size" if on_disk >= settings.size else "the disk takes nothing"
+                log.error("the spool is full", extra={"fields": {"cause": cause, "action": settings.when_full}})
             else:
                 log.info("the spool has room again")
 
-    def _loss_reports(self) -> list[Entry]:
-        losses, self._unreported_losses = self._unreported_losses, Counter()
-        return [
-            Entry(tenant, field_of(new_request_id(), 0), b"%d" % count, retention, lost=True)
-            for (tenant, retention), count in losses.items()
-        ]
-
     def _keep_sending(self) -> None:
-        next_confirmation = 0.0
         while not self._stopping.is_set():
             self._appended.clear()
-            busy = self._attempt(self._send)
-            if self.redis_up and time.monotonic() >= next_confirmation:
-                more = self._attempt(self._confirm)
-                busy, next_confirmation = busy or more, 0 if more else time.monotonic() + 0.5
-            if not self.redis_up:
+            busy = self._guarded("sending", self._deliver)
+            if not self.redis_up or self._faults:
                 self._stopping.wait(0.25)
             elif not busy:
                 self._appended.wait(0.5)
 
-    def _attempt(self, step: Callable[[], bool]) -> bool:
+    def _deliver(self) -> bool:
         """Whether there may be more to do. One line is logged for each change of state, not for each failure."""
+        busy = False
         try:
-            if not self.redis_up or self._client is None:
-                self._client = connect(self._url, timeout=REDIS_TIMEOUT)  # afresh: the topology may have changed
-                self._client.ping()
-            more = step()
-        except Exception as error:  # whatever it is, this thread must go on
+            now = self._now()
+            for courier in self._couriers[: 1 + self._memory_used]:
+                try:
+                    busy |= courier.step(self._client, now, stopping=self._stopping.is_set())
+                except SpoolError as error:  # the next append reports one that lasts
+                    busy |= isinstance(error, DamagedBatchError)
+        except FAILURES as error:
             if self.redis_up:
                 log.error("records are not reaching Redis; spooling", extra={"fields": {"cause": describe(error)}})
             self.redis_up = False
+            self._save_memory()
             return False
         if not self.redis_up:
             log.info("records are reaching Redis again")
         self.redis_up = True
-        return more
+        return busy
 
-    def _send(self) -> bool:
-        batches = self._outlet.claim(sent=False)
-        sent = False
-        try:
-            if batches:
-                store.write(self._client, [entry for batch in batches.values() for entry in batch])
-            sent = True
-        finally:
-            self._outlet.mark(list(batches), sent=sent)
-        return bool(batches)
+    def _now(self) -> float:
+        """By Redis's clock. Reading that also shows an idle gateway whether Redis is there."""
+        if not self.redis_up or self._client is None:
+            self._client = connect(self._url, timeout=REDIS_TIMEOUT)  # afresh: the topology may have changed
+        if not self.redis_up or time.monotonic() - self._redis_time[1] >= 1:
+            self._redis_time = store.redis_time(self._client), time.monotonic()
+        return self._redis_time[0] + time.monotonic() - self._redis_time[1]
 
-    def _confirm(self) -> bool:
-        """Forget the batches that Redis still has a while after it took them, and send the others again."""
-        crowded = self._outlet.size > self._settings.size / 2
-        age = self._settings.confirm_after / (10 if crowded else 1)
-        batches = self._outlet.claim(sent=True, age=age, most=100)
-        if batches:
-            held = dict(zip(batches, store.holds(self._client, list(batches.values())), strict=True))
-            self._outlet.remove([batch for batch in held if held[batch]])
-            self._outlet.mark([batch for batch in held if not held[batch]], sent=False)
-        return len(batches) == 100
+    def _save_memory(self) -> None:
+        """Move to the disk what waits in memory, if it has room again. A batch that a seal is to name must stay."""
+        with suppress(SpoolError):
+            while batches := [batch for batch in self._memory.unsent_batches() if batch.is_fresh]:
+                for batch in batches:
+                    self._disk.append(batch.entries)
+                    self._memory.remove([batch])

@@ -34,7 +34,7 @@ class Gateway:
         self.jobs = Jobs(niceness=10, most_of_a_tenant=32)
         self.taps = Jobs()
         """For large replies, which must not wait behind a report."""
-        self.writer = Writer(redis_url, config.state_folder, settings.spool)
+        self.writer = Writer(redis_url, config.folder, settings)
         self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
         self.recorder = Recorder(self.writer, self.metrics)
         self.session = aiohttp.ClientSession(

@@ -49,6 +49,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         completion_tokens=-1 if usage.completion_tokens is None else usage.completion_tokens,
         sampling=outcome.decision.sampling,
         user=outcome.pseudonym,
+        fingerprinted=bool(fingerprints),
     )
     workload = outcome.workload or choice.workload
     labels = encode_labels(outcome.model, workload, outcome.backend.name, mark, outcome.caller.token_name)

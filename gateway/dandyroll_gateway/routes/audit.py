@@ -1,23 +1,33 @@
-"""The audit over HTTP, for an auditor key and its tenant only."""
+"""Reports and lists of records, for an auditor and their tenants only; and the public key, for anyone."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
 
+import msgspec
 from aiohttp import web
 
-from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.formats import MEDIA_TYPES, render
-from dandyroll_gateway.audit.query import QueryError, parse_selection
-from dandyroll_gateway.ledger.connection import FAILURES, connect
-from dandyroll_gateway.ledger.reader import Reader, Selection
-from dandyroll_gateway.ledger.record import UnknownVersionError
+from dandyroll_gateway.audit.listing import as_csv
+from dandyroll_gateway.audit.query import FILTERS, PAGING, Paging, Parameters, QueryError, parse_filters, parse_paging
+from dandyroll_gateway.audit.service import LedgerError, Source
+from dandyroll_gateway.identity.pseudonyms import pseudonym
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_policies.config import Caller
+
+Result = TypeVar("Result")
 
 MAX_AT_ONCE = 4
 """Reports of one tenant, since all tenants share the workers."""
 
-_PARAMETERS = ("format", "tenant", "model", "key", "workload", "since", "until")
+_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 routes = web.RouteTableDef()
 _running: Counter[str] = Counter()
@@ -25,46 +35,91 @@ _running: Counter[str] = Counter()
 
 @routes.get("/v1/audit")
 async def audit(request: web.Request) -> web.Response:
-    gateway = request.app[GATEWAY]
-    caller = await authenticate(request)
-    if not caller.may_audit:
-        raise ApiError(403, "auditor_key_required", "The audit needs an auditor key.")
-    selection, shape = _parse(request, caller.name)
+    caller, parameters, selection = await _question(request, ("check",))
+    shape = _choice(parameters, "format", ("json", *(shape for shape in MEDIA_TYPES if shape != "json")))
+    full = _choice(parameters, "check", ("quick", "full")) == "full"
     if _running[caller.name] >= MAX_AT_ONCE:
         problem = f"{MAX_AT_ONCE} reports of this tenant are already under way."
         raise ApiError(429, "too_many_reports", problem, headers={"retry-after": "5"})
     _running[caller.name] += 1
     try:
-        body = await gateway.jobs.run(caller.name, _report, gateway.redis_url, selection, shape)
+        body = await ask_ledger(request, caller, _report, selection, full, shape)
     finally:
         _running[caller.name] -= 1
-    if isinstance(body, tuple):
-        raise ApiError(*body)
-    headers = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-    return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=headers)
+    return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS)
 
 
-def _parse(request: web.Request, tenant: str) -> tuple[Selection, str]:
-    query = request.query
-    if set(query) - set(_PARAMETERS):  # a misspelt filter must not pass for a report of everything
-        raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join(_PARAMETERS)}.")
-    if set(query.getall("tenant", [])) - {tenant}:
-        raise ApiError(403, "other_tenant", "An auditor key sees its own tenant only.", param="tenant")
-    if (shape := query.get("format", "json").lower()) not in MEDIA_TYPES:
-        raise ApiError(400, "invalid_value", f"format: expected one of {', '.join(MEDIA_TYPES)}.", param="format")
-    models, keys, workloads = (query.getall(name, []) for name in ("model", "key", "workload"))
+def _report(source: Source, selection: Selection, full: bool, shape: str) -> bytes:
+    return render(service.report(source, selection, full), shape)
+
+
+@routes.get("/v1/records")
+async def records(request: web.Request) -> web.Response:
+    caller, parameters, selection = await _question(request, PAGING)
+    shape = _choice(parameters, "format", ("json", "csv"))
+    with naming_mistakes():
+        paging = parse_paging(parameters)
+    body, following = await ask_ledger(request, caller, _records, selection, paging, shape)
+    link = {"link": f'<{request.rel_url.update_query(after=following)}>; rel="next"'} if following else {}
+    return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS | link)
+
+
+def _records(source: Source, selection: Selection, paging: Paging, shape: str) -> tuple[bytes, str | None]:
+    """And what the next page comes after, if there is one."""
+    data, has_more = service.records(source, selection, paging)
+    last_id = f"{data[-1]['id']}:{data[-1]['choice']}" if data else None
+    listed = {"object": "list", "data": data, "has_more": has_more, "last_id": last_id}
+    return b"".join(as_csv(data)) if shape == "csv" else msgspec.json.encode(listed), last_id if has_more else None
+
+
+@routes.get("/v1/watermark/public-key")
+async def public_key(request: web.Request) -> web.Response:
     try:
-        return parse_selection([tenant], models, keys, workloads, query.get("since"), query.get("until")), shape
+        keys = signing.trusted_keys(request.app[GATEWAY].config.folder / "keys")
+    except signing.SigningError:
+        keys = {}
+    if not keys:
+        raise ApiError(501, "no_signing_key", f"this gateway has no Ed25519 key in keys/{signing.PRIVATE_FILE}")
+    return web.Response(body=signing.public_pem(keys), content_type="application/x-pem-file")
+
+
+async def ask_ledger(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
+    """In another process, where `job` gets the ledger's Source and these arguments."""
+    gateway = request.app[GATEWAY]
+    with naming_mistakes():
+        return await gateway.jobs.run(caller.name, job, Source.of(gateway.config, gateway.redis_url), *arguments)
+
+
+async def _question(request: web.Request, others: Sequence[str]) -> tuple[Caller, Parameters, Selection]:
+    caller, parameters = await authenticate(request), {name: request.query.getall(name) for name in request.query}
+    return caller, parameters, selection_of(request, caller, parameters, ("format", *others))
+
+
+def _choice(parameters: Parameters, name: str, choices: Sequence[str]) -> str:
+    """The first of the `choices` is the default."""
+    if (chosen := parameters.get(name, choices)[0].lower()) not in choices:
+        raise ApiError(400, "invalid_value", f"{name}: expected one of {', '.join(choices)}.", param=name)
+    return chosen
+
+
+def selection_of(request: web.Request, caller: Caller, parameters: Parameters, others: Sequence[str]) -> Selection:
+    """Within the caller's tenants. `others` are the parameters that are allowed and no filters."""
+    if not caller.may_audit:
+        raise ApiError(403, "auditor_key_required", "The audit needs an auditor key.")
+    if parameters.keys() - {*others, *FILTERS}:  # a misspelt filter must not pass for a report of everything
+        raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join((*others, *FILTERS))}.")
+    tenants = parameters.get("tenant") or list(caller.tenants)
+    if not tenants or set(tenants) - caller.tenants.keys():
+        raise ApiError(403, "other_tenant", "An auditor key sees its own tenants only.", param="tenant")
+    with naming_mistakes():
+        return parse_filters({**parameters, "tenant": tenants}, partial(pseudonym, request.app[GATEWAY].config), ())
+
+
+@contextmanager
+def naming_mistakes() -> Iterator[None]:
+    try:
+        yield
     except QueryError as error:
         raise ApiError(400, "invalid_value", f"{error.parameter}: {error}.", param=error.parameter) from None
-
-
-def _report(redis_url: str, selection: Selection, shape: str) -> bytes | tuple[int, str, str]:
-    """Runs in a worker. An error comes back as ApiError's arguments, which unlike the error survive pickling."""
-    try:
-        with connect(redis_url) as client:
-            return render(build_report(Reader(client, selection)), shape)
-    except UnknownVersionError as error:
-        return 500, "unknown_record_version", f"The audit stopped: {error}."
-    except FAILURES:
-        return 503, "ledger_unavailable", "The records cannot be read at the moment."
+    except LedgerError as error:
+        raise ApiError(*error.args[:3]) from None

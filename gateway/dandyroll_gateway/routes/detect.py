@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from dandyroll_gateway.detection import remote, signing
+from dandyroll_gateway.detection import remote
 from dandyroll_gateway.detection.shared_keys import configured_uses
 from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.authentication import authenticate
@@ -28,14 +28,3 @@ async def detect(request: web.Request) -> web.Response:
         arguments = own, configured_uses(config), gateway.redis_url, caller.may_audit, body
         status, reply = await gateway.jobs.run(caller.name, remote.respond, *arguments)
     return web.Response(status=status, body=reply, content_type="application/json")
-
-
-@routes.get("/v1/watermark/public-key")
-async def public_key(request: web.Request) -> web.Response:
-    gateway = request.app[GATEWAY]
-    await authenticate(request)
-    try:
-        key = signing.read_signing_key(gateway.config.folder / "keys")
-    except signing.SigningError:
-        raise remote.no_signing_key() from None
-    return web.Response(body=signing.public_pem(key), content_type="application/x-pem-file")

@@ -29,10 +29,11 @@ async def alive(request: web.Request) -> web.Response:
 
 
 @routes.get("/readyz")
+@routes.get("/health")
 async def ready(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
-    if gateway.draining or gateway.writer.refusing:
-        raise ApiError(503, "not_ready", "Draining." if gateway.draining else "The spool is full.")
+    if problem := "Draining." if gateway.draining else gateway.writer.problem:
+        raise ApiError(503, "not_ready", problem)
     if not gateway.fleet.started:
         raise ApiError(503, "not_ready", "Probing the backends.")
     return web.json_response({"status": "ready"})

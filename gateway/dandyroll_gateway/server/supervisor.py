@@ -16,6 +16,7 @@ import prometheus_client
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
+from dandyroll_gateway.audit.upkeep import upkeep
 from dandyroll_gateway.ledger.connection import redis_url
 from dandyroll_gateway.telemetry.logs import configure_logs
 from dandyroll_gateway.telemetry.merge import merged
@@ -75,7 +76,7 @@ class Supervisor(Collector):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # workers reload by themselves
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         _check_writable(self._config.state_folder)
-        with _listen(address) as listener, redis_url(self._config.folder, settings) as url:
+        with _listen(address) as listener, redis_url(self._config.folder, settings) as url, upkeep(self._config, url):
             if settings.metrics_listen:
                 self._serve_metrics(settings.metrics_listen)
             log.info("listening", extra={"fields": {"url": Address(*listener.getsockname()[:2]).url, "workers": count}})

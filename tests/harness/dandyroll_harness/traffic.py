@@ -1,15 +1,28 @@
 """Records in bulk: the toy model's texts through the real scorer, encoder and store."""
 
+import itertools
+import os
 import time
 from functools import cache
+from itertools import islice
 
 import numpy as np
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger import record, store
+from dandyroll_gateway.audit import revision
+from dandyroll_gateway.audit.upkeep import Keeper
+from dandyroll_gateway.ledger import archive, record, store, sweep
+from dandyroll_gateway.ledger.book import Book, Site
+from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness import toy_model
+from dandyroll_harness.gateway import write_config
+from dandyroll_policies.config import load_config, load_settings
+from dandyroll_policies.ledger_settings import SealSettings
 from dandyroll_policies.reasons import NO_REASON, Reason
 
 KEY = 0x5EED5EED5EED
@@ -23,12 +36,14 @@ HOSTILE = [
 FREEDOMS = {"prose": toy_model.STORY, "code": toy_model.CODE, "json": 0.05, "chat": 0.3}
 
 
-def row(generation, status=None, reasons=NO_REASON, temperature=0.7, entropy="exact", complete=True):
+def row(
+    generation, status=None, reasons=NO_REASON, temperature=0.7, entropy="exact", complete=True, fingerprinted=False
+):
     """A record without its labels. The status is the scorer's finding unless given."""
     summary = summarise(generation, MARK, KEY)
     facts = record.Facts(
         status or summary.finding, "stop", "chat", entropy, "warn", complete, reasons, 1, 20,
-        len(generation.tokens), Sampling(temperature, 1.0, 0, 0.0),
+        len(generation.tokens), Sampling(temperature, 1.0, 0, 0.0), None, fingerprinted,
     )  # fmt: skip
     return record.encode(facts, summary, b"")
 
@@ -66,7 +81,9 @@ def mixed_rows(count=300, seed=0):
             logprobs[5] = np.nan
             generation = toy_model.as_generation(tokens, logprobs)
         entropy, complete = record.ENTROPIES[np.digitize(rng.random(), [0.8, 0.9])], rng.random() > 0.05
-        rows.append((workload, row(generation, None, NO_REASON, rng.choice([0.3, 1.0]), entropy, complete)))
+        rows.append(
+            (workload, row(generation, None, NO_REASON, rng.choice([0.3, 1.0]), entropy, complete, length < 99))
+        )
     return rows
 
 
@@ -79,14 +96,16 @@ def _mark(key):
     return key and MARK.model_copy(update={"key": key})
 
 
-def entry(row, seconds, rng, tenant="acme", model="smol", workload="prose", backend="gpu-1:8000", key="acme-1"):
-    labels = record.encode_labels(model, workload, backend, _mark(key))
+def entry(
+    row, seconds, rng, tenant="acme", model="smol", workload="prose", backend="gpu-1:8000", key="acme-1", caller=""
+):
+    labels = record.encode_labels(model, workload, backend, _mark(key), caller)
     return store.Entry(tenant, name_at(seconds, rng), row + labels, RETENTION)
 
 
-def mixed_entries(count, seconds, seed=0):
+def mixed_entries(count, seconds, seed=0, until=None):
     """Two tenants, models and backends over the last `seconds`; acme's key changes halfway."""
-    rng, rows, now = np.random.default_rng(seed), mixed_rows(), time.time()
+    rng, rows, now = np.random.default_rng(seed), mixed_rows(), until or time.time()
     for index, (pick, tenant, model, backend) in enumerate(
         rng.integers([len(rows), 2, 2, 2], size=(count, 4)).tolist()
     ):
@@ -94,7 +113,7 @@ def mixed_entries(count, seconds, seed=0):
         key = "globex-1" if tenant else f"acme-{1 + 2 * index // count}"
         yield entry(
             row, now - seconds * (1 - index / count), rng, ("acme", "globex")[tenant], ("smol", "org/large")[model],
-            workload, f"gpu-{backend}:8000", None if record.STATUSES[row[1]] == "off" else key,
+            workload, f"gpu-{backend}:8000", None if record.STATUSES[row[1]] == "off" else key, ("", "web")[model],
         )  # fmt: skip
 
 
@@ -102,3 +121,64 @@ def config_folder(folder, redis_url):
     folder.mkdir(exist_ok=True)
     (folder / "dandyroll.yaml").write_text(f"redis: {redis_url}\n")
     return folder
+
+
+def sealing_folder(folder, redis_url, retention="400d", **settings):
+    """With a signing key, and upkeep that is quick to repeat."""
+    tenants = {name: {"watermark": {"key": f"{name}-1"}, "retention": retention} for name in ("acme", "globex")}
+    write_config(folder, [], tenants, redis=redis_url, **{"seals": {"every": "0.1s"}} | settings)
+    create_signing_key(folder / "keys")
+    return folder
+
+
+def deliver(folder, entries, state="state", stop=True, per_seal=500):
+    """Through a real spool, as if each had arrived at its own time. Without `stop`, the chains stay open."""
+    settings = load_settings(folder)
+    sealing = settings.model_copy(update={"seals": SealSettings(every="0.000001s")})
+    spool, entries = Spool(folder / state), iter(entries)
+    with connect(settings.redis) as client:
+        while batch := list(islice(entries, per_seal)):
+            spool.append(batch)
+            Courier(spool, folder / "keys", sealing).step(client, 0)
+            spool.remove([one for page in spool.sent_batches() for one in page])
+        courier = Courier(spool, folder / "keys", settings.model_copy(update={"seals": SealSettings()}))
+        while courier.step(client, 0, stopping=stop):
+            pass
+        spool.remove([one for page in spool.sent_batches() for one in page])
+    spool.close()
+
+
+def keep_up(folder):
+    """What a running gateway does in the background, until nothing is left to do."""
+    config = load_config(folder)
+    keeper, site = Keeper(config, config.settings.redis), Site.of(folder, config.settings)
+    with connect(config.settings.redis) as client:
+
+        def revise():
+            for tenant in site.all_tenants(client):
+                keeper.revise(client, site, tenant)
+            return [Book(client, tenant, site).checkpoint for tenant in site.all_tenants(client)]
+
+        last = None
+        while last != (last := revise()):
+            time.sleep(max(0, max(checkpoint.time for checkpoint in last) + keeper.interval + 0.02 - time.time()))
+    keeper.witness_last_seals()
+
+
+def keep_up_until_killed(folder, step):
+    """For a process of its own, which dies at the `step`th of the steps that change anything."""
+    steps = itertools.count()
+
+    def dying(function):
+        def call(*arguments):
+            result = function(*arguments)
+            if next(steps) == step:
+                os._exit(9)
+            return result
+
+        return call
+
+    archive.Archive._write = dying(archive.Archive._write)
+    revision.write_blobs, revision.add_checkpoint = dying(revision.write_blobs), dying(revision.add_checkpoint)
+    sweep._sweep_records = dying(sweep._sweep_records)
+    keep_up(folder)

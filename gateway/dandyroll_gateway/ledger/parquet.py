@@ -1,0 +1,119 @@
+"""Records as Parquet: columns that a query can use, from which the sealed bytes come back exactly."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dandyroll_engine.summary import PARTS, TESTS
+from dandyroll_gateway.ledger.page import Page, Stored
+from dandyroll_gateway.ledger.record import COLUMNS, FIELD, ROW, field_of, request_id_of
+from dandyroll_gateway.ledger.record_json import read_labels
+from dandyroll_gateway.ledger.store import is_field
+
+_LABELS = ("model", "workload", "backend", "key", "caller")
+_BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats"}
+
+
+def _cell_names(name: str) -> list[str]:
+    """An array has a column for each cell where queries want them, or where that compresses much better."""
+    prefixes = [f"{part}_".removeprefix("all_") for part in PARTS]
+    if name in _BY_PART:
+        return [prefix + _BY_PART[name] for prefix in prefixes]
+    if name == "evidence":
+        return [f"{prefix}evidence_{test}" for prefix in prefixes for test in TESTS]
+    return [f"request_{name}" if name in ("prompt_tokens", "completion_tokens") else name]
+
+
+def _table(page: Page) -> pa.Table:
+    fields = page.fields.view(f"V{FIELD.itemsize}").tolist()
+    columns = {
+        "id": pa.array(map(request_id_of, fields), pa.string()),
+        "choice": pa.array(page.fields["choice"].astype(np.uint16)),
+        "time": pa.array(page.fields["milliseconds"].astype(np.int64), pa.timestamp("ms", "UTC")),
+        "tenant": pa.repeat(page.tenant, len(fields)),
+    }
+    used, label_ids = np.unique(page.label_ids, return_inverse=True)
+    labels = [page.labels[index] for index in used]
+    for name in _LABELS:
+        values = [getattr(read_labels(packed)[0], name) or None for packed in labels]
+        columns[name] = pa.array(values, pa.string()).take(label_ids)
+    for name, column in COLUMNS.items():
+        cells, names = np.ascontiguousarray(page.rows[name]).reshape(len(fields), -1), _cell_names(name)
+        if column.names:
+            columns[name] = pa.array(column.names).take(cells[:, 0])
+        elif len(names) == cells.shape[1]:
+            columns |= {cell: pa.array(np.ascontiguousarray(cells[:, index])) for index, cell in enumerate(names)}
+        else:
+            flat = cells.ravel().astype(np.float32) if cells.dtype == np.float16 else cells.ravel()
+            columns[name] = pa.FixedSizeListArray.from_arrays(pa.array(flat), cells.shape[1])
+    return pa.table(columns | {"labels": pa.array(labels, pa.binary()).take(label_ids)})
+
+
+def write(file: IO[bytes], pages: Iterable[Page]) -> int:
+    """A row group for each page. Returns the number of records."""
+    writer, records = None, 0
+    for page in pages:
+        if len(page.rows):
+            table = _table(page.in_order())
+            encodings = {"id": "DELTA_BYTE_ARRAY", "time": "DELTA_BINARY_PACKED"}
+            encodings |= {field.name: "PLAIN" for field in table.schema if pa.types.is_floating(field.type)}
+            coded = [
+                f"{field.name}.list.element" if pa.types.is_fixed_size_list(field.type) else field.name
+                for field in table.schema
+                if field.name not in encodings and field.name != "forecasts"
+            ]
+            writer = writer or pq.ParquetWriter(
+                file,
+                table.schema,
+                compression="zstd",
+                use_dictionary=coded,
+                column_encoding=encodings,
+                write_statistics=["time"],
+                store_schema=False,
+            )
+            writer.write_table(table)
+            records += len(table)
+    if writer:
+        writer.close()
+    return records
+
+
+def read(file: Any, since: float, until: float) -> Iterator[Stored]:
+    """Raises ValueError for a file that is not ours."""
+    try:
+        parquet = pq.ParquetFile(file)
+        place = parquet.schema.names.index("time")
+        for group in range(parquet.num_row_groups):
+            times = parquet.metadata.row_group(group).column(place).statistics
+            if not times or (times.max_raw >= 1000 * since and times.min_raw < 1000 * until):
+                table = parquet.read_row_group(group, use_threads=False)
+                moments = table["time"].cast(pa.timestamp("ms", "UTC")).cast(pa.int64()).to_numpy()
+                yield _stored(table.filter((moments >= 1000 * since) & (moments < 1000 * until)))
+    except (pa.ArrowException, KeyError, TypeError, OverflowError) as error:
+        raise ValueError(type(error).__name__) from None
+
+
+def _stored(table: pa.Table) -> Stored:
+    rows = np.zeros(len(table), ROW)
+    for name, column in COLUMNS.items():
+        names, size = _cell_names(name), math.prod(column.shape)
+        if names[0] not in table.column_names and column.since > 2:
+            continue
+        if column.names:
+            cells = pc.index_in(table[name], pa.array(column.names)).fill_null(255).to_numpy()
+        elif len(names) == size:
+            cells = np.stack([table[cell].to_numpy() for cell in names], axis=1)
+        else:
+            cells = pc.list_flatten(table[name]).to_numpy()
+        rows[name] = cells.reshape(len(rows), *column.shape)
+    fields = list(map(field_of, table["id"].to_pylist(), table["choice"].to_pylist()))
+    if not all(map(is_field, fields)):
+        raise ValueError("an id is not a request's")
+    labels = table["labels"].to_pylist()
+    page = Page("", np.frombuffer(b"".join(fields), FIELD), rows, np.arange(len(rows)), labels)
+    return fields, [value for _, value in page.stored()]

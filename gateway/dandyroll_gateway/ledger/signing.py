@@ -1,0 +1,138 @@
+"""The gateway's Ed25519 keys, and statements signed with them as compact JSON Web Signatures (RFC 7515, RFC 8037)."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+import jwt
+import msgspec
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from dandyroll_engine.files import atomic_write
+
+PRIVATE_FILE, PUBLIC_FILE = "signing.pem", "signing.pub"
+
+PublicKeys = Mapping[str, Ed25519PublicKey]
+"""By `key_id`, newest first."""
+
+Statement = TypeVar("Statement", bound=msgspec.Struct)
+
+
+class SigningError(ValueError):
+    pass
+
+
+def create_signing_key(keys_folder: Path) -> None:
+    """Write the pair, unless the folder has one."""
+    if not (keys_folder / PRIVATE_FILE).exists():
+        rotate_signing_key(keys_folder)
+
+
+def rotate_signing_key(keys_folder: Path) -> None:
+    """Replace the private key. The public file keeps every earlier key, so that what they signed stays good."""
+    key = Ed25519PrivateKey.generate()
+    public = public_pem({key_id(key.public_key()): key.public_key(), **trusted_keys(keys_folder)})
+    with atomic_write(keys_folder / PUBLIC_FILE) as file:
+        file.write(public)
+    with atomic_write(keys_folder / PRIVATE_FILE, private=True) as file:
+        plain = serialization.NoEncryption()
+        file.write(key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, plain))
+
+
+def read_signing_key(keys_folder: Path) -> Ed25519PrivateKey:
+    path = keys_folder / PRIVATE_FILE
+    try:
+        key = _private_key(path.read_bytes())
+    except OSError as error:
+        raise SigningError(
+            f"{path}: {error.strerror}; `openssl genpkey -algorithm ed25519 -out {path}` makes a signing key"
+        ) from None
+    if key is None:
+        raise SigningError(f"{path}: expected an Ed25519 private key in PEM, without a password")
+    return key
+
+
+@lru_cache(maxsize=2)
+def _private_key(pem: bytes) -> Ed25519PrivateKey | None:
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if isinstance(key := serialization.load_pem_private_key(pem, None), Ed25519PrivateKey):
+            return key
+    return None
+
+
+def signing_key(keys_folder: Path) -> Ed25519PrivateKey | None:
+    """None if the folder has no such file. One that cannot be used is an error."""
+    return read_signing_key(keys_folder) if (keys_folder / PRIVATE_FILE).exists() else None
+
+
+def read_public_keys(pem: bytes) -> PublicKeys:
+    blocks = re.findall(rb"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", pem, re.DOTALL)
+    with suppress(ValueError, UnsupportedAlgorithm):
+        keys = [serialization.load_pem_public_key(block) for block in blocks]
+        if found := {key_id(key): key for key in keys if isinstance(key, Ed25519PublicKey)}:
+            return found
+    raise SigningError(f"expected an Ed25519 public key in PEM, such as keys/{PUBLIC_FILE}")
+
+
+def trusted_keys(keys_folder: Path) -> PublicKeys:
+    """Those of the public file, and that of the private one where it can be read."""
+    keys: dict[str, Ed25519PublicKey] = {}
+    with suppress(SigningError):
+        own = read_signing_key(keys_folder).public_key()
+        keys[key_id(own)] = own
+    try:
+        return keys | dict(read_public_keys((keys_folder / PUBLIC_FILE).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return keys
+    except SigningError:
+        raise SigningError(f"{keys_folder / PUBLIC_FILE}: expected Ed25519 public keys in PEM") from None
+
+
+def public_pem(keys: PublicKeys) -> bytes:
+    encoding, layout = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    return b"".join(key.public_bytes(encoding, layout) for key in keys.values())
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    return hashlib.sha256(key.public_bytes_raw()).hexdigest()[:16]
+
+
+def _type_of(kind: type) -> str:
+    """In the signed header, so that no statement can pass for one of another kind."""
+    return f"dandyroll-{kind.__name__.lower()}"
+
+
+def sign(statement: msgspec.Struct, key: Ed25519PrivateKey | None) -> bytes:
+    """Without a key it has the same form, and the algorithm `none`."""
+    headers = {"typ": _type_of(type(statement))} | ({"kid": key_id(key.public_key())} if key else {})
+    payload = msgspec.json.encode(statement)
+    return jwt.api_jws.encode(payload, key or "", "EdDSA" if key else "none", headers).encode()
+
+
+def is_signed(token: bytes) -> bool:
+    return not token.endswith(b".")
+
+
+def read_unverified(token: bytes, kind: type[Statement]) -> Statement:
+    try:
+        _, payload, _ = token.split(b".")
+        return msgspec.json.decode(base64.urlsafe_b64decode(payload + b"=="), type=kind)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        raise SigningError(f"not a {kind.__name__.lower()}") from None
+
+
+def read_verified(token: bytes, kind: type[Statement], keys: PublicKeys) -> Statement:
+    statement = read_unverified(token, kind)
+    with suppress(jwt.InvalidTokenError, RecursionError):
+        header = jwt.get_unverified_header(token)
+        if header.get("typ") == _type_of(kind) and (key := keys.get(header.get("kid", ""))):
+            jwt.api_jws.decode(token, key, ["EdDSA"])
+            return statement
+    raise SigningError("the signature does not match: it was changed, or another key signed it")
