@@ -116,3 +116,10 @@ def test_a_pseudonym_is_off_by_default_and_differs_by_user_tenant_and_secret(run
     (tmp_path / "pseudonyms.secret").write_text("short")
     with pytest.raises(ConfigError, match="32 random characters"):
         load_config(tmp_path)
+
+
+def test_a_new_signing_key_keeps_the_earlier_public_key(run, tmp_path):
+    private, public = (tmp_path / "keys/signing.pem").read_text(), (tmp_path / "keys/signing.pub").read_text()
+    run("keys rotate-signing")
+    assert (tmp_path / "keys/signing.pem").read_text() != private
+    assert (now := (tmp_path / "keys/signing.pub").read_text()).endswith(public) and now != public

@@ -2,7 +2,7 @@
 secrets:
   # A Secret with keys/*.key and nothing else. It is the only one that the engines see.
   watermarkKeys: dandyroll-watermark-keys
-  # A Secret with the rest of keys/, such as signing.pem, and any other secret file that `settings` names as keys/NAME.
+  # A Secret with the rest of keys/, such as signing.pem and signing.pub, and any other secret file that `settings` names as keys/NAME.
   keys: dandyroll-keys
   # A Secret whose `url` is the Redis URL.
   redis: dandyroll-redis

@@ -101,3 +101,19 @@ def retire(key_id: str, folder: Path) -> None:
     with config_to_edit(folder) as config:
         rotation.retire(config, key_id)
     click.echo(f"{key_id} marks nothing more. Keep its file: detection needs it.")
+
+
+@command.command("rotate-signing")
+@config_option
+def rotate_signing(folder: Path) -> None:
+    """Replace the key that signs seals and results, or make the first. What the old one signed stays good."""
+    from dandyroll_gateway.ledger.signing import PRIVATE_FILE, PUBLIC_FILE, SigningError, rotate_signing_key
+
+    with config_to_edit(folder):
+        (keys := folder / "keys").mkdir(mode=0o700, exist_ok=True)
+        try:
+            rotate_signing_key(keys)
+        except SigningError as error:
+            raise click.ClickException(str(error)) from None
+    click.echo(f"Wrote {keys / PRIVATE_FILE}. Give it and {PUBLIC_FILE} to every replica.")
+    click.echo(f"Whoever verifies needs the new {PUBLIC_FILE}, which holds the earlier public keys too.")
