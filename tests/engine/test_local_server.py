@@ -57,6 +57,10 @@ def test_it_names_its_model(client):
     assert model.id == model.root == MODEL
 
 
+def test_a_reply_is_named_after_the_request_id_header(client):
+    assert complete(client, prompt="A", max_tokens=1, extra_headers={"X-Request-Id": "req_7"}).id == "cmpl-req_7"
+
+
 def test_concurrent_requests_each_carry_their_own_mark(client, keys):
     marks = [Watermark(key=f"new-{scheme}", scheme=scheme) for scheme in PARAMETERS]
     for number, mark in enumerate(marks):

@@ -1,7 +1,6 @@
 """Choices as vLLM would send them, whole or in chunks. No I/O."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,10 +18,12 @@ class Reply(ABC):
     _OBJECT: str
     _CHUNK_OBJECT: str
 
-    def __init__(self, body: Body, model: str, choices: Sequence[Choice], spell: Callable[[int], str]) -> None:
+    def __init__(
+        self, name: str, body: Body, model: str, choices: Sequence[Choice], spell: Callable[[int], str]
+    ) -> None:
         self._body, self._choices, self._spell = body, choices, spell
         self._head = {
-            "id": f"{self._PREFIX}-{uuid.uuid4().hex[:16]}",
+            "id": f"{self._PREFIX}-{name}",
             "object": self._CHUNK_OBJECT if body.stream else self._OBJECT,
             "created": int(time.time()),
             "model": model,

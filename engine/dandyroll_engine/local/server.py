@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from functools import cache
@@ -114,7 +115,8 @@ class Server:
     async def _generate(self, request: web.Request, body: Body, shape: type[Reply]) -> web.StreamResponse:
         choices = self._start(body)
         try:
-            reply = shape(body, self._engine.name, choices, self._spell)
+            name = request.headers.get("X-Request-Id") or secrets.token_hex(8)
+            reply = shape(name, body, self._engine.name, choices, self._spell)
             if body.stream:
                 return await self._stream(request, reply)
             while not all(choice.steps and choice.steps[-1].finish_reason for choice in choices):
