@@ -1,68 +1,83 @@
-"""What the gateway costs real vLLM, which must also compute and send log-probabilities and ids.
+"""What the audit costs vLLM's API server, whose one core is a common limit in front of a GPU.
 
-    python -m benchmarks.backend_cost [--rounds 4]
+    python -m benchmarks.backend_cost [--rounds 4] [--vllm fast]
 
-Runs vLLM's fast CPU mode once in each logprobs mode. Rounds alternate between direct and through the gateway.
+A real vLLM on a CPU, with the plugin's middleware, serves 32 chat requests at a time. Rounds take the ways of asking
+in turn. The figure is the CPU time of the API server's process for each token, the median over the rounds.
 """
 
 import argparse
 import asyncio
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import uvloop
 
-from benchmarks.gateway import cpu_seconds
-from dandyroll_harness.calls import CHAT, headers, session
-from dandyroll_harness.gateway import gateway, write_config
-from dandyroll_harness.vllm import MODEL, vllm_server
+from dandyroll_engine import trail
+from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
+from dandyroll_engine.vllm import serve_flags
+from dandyroll_harness.calls import CHAT, session
+from dandyroll_harness.vllm import MODEL, MODES, vllm_server
 
-CLIENTS, TOKENS = 32, 48
+CLIENTS = 32
+IN_THE_REPLY = {"return_token_ids": True, "logprobs": True}
+WAYS = {
+    "Nothing": ({}, {}),
+    "The plugin's trail": ({}, {trail.HEADER: trail.TOKENS}),
+    "Ids and log-probabilities (stock, processed)": (IN_THE_REPLY, {}),
+    "And four alternatives (stock, raw)": (IN_THE_REPLY | {"top_logprobs": ALTERNATIVES}, {}),
+}
 
 
-async def tokens_a_second(url):
+def cpu_nanoseconds(process):
+    """Of its own threads. The engine is another process."""
+    return sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{process.pid}/task").glob("*/schedstat"))
+
+
+async def microseconds_a_token(vllm, tokens, stream, fields, headers):
     async def one(number):
         messages = [{"role": "user", "content": f"Write story number {number}."}]
-        fields = {"model": MODEL, "messages": messages, "stream": True, "temperature": 0.7, "max_tokens": TOKENS}
-        async with http.post(url + CHAT, json=fields | {"ignore_eos": True}, headers=headers()) as reply:
-            assert b'"finish_reason":"length"' in await reply.read()
+        request = {"model": MODEL, "messages": messages, "stream": stream, "max_tokens": tokens, "ignore_eos": True}
+        async with http.post(vllm.url + CHAT, json=request | {"temperature": 0.7} | fields, headers=headers) as reply:
+            body = await reply.read()
+        assert b'"finish_reason":"length"' in body and (trail.COMMENT in body) == bool(headers)
 
     async with session() as http:
-        start = time.perf_counter()
+        before = cpu_nanoseconds(vllm)
         await asyncio.gather(*map(one, range(CLIENTS)))
-        return CLIENTS * TOKENS / (time.perf_counter() - start)
+        return (cpu_nanoseconds(vllm) - before) / 1e3 / (CLIENTS * tokens)
 
 
-def measure(mode, rounds, folder):
-    with vllm_server("fast", "--logprobs-mode", mode, "--dtype", "float32", log=folder / "vllm.log") as vllm:
-        # With the policy off the gateway asks for the same fields, and does the same sums.
-        write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
-        with gateway(folder) as running:
-            urls = vllm.url, running.url
-            for url in urls:
-                uvloop.run(tokens_a_second(url))
-            before, rates = cpu_seconds(running.process), np.zeros((rounds, 2))
-            for index in range(rounds):
-                for side in (0, 1) if index % 2 else (1, 0):
-                    rates[index, side] = uvloop.run(tokens_a_second(urls[side]))
-            own = (cpu_seconds(running.process) - before) / (CLIENTS * TOKENS / rates[:, 1]).sum()
-    changes = (rates[:, 1] / rates[:, 0] - 1) * 100
-    direct, through = rates.mean(axis=0)
-    error = changes.std(ddof=1) / np.sqrt(rounds)
-    return f"| {mode} | {direct:.0f} | {through:.0f} | {changes.mean():+.1f}% ± {error:.1f} | {own:.1%} |"
+def measure(vllm, tokens, rounds):
+    """(rounds, ways, streamed and whole)"""
+    uvloop.run(microseconds_a_token(vllm, 4, True, *WAYS["And four alternatives (stock, raw)"]))
+    costs = np.zeros((rounds, len(WAYS), 2))
+    for turn, column, row in np.ndindex(rounds, 2, len(WAYS)):
+        way = (row + turn) % len(WAYS)
+        costs[turn, way, column] = uvloop.run(microseconds_a_token(vllm, tokens, not column, *[*WAYS.values()][way]))
+    return costs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=4)
-    rounds = parser.parse_args().rounds
-    print("| Mode | Tokens/s direct | Through the gateway | Change, standard error | Gateway's share of a core |")
-    print("|---|--:|--:|--:|--:|")
-    for mode in ("processed_logprobs", "raw_logprobs"):
-        with tempfile.TemporaryDirectory() as folder:
-            print(measure(mode, rounds, Path(folder)), flush=True)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--vllm", choices=MODES, default="fast")
+    options = parser.parse_args()
+    flags = [flag for flag in serve_flags(Path()) if flag.startswith(("--middleware", "--logprobs-mode"))]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        vllm_server(options.vllm, *flags, log=Path(folder) / "vllm.log") as vllm,
+    ):
+        costs = np.median(measure(vllm, options.tokens, options.rounds), axis=0)
+    print("| Asked for | Streamed, µs a token | Whole, µs a token |\n|---|--:|--:|")
+    for name, row in zip(WAYS, costs, strict=True):
+        print(
+            f"| {name} |",
+            " | ".join(f"{own:.0f} ({own / base - 1:+.0%})" for own, base in zip(row, costs[0], strict=True)),
+            "|",
+        )
 
 
 if __name__ == "__main__":

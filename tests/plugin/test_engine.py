@@ -1,19 +1,27 @@
-"""The plugin in a real vLLM. The tests share one engine, as a start costs half a minute."""
+"""The plugin in a real vLLM. The tests share one engine, as a start costs half a minute.
 
+It schedules asynchronously, as a GPU does. The engine of `test_speculation.py` does not.
+"""
+
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anthropic
+import httpx
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from dandyroll_engine import trail
 from dandyroll_engine.carrier.text_test import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import XARG, Watermark
-from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_gateway.wire.trail import Trail
+from dandyroll_harness.gateway import api_token, gateway, write_config
 from dandyroll_harness.plugin_engine import (
     KEYS,
     MARKS,
@@ -26,15 +34,20 @@ from dandyroll_harness.plugin_engine import (
     redrawn,
     run_inside_vllm,
 )
+from dandyroll_harness.processes import wait_until
 from dandyroll_harness.vllm import MODEL
 
 pytestmark = pytest.mark.vllm
+
+STORY = [{"role": "user", "content": "Tell me a story."}]
 
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     # In float32 a row's logits hardly depend on the rest of the batch.
-    with plugin_engine(tmp_path_factory.mktemp("engine"), "--enable-log-requests", "--dtype=float32") as server:
+    flags = "--enable-log-requests", "--dtype=float32", "--enable-auto-tool-choice", "--tool-call-parser=hermes"
+    env = {"DANDYROLL_TEST_ASYNC": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    with plugin_engine(tmp_path_factory.mktemp("engine"), *flags, "--async-scheduling", env=env) as server:
         yield server
 
 
@@ -104,6 +117,125 @@ def test_a_bad_mark_is_a_400_for_that_request(engine, argument, cause, stream):
     reply = post(engine, body(vllm_xargs={XARG: argument}, stream=stream))
     assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
     assert str(engine.keys) not in reply.text and str(KEYS["acme-1"]) not in reply.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", {"messages": STORY}),
+        ("responses", {"input": STORY}),
+        ("messages", {"messages": STORY, "max_tokens": 5}),
+    ],
+)
+def test_an_unknown_key_is_a_400_before_the_first_byte_on_every_route(engine, path, fields, stream):
+    request = fields | {"model": MODEL, "stream": stream, "vllm_xargs": {XARG: '{"key": "nobody-1"}'}}
+    reply = httpx.post(f"{engine.url}/v1/{path}", json=request, timeout=800)
+    assert reply.status_code == 400 and "no usable key 'nobody-1'" in reply.json()["error"]["message"]
+
+
+def test_under_asynchronous_scheduling_requests_that_come_and_go_are_each_drawn_under_their_mark(engine):
+    """A step is scheduled before the last one's tokens are known, and a slot passes to a request with another mark."""
+    config = httpx.get(f"{engine.url}/server_info?config_format=json", timeout=800).json()["vllm_config"]
+    assert config["scheduler_config"]["async_scheduling"] is True
+
+    def in_turn(first):
+        marks = [MARKS[(first + turn) % len(MARKS)] for turn in range(3)]
+        return [(complete(engine, body(mark, max_tokens=7 + first))[0], mark) for mark in marks]
+
+    with ThreadPoolExecutor(3) as pool:
+        for choice, mark in itertools.chain(*pool.map(in_turn, range(3))):
+            assert_drawn_under(choice, mark)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_trail_has_the_ids_and_logprobs_that_vllm_would_have_put_in_the_reply(engine, stream):
+    request = body(MARKS[1], n=2, max_tokens=7, logprobs=0)
+    expected = post(engine, request).json()["choices"]
+    bare = request | {"logprobs": None, "return_token_ids": None, "stream": stream}
+    reply = httpx.post(
+        f"{engine.url}/v1/completions", json=bare, headers={trail.HEADER: trail.WITH_PROMPT}, timeout=800
+    )
+    found = Trail()
+    for event in reply.content.split(b"\n\n"):
+        if event.startswith(trail.COMMENT):
+            found.add(event)
+        else:
+            assert b"token_logprobs" not in event
+    for choice in expected:
+        whole = found.choices[choice["index"]]
+        assert (whole.tokens, whole.prompt) == (choice["token_ids"], choice["prompt_token_ids"])
+        assert whole.logprobs == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)
+        assert ("".join(whole.texts), whole.closing_tokens) == (choice["text"], 0)
+
+
+@pytest.fixture(scope="module")
+def in_front(engine, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    (folder / "keys").mkdir()
+    for keys in (folder / "keys", engine.keys):
+        (keys / "lone-1.key").write_text(str(KEYS["acme-1"]))
+    tenants = {"acme": {"watermark": {"key": "lone-1", "scheme": "gumbel", "context_width": 2}}}
+    with gateway(write_config(folder, [{"url": engine.url, "watermark": "plugin"}], tenants)) as running:
+        yield running
+
+
+def test_the_anthropic_client_streams_a_marked_tool_call(in_front):
+    schema = {"type": "object", "properties": {"story": {"type": "string"}}, "required": ["story"]}
+    client = anthropic.Anthropic(base_url=in_front.url, api_key=api_token("acme"), timeout=800)
+    with client.messages.stream(
+        model=MODEL,
+        messages=STORY,
+        tools=[{"name": "publish", "description": "A story", "strict": True, "input_schema": schema}],
+        tool_choice={"type": "tool", "name": "publish"},
+        max_tokens=45,
+        extra_body={"temperature": 1.5, "top_k": 50},
+    ) as stream:
+        message = stream.get_final_message()
+    assert (message.content[-1].type, message.content[-1].name) == ("tool_use", "publish")
+    record = in_front.receipt("acme", stream.response.headers["x-request-id"])
+    assert (record["status"], record["entropy"], record["complete"]) == ("marked", "exact", True)
+    assert record["carrier_nats"] > 5 and record["tool"]["tokens"] == record["tokens"]
+
+
+def test_a_streamed_responses_tool_call_has_every_log_probability(in_front):
+    schema = {"type": "object", "properties": {"story": {"type": "string"}}, "required": ["story"]}
+    reply = in_front.client("acme", timeout=800).responses.with_raw_response.create(
+        model=MODEL,
+        input=STORY,
+        tools=[{"type": "function", "name": "publish", "strict": True, "parameters": schema}],
+        tool_choice={"type": "function", "name": "publish"},
+        max_output_tokens=12,
+        stream=True,
+    )
+    usage = list(reply.parse())[-1].response.usage
+    record = in_front.receipt("acme", reply.headers["x-request-id"])
+    assert (record["tokens"], record["complete"], record["token_fates"]["unknown"]) == (usage.output_tokens, True, 0)
+
+
+def test_a_stop_string_and_a_client_that_leaves_are_recorded_from_the_trail(in_front):
+    create = in_front.client("acme", timeout=800).completions.with_raw_response.create
+    stopped = create(model=MODEL, prompt="1, 2, 3,", stop=[" 6,"], temperature=0, max_tokens=20, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stopped.parse()) == " 4, 5,"
+    record = in_front.receipt("acme", stopped.headers["x-request-id"])
+    assert (record["tokens"], record["ending"], record["complete"]) == (9, "stop", True)
+
+    with in_front.http(api_token("acme")) as http:
+        request = {"model": MODEL, "prompt": "Once", "max_tokens": 500, "ignore_eos": True, "stream": True}
+        with http.stream("POST", "/v1/completions", json=request) as reply:
+            assert len(list(itertools.islice(filter(None, reply.iter_lines()), 6))) == 6
+        receipt = f"/v1/receipts/{reply.headers['x-request-id']}"
+        wait_until(lambda: http.get(receipt).is_success)
+    record = in_front.receipt("acme", reply.headers["x-request-id"])
+    assert (record["ending"], record["complete"], record["tokens"] >= 4) == ("client_left", False, True)
+
+
+def test_a_key_that_the_engine_loses_is_a_400_on_a_streamed_response_and_is_then_out(engine, in_front):
+    (engine.keys / "lone-1.key").unlink()
+    with in_front.http(api_token("acme")) as http:
+        request = {"model": MODEL, "input": "Hi", "stream": True}
+        assert http.post("/v1/responses", json=request).status_code in (400, 503)  # the routine probe may be first
+        wait_until(lambda: http.post("/v1/responses", json=request).status_code == 503)
 
 
 def test_keys_come_and_go_without_a_restart(engine):

@@ -29,6 +29,24 @@ SPECULATION_HOOKS = {
         for drafts in ("draft_logits", "draft_logits_cache")
     ],
 }
+_OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
+TRAIL_HOOKS = {
+    f"{_OUTPUTS}.add_request": ["self request ..."],
+    f"{_OUTPUTS}._finish_request": ["self req_state ..."],
+    "vllm.v1.engine.logprobs:LogprobsProcessor.update_from_output": [
+        "self output",
+        "self output packed_logprobs output_idx",
+    ],
+}
+
+
+def has_trail_hooks() -> bool:
+    """Without them the engine marks all the same, and the gateway asks for log-probabilities in vLLM's own way."""
+    try:
+        _check_hooks(TRAIL_HOOKS)
+    except UnsupportedEngineError:
+        return False
+    return True
 
 
 def check_config(vllm_config: Any) -> None:

@@ -1,7 +1,8 @@
-"""In vLLM's API server: a request whose mark cannot be applied gets a 400 and never reaches the engine."""
+"""In vLLM's API server: a request whose mark cannot be applied gets a 400, and one that asks gets its trail."""
 
 import json
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,17 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
 from dandyroll_engine.keys import KeyFileError, read_key
-from dandyroll_engine.vllm import keys_folder
+from dandyroll_engine.trail import HEADER, TOKENS, WITH_PROMPT
+from dandyroll_engine.vllm import keys_folder, trails
+from dandyroll_engine.vllm.compatibility import has_trail_hooks
 from dandyroll_engine.watermark import XARG, Watermark
 
 Message = dict[str, Any]
 Send = Callable[[Message], Awaitable[None]]
+
+_PARAMETER = f"vllm_xargs.{XARG}"
+_LENGTH = b"content-length"
+_OPENING_EVENTS = (b"event: response.created\n", b"event: response.in_progress\n")
 
 
 def objection(params: Any, keys: Path) -> str | None:
@@ -44,41 +51,108 @@ class Admission:
 
         @wraps(validate)
         def validate_with_the_mark(processor: Any, params: Any, *rest: Any, **options: Any) -> Any:
-            if reason := objection(params, keys_folder(processor.vllm_config)):
-                raise VLLMValidationError(f"Dandyroll: {reason}", parameter=f"vllm_xargs.{XARG}")
+            marked = XARG in (getattr(params, "extra_args", None) or ())
+            if marked and (reason := objection(params, keys_folder(processor.vllm_config))):
+                if reply := _reply.get():
+                    reply.refuse(f"Dandyroll: {reason}")
+                raise VLLMValidationError(f"Dandyroll: {reason}", parameter=_PARAMETER)
             return validate(processor, params, *rest, **options)
 
         InputProcessor._validate_params = validate_with_the_mark
+        self._has_trails = has_trail_hooks()
+        if self._has_trails:
+            trails.install()
 
     async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
-        """vLLM validates a streamed request after it has sent 200. Hold that back until the first frame is known."""
-        held: Message | None = None
-        refused = False
-
-        async def send_once_admitted(message: Message) -> None:
-            nonlocal held, refused
-            if message["type"] == "http.response.start" and _is_stream(message):
-                held = message
-                return
-            if held is not None:
-                start, held = held, None
-                if refused := (error := _refusal(message.get("body", b""))) is not None:
-                    headers = [(name, value) for name, value in start["headers"] if name != b"content-type"]
-                    await send(start | {"status": 400, "headers": [*headers, (b"content-type", b"application/json")]})
-                    await send({"type": "http.response.body", "body": error})
-                else:
-                    await send(start)
-            if not refused:
-                await send(message)
-
-        await self._app(scope, receive, send_once_admitted)
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        asked = dict(scope["headers"]).get(HEADER.encode(), b"").decode("latin-1") if self._has_trails else ""
+        trail = trails.Trail(with_prompt=asked == WITH_PROMPT) if asked in (TOKENS, WITH_PROMPT) else None
+        trails.current.set(trail)
+        _reply.set(reply := _Reply(send, trail))
+        try:
+            await self._app(scope, receive, reply.send)
+        except Exception:
+            if not await reply.break_off():
+                raise
 
 
-def _is_stream(start: Message) -> bool:
-    return bool(dict(start.get("headers", ())).get(b"content-type", b"").startswith(b"text/event-stream"))
+class _Reply:
+    """vLLM validates a streamed request after it has sent 200, and on Responses after its opening events too.
+
+    So those are held back until the first frame that came from the engine.
+    """
+
+    def __init__(self, send: Send, trail: trails.Trail | None) -> None:
+        self._send, self._trail = send, trail
+        self._start: Message | None = None
+        self._opening = b""
+        self._error: bytes | None = None
+        self._streaming = self._refused = False
+
+    def refuse(self, reason: str) -> None:
+        error = {"message": reason, "type": "BadRequestError", "param": _PARAMETER, "code": 400}
+        self._error = json.dumps({"error": error}).encode()
+
+    async def send(self, message: Message) -> None:
+        if self._streaming:
+            if (trail := self._trail) and (trail.due or not message.get("more_body")):
+                pieces = trail.take(everything=not message.get("more_body"))
+                message = message | {"body": pieces + message.get("body", b"")}
+            await self._send(message)
+        elif message["type"] == "http.response.start":
+            await self._begin(message)
+        elif self._start is not None:
+            await self._hold_or_open(self._start, message)
+        elif not self._refused:
+            opening, self._opening = self._opening, b""
+            await self._send(message | {"body": opening + message.get("body", b"")} if opening else message)
+
+    async def break_off(self) -> bool:
+        """The application has raised. True if the client has its answer all the same."""
+        if self._start is not None and self._error:
+            await self._send_refusal(self._start, self._error)
+        elif self._start is not None:
+            await self._send(self._start)
+        elif self._streaming:
+            pieces = self._trail.take(everything=True) if self._trail else b""
+            await self._send({"type": "http.response.body", "body": pieces, "more_body": True})
+        return self._refused
+
+    async def _begin(self, start: Message) -> None:
+        headers = start.get("headers", ())
+        if dict(headers).get(b"content-type", b"").startswith(b"text/event-stream"):
+            self._start = start
+            return
+        if self._trail and start["status"] == 200:
+            self._opening = self._trail.take(everything=True)
+            longer = ((name, b"%d" % (int(value) + len(self._opening))) for name, value in headers if name == _LENGTH)
+            start = start | {"headers": [*longer, *(header for header in headers if header[0] != _LENGTH)]}
+        await self._send(start)
+
+    async def _hold_or_open(self, start: Message, message: Message) -> None:
+        frame = message.get("body", b"")
+        if error := self._error or _refusal(frame):
+            await self._send_refusal(start, error)
+        elif frame.startswith(_OPENING_EVENTS) and message.get("more_body"):
+            self._opening += frame
+        else:
+            self._start, self._streaming = None, True
+            await self._send(start)
+            await self.send(message | {"body": self._opening + frame})
+
+    async def _send_refusal(self, start: Message, error: bytes) -> None:
+        self._start, self._refused = None, True
+        headers = [(name, value) for name, value in start["headers"] if name != b"content-type"]
+        await self._send(start | {"status": 400, "headers": [*headers, (b"content-type", b"application/json")]})
+        await self._send({"type": "http.response.body", "body": error})
+
+
+_reply: ContextVar[_Reply | None] = ContextVar("dandyroll_reply", default=None)
 
 
 def _refusal(frame: bytes) -> bytes | None:
+    """One of vLLM's own, as the first frame of a chat or completion."""
     if not frame.startswith(b'data: {"error"'):
         return None
     error = frame.partition(b"\n")[0].removeprefix(b"data: ")

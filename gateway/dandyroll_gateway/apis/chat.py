@@ -6,7 +6,7 @@ from msgspec import Raw
 from pydantic import Field
 
 from dandyroll_gateway.apis.choices import ChoicesRequest
-from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, blank
+from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, PassiveTap, blank
 from dandyroll_gateway.apis.logprobs import first_alternatives
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw
@@ -47,6 +47,8 @@ class ChatRequest(ChoicesRequest):
             raise ApiError(400, "invalid_value", message, param="top_logprobs")
 
     def tap(self, audit: Audit) -> Tap:
+        if audit.needs.trail:
+            return PassiveTap(audit.needs)
         return ChatTap(self, audit, hides_reasoning=not self.include_reasoning)
 
 
@@ -57,6 +59,9 @@ class BatchRequest(ChatRequest):
 
     def choices(self, fields: Fields) -> int:
         return shape_of(fields.get("messages", NULL)).children or 1
+
+    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+        return None
 
     def check(self) -> None:
         super().check()

@@ -50,6 +50,11 @@ class ChoicesRequest(GenerationRequest):
             return {"return_token_ids": True, "stream_options": {"include_usage": True}}
         return {"return_token_ids": True}
 
+    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+        # The trail numbers the choices of one prompt, and its parts are found by the text that the client gets.
+        plain = self.include_reasoning and not (self.echo or self.use_beam_search)
+        return {} if plain and choices == (self.n or 1) else None
+
     def chunking_fields(self, tokens: int) -> dict[str, Any]:
         return {"stream_interval": max(tokens, self.stream_interval or 1)} if self.stream and tokens > 1 else {}
 

@@ -8,16 +8,55 @@ from dandyroll_gateway.apis.choices import ChoicesRequest
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.wire.body import Fields, decode_fields, encode, raw
 from dandyroll_gateway.wire.sse import DATA, END, payload
-from dandyroll_gateway.wire.tap import Tap, leniently
+from dandyroll_gateway.wire.tap import Needs, Tap, leniently
 
 NULL = Raw(b"null")
 
 _READ_AFTER_BYTES = 16_000  # reading chunks in bulk costs a third of reading each as it comes
+_CHUNK = b'data: {"id"'
 _PROMPT_IDS = b'"prompt_token_ids":['
 _decode_choices = msgspec.json.Decoder(list[Fields]).decode
 
 
-class ChoicesTap(Tap):
+class PassiveTap(Tap):
+    """Beside the trail, a reply is as the client asked for it. It passes unchanged, and its text is read in bulk."""
+
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(needs)
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+
+    def settle(self) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        if unread:
+            self.usage = choices_reader.read(unread, self.tracks, self.needs) or self.usage
+
+    def _whole(self, body: bytes) -> bytes:
+        self._keep(body)
+        self.settle()
+        self.ended = True
+        return body
+
+    def _event(self, event: bytes) -> bytes:
+        if event.startswith(_CHUNK):
+            self._keep(event[6:])
+        elif (data := payload(event)) == b"[DONE]":
+            self.ended = True
+        elif data:
+            self.failed = self.failed or "error" in leniently(decode_fields, data)
+            self._keep(data)
+        return event + END
+
+    def _keep(self, data: bytes) -> None:
+        self._unread.append(data)
+        self._unread_bytes += len(data)
+        if self._unread_bytes > _READ_AFTER_BYTES:
+            self.settle()
+
+
+class ChoicesTap(PassiveTap):
+    """Takes out of a reply what the audit's fields put into it."""
+
     def __init__(self, request: ChoicesRequest, audit: Audit, *, hides_reasoning: bool = False) -> None:
         super().__init__(audit.needs)
         self._request, self._fingerprint, self._hides_reasoning = request, audit.fingerprint, hides_reasoning
@@ -29,8 +68,6 @@ class ChoicesTap(Tap):
         self._wants_text_only = self._own_alternatives is None and not (
             self._keeps_ids or hides_reasoning or request.echo
         )
-        self._unread: list[bytes] = []
-        self._unread_bytes = 0
 
     def _trimmed(self, logprobs: Fields, count: int) -> Fields:
         """With no more alternatives than the client asked for."""
@@ -39,10 +76,8 @@ class ChoicesTap(Tap):
     def _amend(self, choice: Fields) -> None:
         """Undo what else our fields did to a choice."""
 
-    def whole(self, body: bytes) -> bytes:
-        self._keep(body := self._without_prompt(body))
-        self.settle()
-        self.ended = True
+    def _whole(self, body: bytes) -> bytes:
+        body = super()._whole(self._without_prompt(body))
         if self._wants_text_only and len(self.tracks) == 1:
             body = _nulled(body, b'"logprobs":{', body.rfind(b'},"finish_reason":'))
         return self._restored(body) or b""
@@ -52,11 +87,6 @@ class ChoicesTap(Tap):
         if self._wants_text_only and not self.needs.prompt and (start := data.rfind(_PROMPT_IDS)) > 0:
             return _nulled(data, _PROMPT_IDS, data.find(b"]", start), start)
         return data
-
-    def settle(self) -> None:
-        unread, self._unread, self._unread_bytes = self._unread, [], 0
-        if unread:
-            self.usage = choices_reader.read(unread, self.tracks, self.needs) or self.usage
 
     def _event(self, event: bytes) -> bytes:
         if self._wants_text_only and (passed := _blanked_token_chunk(event)):
@@ -69,12 +99,6 @@ class ChoicesTap(Tap):
             passed = b"".join((DATA, restored, END)) if restored else b""
         self._keep(data)
         return passed
-
-    def _keep(self, data: bytes) -> None:
-        self._unread.append(data)
-        self._unread_bytes += len(data)
-        if self._unread_bytes > _READ_AFTER_BYTES:
-            self.settle()
 
     def _restored(self, data: bytes) -> bytes | None:
         """The reply or chunk as it would have been without our fields; None if it would not have been sent."""

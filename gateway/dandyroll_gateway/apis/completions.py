@@ -14,7 +14,7 @@ from pydantic import Field
 
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.choices import ChoicesRequest
-from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap
+from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, PassiveTap
 from dandyroll_gateway.apis.logprobs import each_entry
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw
@@ -66,7 +66,7 @@ class CompletionsRequest(ChoicesRequest):
         return {name: fields[name] for name in _SHAPES_THE_ECHO if name in fields} | _ONLY_SCORES
 
     def tap(self, audit: Audit) -> Tap:
-        return CompletionsTap(self, audit)
+        return PassiveTap(audit.needs) if audit.needs.trail else CompletionsTap(self, audit)
 
 
 class _Echo(msgspec.Struct):

@@ -169,6 +169,10 @@ class GenerationRequest(ModelRequest):
         """The fields that make the backend send token ids, and log-probabilities with this many alternatives."""
         raise NotImplementedError
 
+    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+        """Those to send instead where the backend has the plugin's trail; None if this request cannot use it."""
+        return None
+
     def naming_fields(self, request_id: str, home: str) -> dict[str, Any]:
         """Where the backend stores a reply, those that name it. `home` stands for the tenant and the backend."""
         return {}

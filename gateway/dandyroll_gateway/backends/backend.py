@@ -129,6 +129,10 @@ class Backend:
             self.evidence.suspects[key_id] = None
         self.changed.set()
 
+    def lacks_trail(self) -> None:
+        """A reply ended without one: an older engine has taken its place behind the same address."""
+        self.traits = self.traits and self.traits._replace(has_trail=False)
+
     def want(self, key_id: str) -> None:
         """A request needs this key, so it is the next to be tried again."""
         if key_id in self.failed and next(iter(self.failed)) != key_id:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from dandyroll_engine import trail
 from dandyroll_engine.carrier.raw_logprobs import needs_alternatives
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.apis.request import Audit, GenerationRequest
@@ -26,6 +27,11 @@ class Plan(NamedTuple):
     fields: dict[str, Any]
     is_reworded: bool
 
+    @property
+    def headers(self) -> dict[str, str]:
+        needs = self.audit.needs
+        return {trail.HEADER: trail.WITH_PROMPT if needs.prompt else trail.TOKENS} if needs.trail else {}
+
 
 def plan_for(
     call: Call,
@@ -44,17 +50,23 @@ def plan_for(
         raise ApiError(400, "unmarkable_request", str(error), headers=headers) from None
 
     entropy = _entropy(traits, request, decision)
+    trail_fields = request.trail_fields(call.choices) if traits.has_trail and entropy == "exact" else None
     needs = Needs(
         alternatives=entropy != "exact" and needs_alternatives(decision.sampling),
         prompt=mark is not None and mark.dedup == "all",
-        text=tenant.served_match,
+        text=tenant.served_match or trail_fields is not None,
+        trail=trail_fields is not None,
     )
-    # Without log-probabilities the record still has the text-only test.
-    refuses_logprobs = Failure(backend, "logprobs") in failures
-    alternatives = None if refuses_logprobs else alternatives_to_ask(request, for_the_record=needs.alternatives)
-    refused = traits.responses_refuses if request.api == "responses" else ()
-    if "include" in refused:
-        alternatives = None
+    if trail_fields is not None:
+        alternatives, audit_fields = request.own_alternatives, trail_fields
+    else:
+        refused = traits.responses_refuses if request.api == "responses" else ()
+        # Without log-probabilities the record still has the text-only test.
+        refuses_logprobs = Failure(backend, "logprobs") in failures or "include" in refused
+        alternatives = None if refuses_logprobs else alternatives_to_ask(request, for_the_record=needs.alternatives)
+        audit_fields = {
+            name: value for name, value in request.audit_fields(alternatives).items() if name not in refused
+        }
     is_reworded = Failure(backend, "wording") in failures
     fields = {
         **call.fields,
@@ -62,7 +74,7 @@ def plan_for(
         **policy_fields(request, decision, name, plugin=backend.settings.plugin),
         **request.naming_fields(call.id, home_of(name, backend.name)),
         **request.chunking_fields(tenant.stream_interval),
-        **{name: value for name, value in request.audit_fields(alternatives).items() if name not in refused},
+        **audit_fields,
     }
     audit = Audit(needs, alternatives, traits.fingerprint)
     return Plan(request, policy, decision, entropy, audit, fields, is_reworded)

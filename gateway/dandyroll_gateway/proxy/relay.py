@@ -107,7 +107,7 @@ class Generating(Relay):
     ) -> None:
         # vLLM puts this header's value in the reply's id, unless the client has named the reply itself.
         named = {} if plan.request.request_id else {"X-Request-Id": call.id}
-        super().__init__(http, ticket, call, backend, headers | named)
+        super().__init__(http, ticket, call, backend, headers | named | plan.headers)
         self._plan, self._tap = plan, Tap(plan.audit.needs)
         self._generated = True
         """Until the backend is known to have refused."""
@@ -198,7 +198,9 @@ class Generating(Relay):
     def outcome(self) -> Outcome | None:
         call, plan, tap, backend = self._call, self._plan, self._tap, self._backend
         with suppress(*UNREADABLE):  # then the record says that it is incomplete
-            tap.settle()
+            tap.close()
+        if plan.audit.needs.trail and not (tap.has_ids or tap.failed):
+            backend.lacks_trail()
         if tap.failed and plan.decision.mark:
             backend.suspect(plan.decision.mark.key)
         if not self._generated or (tap.ended and tap.failed and not tap.tracks):  # vLLM refuses a stream with an event

@@ -8,8 +8,10 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from dandyroll_engine.trail import COMMENT
 from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
 from dandyroll_gateway.wire.track import Track
+from dandyroll_gateway.wire.trail import Trail
 
 Decoded = TypeVar("Decoded")
 
@@ -26,7 +28,9 @@ class Needs(NamedTuple):
     alternatives: bool = False
     prompt: bool = False
     text: bool = False
-    """All of it, for served match."""
+    """All of it, for served match or to find its parts in the trail."""
+    trail: bool = False
+    """The ids and log-probabilities come beside the reply."""
 
 
 class Usage(msgspec.Struct, frozen=True, gc=False):
@@ -52,7 +56,7 @@ class Tap:
         """The backend said that the reply is over, well or badly."""
         self.failed = False
         self.has_ids = True
-        self._framer = Framer()
+        self._framer, self._trail = Framer(), Trail()
 
     def feed(self, data: bytes) -> bytes:
         """Bytes of a stream in, whole events out."""
@@ -61,15 +65,42 @@ class Tap:
                 raise LargeEventError(pieces)
             return b""
         events = self._framer.feed(data)
-        return self._event(events[0]) if len(events) == 1 else b"".join(map(self._event, events))
+        if len(events) == 1 and not events[0].startswith(COMMENT):
+            return self._event(events[0])
+        return b"".join(map(self._event_or_piece, events))
 
     def events(self, data: bytes) -> bytes:
         events = events_in(data)
         del data  # perhaps the last hold on many megabytes
-        return b"".join(map(self._event, events))
+        return b"".join(map(self._event_or_piece, events))
 
     def whole(self, body: bytes) -> bytes:
         """A reply that is not streamed."""
+        return self._whole(self._trail.taken_from(body))
+
+    def close(self) -> None:
+        """Nothing more will come."""
+        try:
+            self.settle()
+        finally:
+            if self.needs.trail:
+                self._follow_trail()
+
+    def _follow_trail(self) -> None:
+        trail = self._trail
+        self.has_ids = bool(trail.choices) or not self.ended
+        for index, whole in trail.choices.items():
+            self.tracks[index].follow(whole)
+        if trail.choices and self.usage.completion_tokens is None:
+            self.usage = Usage(trail.prompt_tokens, trail.completion_tokens)
+
+    def _event_or_piece(self, event: bytes) -> bytes:
+        if not event.startswith(COMMENT):
+            return self._event(event)
+        self._trail.add(event)
+        return b""
+
+    def _whole(self, body: bytes) -> bytes:
         raise NotImplementedError
 
     def _event(self, event: bytes) -> bytes:

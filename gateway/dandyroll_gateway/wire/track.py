@@ -11,6 +11,7 @@ import numpy as np
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
+from dandyroll_engine.trail import Piece
 from dandyroll_gateway.wire.workload import SAMPLE_CHARACTERS, observed_workload
 
 NO_VALUE = -9999.0
@@ -90,6 +91,15 @@ class Track:
             self.answer_start = bisect_right(ends, start) if answer or called_tool else len(self.tokens)
         if called_tool:
             self.answer_end = bisect_right(ends, start + len(answer)) if answer else self.answer_start
+
+    def follow(self, trail: Piece) -> None:
+        """Take the tokens from the plugin's trail. The reply has given the texts, which tell the parts."""
+        self.tokens, self.logprobs, self.prompt = array("i"), array("f"), trail.prompt or ()
+        self.add(trail.tokens, trail.logprobs, None)
+        reasoning, called_tool = "".join(self.reasoning_texts), self.answer_end is not None
+        self.answer_start, self.closing_tokens = 0, trail.closing_tokens or 0
+        if reasoning or called_tool:
+            self.find_parts(trail.texts, reasoning, "".join(self._texts), called_tool=called_tool)
 
     def ended(self) -> Choice:
         tokens, prompt = np.array(self.tokens, np.int64), np.array(self.prompt, np.int64)

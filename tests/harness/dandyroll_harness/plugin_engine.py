@@ -44,10 +44,10 @@ def plugin_flags(folder):
 
 
 @contextmanager
-def plugin_engine(folder, *flags, without=None):
+def plugin_engine(folder, *flags, without=None, env=None):
     keys, ours = plugin_flags(folder)
     ours = [flag for flag in ours if flag.partition("=")[0] != without]
-    with vllm_server(MODE, *ours, *flags, log=folder / "vllm.log") as server:
+    with vllm_server(MODE, *ours, *flags, log=folder / "vllm.log", env=env) as server:
         server.keys = keys
         yield server
 
@@ -123,6 +123,6 @@ def run_inside_vllm(test_file, **variables):
         "no:cacheprovider",
         test_file,
     ]
-    env = os.environ | env | variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = os.environ | env | variables | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     result = subprocess.run([*python, "-c", script, *arguments], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

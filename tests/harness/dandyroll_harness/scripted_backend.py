@@ -17,6 +17,7 @@ import uuid
 import zlib
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -26,6 +27,7 @@ import uvloop
 from aiohttp import web
 from scipy.special import log_softmax
 
+from dandyroll_engine import trail
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels.cpu import Row, draw
 from dandyroll_engine.keys import read_key
@@ -76,7 +78,19 @@ def completion_logprobs(steps, count):
 
 
 @lru_cache(maxsize=256)
-def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval):
+def trail_of(drawn, choices, prompt_tokens=100):
+    """The plugin's comments, by the number of tokens after which they are sent."""
+    steps, pieces = [step[0] for step in generate(*drawn)], {}
+    for start, end in pairwise([0, *range(4, len(steps), 32), len(steps)]):
+        tokens, logprobs = map(list, zip(*steps[start:end], strict=True))
+        news = {"prompt_tokens": None if start else prompt_tokens, "closing_tokens": 0 if end == len(steps) else None}
+        each = (trail.Piece(index, tokens, logprobs, [*map(word, tokens)], **news) for index in range(choices))
+        pieces[end] = b"".join(piece.as_comment() for piece in each)
+    return pieces
+
+
+@lru_cache(maxsize=256)
+def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval, trailed):
     """A stream's events, or a whole reply in a list of one."""
     steps = generate(*drawn)
     head = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion", "created": 1798868575, "model": MODEL}
@@ -95,21 +109,25 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
         own_ids = {"token_ids": [step[0][0] for step in part] if ids else None}
         return {"index": index, **(body if chat else {"text": text}), "logprobs": logprobs, **ending, **own_ids}
 
+    pieces = dict(trail_of(drawn, choices, prompt_tokens)) if trailed else {}
     stamp = {"system_fingerprint": FINGERPRINT}
     if not stream:
         every = [choice(index, steps, True) for index in range(choices)]
         for holder in [head] if chat else every:
             holder["prompt_token_ids"] = prompt
-        return [encode(head | {"choices": every, **stamp, "usage": counts})]
+        return [b"".join(pieces.values()) + encode(head | {"choices": every, **stamp, "usage": counts})]
     role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
     chunks = [{"choices": [{"index": index, **role}], "prompt_token_ids": prompt} for index in range(choices * chat)]
+    comments = {}
     for start in range(0, len(steps), interval):
+        comments[len(chunks)] = b"".join(pieces.pop(end) for end in list(pieces) if end <= start + interval)
         last = start + interval >= len(steps)
         for index in range(choices):
             chunks.append({"choices": [choice(index, steps[start : start + interval], last)]})
             chunks[-1] |= stamp if last and not usage else {}
     chunks += [{"choices": [], "usage": counts, **stamp}] * usage
-    return [b"data: %b\n\n" % encode(head | chunk) for chunk in chunks] + [b"data: [DONE]\n\n"]
+    events = [comments.get(number, b"") + b"data: %b\n\n" % encode(head | chunk) for number, chunk in enumerate(chunks)]
+    return [*events, b"data: [DONE]\n\n"]
 
 
 def coin_tosses(body, mark, key, raw, rng):
@@ -137,7 +155,7 @@ class ScriptedBackend:
     def __init__(self, options):
         self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
-        self.settings |= {"models": json.loads(options.models), "responses": options.responses}
+        self.settings |= {"models": json.loads(options.models), "responses": options.responses, "trail": options.trail}
         self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
         self.stored, self.rng = set(), np.random.default_rng(0)
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
@@ -217,15 +235,17 @@ class ScriptedBackend:
         temperature = float(self.settings["temperature"] if body.get("temperature") is None else body["temperature"])
         count = body.get("max_tokens") or body.get("max_output_tokens") or 60
         drawn = mark, key, variant, count, temperature, body.get("top_k") or 0, self.raw
+        trailed = self.settings["trail"] and trail.HEADER in request.headers
         if request.path == "/v1/responses":
-            return self.respond(body, generate(*drawn), temperature)
+            *events, last = self.respond(body, generate(*drawn), temperature)
+            return [*events, b"".join(trail_of(drawn, 1).values()) * trailed + last]
         chat, usage = "chat" in request.path, bool((body.get("stream_options") or {}).get("include_usage"))
         alternatives = (
             (body.get("top_logprobs") or 0 if body.get("logprobs") else None) if chat else body.get("logprobs")
         )
         prompt_tokens = 100 if size < 10_000 else int(round(size / 4, -3))
         wishes = bool(body.get("stream")), body.get("n") or 1, alternatives, bool(body.get("return_token_ids")), usage
-        return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1))
+        return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1), trailed)
 
     def respond(self, body, steps, temperature):
         if body.get("previous_response_id") not in (None, *self.stored):
@@ -336,6 +356,7 @@ if __name__ == "__main__":
     parser.add_argument("--pace", type=float, default=0, help="seconds between tokens")
     parser.add_argument("--models", default=json.dumps({MODEL: MODEL}), help="JSON: a name's root, or its whole card")
     parser.add_argument("--responses", action="store_true")
+    parser.add_argument("--trail", action="store_true", help="send the plugin's trail where it is asked for")
     parser.add_argument("--api-key")
     parser.add_argument("--certificate")
     uvloop.run(serve(parser.parse_args()))

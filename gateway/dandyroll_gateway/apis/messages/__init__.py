@@ -40,10 +40,15 @@ class MessagesRequest(ChatRequest):
         return named_event("error", errors.error_body(error))
 
     def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
-        fields = super().audit_fields(alternatives)
-        if self.stream:  # a message starts with its usage
-            fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-        return fields
+        return super().audit_fields(alternatives) | self._usage_fields
+
+    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+        return self._usage_fields | {"include_reasoning": True}
+
+    @property
+    def _usage_fields(self) -> dict[str, Any]:
+        """A message starts with its usage."""
+        return {"stream_options": {"include_usage": True, "continuous_usage_stats": True}} if self.stream else {}
 
     def reworded(self, fields: dict[str, Any]) -> dict[str, Any]:
         return for_a_strict_template(fields)

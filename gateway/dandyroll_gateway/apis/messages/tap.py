@@ -64,7 +64,7 @@ class MessagesTap(ChoicesTap):
         """Of the latest tool call."""
         self._last = _Choice()
 
-    def whole(self, body: bytes) -> bytes:
+    def _whole(self, body: bytes) -> bytes:
         self._keep(body := self._without_prompt(body))
         self.settle()
         self.ended, reply = True, leniently(_decode, body)

@@ -54,6 +54,9 @@ class ResponsesRequest(GenerationRequest):
             fields |= {"include": sorted({*(self.include or ()), _LOGPROBS}), "top_logprobs": alternatives}
         return fields
 
+    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+        return {"include_reasoning": True}
+
     def check(self) -> None:
         if self.background:
             message = "Background responses are not served: their output could not be audited."

@@ -28,7 +28,7 @@ class ResponsesTap(Tap):
         self._sent = 0
         self._hidden_items: set[int] = set()
 
-    def whole(self, body: bytes) -> bytes:
+    def _whole(self, body: bytes) -> bytes:
         self._read(response := leniently(opened, body))
         self._restore_response(response)
         return encode(response)

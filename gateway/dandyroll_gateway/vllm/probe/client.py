@@ -130,6 +130,11 @@ class ProbeClient:
     async def complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> Choice:
         return (await self.completion(model, tokens, fields)).choices[0]
 
+    async def unread(self, model: str, fields: Mapping[str, Any], headers: Mapping[str, str]) -> bytes:
+        """A completion of one token."""
+        body = {"model": model, "prompt": fresh_prompt(), "max_tokens": 1, "priority": _FIRST_IN_LINE, **fields}
+        return await self._request("/v1/completions", body, headers=headers)
+
     async def call(self, path: str, body: Mapping[str, Any] | None, shape: type[Shape], **options: Any) -> Shape:
         try:
             return msgspec.json.decode(await self._request(path, body, **options), type=shape)

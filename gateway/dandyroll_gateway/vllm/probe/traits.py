@@ -4,6 +4,7 @@ import asyncio
 import math
 from typing import Any, NamedTuple
 
+from dandyroll_engine import trail
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.vllm.probe.client import FREE, ProbeClient, ProbeError, RefusalError, fresh_prompt
@@ -31,15 +32,17 @@ class Traits(NamedTuple):
     """Fields of ours that its Responses API answers with a 400, as vLLM's Rust front end does."""
     takes_min_p: bool = True
     """Before 0.36, vLLM refuses it under speculative decoding."""
+    has_trail: bool = False
+    """It has the plugin's middleware, and nothing on the way drops the trail."""
 
 
 async def learn_traits(client: ProbeClient, model: str, declared: SamplingDefaults) -> Traits:
-    (mode, fingerprint), (echoed, refused), takes_min_p = await asyncio.gather(
-        _logprobs_mode(client, model), _responses(client, model), _takes_min_p(client, model)
+    (mode, fingerprint), (echoed, refused), takes_min_p, has_trail = await asyncio.gather(
+        _logprobs_mode(client, model), _responses(client, model), _takes_min_p(client, model), _has_trail(client, model)
     )
     known = echoed | declared.model_dump(exclude_none=True)
     defaults, unseen = await learn_defaults(client, model, known, raw=mode == "raw_logprobs")
-    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p)
+    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p, has_trail)
 
 
 async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | None]:
@@ -67,6 +70,17 @@ async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | No
     if mode.endswith("logits"):
         raise ProbeError(f"it reports {mode}, from which no entropy can be read")
     return mode, reply.system_fingerprint
+
+
+async def _has_trail(client: ProbeClient, model: str) -> bool:
+    for stream in (False, True):
+        try:
+            reply = await client.unread(model, {"stream": stream}, {trail.HEADER: trail.TOKENS})
+        except RefusalError:  # as from a router that expects JSON
+            return False
+        if trail.COMMENT not in reply:
+            return False
+    return True
 
 
 async def _takes_min_p(client: ProbeClient, model: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 
 
@@ -70,7 +71,21 @@ def truncate_with_torch(ops):
     ops.apply_top_k_top_p_cpu = ops.apply_top_k_top_p_triton = ops.apply_top_k_top_p_pytorch
 
 
+def keep_async_scheduling(cpu):
+    """The CPU platform turns it off, even where it is asked for. A GPU has it by default."""
+    update = cpu.CpuPlatform.check_and_update_config.__func__
+
+    def update_but_for_scheduling(platform, config):
+        asked = config.scheduler_config.async_scheduling
+        update(platform, config)
+        config.scheduler_config.async_scheduling = asked
+
+    if os.environ.get("DANDYROLL_TEST_ASYNC"):
+        cpu.CpuPlatform.check_and_update_config = classmethod(update_but_for_scheduling)
+
+
 HOOKS = {
+    "vllm.platforms.cpu": keep_async_scheduling,
     "triton.language.extra.libdevice": supply_log1p,
     "triton.runtime.interpreter": lambda module: (hasten(module), mend_masks(module)),
     "vllm.triton_utils.importing": claim_triton,

@@ -1,0 +1,125 @@
+"""In vLLM's API server: collect each request's trail where the engine's outputs arrive.
+
+The engine is told to compute log-probabilities, and the rest of the API server is not, so it decodes and renders none.
+"""
+
+import copy
+import dataclasses
+from contextvars import ContextVar
+from functools import cache, wraps
+from itertools import pairwise
+from typing import Any
+
+from vllm.v1.engine.logprobs import LogprobsProcessor
+from vllm.v1.engine.output_processor import OutputProcessor
+
+from dandyroll_engine.trail import Piece
+
+_FIRST_PIECE, _PIECE = 4, 32
+"""In tokens. A stream that is cut loses those since the last piece."""
+_PROMPT_TAIL = 8192 + 16  # as far back as dedup looks, and the widest context
+
+
+class Trail:
+    """Of one HTTP request."""
+
+    def __init__(self, *, with_prompt: bool) -> None:
+        self.with_prompt = with_prompt
+        self.choices: list[_Follower] = []
+        self.due: dict[_Follower, None] = {}
+
+    def take(self, *, everything: bool = False) -> bytes:
+        choices, self.due = self.choices if everything else self.due, {}
+        return b"".join(piece.as_comment() for choice in choices if (piece := choice.next_piece()))
+
+
+current: ContextVar[Trail | None] = ContextVar("dandyroll_trail", default=None)
+
+
+class _Follower:
+    """Of one choice."""
+
+    def __init__(self, trail: Trail, state: Any) -> None:
+        self._trail, self._index, self._detokenizer = trail, state.request_index, state.detokenizer
+        self._tokens: list[int] = []
+        self._logprobs: list[float | None] = []
+        self._ends = [0]
+        """Where the text ended before the first token, and after each."""
+        self._sent, self._due_at = 0, _FIRST_PIECE
+        self._news: dict[str, Any] = {"prompt_tokens": state.prompt_len}
+        if trail.with_prompt:
+            self._news["prompt"] = (state.prompt_token_ids or [])[-_PROMPT_TAIL:]
+
+    def add(self, tokens: list[int], rows: Any, first_row: int) -> None:
+        end = len(getattr(self._detokenizer, "output_text", ""))
+        for row, token in enumerate(tokens, first_row):
+            self._tokens.append(token)
+            self._logprobs.append(None if rows is None else rows.item(row, 0))
+            self._ends.append(end)
+        if len(tokens) > 1:
+            self._spread(len(tokens))
+        if len(self._tokens) >= self._due_at:
+            self._trail.due[self] = None
+
+    def _spread(self, count: int) -> None:
+        """Tokens that came in one step, as accepted drafts do, share its text evenly."""
+        start, end = self._ends[-count - 1], self._ends[-1]
+        self._ends[-count:] = (start + (end - start) * number // count for number in range(1, count + 1))
+
+    def finish(self) -> None:
+        length, ends = self._ends[-1], self._ends
+        shown = next(number for number, end in enumerate(ends) if end >= length)  # a stop string cuts the text back
+        self._news["closing_tokens"] = len(self._tokens) - shown + (ends[shown] > length)
+        self._trail.due[self] = None
+
+    def next_piece(self) -> Piece | None:
+        start, news = self._sent, self._news
+        if start == len(self._tokens) and "closing_tokens" not in news:
+            return None
+        self._sent, self._due_at, self._news = len(self._tokens), len(self._tokens) + _PIECE, {}
+        text = getattr(self._detokenizer, "output_text", "")
+        texts = [text[begin:end] for begin, end in pairwise(self._ends[start:])]
+        return Piece(self._index, self._tokens[start:], self._logprobs[start:], texts, **news)
+
+
+class _Followed(LogprobsProcessor):  # type: ignore[misc]
+    __slots__ = ("follower",)
+
+    def update_from_output(self, output: Any, *packed: Any) -> None:
+        """0.36 passes the whole step's log-probabilities and this output's number; earlier versions, none."""
+        if packed:
+            lists = packed[0]
+            first_row = lists.cu_num_generated_tokens[packed[1]] if lists else 0
+        else:
+            lists, first_row = output.new_logprobs, 0
+            if self.num_logprobs is None:
+                output.new_logprobs = None
+        self.follower.add(output.new_token_ids, lists.logprobs if lists else None, first_row)
+        LogprobsProcessor.update_from_output(self, output, *packed)
+
+
+@cache
+def install() -> None:
+    add_request, finish_request = OutputProcessor.add_request, OutputProcessor._finish_request
+
+    @wraps(add_request)
+    def add_and_follow(processor: Any, request: Any, *rest: Any, **options: Any) -> None:
+        add_request(processor, request, *rest, **options)
+        if (trail := current.get()) is None or request.sampling_params is None:
+            return
+        state = processor.request_states[request.request_id]
+        stock = state.logprobs_processor
+        followed = _Followed(**{field.name: getattr(stock, field.name) for field in dataclasses.fields(stock)})
+        followed.follower, state.logprobs_processor = _Follower(trail, state), followed
+        trail.choices.append(followed.follower)
+        if stock.num_logprobs is None:
+            request.sampling_params = copy.copy(request.sampling_params)  # the choices of a request share theirs
+            request.sampling_params.logprobs = 0
+
+    @wraps(finish_request)
+    def finish_following(processor: Any, state: Any, *rest: Any, **options: Any) -> Any:
+        if isinstance(state.logprobs_processor, _Followed):
+            state.logprobs_processor.follower.finish()
+        return finish_request(processor, state, *rest, **options)
+
+    OutputProcessor.add_request, OutputProcessor._finish_request = add_and_follow, finish_following

@@ -1,0 +1,67 @@
+"""With the plugin's trail, a reply passes as the backend sent it, and its record is the same as without."""
+
+import httpx
+import pytest
+
+from dandyroll_engine import trail
+from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
+from dandyroll_harness.scripted_backend import MODEL
+
+SAME = ("status", "tokens", "complete", "ending", "workload", "carrier_nats", "usage", "token_fates", "answer")
+
+
+@pytest.fixture(scope="module")
+def running(plugin_gateway):
+    with plugin_gateway(backend_flags=["--trail", "--responses"]) as gateway:
+        yield gateway
+
+
+def asked_for_the_trail(running):
+    return trail.HEADER in map(str.lower, running.backend.seen()["headers"])
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "script": {"write_size": 97}, "n": 2}])
+def test_the_reply_is_untouched_and_the_record_is_the_same(running, fields):
+    fields |= {"seed": 1, "max_tokens": 90}
+    reply = chat(running, **fields)
+    sent = running.backend.seen()["body"]
+    assert asked_for_the_trail(running) and not sent.keys() & {"logprobs", "return_token_ids", "stream_options"}
+    direct = httpx.post(running.backend.url + CHAT, json=body(**fields, vllm_xargs=sent["vllm_xargs"]))
+    assert reply.content == direct.content
+
+    without = chat(running, **fields, include_reasoning=False)
+    assert not asked_for_the_trail(running)
+    for ours, theirs in zip(receipt(running, reply)["records"], receipt(running, without)["records"], strict=True):
+        assert ours["status"] == "marked"
+        assert {name: ours[name] for name in SAME} == {name: theirs[name] for name in SAME}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("harmony", [False, True])
+def test_a_response_has_every_token_of_its_reasoning_answer_and_tool_call(running, stream, harmony):
+    script = {"output": [["reasoning", 20], ["message", 30], ["function_call", 0]], "harmony": harmony}
+    request = {"model": MODEL, "input": "Hi", "stream": stream, "script": script}
+    reply = httpx.post(f"{running.url}/v1/responses", json=request, headers=headers())
+    record = receipt(running, reply)
+    assert b"dandyroll" not in reply.content
+    assert (record["status"], record["complete"], record["token_fates"]["unknown"]) == ("marked", True, 0)
+    assert [record[part]["tokens"] for part in ("reasoning", "answer", "tool")] == [20, 30, 10]
+
+
+def test_a_stream_that_is_cut_leaves_a_record_of_the_pieces_that_came(running):
+    reply = chat(running, stream=True, max_tokens=200, script={"events": 90, "end": "reset"})
+    record = receipt(running, reply)
+    assert "backend_failed" in reply.text
+    assert (record["status"], record["ending"], record["tokens"], record["complete"]) == (
+        "marked",
+        "backend_failed",
+        68,
+        False,
+    )
+
+
+def test_an_engine_that_is_replaced_by_one_without_the_trail_costs_one_unchecked_record(running):
+    running.backend.change(trail=False)
+    assert receipt(running, chat(running))["status"] == "unchecked"
+    assert receipt(running, chat(running))["status"] == "marked"
+    assert not asked_for_the_trail(running)
