@@ -1,81 +1,21 @@
-"""What `dandyroll check` finds, with the same probe that `serve` runs."""
+"""The backends, by the same probes that `serve` runs, and whether they can serve each tenant."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Literal
-
-from redis.exceptions import ResponseError
 
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.examiner import Examiner
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.detection.shared_keys import configured_uses, shared_keys
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
-from dandyroll_gateway.ledger.embedded import EmbeddedServerError, server_binary
-from dandyroll_gateway.ledger.key_history import changed_keys
+from dandyroll_gateway.server.diagnosis.line import Line
 from dandyroll_gateway.vllm.command_line import serve_line
 from dandyroll_gateway.vllm.probe import ProbeError, Traits
 from dandyroll_gateway.vllm.probe.marks import identify, sampler
 from dandyroll_policies.config import Config
 
-Line = tuple[Literal["ok", "note", "FAIL"], str]
 
-
-def diagnose(config: Config) -> Iterator[Line]:
-    yield from _keys(config)
-    yield from _redis(config)
-    yield from asyncio.run(_backends(config))
-
-
-def _keys(config: Config) -> Iterator[Line]:
-    for path in sorted((config.folder / "keys").glob("*.key")):
-        if path.stat().st_mode & 0o004:
-            yield "note", f"{path} can be read by every user; chmod 600 it"
-    for key_ids, tenants in shared_keys(configured_uses(config), config.keys):
-        sharing = f"tenants {', '.join(tenants)} share the key {' = '.join(key_ids)}"
-        yield "note", f"{sharing}, so a detection can credit its text to none of them"
-
-
-def _redis(config: Config) -> Iterator[Line]:
-    embedded = config.settings.redis is None
-    try:
-        if embedded:
-            yield "ok", f"redis: embedded, with {server_binary()}"
-            if not config.state_folder.exists():
-                return
-        with redis_url(config.folder, config.settings) as url, connect(url, timeout=5) as client:
-            if not embedded:
-                yield from _own_redis(client)
-            yield from _changed_keys(config, client)
-    except (*FAILURES, EmbeddedServerError) as error:
-        yield "FAIL", f"redis: {describe(error)}"
-
-
-def _own_redis(client: Client) -> Iterator[Line]:
-    client.ping()
-    yield "ok", "redis: answers"
-    with suppress(ResponseError):  # a restricted user may not ask
-        if client.config_get("appendonly").get("appendonly") == "no":
-            yield "note", "redis: appendonly is off, so a crash loses the records since the last snapshot"
-        if client.config_get("maxmemory-policy").get("maxmemory-policy", "noeviction") != "noeviction":
-            yield "note", "redis: when full it would evict records; set maxmemory-policy to noeviction"
-
-
-def _changed_keys(config: Config, client: Client) -> Iterator[Line]:
-    in_use = {key_id for _, key_id in configured_uses(config)}
-    for key_id, *times in changed_keys(client, config.keys):
-        first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M}" for time in times)
-        yield (
-            "FAIL" if key_id in in_use else "note",
-            f"key {key_id}: its value has changed, so the text that it marked from {first} to {last} UTC cannot be "
-            "detected. Restore the file from a backup; a new value needs a new id",
-        )
-
-
-async def _backends(config: Config) -> list[Line]:
+async def check_backends(config: Config) -> list[Line]:
     fleet = Fleet()
     fleet.backends = [Backend(config, settings) for settings in config.settings.backends]
     lines = await asyncio.gather(*(_backend(config, backend) for backend in fleet.backends))
@@ -110,11 +50,10 @@ async def _problems(config: Config, backend: Backend) -> list[str]:
         if mark and mark.key in backend.failed:
             with suppress(ProbeError):
                 found = await identify(sampler(examiner.client, examiner.model), mark, config.keys)
-                problems.append(
-                    f"it marks with {found.key} ({found.scheme}, context width {found.context_width})"
-                    if found
-                    else "it marks with none of the keys in this config"
-                )
+                if found is None:
+                    problems.append("it marks with none of the keys in this config")
+                elif found != mark:
+                    problems.append(f"it marks with {found.key} ({found.scheme}, context width {found.context_width})")
         return problems
     finally:
         await examiner.client.close()

@@ -1,0 +1,3 @@
+from typing import Literal
+
+Line = tuple[Literal["ok", "note", "FAIL"], str]
