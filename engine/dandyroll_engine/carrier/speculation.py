@@ -7,7 +7,8 @@ underrated. Alpha plays no part. Under `gumbel`, accepted drafts are not keyed a
 A response shows neither a token's role nor the drafter's probabilities. So each token is taken to be
 marked in the usual way under one of the keys, or else not at all, in shares that are typical of real
 drafters. The informed test trusts only part of those shares, as much as every drafter tried delivers,
-which keeps a marked response from being called `missing`. docs/plugin.md has the measurements.
+which keeps a marked response from being called `missing`.
+docs/detection-accuracy.md has the measurements.
 """
 
 from dataclasses import dataclass
