@@ -26,7 +26,7 @@ _MARKDOWN = re.compile(r"^ *(?:[-*]|\d+\.|#+) |\*\*", re.MULTILINE)
 
 
 @cache
-def _engine(model):
+def engine_for(model):
     engine = Engine(model, max_batch=128)
     multiply_in_bfloat16(engine.model._network)
     return engine
@@ -70,7 +70,7 @@ def marked_texts(name, model, scheme, prompts, count, wanted=is_long):
         return [rows[prompt] for prompt in prompts if prompt in rows and wanted(rows[prompt])]
 
     while running or len(full()) < count:
-        engine = _engine(model)
+        engine = engine_for(model)
         while len(running) < min(128, count - len(full())):
             prompt = waiting.pop()
             secret, mark = secret_of(name, scheme, prompt), Watermark(key="right", scheme=scheme)
@@ -108,3 +108,12 @@ class CachedScorer(LocalScorer):
             draft.replace(path)
         with np.load(path) as stored:
             return Reading(*stored.values())
+
+
+def cached(make, *arguments):
+    """The bytes that `make` returns. Its name and the arguments that are text say which."""
+    path = CACHE / "copies" / f"{secret_of(make.__name__, *(each for each in arguments if isinstance(each, str))):016x}"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(make(*arguments))
+    return path.read_bytes()

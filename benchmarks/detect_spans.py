@@ -1,6 +1,6 @@
-"""A marked story of 200 tokens inside 10,000 tokens of human prose: is it found, and how well is it outlined?
+"""A marked chat answer inside human prose, at the default rate: is it found, and how well is it outlined?
 
-python -m benchmarks.detect_spans [--stories 100] [--schemes gumbel ...]
+python -m benchmarks.detect_spans [--answers 50] [--scored-answers 30] [--tuning]
 """
 
 import argparse
@@ -9,43 +9,50 @@ from typing import get_args
 
 import numpy as np
 
-from benchmarks.detect_corpus import SMALL, marked_texts
+from benchmarks.detect_corpus import LARGE, CachedScorer, chat_answers
 from benchmarks.detect_human import passages
-from benchmarks.detect_power import secrets_for
-from benchmarks.detect_prompts import STORIES
 from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.tokenizer_files import load_tokenizer
 from dandyroll_engine.watermark import SchemeName
 
 
-def overlap(story, human, scheme, keys):
-    """Intersection over union, in characters; 0 where the story is not found."""
-    place = random.Random(story["text"]).randrange(len(human))
-    before, after = (load_tokenizer(SMALL).decode(part.tolist()) for part in np.split(human, [place]))
-    mark = Watermark(key="any", scheme=scheme)
-    detector = Detector([Candidate(mark, secret, SMALL) for secret in secrets_for(story, keys)])
-    spans = detector.detect(f"{before}\n\n{story['text']}\n\n{after}").spans
-    truth = set(range(len(before) + 2, len(before) + 2 + len(story["text"])))
-    found = {character for span in spans for character in range(span.start, span.end)}
-    return len(truth & found) / len(truth | found)
+def outline(answer, human, scheme, **options):
+    """Whether it was found, denied and located; characters in the answer, the sure part, both, and within the edges."""
+    place = random.Random(answer["text"]).randrange(len(human))
+    before, after = (load_tokenizer(LARGE).decode(part.tolist()) for part in np.split(human, [place]))
+    detector = Detector([Candidate(Watermark(key="any", scheme=scheme), answer["secret"], LARGE)], **options)
+    result = detector.detect(f"{before}\n\n{answer['text']}\n\n{after}")
+    truth = set(range(len(before) + 2, len(before) + 2 + len(answer["text"])))
+    sure = {character for span in result.spans for character in range(span.start, span.end)}
+    outer = {character for span in result.spans for character in range(span.outer_start, span.outer_end)}
+    counts = len(truth) * bool(sure), len(sure), len(truth & sure), len(truth & outer)
+    return result.verdict == "watermarked", result.verdict == "not_watermarked", bool(sure), *counts
+
+
+def row(name, answers, tokens, scheme="gumbel", **options):
+    humans = passages("prose", tokens // 100 * len(answers), 100, LARGE).reshape(len(answers), -1)
+    outlines = [outline(*pair, scheme, **options) for pair in zip(answers, humans, strict=True)]
+    *verdicts, truth, sure, both, outer = np.mean(outlines, axis=0)
+    shares = [*verdicts, 1 - both / sure, both / truth, outer / truth] if sure else verdicts
+    print(f"| `{scheme}`{name} | {tokens:,} | {len(answers)} |", *(f"{share:.0%} |" for share in shares), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stories", type=int, default=100)
-    parser.add_argument("--schemes", nargs="+", default=get_args(SchemeName))
+    parser.add_argument("--answers", type=int, default=50)
+    parser.add_argument("--scored-answers", type=int, default=30)
+    parser.add_argument("--tuning", action="store_true", help="use the answers on which the constants were chosen")
     options = parser.parse_args()
-    count = options.stories
-    humans = passages("prose", 50 * count, 200, SMALL).reshape(count, -1)
-    print("| Scheme | Keys | Stories | Nats a token | Found | Mean IoU, misses as 0 |\n|---|--:|--:|--:|--:|--:|")
-    for scheme in options.schemes:
-        stories = marked_texts("stories", SMALL, scheme, STORIES, count)
-        nats = -np.mean([story["logprobs"] for story in stories])
-        for keys in (1, 100):
-            overlaps = np.array([overlap(*pair, scheme, keys) for pair in zip(stories, humans, strict=True)])
-            print(
-                f"| `{scheme}` | {keys} | {count} | {nats:.2f} | {(overlaps > 0).mean():.0%} | {overlaps.mean():.2f} |"
-            )
+    print("| Scheme | Human tokens | Answers | Found | Denied | Located | Human in sure | Answer in sure | In edges |")
+    print("|---|" + "--:|" * 8)
+    answers = chat_answers(options.answers, tuning=options.tuning)
+    row(", `--no-spans`", answers, 200, spans=False)
+    for tokens in (200, 1300, 10_000):
+        row("", answers, tokens)
+    for scheme in () if options.tuning else get_args(SchemeName)[1:]:
+        row("", chat_answers(options.answers, scheme), 1300, scheme)
+    if options.scored_answers:
+        row(", with a scorer", answers[: options.scored_answers], 1300, scorer=CachedScorer(LARGE))
 
 
 if __name__ == "__main__":

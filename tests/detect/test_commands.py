@@ -60,10 +60,10 @@ def test_files_folders_rows_and_standard_input(keys, marked, model, tmp_path):
 
 
 def test_a_bad_input_is_named_and_the_others_are_still_examined(keys, marked, tmp_path):
-    (tmp_path / "wide.txt").write_text("some text", encoding="utf-16")
+    (tmp_path / "wide.txt").write_bytes(bytes(range(256)))
     (tmp_path / "rows.jsonl").write_text('{"txt": "a"}\n[1\n{"token_ids": [-1]}\n{"text": "a", "key": "nope"}\n')
     result = run("detect", tmp_path / "wide.txt", tmp_path / "rows.jsonl", marked, *keys, status=1)
-    causes = ["not UTF-8", ":1: expected `text`", ":2: expected a JSON object", ":3: a token id", ":4: the key"]
+    causes = ["not text", ":1: expected `text`", ":2: expected a JSON object", ":3: a token id", ":4: the key"]
     assert all(cause in line for cause, line in zip(causes, result.stderr.splitlines(), strict=True))
     assert "marked.txt: watermarked" in result.stdout
 

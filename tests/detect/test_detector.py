@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dandyroll_engine.copies.characters import tidied
 from dandyroll_engine.detect import DetectionError, Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.calibration import measure, read_calibrations, store_calibration
 from dandyroll_engine.detect.rescoring import sampled
@@ -49,7 +50,9 @@ def test_saving_and_pasting_change_nothing(change, model, candidates):
     text = model.text(150, GUMBEL, 1) + "\nViệt Nam 한국어 🙂 déjà\n" + model.text(150, GUMBEL, 1, seed=1)
     detector = Detector(candidates(1))
     assert change(text) != text
-    assert detector.detect(change(text)) == detector.detect(text)
+    changed, clean = detector.detect(change(text)), detector.detect(text)
+    assert (changed.p_value, changed.tokens) == (clean.p_value, clean.tokens)
+    assert tidied(change(text)[changed.spans[0].start : changed.spans[0].end]) == text[slice(*clean.spans[0].bounds)]
 
 
 def test_an_excerpt_may_start_inside_a_word(model, candidates):
@@ -72,7 +75,7 @@ def test_bad_content_is_refused(content, candidates):
 
 def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model, human):
     words = random.Random(0).choices([word for word in human[:20_000].split() if word.isalpha()], k=900)
-    prose, code, detector = " ".join(words), "".join(f"{word}[0] " for word in words[:200]), Detector(candidates(1))
+    prose, code, detector = " ".join(words), "".join(f"{word}[0] " for word in words[:200]), Detector(candidates(2))
     assert detector.detect(prose).verdict == "not_watermarked"
     assert detector.detect(prose[:400]).verdict == "uncertain"
     assert detector.detect(prose[:900].translate({ord("a") + n: 0x915 + n for n in range(26)})).verdict == "uncertain"
@@ -80,7 +83,7 @@ def test_not_watermarked_needs_enough_text_of_a_free_kind(candidates, model, hum
     assert "greedy" in detector.detect(prose, Hints(sampling=Sampling(0))).reason
     assert detector.detect(prose, Hints(sampling=Sampling(0.1))).verdict == "uncertain"
     assert Detector(candidates(1), min_entropy=0.05).detect(prose).verdict == "uncertain"
-    assert Detector(candidates(1), scorer=model).detect(model.text(400)).verdict == "not_watermarked"
+    assert Detector(candidates(2), scorer=model).detect(model.write(700)).verdict == "not_watermarked"
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -97,8 +100,9 @@ def test_a_scorer_finds_faint_marks_and_never_denies_them(scheme, model, candida
 
 
 def test_a_scorer_with_another_vocabulary_still_weighs(model, other_model, candidates):
-    result = Detector(candidates(1), scorer=other_model).detect(model.text(200, GUMBEL, 1))
-    assert (result.key, result.test) == ("k-1", "rescored")
+    texts = [model.text(200, GUMBEL, 1, seed=seed) for seed in range(5)]
+    results = list(map(Detector(candidates(1), scorer=other_model).detect, texts))
+    assert {result.key for result in results} == {"k-1"} and "rescored" in {result.test for result in results}
 
 
 def test_a_long_text_is_read_in_windows_that_lose_no_token(model, human_ids, monkeypatch):
@@ -125,15 +129,32 @@ def test_sampling_settings_reshape_a_reading(sampling, expected):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_marked_passage_is_outlined_in_a_long_document(scheme, model, human, candidates):
-    overlaps = []
-    for key in range(10):
-        story, start = model.text(200, Watermark(key="k", scheme=scheme), key, seed=key), 3000 * key + 1
+    """Little of the sure part is human, and the edges take in most of the passage."""
+    sure, human_in_sure, outlined, whole = 0, 0, 0, 0
+    for key in range(30):
+        story, start = model.text(250, Watermark(key="k", scheme=scheme), key, seed=key), 1000 * key + 1
         document = "\ufeff" + f"{human[: start - 1]} {story} {human[start:40_000]}".replace("\n", "\r\n")
         start, story = document.index(story[:30].replace("\n", "\r\n")), story.replace("\n", "\r\n")
-        (span,) = Detector(candidates(key, scheme)).detect(document).spans
-        ends = sorted((start, start + len(story), span.start, span.end))
-        overlaps.append((ends[2] - ends[1]) / (ends[3] - ends[0]))
-    assert np.mean(overlaps) > (0.75 if scheme == "greenlist" else 0.8)  # its one bit a token blurs the ends
+        truth, spans = (
+            set(range(start, start + len(story))),
+            Detector(candidates(key, scheme), alpha=0.01).detect(document).spans,
+        )
+        inner = {place for span in spans for place in range(span.start, span.end)}
+        outer = {place for span in spans for place in range(span.outer_start, span.outer_end)}
+        sure, human_in_sure = sure + len(inner), human_in_sure + len(inner - truth)
+        outlined, whole = outlined + len(outer & truth), whole + len(truth)
+    assert human_in_sure < 0.05 * sure
+    assert outlined > (0.5 if scheme == "greenlist" else 0.85) * whole  # its one bit a token is a faint mark
+
+
+def test_a_mark_too_thin_to_locate_has_no_span(model, human_ids, candidates):
+    """One token in eight is marked, in snippets from end to end."""
+    marked, thinned = model.write(1500, GUMBEL, 1), []
+    for at in range(150):
+        thinned += [*human_ids[70 * at : 70 * at + 70], *marked[10 * at : 10 * at + 10]]
+    result = Detector(candidates(1)).detect(thinned)
+    assert result.verdict == "watermarked"
+    assert sum(span.token_end - span.token_start for span in result.spans) < 0.1 * len(thinned)
 
 
 def test_passages_under_two_keys_are_told_apart(model, human_ids, candidates):

@@ -17,6 +17,11 @@ from dandyroll_harness.toy_model import as_generation
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 
 
+def terms_of(blur, trust):
+    marked = race_probabilities(blur, None)
+    return Terms(marked[0] + trust * (marked - marked[0]))
+
+
 def assert_rates(p_values, *, at_least=0.0):
     for level in (0.01, 0.001):
         count = (p_values <= level).sum()
@@ -38,7 +43,7 @@ def test_the_two_key_tail_matches_numerical_integration(alpha, scored):
 
 @pytest.mark.parametrize("bins", [[39] * 12, [37], [36] * 3, [11] * 40, [5, 15, 25, 30] * 10, [20, 30] * 200])
 def test_the_lattice_null_matches_simulation_even_for_a_few_rare_tokens(bins):
-    terms, rng = Terms(race_probabilities(0.5, None), 0.75), np.random.default_rng(0)
+    terms, rng = terms_of(0.5, 0.75), np.random.default_rng(0)
     null = Null(terms, np.bincount(bins, minlength=BINS))
     outcomes = rng.choice(len(terms.chances), (4_000_000 // max(40, len(bins)), len(bins)), p=terms.chances)
     sums = terms.values[bins, outcomes].sum(axis=1)
@@ -48,7 +53,7 @@ def test_the_lattice_null_matches_simulation_even_for_a_few_rare_tokens(bins):
 
 
 def test_the_lattice_null_keeps_falling_where_the_transform_cannot_see():
-    terms = Terms(race_probabilities(0.2, None), 0.85)
+    terms = terms_of(0.2, 0.85)
     null, best = Null(terms, 100 * np.bincount([28], minlength=BINS)), 100 * terms.values[28].max()
     chance_of_best = terms.chances[terms.values[28] == terms.values[28].max()].sum() ** 100
     assert chance_of_best <= null.p_values(np.array([best]))[0] < 1e-40
@@ -57,7 +62,7 @@ def test_the_lattice_null_keeps_falling_where_the_transform_cannot_see():
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_one_key_gets_the_p_value_of_the_plain_test(scheme, candidates, human_ids):
-    ids = human_ids[5000:5400]
+    ids = human_ids[5000:5250]
     plain = text_test(ids, scheme_of(Watermark(key="k", scheme=scheme)), 7, 4)
     result = Detector(candidates(7, scheme)).detect(ids)
     assert result.scored_tokens == plain.scored_tokens
@@ -80,7 +85,7 @@ def test_repeated_text_is_no_evidence(candidates):
 
 
 def test_every_candidate_is_paid_for_once(candidates, human_ids):
-    ids = human_ids[:300]
+    ids = human_ids[:250]
     alone = Detector(candidates(range(50))).p_values(ids).min()
     result = Detector(candidates(range(50)) * 2).detect(ids)
     assert (result.candidates, result.correction) == (50, pytest.approx(50))

@@ -18,6 +18,7 @@ _ODD_FORM = regex.compile(r"[\p{Zs}\ufb00-\ufb06\uff01-\uff5e\U0001d400-\U0001d7
 _EAST_ASIAN = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]")
 _FOREIGN_LETTER = regex.compile(r"[\p{L}--\p{Latin}]", regex.VERSION1)
 _WORD = regex.compile(r"\p{L}+")
+_STROKE = regex.compile(r"\|")
 _GAP = regex.compile(r"(?<=\S) +(?=\S)")
 _DOUBLED = regex.compile(r"[\w,]  +\w")
 _LONE_SPACE = regex.compile(r"(?<! ) (?! )")
@@ -59,7 +60,11 @@ def _in_latin_letters(text: str) -> str:
     if not _FOREIGN_LETTER.search(text):
         return text
     twins = _latin_twins()
-    latin = {word: word.translate(twins) for word in set(_WORD.findall(text)) if _FOREIGN_LETTER.search(word)}
+    latin = {
+        word: _STROKE.sub(_i_or_l, word.translate(twins))
+        for word in set(_WORD.findall(text))
+        if _FOREIGN_LETTER.search(word)
+    }
     foreign = {word for word, folded in latin.items() if _FOREIGN_LETTER.search(folded)}
     mixed = {word for word in latin.keys() - foreign if _FOREIGN_LETTER.sub("", word)}
     if len(mixed) <= len(foreign) // 20:
@@ -72,13 +77,18 @@ def _in_latin_letters(text: str) -> str:
     return "\n".join(map(restored, text.split("\n")))
 
 
+def _i_or_l(stroke: regex.Match[str]) -> str:
+    word, at = stroke.string, stroke.start()
+    return "l" if (word[at + 1 : at + 2] in tuple("aeiouy") if at == 0 else not word[1:].isupper()) else "I"
+
+
 @cache
 def _latin_twins() -> dict[int, str]:
-    """From Unicode's table of confusables, which has one entry for I and l."""
-    from confusable_homoglyphs.confusables import confusables_data  # type: ignore[import-untyped]
+    """From Unicode's table of confusables, in which I and l are the same stroke."""
+    from confusable_homoglyphs.confusables import confusables_data
 
     return {
-        ord(twin): "I" if letter == "l" and twin.isupper() else letter
+        ord(twin): "|" if letter in "Il" else letter
         for letter, entries in confusables_data.items()
         if len(letter) == 1 and letter.isascii() and letter.isalpha()
         for twin in (entry["c"].strip("\u200e") for entry in entries)

@@ -4,7 +4,8 @@
 """
 
 from dandyroll_engine.detect.candidates import Candidate
-from dandyroll_engine.detect.detector import Detector, Hints
+from dandyroll_engine.detect.detector import Detector
+from dandyroll_engine.detect.exhibit import Hints
 from dandyroll_engine.detect.result import Detection, DetectionError, Span
 from dandyroll_engine.detect.scorer import Reading, Scorer
 from dandyroll_engine.sampling import Sampling

@@ -22,13 +22,16 @@ _TILTS = np.geomspace(0.01, 30, 24)
 class Terms:
     """A token's term for each bin and outcome, in steps of the lattice."""
 
-    def __init__(self, marked: Floats, trust: float) -> None:
+    def __init__(self, marked: Floats) -> None:
         """`marked` holds the chance of each outcome in each bin; bin 0 is unmarked."""
         self.chances = marked[0]
-        self.values: Ints = np.rint(_STEPS_A_NAT * np.log1p(trust * (marked / self.chances - 1))).astype(np.int64)
+        self.values: Ints = np.rint(_STEPS_A_NAT * np.log(marked / self.chances)).astype(np.int64)
         self.cumulants = cumulants(self.values.astype(float), self.chances)
         exponents = (tilt / _STEPS_A_NAT * self.values for tilt in _TILTS)
         self.cgf = np.stack([special.logsumexp(part, b=self.chances, axis=1) for part in exponents], axis=1)
+        in_nats = self.values / _STEPS_A_NAT
+        self.log_ratios: Floats = in_nats - np.log(np.exp(in_nats) @ self.chances)[:, None]
+        """The same in nats, shifted so that rounding leaves them true likelihood ratios."""
 
 
 class Null:
@@ -38,7 +41,8 @@ class Null:
         mean, variance, _ = counts @ terms.cumulants
         self._lowest = int(mean - 10 * variance**0.5) - 10 * _STEPS_A_NAT
         size = 1 << int(22 * variance**0.5 + 60 * _STEPS_A_NAT).bit_length()
-        masses = np.roll(np.fft.irfft(np.exp(counts @ _log_transforms(terms, size))), -self._lowest)
+        used = np.flatnonzero(counts)
+        masses = np.roll(np.fft.irfft(np.exp(counts[used] @ _log_transforms(terms, size)[used])), -self._lowest)
         self._tails = np.maximum(0, masses[::-1].cumsum()[::-1]) + _ROUNDING
         self._cgf = counts @ terms.cgf
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 
+from dandyroll_engine.detect.bfloat16 import multiply_in_bfloat16
 from dandyroll_engine.detect.result import DetectionError
 from dandyroll_engine.detect.scorer import RIVALS, Messages, Reading, Scorer
 
@@ -25,6 +26,8 @@ class LocalScorer(Scorer):
         except (OSError, ValueError) as error:
             raise DetectionError(f"the scorer {model} cannot be loaded: {str(error).splitlines()[0]}") from None
         self._model.to(self._device)
+        if self._device == "cpu":
+            multiply_in_bfloat16(self._model)
         self.window = getattr(self._model.config.get_text_config(), "max_position_embeddings", 2048)
 
     def chat_tokens(self, messages: Messages) -> list[int] | None:
@@ -45,8 +48,8 @@ class LocalScorer(Scorer):
             output = self._model(ids[None, start:end], cache=cache, logits_to_keep=max(1, len(following)))
             cache = output.cache
             if len(following):
-                logprobs = output.logits[0].float().log_softmax(dim=-1)
-                own = logprobs.gather(1, following)[:, 0]
-                rival_logprobs, rivals = logprobs.scatter_(1, following, -torch.inf).topk(RIVALS)
-                parts.append((own.double(), rivals, rival_logprobs.double()))
+                logits = output.logits[0].float()
+                total, own = logits.logsumexp(dim=1, keepdim=True), logits.gather(1, following)
+                rival_logits, rivals = logits.scatter_(1, following, -torch.inf).topk(RIVALS)
+                parts.append(((own - total)[:, 0].double(), rivals, (rival_logits - total).double()))
         return Reading(*(np.asarray(torch.cat(columns).cpu()) for columns in zip(*parts, strict=True)))

@@ -1,6 +1,6 @@
 """The test that weighs each token by how free the model was, given a scorer's reading of the text.
 
-It is the likelihood ratio of `informed`, with the scorer's probabilities in place of recorded ones.
+It is the likelihood ratio of `carrier.informed_test`, with the scorer's probabilities in place of recorded ones.
 They depend on the text alone, so a poor scorer or a wrong prompt costs power, never false positives.
 """
 
@@ -15,6 +15,7 @@ from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES, BINS, surp
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.detect.candidates import Group, words_at
 from dandyroll_engine.detect.lattice import Null, Terms
+from dandyroll_engine.detect.pairs import distinct_pairs, one_a_context
 from dandyroll_engine.detect.race import race_outcomes, race_probabilities
 from dandyroll_engine.detect.result import Test
 from dandyroll_engine.detect.scorer import Reading
@@ -32,18 +33,21 @@ _LEAST_TRUST = 0.15
 freest-looking tokens are the edits."""
 
 
-class Belief(NamedTuple):
+class ScorerTrust(NamedTuple):
     """How far to believe the scorer."""
 
     test: Test
-    trust: float
-    """The chance that a token is unedited and was about as free as it looks."""
+    share: float
+    """Of the tokens that were about as free as they look."""
     blur: float
     """The scale of the error in its log-odds."""
 
 
-INFORMED = Belief("informed", trust=0.85, blur=0.25)
-RESCORED = Belief("rescored", trust=0.8, blur=0.5)
+WITH_PROMPT = ScorerTrust("informed", share=0.92, blur=0.25)
+WITHOUT_PROMPT = ScorerTrust("rescored", share=0.92, blur=0.7)
+
+_INTACT = np.array([1, 0.5, 0.15, 0.02])
+"""A token and its context are what the model wrote with about one of these chances."""
 
 
 class Rivals(NamedTuple):
@@ -51,7 +55,7 @@ class Rivals(NamedTuple):
     chances: Floats
 
 
-class Freedom(NamedTuple):
+class Draws(NamedTuple):
     """What the sampler chose from, a row a token."""
 
     logprobs: Floats
@@ -59,7 +63,25 @@ class Freedom(NamedTuple):
     """None where the scorer has another vocabulary."""
 
 
-def sampled(reading: Reading, sampling: Sampling) -> Freedom:
+class ReadVersion(NamedTuple):
+    """A version of a text that a scorer has read."""
+
+    ids: Ints
+    draws: Draws
+    chance: float
+    unedited: Floats
+    """For each token, the chance that nobody put it in."""
+    guesses: Floats | None = None
+    """In a repaired version, below 1 where we put a word in: the chance that it is the right one."""
+
+    def intact(self, width: int) -> Floats:
+        """That each token and its context are as the model wrote them. Our own guess is no evidence."""
+        right = self.unedited.clip(0.01) * (1 if self.guesses is None else np.sqrt(self.guesses))
+        intact: Floats = np.exp(np.convolve(np.log(right), np.ones(width + 1))[: len(right)])
+        return intact if self.guesses is None else intact * (self.guesses == 1)
+
+
+def sampled(reading: Reading, sampling: Sampling) -> Draws:
     """Apply temperature and truncation. A rival that would have been cut gets a chance of 0."""
     raw = np.column_stack((reading.logprobs, reading.rival_logprobs))
     tempered = sampled_logprobs(reading.logprobs, raw, Sampling(sampling.temperature))
@@ -71,36 +93,54 @@ def sampled(reading: Reading, sampling: Sampling) -> Freedom:
     kept &= rivals >= sampling.min_p * chances.max(axis=1, keepdims=True)
     rivals = rivals * kept
     mass = np.where(kept.all(axis=1), 1, own[:, 0] + rivals.sum(axis=1) + 1e-300)
-    return Freedom(tempered - np.log(mass), Rivals(reading.rivals, rivals / mass[:, None]))
+    return Draws(tempered - np.log(mass), Rivals(reading.rivals, rivals / mass[:, None]))
 
 
-def transferred(freedom: Freedom, from_edges: Floats, to_edges: Floats) -> Freedom:
+def transferred(draws: Draws, from_edges: Floats, to_edges: Floats) -> Draws:
     """Spread each token's surprisal over its characters, and gather it under another tokenizer."""
-    totals = np.append(0, freedom.logprobs.cumsum())
-    return Freedom(np.diff(np.interp(to_edges, from_edges, totals)))
+    totals = np.append(0, draws.logprobs.cumsum())
+    return Draws(np.diff(np.interp(to_edges, from_edges, totals)))
 
 
-class WeightedTest:
-    """For one text and one group of candidates."""
+class RescoredTest:
+    """For one text and one group of candidates. Where versions share a context, the first one's token counts."""
 
-    def __init__(self, group: Group, tokens: Ints, positions: Ints, freedom: Freedom, belief: Belief) -> None:
-        self.test, self._group, self._tokens, logprobs = belief.test, group, tokens, freedom.logprobs
-        rivals = freedom.rivals if isinstance(group.scheme, Gumbel | DualKeyGumbel) else None
+    def __init__(self, group: Group, versions: list[ReadVersion], trust: ScorerTrust) -> None:
+        pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], group.width)
+        pairs = one_a_context(pairs, group.width)
+        chances = (
+            pairs.chances.clip(max=1) * np.concatenate([each.intact(group.width) for each in versions])[pairs.positions]
+        )
+        self.test, self._group, self._tokens = trust.test, group, pairs.tokens
+        logprobs, rivals = np.concatenate([each.draws.logprobs for each in versions]), None
+        known = [each.draws.rivals for each in versions if each.draws.rivals]
+        if known and isinstance(group.scheme, Gumbel | DualKeyGumbel):
+            rivals = Rivals(
+                np.concatenate([each.tokens for each in known]), np.concatenate([each.chances for each in known])
+            )
         if rivals:
             against = rivals.chances.sum(axis=1) + 1e-300
             logprobs = logprobs - np.logaddexp(logprobs, np.log(against))
             rivals = Rivals(rivals.tokens, rivals.chances / against[:, None])
-        bins = surprisal_bins(logprobs[positions])
-        self._positions, self._bins = positions[bins > 0], bins[bins > 0]
-        self._race = rivals and (rivals.tokens[self._positions], rivals.chances[self._positions])
-        self._terms, self._weakest = _tables(group.scheme, bool(rivals), belief)
-        self._counts = np.bincount(self._bins, minlength=BINS)
+        bins = surprisal_bins(logprobs[pairs.positions])
+        doubts = (chances[:, None] < np.sqrt(_INTACT[:-1] * _INTACT[1:])).sum(axis=1)
+        self.positions, self._bins = pairs.positions[bins > 0], (bins + BINS * doubts)[bins > 0]
+        self._race = rivals and (rivals.tokens[self.positions], rivals.chances[self.positions])
+        self._terms, self._weakest = _tables(group.scheme, bool(rivals), trust)
+        self._counts = np.bincount(self._bins, minlength=len(self._weakest))
         self._null = Null(self._terms, self._counts)
 
-    def p_values(self, subkeys: Keys) -> Floats:
-        where = subkeys, self._tokens, self._group.width, self._positions
-        outcomes = race_outcomes(*where, *self._race) if self._race else self._group.scheme.outcomes(words_at(*where))
+    def outcomes(self, subkeys: Keys) -> Ints:
+        """(candidates, positions)"""
+        where = subkeys, self._tokens, self._group.width, self.positions
+        return race_outcomes(*where, *self._race) if self._race else self._group.scheme.outcomes(words_at(*where))
+
+    def p_values(self, outcomes: Ints) -> Floats:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))
+
+    def log_ratios(self, outcomes: Ints) -> Floats:
+        """For spans, with no doubts: what a person wrote looks like edits, and must count against the mark."""
+        return np.asarray(self._terms.log_ratios[self._bins % BINS, outcomes])
 
     def power(self, level: float) -> float:
         """The chance of a p-value under `level`, had the text been marked as weakly as _LEAST_TRUST allows."""
@@ -108,10 +148,11 @@ class WeightedTest:
 
 
 @lru_cache(maxsize=64)
-def _tables(scheme: Scheme, races: bool, belief: Belief) -> tuple[Terms, Floats]:
+def _tables(scheme: Scheme, races: bool, trust: ScorerTrust) -> tuple[Terms, Floats]:
     if races:
-        marked = race_probabilities(belief.blur, scheme.alpha if isinstance(scheme, DualKeyGumbel) else None)
+        marked = race_probabilities(trust.blur, scheme.alpha if isinstance(scheme, DualKeyGumbel) else None)
     else:
         marked = scheme.typical_probabilities(BIN_PROBABILITIES)
-    terms = Terms(marked, belief.trust)
-    return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * (marked - marked[0]))
+    shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])
+    terms = Terms(marked[0] + trust.share * shifts)
+    return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * shifts)

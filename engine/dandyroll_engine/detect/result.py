@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 Verdict = Literal["watermarked", "not_watermarked", "uncertain"]
-Test = Literal["text", "spans", "rescored", "informed"]
+Test = Literal["text", "spans", "rescored", "informed", "rescored_spans"]
 
 
 class DetectionError(ValueError):
@@ -20,7 +20,10 @@ class Span(msgspec.Struct):
     token_end: int
     start: int | None = None
     end: int | None = None
-    """In Unicode code points of the text as it was given."""
+    """The part that is sure, in Unicode code points of the text as it was given."""
+    outer_start: int | None = None
+    outer_end: int | None = None
+    """The mark may reach this far."""
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -51,3 +54,9 @@ class Detection(msgspec.Struct):
     tenants: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     """Who was served under the key that was found, where that is known."""
+    scorer: str | None = None
+    """The model that read the text, if one did."""
+    restored: bool = False
+    """Whether the text looked copied, so that guesses at its first form were tested too."""
+    missable_tokens: int | None = None
+    """With `not_watermarked`: a marked passage shorter than this could have been missed."""

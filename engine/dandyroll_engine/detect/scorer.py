@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ Prompt = str | Sequence[int | Mapping[str, Any]]
 """A text, token ids or chat messages."""
 
 _UNKNOWN_PROMPT: Messages = [{"role": "user", "content": "Write your answer."}]
-_LONGEST_WINDOW = 4096
+_LONGEST_WINDOW = 1024
+"""A backend keeps a window's logits in memory, and its other requests wait while it reads."""
 
 
 class Reading(NamedTuple):
@@ -49,7 +51,7 @@ class Scorer(ABC):
     def context(self, prompt: Prompt | None) -> list[int]:
         """A string is one user message, or for a model without a chat template the text to continue."""
         if prompt is None:
-            return self.chat_tokens(_UNKNOWN_PROMPT) or self.plain_tokens("\n")
+            return self._unknown_context
         if isinstance(prompt, str):
             return self.chat_tokens([{"role": "user", "content": prompt}]) or self.plain_tokens(prompt)
         if ids := [token for token in prompt if isinstance(token, int)]:
@@ -57,6 +59,10 @@ class Scorer(ABC):
         if rendered := self.chat_tokens([message for message in prompt if isinstance(message, Mapping)]):
             return rendered
         raise DetectionError(f"the scorer {self.name} has no chat template; give the prompt as a string")
+
+    @cached_property
+    def _unknown_context(self) -> list[int]:
+        return self.chat_tokens(_UNKNOWN_PROMPT) or self.plain_tokens("\n")
 
     def read(self, context: list[int], tokens: Ints) -> Reading:
         """A long text is read in windows that overlap by a quarter, so that time grows in step with length."""

@@ -1,9 +1,11 @@
 """Marked stretches of a mixed text. Indices here count scored tokens.
 
-Whether there is one is decided on a fixed grid of windows, each of which is paid for. Where it
-starts and ends is then estimated, which costs nothing more because it decides nothing.
+Whether there is one is decided by a search that pays for every place it tries. Where it starts and ends is then
+estimated, which costs nothing more because it decides nothing.
 """
 
+import math
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,27 +13,35 @@ import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
 from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
-from dandyroll_engine.detect.reach import FREE_TOKENS
+from dandyroll_engine.detect.power import FREE_TOKENS
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
 
 SHORTEST = 32
-SEARCHED_FROM = 512
+SEARCHED_FROM = 256
 """Below this many tokens a marked passage weighs enough in the test of the whole text."""
 
-_SWITCH_NATS = 6.0
-"""The evidence that it takes to open or close a span."""
+_SWITCH = 0.002
+"""The chance, at each token, that a marked stretch begins or ends."""
+
+_SURE, _POSSIBLE = 0.97, 0.1
+_LEAST_FREE_SHARE = 0.5
+"""Taking a mark for fainter than this would let its outline spread far over unmarked text."""
+
+_STARTS_APART = 16
 
 
 class Stretch(NamedTuple):
     start: int
     end: int
+    outer_start: int
+    outer_end: int
     p_value: float
     """Of the best window in it, corrected for all windows."""
 
 
 class Windows:
-    """Sizes double from SHORTEST, and windows of one size start a quarter of it apart."""
+    """The search without a scorer. Sizes double from SHORTEST, and windows of one size start a quarter of it apart."""
 
     def __init__(self, length: int) -> None:
         self.sizes = SHORTEST << np.arange((length // SHORTEST).bit_length())
@@ -43,25 +53,84 @@ class Windows:
         """That of the best window, corrected for them all, for each row of `scores`."""
         return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
-    def stretches(self, scheme: Scheme, words: Words, level: float) -> list[Stretch]:
-        """For one key, those that cover two thirds of a window whose p-value is under `level`.
-
-        Failing that, the best window itself, if it is under `level`.
-        """
+    def stretches(self, scheme: Scheme, words: Words, free_shares: Floats | None) -> Iterator[Stretch]:
+        """For one key. A window vouches for a stretch that covers two thirds of it."""
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
-        peak_p_values = scheme.p_value(peaks, self.sizes) * self._costs
-        best = (peak_p_values + 1e-300).argmin()
-        marked = _likeliest_path(_log_ratios(scheme, peaks[best] / self.sizes[best])[scheme.outcomes(words)])
-        found = []
-        for start, end in np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2).tolist():
-            fitting = self.sizes[2 * self.sizes <= 3 * (end - start)]
-            sums = np.array([_best_within(totals, size, start, end)[0] for size in fitting])
-            p_values = scheme.p_value(sums, fitting) * self._costs[: len(fitting)]
-            found.append(Stretch(start, end, float(p_values.min(initial=np.inf))))
-        first = _best_within(totals, self.sizes[best], 0, len(scores))[1]
-        window = Stretch(first, first + int(self.sizes[best]), float(peak_p_values[best]))
-        return [stretch for stretch in found if stretch.p_value <= level] or [window] * (window.p_value <= level)
+        best = (scheme.p_value(peaks, self.sizes) * self._costs + 1e-300).argmin()
+
+        def p_value(start: int, end: int) -> float:
+            sums = np.array([_best_within(totals, size, start, end) for size in self.sizes])
+            return float((scheme.p_value(sums, self.sizes) * self._costs).min())
+
+        # A mark about as strong as in the best window, which luck has flattered.
+        ratios, unmarked_mean, free_mean = _free_token(scheme)
+        share = 0.85 * (peaks[best] / self.sizes[best] - unmarked_mean) / (free_mean - unmarked_mean)
+        relative = 1 if free_shares is None else free_shares / free_shares.mean()
+        shares = np.minimum(0.9, max(share, _LEAST_FREE_SHARE) * relative)
+        return _outlined(np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), p_value)
+
+
+def starts_tried(length: int) -> int:
+    return max(1, -(-length // _STARTS_APART))
+
+
+def scan_p_values(log_ratios: Floats) -> Floats:
+    """The search with a scorer, for each row of log likelihood ratios.
+
+    From one start, their sum on unmarked text ever reaches x with a chance of at most exp(-x) (Ville's inequality).
+    """
+    gains: Floats = np.array([_best_gain(row) for row in log_ratios])
+    return np.exp(-gains) * starts_tried(log_ratios.shape[1])
+
+
+def scanned_stretches(log_ratios: Floats) -> Iterator[Stretch]:
+    def p_value(start: int, end: int) -> float:
+        gain = _best_gain(log_ratios[start - start % _STARTS_APART : end])
+        return math.exp(-gain) * starts_tried(len(log_ratios))
+
+    return _outlined(log_ratios, p_value)
+
+
+def _outlined(log_ratios: Floats, p_value: Callable[[int, int], float]) -> Iterator[Stretch]:
+    """Each run of tokens that are more likely marked than not, if part of it is sure."""
+    chances = _chances_of_a_mark(log_ratios)
+    possible = _runs(chances > _POSSIBLE)
+    for start, end in _runs(chances > 0.5).tolist():
+        if len(sure := np.flatnonzero(chances[start:end] > _SURE)):
+            outer_start, outer_end = possible[np.searchsorted(possible[:, 1], end)].tolist()
+            yield Stretch(start + int(sure[0]), start + int(sure[-1]) + 1, outer_start, outer_end, p_value(start, end))
+
+
+def _runs(mask: Mask) -> Ints:
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+@compiled
+def _chances_of_a_mark(log_ratios: Floats) -> Floats:
+    """Forward and backward through a chain of two states, in odds of marked against unmarked."""
+    ratios, odds, lead = np.exp(log_ratios), np.empty(len(log_ratios)), 1.0
+    for index, ratio in enumerate(ratios):
+        odds[index] = lead = _after_a_step(lead) * ratio
+    lead = 1.0
+    for index in range(len(ratios) - 1, -1, -1):
+        odds[index] *= lead
+        lead = _after_a_step(lead * ratios[index])
+    return odds / (1 + odds)
+
+
+@compiled
+def _after_a_step(odds: float) -> float:
+    return (odds * (1 - _SWITCH) + _SWITCH) / (odds * _SWITCH + 1 - _SWITCH)
+
+
+@compiled
+def _best_gain(log_ratios: Floats) -> float:
+    best = gain = 0.0
+    for index, log_ratio in enumerate(log_ratios):
+        gain = (gain if index % _STARTS_APART else max(gain, 0.0)) + log_ratio
+        best = max(best, gain)
+    return best
 
 
 @compiled
@@ -74,43 +143,22 @@ def _peaks(scores: Floats, sizes: Ints) -> Floats:
             total += score
             totals[index + 1] = total
         for column, size in enumerate(sizes):
-            peaks[row, column] = _best_within(totals, size, 0, length)[0]
+            peaks[row, column] = _best_within(totals, size, 0, length)
     return peaks
 
 
 @compiled
-def _best_within(totals: Floats, size: int, start: int, end: int) -> tuple[float, int]:
-    """The highest sum and where it starts. The last window of the grid is moved back to end with the text."""
-    best, where, step, last = 0.0, 0, size // 4, len(totals) - 1 - size
+def _best_within(totals: Floats, size: int, start: int, end: int) -> float:
+    """The highest sum. The last window of the grid is moved back to end with the text."""
+    best, step, last = 0.0, size // 4, len(totals) - 1 - size
     for place in range(max(0, start - size) // step * step, min(end, last + step), step):
         first = min(place, last)
-        if 3 * (min(first + size, end) - max(first, start)) >= 2 * size and totals[first + size] - totals[first] > best:
-            best, where = totals[first + size] - totals[first], first
-    return best, where
-
-
-def _log_ratios(scheme: Scheme, mean_score: float) -> Floats:
-    """Each outcome's evidence for a mark about as strong as in the best window, which luck has flattered."""
-    ratios, unmarked_mean, free_mean = _free_token(scheme)
-    free_share = np.clip(0.85 * (mean_score - unmarked_mean) / (free_mean - unmarked_mean), 0.05, 0.9)
-    return np.asarray(np.log1p(free_share * (ratios - 1)))
+        if 3 * (min(first + size, end) - max(first, start)) >= 2 * size:
+            best = max(best, totals[first + size] - totals[first])
+    return best
 
 
 @lru_cache(maxsize=64)
 def _free_token(scheme: Scheme) -> tuple[Floats, float, float]:
     outcomes, means = scheme.typical_probabilities(BIN_PROBABILITIES), scheme.score_cumulants(BIN_PROBABILITIES)[:, 0]
     return FREE_TOKENS @ outcomes / outcomes[0], means[0], float(FREE_TOKENS @ means)
-
-
-@compiled
-def _likeliest_path(log_ratios: Floats) -> Mask:
-    """Viterbi's algorithm for two states, which needs only the lead of marked over unmarked."""
-    leads, lead = np.empty(len(log_ratios)), 0.0
-    for index, log_ratio in enumerate(log_ratios):
-        leads[index] = lead = min(max(lead, -_SWITCH_NATS), _SWITCH_NATS) + log_ratio
-    marked, state = np.empty(len(leads), np.bool_), lead > 0
-    for index in range(len(leads) - 1, -1, -1):
-        if abs(leads[index]) > _SWITCH_NATS:
-            state = leads[index] > 0
-        marked[index] = state
-    return marked

@@ -48,6 +48,13 @@ def same_vocabulary(first: str, second: str) -> bool:
     return one.size == other.size and one.decode(sample) == other.decode(sample)
 
 
+@lru_cache(maxsize=1 << 17)
+def piece_of(tokenizer: str, token: int) -> str:
+    """A token's text. SentencePiece drops the space of a first token, so it is read after another."""
+    decode = load_tokenizer(tokenizer).decode
+    return decode([token, token])[len(decode([token])) :]
+
+
 def _file_of(name: str) -> Path:
     if (path := Path(name)).is_file():
         return path

@@ -4,12 +4,10 @@ from functools import cache
 
 import numpy as np
 
-from dandyroll_engine.detect import rescoring
+from dandyroll_engine.detect import rescoring, spans
 from dandyroll_engine.detect.candidates import Candidate, grouped
 from dandyroll_engine.detect.detector import Detector
 from dandyroll_engine.detect.scorer import RIVALS, Reading
-from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_engine.detect.trial import Trial
 from dandyroll_engine.watermark import Watermark
 
 
@@ -18,6 +16,8 @@ def warm_detection() -> None:
     ids, candidate = np.arange(100), Candidate(Watermark(key="any"), secret=0, tokenizer=None)
     Detector([candidate], spans=True).detect(ids)
     reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
-    freedom = rescoring.sampled(reading, rescoring.USUAL_SAMPLING)
-    trial = Trial(grouped([candidate])[0], Tokens(ids, None), True, (freedom, rescoring.RESCORED))
-    next(trial.spans(0, 1e6))  # at this level any window stands out
+    version = rescoring.ReadVersion(ids, rescoring.sampled(reading, rescoring.USUAL_SAMPLING), 1, np.ones(100))
+    (group,) = grouped([candidate])
+    rescoring.RescoredTest(group, [version], rescoring.WITHOUT_PROMPT).outcomes(group.subkeys)
+    group.scheme.outcomes(np.zeros((1, 2, 100), np.uint32))
+    list(spans.scanned_stretches(np.ones(100)))

@@ -30,7 +30,7 @@ _OPTIONS = (
     click.option("--context-width", type=int, help="With --keys.  [default: 4]"),
     click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="With --keys: the scheme's."),
     click.option("--tokenizer", metavar="NAME", help="A hub name, folder or tokenizer.json. Replaces those served."),
-    click.option("--scorer", metavar="MODEL|URL", help="Re-score with a local model, or with a vLLM server."),
+    click.option("--scorer", metavar="MODEL|URL", help="Re-score every text, with a local model or a vLLM server."),
     click.option("--scorer-model", metavar="NAME", help="Which of that server's models.  [default: its first]"),
     click.option("--tenant", help="Only this tenant's keys."),
     click.option("--key", metavar="ID", help="Only this key."),
@@ -45,7 +45,7 @@ def search_options(command: Command) -> Command:
 
 
 @contextmanager
-def open_search(given: dict[str, Any], **options: Any) -> Iterator["Search"]:
+def open_search(given: dict[str, Any], *, use_backends: bool = False, **options: Any) -> Iterator["Search"]:
     """`given` holds the values of `search_options`; `options` go to the detector."""
     from dandyroll_engine.detect import DetectionError
     from dandyroll_gateway.detection.catalogue import Catalogue
@@ -62,11 +62,13 @@ def open_search(given: dict[str, Any], **options: Any) -> Iterator["Search"]:
         if given["scheme"] or given["context_width"] or given["parameters"]:
             raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
         config = load_config(given["folder"])
-        tokenizers = {name: scorer.tokenizer for name, scorer in scorers_of(config).items()}
+        scorers = scorers_of(config)
+        tokenizers = {name: scorer.tokenizer for name, scorer in scorers.items()}
         with open_ledger(given["folder"]) as client:
             catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
             tenants = {name: tenant.served_match for name, tenant in config.tenants.items()}
-            yield Search(catalogue, options | {"scorer": _scorer(given, config)}, client, tenants)
+            options["scorer"] = _scorer(given, config)
+            yield Search(catalogue, options, client, tenants, scorers if use_backends else {})
     except (DetectionError, SigningError) as error:
         raise click.ClickException(str(error)) from None
 

@@ -25,6 +25,7 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.detect.calibration import store_calibration
     from dandyroll_gateway.audit.words import printable
+    from dandyroll_gateway.detection.documents import read_document
     from dandyroll_gateway.detection.passages import samples_for
     from dandyroll_gateway.detection.question import Question
 
@@ -35,13 +36,17 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
             click.echo(f"Not calibrated: {problem}", err=True)
         if not (samples := samples_for(candidates, tokens, search.options)):
             raise DetectionError("there is no key to calibrate")
-        for source, _, question in inputs_with_progress(given):
-            if isinstance(question, str):
-                click.echo(printable(f"Skipped {source}: {question}"), err=True)
+        for source, _, found in inputs_with_progress(given):
+            try:
+                if isinstance(found, str):
+                    raise DetectionError(found)
+                content = read_document(source, found).text if isinstance(found, bytes) else found.content
+            except DetectionError as error:
+                click.echo(printable(f"Skipped {source}: {error}"), err=True)
                 continue
             try:
                 for sample in samples:
-                    sample.add(source, question.content)
+                    sample.add(source, content)
             except DetectionError as error:
                 raise DetectionError(printable(f"{source}: {error}")) from None
         results = [result for sample in samples for result in sample.calibrations()]

@@ -14,6 +14,7 @@ _TESTS = {
     "spans": "a search for spans",
     "rescored": "re-scoring",
     "informed": "re-scoring with the prompt",
+    "rescored_spans": "a search for spans with re-scoring",
 }
 _EXCERPT, _KEYS_NAMED = 120, 8
 
@@ -29,12 +30,17 @@ def facts(answer: Answer) -> Iterator[str]:
             f"tokens. Trying {count:,} candidate{'s' * (count > 1)}{windows} cost a factor of "
             f"{answer['correction']:,.1f}{', with calibration' * answer['calibrated']}."
         )
+    if answer["restored"]:
+        yield "The text looks copied, so guesses at its first form were tested too."
+    if answer["scorer"]:
+        yield f"Re-scored with {answer['scorer']}."
     yield _searched(answer["searched"])
     for problem in answer["untested"]:
         yield f"Not tried: {problem}."
     for match in answer["served"]:
+        size = f"{match['words']:,} words" if match["words"] else f"{match['tokens']:,} tokens"
         yield (
-            f"Served match, not a watermark: at least {match['tokens']:,} tokens of this ({match['nats']:.1f} nats) "
+            f"Served match, not a watermark: at least {size} of this ({match['nats']:.1f} nats) "
             f"were served to {match['tenant']} in request {match['request']} on {match['time'][:10]}."
         )
 
@@ -54,10 +60,27 @@ def span_label(span: Answer) -> str:
     start, end, unit = (span["start"], span["end"], "characters")
     if start is None:
         start, end, unit = span["token_start"], span["token_end"], "tokens"
-    return f"Marked under {span['key']}, p = {_chance(span['p_value'])}: {unit} {start:,} to {end:,}"
+    outer = span["outer_start"], span["outer_end"]
+    edges = "" if outer in ((None, None), (start, end)) else ", and perhaps {:,} to {:,}".format(*outer)
+    return f"Marked under {span['key']}, p = {_chance(span['p_value'])}: {unit} {start:,} to {end:,}{edges}"
 
 
-def terminal_lines(answer: Answer, text: str | None) -> Iterator[str]:
+def chance_finds(examined: int, found: int, alpha: float) -> str:
+    return (
+        f"A mark was found in {found:,} of {examined:,} texts. "
+        f"Had none been marked, chance alone would find about {examined * alpha:.2g}."
+    )
+
+
+def as_lines(answer: Answer, text: str | None) -> str:
+    return "\n".join(_lines(answer, text))
+
+
+def _lines(answer: Answer, text: str | None) -> Iterator[str]:
+    if not answer["verdict"]:
+        yield f"{printable(answer['source'])}: {click.style('not examined', fg='red', bold=True)}"
+        yield f"  {printable(answer['error'])}"
+        return
     verdict = click.style(answer["verdict"], fg=_COLOURS[answer["verdict"]], bold=True)
     yield f"{printable(answer['source'])}: {verdict}"
     yield from (f"  {printable(fact)}" for fact in facts(answer))
@@ -68,7 +91,7 @@ def terminal_lines(answer: Answer, text: str | None) -> Iterator[str]:
             if len(marked) > 2 * _EXCERPT:
                 marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
             yield f"    {click.style(printable(' '.join(marked.split())), reverse=True)}"
-    yield f"  {answer['reason']}"
+    yield f"  {printable(answer['reason'])}"
 
 
 def page(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Questions from files, folders and standard input."""
+"""What there is to examine in files, folders and standard input."""
 
 import errno
 import sys
@@ -8,11 +8,10 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from dandyroll_engine.detect.tokens import MAX_CHARACTERS
+from dandyroll_gateway.detection.documents import MAX_BYTES
 from dandyroll_gateway.detection.question import Question
 
 STANDARD_INPUT = Path("-")
-_MAX_BYTES = 10 * MAX_CHARACTERS
 _decode = msgspec.json.Decoder(Question, strict=False).decode
 
 
@@ -20,8 +19,8 @@ class Input(NamedTuple):
     source: str
     size: int
     """In bytes, for showing progress."""
-    question: Question | str
-    """Or what is wrong with it."""
+    content: bytes | Question | str
+    """A whole file, a row of JSON Lines, or what is wrong."""
 
 
 def files_under(paths: Iterable[Path]) -> list[Path]:
@@ -44,33 +43,30 @@ def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
                 if jsonl or path.suffix.lower() in (".jsonl", ".ndjson"):
                     yield from _rows(source, file)
                 else:
-                    data = file.read(_MAX_BYTES + 1)
-                    yield Input(source, len(data), _question(data, is_row=False))
+                    data = file.read(MAX_BYTES + 1)
+                    yield Input(source, len(data), data)
         except OSError as error:
             yield Input(source, 0, error.strerror or "cannot be read")
 
 
 def _rows(source: str, file: BinaryIO) -> Iterator[Input]:
-    for number, line in enumerate(iter(lambda: file.readline(_MAX_BYTES + 1), b""), start=1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES + 1), b""), start=1):
         row = line.strip(b" \t\r\n\xef\xbb\xbf")
-        if number == 1 and row.startswith(b"["):
-            yield Input(source, 0, "expected one JSON object a line, not an array; `jq -c '.[]'` converts it")
+        if number == 1 and (row.startswith(b"[") or b"\0" in row):
+            cause = "in UTF-8" if b"\0" in row else "not an array; `jq -c '.[]'` converts it"
+            yield Input(source, 0, f"expected one JSON object a line, {cause}")
+            return
+        if len(line) > MAX_BYTES:
+            yield Input(f"{source}:{number}", len(line), f"larger than {MAX_BYTES // 10**6} MB; split it")
             return
         if row:
-            yield Input(f"{source}:{number}", len(line), _question(line, is_row=True))
-        if len(line) > _MAX_BYTES:
-            return
+            yield Input(f"{source}:{number}", len(line), _question(row))
 
 
-def _question(data: bytes, *, is_row: bool) -> Question | str:
-    """A text keeps its BOM and line ends, so that its hash is the file's."""
-    if len(data) > _MAX_BYTES:
-        return f"larger than {_MAX_BYTES // 10**6} MB; split it"
+def _question(row: bytes) -> Question | str:
     try:
-        if b"\0" not in data:
-            return _decode(data.decode("utf-8-sig")) if is_row else Question(text=data.decode())
+        return _decode(row.decode())
     except (msgspec.DecodeError, RecursionError) as error:
         return f"expected a JSON object on each line: {error}"
     except UnicodeDecodeError:
-        pass
-    return "not UTF-8 text; save it as UTF-8"
+        return "not UTF-8 text; save it as UTF-8"

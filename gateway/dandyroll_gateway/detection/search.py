@@ -1,16 +1,19 @@
 """Answer questions from a catalogue. The command and the HTTP route both come here."""
 
+import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 import msgspec
 
-from dandyroll_engine.detect import Candidate, Detection, DetectionError, Detector
+from dandyroll_engine.detect import Candidate, Detection, DetectionError, Detector, Scorer
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
 from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.detection.catalogue import Catalogue
+from dandyroll_gateway.detection.documents import read_document
 from dandyroll_gateway.detection.question import Question
 from dandyroll_gateway.detection.served_match import find_matches
 from dandyroll_gateway.ledger.connection import Client
@@ -20,6 +23,25 @@ Answer = dict[str, Any]
 """A detection and what goes with it, as its JSON has it."""
 
 _SHARED = " Several tenants have this key, so the text is credited to none of them."
+
+
+class File(NamedTuple):
+    name: str
+    data: bytes
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+class Examined(NamedTuple):
+    answer: Answer
+    text: str | None
+    """What its spans point into."""
+
+
+def unexamined(error: DetectionError) -> Examined:
+    return Examined({"verdict": None, "error": str(error)}, None)
 
 
 class _Scope(NamedTuple):
@@ -39,11 +61,24 @@ class Search:
     client: Client = None
     tenants: dict[str, bool] = field(default_factory=dict)
     """Those of the config, and whether each has turned served match on."""
+    scorers: Mapping[str, Scorer] = field(default_factory=dict)
+    """By model: the backends that may be called on to re-score."""
     _scopes: dict[object, _Scope] = field(default_factory=dict)
 
-    def answer(self, question: Question) -> Answer:
+    def examine(self, question: Question, file: File | None = None) -> Examined:
+        """A `file` takes the place of the question's own text."""
+        if not file:
+            return Examined(self._answer(question, ()) | {"format": "text"}, question.text)
+        text, form, unread = read_document(*file)
+        answer = self._answer(msgspec.structs.replace(question, text=text, token_ids=None), unread) | {"format": form}
+        if form != "text" and (answer["spans"] or answer["served"]):
+            answer["text"] = text  # places mean nothing in the file's own bytes
+        return Examined(answer, text)
+
+    def _answer(self, question: Question, unread: tuple[str, ...]) -> Answer:
         """The detection, with what was `searched`, what could not be (`untested`) and the `served` matches."""
         selection, detector, untested, searched = self._scope(question)
+        untested = [*untested, *unread]
         if detector:
             result = detector.detect(question.content, question.hints)
         else:
@@ -52,9 +87,10 @@ class Search:
             result = Detection("uncertain", 1, None, None, 0, 0, reason, alpha, "text", 1, 0, 0, 1, False, [])
         if result.verdict == "not_watermarked":
             if untested := [*untested, *self._under_unowned_keys(question)]:
+                result.missable_tokens = None
                 result.verdict, result.reason = (
                     "uncertain",
-                    "No mark was found, but some candidates could not be tried.",
+                    "No mark was found, but not everything could be tried.",
                 )
             elif narrowed_by := [
                 name for name in ("tenant", "model", "key", "since", "until") if getattr(question, name)
@@ -85,10 +121,16 @@ class Search:
         name = question.tenant, question.model, question.key, question.since, question.until, for_text
         if name not in self._scopes:
             selection = self.selection(question)
-            candidates, untested = self.catalogue.candidates(self.catalogue.narrowed(selection), for_text=for_text)
+            entries = self.catalogue.narrowed(selection)
+            candidates, untested = self.catalogue.candidates(entries, for_text=for_text)
             if untested and not candidates:
                 raise DetectionError("; ".join(untested))
-            detector = Detector(candidates, **self.options) if candidates else None
+            on_call: dict[str | None, Scorer] = {
+                self.catalogue.tokenizer or entry.tokenizer: self.scorers[entry.model]
+                for entry in reversed(entries)  # a model that was served comes before one that may have been
+                if entry.model in self.scorers
+            }
+            detector = Detector(candidates, on_call=on_call, **self.options) if candidates else None
             self._scopes[name] = _Scope(selection, detector, untested, self._searched(selection, candidates))
         return self._scopes[name]
 

@@ -1,6 +1,8 @@
 """Detection over HTTP. The event loop only checks the caller and the size; a worker process does the rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -10,21 +12,29 @@ from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.authentication import authenticate
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_policies.config import Caller
+
+Result = TypeVar("Result")
 
 routes = web.RouteTableDef()
+
+
+async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `job` in the caller's turn, with a config that has only their tenants."""
+    gateway = request.app[GATEWAY]
+    own = replace(gateway.config, tenants=caller.tenants, _callers={})
+    return await gateway.jobs.run(caller.name, job, own, configured_uses(gateway.config), gateway.redis_url, *arguments)
 
 
 @routes.post("/v1/watermark/detect")
 async def detect(request: web.Request) -> web.Response:
     gateway = request.app[GATEWAY]
-    config, caller = gateway.config, await authenticate(request)
+    caller = await authenticate(request)
     if not caller.may_audit:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor key.")
         await gateway.limiter.take(f"{caller.name}:detections", per_minute)
-    own = replace(config, tenants=caller.tenants, _callers={})
     async with Ticket(request, caller) as ticket:
-        body = await ticket.read_body(remote.MAX_BODY_BYTES)
-        arguments = own, configured_uses(config), gateway.redis_url, caller.may_audit, body
-        status, reply = await gateway.jobs.run(caller.name, remote.respond, *arguments)
+        body = await ticket.read_body(remote.MAX_FILE_BODY_BYTES)
+        status, reply = await ask_detector(request, caller, remote.respond, caller.may_audit, body)
     return web.Response(status=status, body=reply, content_type="application/json")

@@ -2,7 +2,8 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, TypeVar
 
 import httpx
 import msgspec
@@ -54,6 +55,9 @@ class _Completion(msgspec.Struct):
 
 
 class BackendScorer(Scorer):
+    turns: ClassVar[AbstractContextManager[object]] = nullcontext()
+    """Held while a backend reads. Processes that work side by side put a semaphore here."""
+
     def __init__(self, client: httpx.Client, card: _Model, tokenizer: str) -> None:
         self._client = client
         self.name, self.tokenizer, self.window = card.id, tokenizer, (card.max_model_len or 2048) - 1
@@ -69,7 +73,8 @@ class BackendScorer(Scorer):
 
     def read_window(self, context: list[int], tokens: list[int]) -> Reading:
         body = {"model": self.name, "prompt": context + tokens, "max_tokens": 1, "prompt_logprobs": RIVALS}
-        rows = _call(self._client, "/v1/completions", body, _Completion).choices[0].prompt_logprobs[len(context) :]
+        with self.turns:
+            rows = _call(self._client, "/v1/completions", body, _Completion).choices[0].prompt_logprobs[len(context) :]
         if len(rows) != len(tokens) or not all(row and token in row for token, row in zip(tokens, rows, strict=True)):
             raise ScorerError("the scorer's prompt_logprobs do not match the text")
         shape = len(tokens), RIVALS

@@ -5,7 +5,6 @@ Without a model the entropy of a text is unknown, so a low figure is assumed, an
 
 import bisect
 import re
-import unicodedata
 from functools import lru_cache
 
 import numpy as np
@@ -29,16 +28,14 @@ FREE_TOKENS: Floats = np.append(0, _FREEST * np.exp(-_FREEST) / (_FREEST * np.ex
 _NOT_PROSE = re.compile(r"[][{}()<>=_|\\/`$+^\d]")
 
 
-def assumed_nats(content: object, tokens: int, temperature: float | None) -> float:
+def assumed_nats(text: str | None, tokens: int, temperature: float | None) -> float:
     """Code, data and arithmetic leave a model less freedom than prose.
 
     So do a low temperature, and a script that the tokenizer cuts into tokens of under four bytes.
     """
     nats = OTHER_NATS
-    if isinstance(content, str) and (words := " ".join(content.replace("\ufeff", "").split())):
-        words = unicodedata.normalize("NFC", words)
-        if _NOT_PROSE.subn("", words)[1] < 0.02 * len(words):
-            nats = max(nats, round(PROSE_NATS * min(1, len(words.encode()) / max(tokens, 1) / 4), 2))
+    if text and (words := " ".join(text.split())) and _NOT_PROSE.subn("", words)[1] < 0.02 * len(words):
+        nats = max(nats, round(PROSE_NATS * min(1, len(words.encode()) / max(tokens, 1) / 4), 2))
     return nats * (1 if temperature is None else min(1, temperature / 0.7))
 
 

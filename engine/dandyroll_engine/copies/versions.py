@@ -1,0 +1,51 @@
+"""What a model may have written, given a copy of it: undo what can be undone, and guess the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dandyroll_engine.copies import code, prose
+from dandyroll_engine.copies.characters import undisguised
+
+_QUOTED = re.compile(r"^(?:> ?)+", re.MULTILINE)
+_AS_GIVEN = 0.1
+_GUESSES_UP_TO = 30_000
+"""Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
+
+
+class Version(NamedTuple):
+    text: str
+    chance: float
+
+
+def versions_of(text: str) -> list[Version]:
+    """The likeliest first. A text with no trace of copying has only itself."""
+    text = undisguised(text)
+    chances: dict[str, float] = defaultdict(float)
+    for guess, chance in _guesses(text):
+        chances[guess.strip()] += chance
+        if len(text) > _GUESSES_UP_TO:
+            break
+    chances[text.strip()] += _AS_GIVEN * sum(chances.values())
+    total = sum(chances.values())
+    return sorted((Version(guess, chance / total) for guess, chance in chances.items()), key=lambda each: -each.chance)
+
+
+def _guesses(text: str) -> Iterator[tuple[str, float]]:
+    bare = _QUOTED.sub("", text) if text.count("\n>") >= 2 and ">>> " not in text else text
+    if code.is_mostly_code(bare):
+        bare = code.dedented(code.with_spaces(prose.straightened(bare)))
+        if code.looks_formatted(bare):
+            yield (unformatted := code.unformatted(bare)), 0.45
+            yield code.single_quoted(unformatted), 0.4
+        yield bare, 0.15
+        return
+    bare = prose.unwrapped(bare)
+    if bare == text and prose.is_as_written(text):
+        yield text, 1
+        return
+    lines = prose.outline(bare := prose.straightened(bare))
+    if sum(line.kind == "item" for line in lines) >= 2:
+        yield from ((prose.in_style(lines, style), style.chance) for style in prose.STYLES)
+    yield bare, 0.1
