@@ -1,6 +1,7 @@
 """Probing, routing, failover and key rotation."""
 
 import asyncio
+import json
 import shutil
 import threading
 import time
@@ -256,11 +257,16 @@ def test_responses_work_on_a_front_end_that_refuses_the_audits_fields(tmp_path, 
     backend = stock(OLD, "--responses")
     backend.change(refuses=["enable_response_messages", "include"])
     with gateway(write_config(tmp_path, [declared(backend, OLD)], ACME)) as running:
-        for stream in (False, True):
+        for stream, tokenizes, status in [(False, False, "unchecked"), (False, True, "marked"), (True, True, "marked")]:
+            backend.change(tokenizes=tokenizes)
             create = running.client("acme").responses.with_raw_response.create
             reply = create(model=MODEL, input="Hi", stream=stream)
             assert list(reply.parse())
-            assert receipt(running, reply)["status"] == "unchecked"
+            record = receipt(running, reply)
+            assert (record["status"], record["tokens"], record["complete"]) == (status, 60, False)
+        backend.change(mark="off")
+        assert receipt(running, create(model=MODEL, input="Hi"))["status"] == "weak"
+        backend.change(mark=json.dumps(OLD))
     assert "its /v1/responses gives no token ids" in check(tmp_path).stdout
     backend.change(refuses=["cache_salt"])
     result = check(tmp_path)

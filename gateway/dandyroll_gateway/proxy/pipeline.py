@@ -52,7 +52,7 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
                     with gateway.recorder.or_lost(call.id, caller, call.choices):
                         if outcome := relay.outcome():
                             gateway.traces.describe(outcome)
-                            gateway.recorder.add(outcome, backend)
+                            gateway.recorder.add(outcome, backend, gateway.session)
 
             if reply.status >= 400:
                 gateway.traces.fail(f"backend_{reply.status}")

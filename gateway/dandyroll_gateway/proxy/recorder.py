@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from aiohttp import ClientSession
+
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.proxy.records import records_of
+from dandyroll_gateway.proxy.retokenize import lacks_ids, retokenized
 from dandyroll_gateway.telemetry.metrics import Metrics
 from dandyroll_policies.config import Caller
 
@@ -27,8 +30,20 @@ class Recorder:
         self._batch: list[tuple[Outcome, Backend]] = []
         self._tokens = 0
         self._in_threads: set[asyncio.Future[list[Record]]] = set()
+        self._tokenizing: set[asyncio.Task[None]] = set()
 
-    def add(self, outcome: Outcome, backend: Backend) -> None:
+    def add(self, outcome: Outcome, backend: Backend, session: ClientSession) -> None:
+        if lacks_ids(outcome):
+            self._tokenizing.add(task := asyncio.create_task(self._add_with_ids(outcome, backend, session)))
+            task.add_done_callback(self._tokenizing.discard)
+        else:
+            self._add(outcome, backend)
+
+    async def _add_with_ids(self, outcome: Outcome, backend: Backend, session: ClientSession) -> None:
+        with self.or_lost(outcome.id, outcome.caller, len(outcome.choices)):
+            self._add(await retokenized(session, backend, outcome), backend)
+
+    def _add(self, outcome: Outcome, backend: Backend) -> None:
         loop, tokens = asyncio.get_running_loop(), outcome.tokens_seen + _TOKENS_OF_A_CHOICE * len(outcome.choices)
         if tokens > _BATCH_TOKENS:
             self._in_threads.add(future := loop.run_in_executor(None, records_of, outcome))
@@ -43,6 +58,7 @@ class Recorder:
         self._tokens += tokens
 
     async def close(self) -> None:
+        await asyncio.gather(*self._tokenizing)
         self._flush()
         await asyncio.gather(*self._in_threads, return_exceptions=True)
 

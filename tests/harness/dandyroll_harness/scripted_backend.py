@@ -157,6 +157,7 @@ class ScriptedBackend:
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
         self.settings |= {"models": json.loads(options.models), "responses": options.responses, "trail": options.trail}
         self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
+        self.settings["tokenizes"] = False
         self.stored, self.rng = set(), np.random.default_rng(0)
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
         self.fields = {}
@@ -211,6 +212,11 @@ class ScriptedBackend:
     async def render(self, request):
         defaults = [{"sampling_params": {"temperature": self.settings["temperature"]}}]
         return web.json_response(defaults, status=200 if self.settings["render"] else 403)
+
+    async def tokenize(self, request):
+        if not self.settings["tokenizes"]:
+            return await anything(request)
+        return web.json_response({"tokens": [int(each[1:]) for each in (await request.json())["prompt"].split()]})
 
     def events(self, request, body, size):
         for name in self.settings["refuses"]:
@@ -304,7 +310,7 @@ async def serve(options):
     generating = ("completions", "chat/completions", "responses")
     app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in generating])
     app.add_routes([web.get("/v1/models", backend.models), web.route("*", "/control", backend.control)])
-    app.add_routes([web.post("/v1/completions/render", backend.render)])
+    app.add_routes([web.post("/v1/completions/render", backend.render), web.post("/tokenize", backend.tokenize)])
     app.add_routes([web.route("*", "/{path:.*}", anything)])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()

@@ -72,7 +72,7 @@ def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
     if (mark := backend.settings.watermark) and not backend.dedup_confirmed:
         yield f"its dedup scope could not be confirmed, and is taken to be {mark.dedup}"
     if "enable_response_messages" in traits.responses_refuses:
-        yield "its /v1/responses gives no token ids, so those replies cannot be checked; set VLLM_USE_RUST_FRONTEND=0"
+        yield "its /v1/responses gives no token ids, so those records have no entropy; set VLLM_USE_RUST_FRONTEND=0"
 
 
 def _tenants(config: Config, fleet: Fleet) -> Iterator[Line]:
