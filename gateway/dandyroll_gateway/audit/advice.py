@@ -101,7 +101,8 @@ def _faults(report: Report) -> Iterator[Remedy]:
         finding = "The records differ from what the gateway sealed, so no figure here can be relied on."
         yield Remedy("The records were altered", finding, 0, None, [Step(_OPERATOR, action, command=command)])
     if backends := sorted({incident.backend for incident in report.incidents}):
-        query = filter_for(report.scope, backend=backends, status=["missing", "weak"])
+        statuses = {"missing" if incident.kind == "missing" else "weak" for incident in report.incidents}
+        query = filter_for(report.scope, backend=backends, status=sorted(statuses))
         finding = f"The mark was missing or weaker than forecast on {listed(backends)}."
         yield Remedy("A backend did not mark as it should", finding, report.total.outcomes["missing"], query, [_CHECK])
     if lost := sum(loss.records for loss in report.lost):

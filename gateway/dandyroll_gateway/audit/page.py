@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 import msgspec
@@ -27,9 +28,20 @@ def as_html(report: Report) -> str:
         return environment().get_template("report.html").render(report_values(report), **values)
 
 
-def report_values(report: Report, list_path: str | None = None) -> dict[str, Any]:
-    """With `list_path`, each figure links to its requests there. Without, a finding shows the command for them."""
-    return {"report": report, "total": report.total, "list_path": list_path, "where": partial(filter_for, report.scope)}
+def report_values(report: Report, list_path: str | None = None, *, imply_tenants: bool = False) -> dict[str, Any]:
+    """With `list_path`, each figure links to its requests there. Without, a finding shows the command for them.
+
+    If that list has the report's tenants by default, links leave them out: there may be more than an address holds.
+    """
+    scope = msgspec.structs.replace(report.scope, tenants=()) if imply_tenants else report.scope
+    implied = urlencode({"tenant": report.scope.tenants if imply_tenants else ()}, doseq=True)
+    return {
+        "report": report,
+        "total": report.total,
+        "list_path": list_path,
+        "where": partial(filter_for, scope),
+        "link": lambda query: f"{list_path}?{query.removeprefix(implied).lstrip('&')}",
+    }
 
 
 @contextmanager

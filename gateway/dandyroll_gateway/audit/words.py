@@ -59,9 +59,9 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def listed(names: Sequence[str], most: int = 6) -> str:
+def listed(names: Sequence[str], most: int = 6, joiner: str = "and") -> str:
     *others, last = [*names[:most], counted(len(names[most:]), "other")] if names[most:] else names
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{', '.join(others)} {joiner} {last}" if others else last
 
 
 def moment(time: datetime) -> str:
@@ -91,7 +91,7 @@ def scope(report: Report) -> str:
     asked = report.scope
     names = {"tenant": asked.tenants, "model": asked.models, "key": asked.keys, "workload": asked.workloads}
     names |= asked.others
-    limits = [f"{kind} {' or '.join(wanted)}" for kind, wanted in names.items() if wanted]
+    limits = [f"{kind} {listed(wanted, joiner='or')}" for kind, wanted in names.items() if wanted]
     times = [f" {word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
     selected = (f" for {', '.join(limits)}" if limits else "") + " and".join(times)
     if not (report.first and report.last):

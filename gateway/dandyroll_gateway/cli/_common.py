@@ -27,18 +27,6 @@ format_option = click.option("--format", "form", type=click.Choice(["table", "js
 
 
 @contextmanager
-def explained() -> Iterator[None]:
-    """Show a bad config or key file as a message, not a traceback."""
-    from dandyroll_engine.keys import KeyFileError
-    from dandyroll_policies.files import ConfigError
-
-    try:
-        yield
-    except (ConfigError, KeyFileError) as error:
-        raise click.ClickException(str(error)) from None
-
-
-@contextmanager
 def config_to_edit(folder: Path) -> Iterator["Config"]:
     from dandyroll_policies.config import load_config, load_settings
     from dandyroll_policies.editing import locked

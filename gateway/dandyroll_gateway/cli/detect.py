@@ -49,7 +49,7 @@ def command(
     from dandyroll_engine.files import atomic_write
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.cli._examining import Examiner, Task
-    from dandyroll_gateway.detection import display
+    from dandyroll_gateway.detection import display, page
     from dandyroll_gateway.detection.question import Question
     from dandyroll_gateway.detection.search import Examined
 
@@ -85,7 +85,7 @@ def command(
                 click.echo(text, file=sys.stdout)
 
         if form == "html":
-            (file or sys.stdout.buffer).writelines(piece.encode() for piece in display.page(answers()))
+            (file or sys.stdout.buffer).writelines(piece.encode() for piece in page.as_html(answers()))
         else:
             for answer, text in answers():
                 write(msgspec.json.encode(answer).decode() if form == "json" else display.as_lines(answer, text))

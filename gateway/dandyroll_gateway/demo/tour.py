@@ -1,9 +1,11 @@
 """Start everything, send four kinds of request, and show what was recorded."""
 
+import os
 import signal
 import subprocess
 import sys
 import textwrap
+import webbrowser
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -72,6 +74,9 @@ def run(folder: Path, port: int, report: Path, *, stay: bool) -> None:
         console.print(_instructions(gateway, tokens, folder))
         console.print(f"The audit as a page: {report.resolve()}")
         if stay:
+            console.print(f"The console: {gateway}/ (sign in with {tokens.auditor})")
+            if sys.stdout.isatty() and any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
+                webbrowser.open(gateway)  # with no screen it would start a browser in this terminal
             console.print("The gateway is running. Press Ctrl-C to stop.", style="bold")
             signal.pause()
 

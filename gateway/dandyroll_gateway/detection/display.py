@@ -1,7 +1,6 @@
-"""Answers for people: lines for a terminal, or one page with the marked parts highlighted."""
+"""Answers in words, as a terminal shows them."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import click
 
@@ -92,21 +91,3 @@ def _lines(answer: Answer, text: str | None) -> Iterator[str]:
                 marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
             yield f"    {click.style(printable(' '.join(marked.split())), reverse=True)}"
     yield f"  {printable(answer['reason'])}"
-
-
-def page(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
-    import jinja2
-
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
-    yield from template.generate(answers=answers, facts=facts, span_label=span_label, pieces=_pieces)
-
-
-def _pieces(text: str, spans: list[Answer]) -> Iterator[tuple[str, Answer | None]]:
-    """The whole text in order, each piece with the span that it is."""
-    done = 0
-    for span in spans:
-        if span["start"] is not None and span["end"] > done:
-            yield text[done : span["start"]], None
-            yield text[max(done, span["start"]) : span["end"]], span
-            done = span["end"]
-    yield text[done:], None

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote_plus
 
 import httpx
 import jwt
@@ -54,6 +55,11 @@ def invalid_token(message: str) -> ApiError:
 def unavailable() -> ApiError:
     message = "The issuer cannot be reached, so this token cannot be checked."
     return ApiError(503, "issuer_unavailable", message, headers={"retry-after": str(_FETCH_INTERVAL)})
+
+
+def client_authentication(client_id: str, secret: str) -> httpx.Auth:
+    """RFC 6749, section 2.3.1. A public client has no secret."""
+    return httpx.BasicAuth(quote_plus(client_id), quote_plus(secret)) if secret else httpx.Auth()
 
 
 class Issuer:

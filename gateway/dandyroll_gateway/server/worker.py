@@ -15,6 +15,7 @@ import prometheus_client
 import uvloop
 from aiohttp import web
 
+from dandyroll_gateway import console
 from dandyroll_gateway.proxy.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
 from dandyroll_gateway.server.acceptor import accept_forever
@@ -62,8 +63,9 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
 
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with open_gateway(config, redis_url) as gateway:
+        (app := build_app(gateway)).add_routes(console.routes)
         runner = web.AppRunner(
-            build_app(gateway),
+            app,
             access_log=None,
             handler_cancellation=True,
             keepalive_timeout=3600,

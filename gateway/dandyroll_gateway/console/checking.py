@@ -1,0 +1,127 @@
+"""Check a text: in full for an auditor, and for the verdict alone on a tenant's public page."""
+
+import base64
+from pathlib import PurePath
+
+import msgspec
+from aiohttp import web
+from markupsafe import Markup
+
+from dandyroll_engine.detect.detector import DEFAULT_ALPHA
+from dandyroll_gateway.console.forms import MAX_FILES, Form, Upload, read_form
+from dandyroll_gateway.console.pages import for_anyone, for_auditors, page, render
+from dandyroll_gateway.detection import remote
+from dandyroll_gateway.detection.display import chance_finds
+from dandyroll_gateway.detection.page import as_section
+from dandyroll_gateway.detection.search import Answer
+from dandyroll_gateway.detection.shared_keys import Uses
+from dandyroll_gateway.ledger.signing import PRIVATE_FILE
+from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.routes.detect import ask_detector
+from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_policies.config import Caller, Config
+
+MAX_BYTES, MAX_PUBLIC_BYTES = remote.MAX_FILE_BODY_BYTES, 10**6
+_MOST_SHOWN = 200_000
+"""Characters of a text. A small file can unpack to millions."""
+_PASTED = "Pasted text"
+_HINTS = ("prompt", "tenant", "model", "key", "since", "until", "temperature", "top_p", "alpha")
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/console/check")
+@for_auditors
+async def form(request: web.Request, caller: Caller) -> web.StreamResponse:
+    limits = {"longest": MAX_BYTES // 10, "megabytes": MAX_BYTES // 10**6, "max_files": MAX_FILES}
+    return await page(request, "Check a text", "check.html", tenants=list(caller.tenants), **limits)
+
+
+@routes.post("/console/check")
+@for_auditors
+async def check(request: web.Request, caller: Caller) -> web.StreamResponse:
+    async with Ticket(request, caller) as ticket:
+        sent = await read_form(request, MAX_BYTES, ticket.hold)
+        if not (uploads := [*_pasted(sent), *sent.files.get("files", ())]):
+            raise ApiError(400, "invalid_detection", "Paste a text, or choose a file.")
+        hints = _hints(sent)
+        results = [await ask_detector(request, caller, _section, upload, hints) for upload in uploads]
+    verdicts = [verdict for verdict, _ in results if verdict]
+    summary = verdicts[1:] and chance_finds(len(verdicts), verdicts.count("watermarked"), hints.alpha or DEFAULT_ALPHA)
+    return await page(request, "The result", "results.html", sections=[html for _, html in results], summary=summary)
+
+
+def _hints(sent: Form) -> remote.Body:
+    given = {name: sent.text(name) if name == "prompt" else sent.text(name).strip() for name in _HINTS}
+    try:
+        return msgspec.convert({name: text for name, text in given.items() if text}, remote.Body, strict=False)
+    except msgspec.ValidationError as error:
+        name = str(error).rpartition("$.")[2].rstrip("`")
+        raise ApiError(400, "invalid_value", f"`{name}` must be a number in its range, with a point: 0.7.") from None
+
+
+@routes.get("/check/{tenant}")
+@routes.post("/check/{tenant}")
+@for_anyone
+async def public(request: web.Request) -> web.StreamResponse:
+    gateway, name = request.app[GATEWAY], request.match_info["tenant"]
+    if not ((tenant := gateway.config.tenants.get(name)) and tenant.public_detections_per_minute):
+        raise web.HTTPNotFound
+    verdict = problem = None
+    if request.method == "POST":
+        visitor = Caller("", {name: tenant}, may_generate=False, may_audit=False)
+        try:
+            await gateway.limiter.take(f"{name}:public", tenant.public_detections_per_minute)
+            async with Ticket(request, visitor) as ticket:
+                if not (uploads := _pasted(await read_form(request, MAX_PUBLIC_BYTES, ticket.hold))):
+                    raise ApiError(400, "invalid_detection", "Paste a text first.")
+                verdict = await ask_detector(request, visitor, _verdict, uploads[0])
+            if not verdict:
+                raise ApiError(503, "not_examined", "This text could not be examined. Try again later.")
+        except ApiError as error:
+            busy = error.status == 429
+            problem = ApiError(429, error.code, "This page is busy. Try again in a minute.") if busy else error
+    values = {"tenant": name, "longest": MAX_PUBLIC_BYTES // 4, "odds": round(1 / DEFAULT_ALPHA)}
+    status = problem.status if problem else 200
+    return await page(request, "Check a text", "public.html", status, verdict=verdict, problem=problem, **values)
+
+
+def _pasted(sent: Form) -> list[Upload]:
+    """As the clipboard's HTML if the page kept that, since it still has the lists and bold type."""
+    if not (text := sent.text("text")).strip():
+        return []
+    if html := sent.text("html"):
+        return [Upload(f"{_PASTED}.html", html.encode("utf-8-sig"))]  # the BOM outranks any charset that it declares
+    return [Upload(f"{_PASTED}.txt", text.encode())]
+
+
+def _section(
+    config: Config, uses: Uses, redis_url: str, upload: Upload, body: remote.Body
+) -> tuple[str | None, Markup]:
+    """The verdict, and the result as HTML."""
+    body.sign = (config.folder / "keys" / PRIVATE_FILE).exists()
+    answer, text = _examine(config, uses, redis_url, True, upload, body)
+    stem, links = PurePath(upload.name).stem, []
+    if "signed" in answer:
+        links.append(("Download the signed result", f"{stem}.signed.json", msgspec.json.encode(answer)))
+        if stem == _PASTED:
+            links.append(("Download the text that it is signed for", upload.name, upload.content))
+    more = render("saving.html", links=[(words, name, base64.b64encode(data).decode()) for words, name, data in links])
+    source = _PASTED if stem == _PASTED else upload.name
+    return answer["verdict"], as_section({"source": source} | answer, text, more=more, most_shown=_MOST_SHOWN)
+
+
+def _verdict(config: Config, uses: Uses, redis_url: str, upload: Upload) -> str | None:
+    verdict: str | None = _examine(config, uses, redis_url, False, upload, remote.Body())[0]["verdict"]
+    return verdict
+
+
+def _examine(
+    config: Config, uses: Uses, redis_url: str, auditor: bool, upload: Upload, body: remote.Body
+) -> tuple[Answer, str | None]:
+    body.file_name, body.file = upload
+    try:
+        return remote.answers(config, uses, redis_url, auditor, [body])[0]
+    except ApiError as error:
+        return {"verdict": None, "error": str(error)}, None
