@@ -5,6 +5,7 @@ import pytest
 
 from dandyroll_engine import trail
 from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
+from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
 
 SAME = ("status", "tokens", "complete", "ending", "workload", "carrier_nats", "usage", "token_fates", "answer")
@@ -58,6 +59,12 @@ def test_a_stream_that_is_cut_leaves_a_record_of_the_pieces_that_came(running):
         68,
         False,
     )
+
+
+def test_one_reply_without_its_trail_does_not_end_the_trail(running):
+    spoilt = {"replace": [[trail.COMMENT.decode(), ": other "]]}
+    assert receipt(running, chat(running, stream=True, script=spoilt))["status"] == "unchecked"
+    wait_until(lambda: chat(running) and asked_for_the_trail(running))
 
 
 def test_an_engine_that_is_replaced_by_one_without_the_trail_costs_one_unchecked_record(running):

@@ -52,6 +52,8 @@ class _Follower:
 
     def add(self, tokens: list[int], rows: Any, first_row: int) -> None:
         end = len(getattr(self._detokenizer, "output_text", ""))
+        if rows is not None and first_row + len(tokens) > len(rows):
+            rows = None  # an exception here would stop the engine
         for row, token in enumerate(tokens, first_row):
             self._tokens.append(token)
             self._logprobs.append(None if rows is None else rows.item(row, 0))
@@ -74,7 +76,7 @@ class _Follower:
 
     def next_piece(self) -> Piece | None:
         start, news = self._sent, self._news
-        if start == len(self._tokens) and "closing_tokens" not in news:
+        if start == len(self._tokens) and not (start and "closing_tokens" in news):
             return None
         self._sent, self._due_at, self._news = len(self._tokens), len(self._tokens) + _PIECE, {}
         text = getattr(self._detokenizer, "output_text", "")

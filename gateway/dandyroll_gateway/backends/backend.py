@@ -47,7 +47,7 @@ class Backend:
         self.embeds_only = False
         self.leaves_unmarked = False
         """It does not force its own mark on a request that is to have none."""
-        self.dedup_confirmed = False
+        self.dedup_confirmed = self.trail_in_doubt = False
         self.verified: set[str] = set()
         """Ids of the keys that it was seen to mark with."""
         self.failed: dict[str, str] = {}
@@ -130,7 +130,8 @@ class Backend:
         self.changed.set()
 
     def lacks_trail(self) -> None:
-        """A reply ended without one: an older engine has taken its place behind the same address."""
+        """A reply ended without one, so an older engine may have taken its place. The next probe looks again."""
+        self.trail_in_doubt = True
         self.traits = self.traits and self.traits._replace(has_trail=False)
 
     def want(self, key_id: str) -> None:

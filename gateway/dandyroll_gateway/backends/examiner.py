@@ -12,7 +12,7 @@ from dandyroll_gateway.vllm.probe import ProbeClient, ProbeError
 from dandyroll_gateway.vllm.probe.client import RefusalError, SilenceError
 from dandyroll_gateway.vllm.probe.dedup import applied_dedup
 from dandyroll_gateway.vllm.probe.marks import Sampler, bears, plugin_test_mark, sampler, still_bears
-from dandyroll_gateway.vllm.probe.traits import learn_traits
+from dandyroll_gateway.vllm.probe.traits import has_trail, learn_traits
 from dandyroll_policies.settings import Timeouts
 
 KEYS_AT_ONCE = 8
@@ -85,6 +85,9 @@ class Examiner:
                 for name in list(backend.verified):
                     self._record(name, self._does_not_mark(name))
         backend.evidence.alarming &= bool(backend.evidence.suspects)
+        if backend.trail_in_doubt and backend.traits:
+            found = await has_trail(self.client, self.model)
+            backend.traits, backend.trail_in_doubt = backend.traits._replace(has_trail=found), False
         return True in outcomes
 
     def _some_verified(self, count: int) -> list[str]:

@@ -37,12 +37,12 @@ class Traits(NamedTuple):
 
 
 async def learn_traits(client: ProbeClient, model: str, declared: SamplingDefaults) -> Traits:
-    (mode, fingerprint), (echoed, refused), takes_min_p, has_trail = await asyncio.gather(
-        _logprobs_mode(client, model), _responses(client, model), _takes_min_p(client, model), _has_trail(client, model)
+    (mode, fingerprint), (echoed, refused), takes_min_p, trailed = await asyncio.gather(
+        _logprobs_mode(client, model), _responses(client, model), _takes_min_p(client, model), has_trail(client, model)
     )
     known = echoed | declared.model_dump(exclude_none=True)
     defaults, unseen = await learn_defaults(client, model, known, raw=mode == "raw_logprobs")
-    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p, has_trail)
+    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p, trailed)
 
 
 async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | None]:
@@ -72,7 +72,7 @@ async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | No
     return mode, reply.system_fingerprint
 
 
-async def _has_trail(client: ProbeClient, model: str) -> bool:
+async def has_trail(client: ProbeClient, model: str) -> bool:
     for stream in (False, True):
         try:
             reply = await client.unread(model, {"stream": stream}, {trail.HEADER: trail.TOKENS})
