@@ -1,12 +1,15 @@
-"""`dandyroll audit` against merely reading the same records from Redis, and a stream beside long jobs over HTTP.
+"""What reports and seals cost.
 
-python -m benchmarks.audit_scale [--records 1000000]
+python -m benchmarks.audit_scale reading [--records N]      a full check, beside merely reading the records from Redis
+python -m benchmarks.audit_scale year DIR [--records N]     a year's report; the ledger is built in DIR once, slowly
+python -m benchmarks.audit_scale sealing                    the CPU that sealing adds to a record
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,38 +18,33 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, pairwise
 from pathlib import Path
 
-from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import DANDYROLL, redis_server
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
-from dandyroll_harness.traffic import DAY, mixed_entries
+from dandyroll_harness.traffic import DAY, deliver, keep_up, mixed_entries, sealing_folder
+from dandyroll_policies.config import load_settings
+from dandyroll_policies.ledger_settings import SealSettings
 
 # It fetches every record and drops it: large hashes by scanning, small ones in pipelines.
 MERELY_READ = """
 import sys, redis
 client, busy, records = redis.from_url(sys.argv[1], protocol=2), sys.argv[2] == "True", 0
-for tenant in client.smembers("dandyroll:tenants"):
-    keys = [b"dandyroll:r:%s:%s" % (tenant, minute) for minute in client.zrange(b"dandyroll:minutes:" + tenant, 0, -1)]
-    for key in keys if busy else ():
-        cursor = None
-        while cursor != 0:
-            cursor, found = client.hscan(key, cursor or 0, count=8192)
-            records += len(found)
-    for start in () if busy else range(0, len(keys), 512):
-        pipeline = client.pipeline(transaction=False)
-        for key in keys[start : start + 512]:
-            pipeline.hgetall(key)
-        records += sum(map(len, pipeline.execute()))
+keys = client.keys("dandyroll:r:*")
+for key in keys if busy else ():
+    cursor = None
+    while cursor != 0:
+        cursor, found = client.hscan(key, cursor or 0, count=8192)
+        records += len(found)
+for start in () if busy else range(0, len(keys), 512):
+    pipeline = client.pipeline(transaction=False)
+    for key in keys[start : start + 512]:
+        pipeline.hgetall(key)
+    records += sum(map(len, pipeline.execute()))
 assert records == int(sys.argv[3])
 """
-
-
-def fill(client, count, seconds):
-    client.flushall()
-    entries = mixed_entries(count, seconds)
-    while batch := list(islice(entries, 20_000)):
-        store.write(client, batch)
 
 
 def measure(*command):
@@ -94,31 +92,91 @@ def longest_pauses(folder):
         return pause(), beside(lambda: auditor.get("/v1/audit?format=html").raise_for_status()), beside(detect)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--records", type=int, default=1_000_000)
-    most = parser.parse_args().records
-    print("| Records | Spread over | Format | Merely reading | `dandyroll audit` | Ratio | Peak memory |")
-    print("|---|---|---|---|---|---|---|")
+def reading(count):
+    print(
+        "| Records | Spread over | Merely reading | `audit --full` | Ratio | Peak memory |\n|---|---|---|---|---|---|"
+    )
     with (
         tempfile.TemporaryDirectory() as scratch,
         redis_server(Path(scratch, "redis")) as server,
         connect(server.url) as client,
-        scripted_backend(Path(scratch, "keys")) as backend,
+        scripted_backend(Path(scratch, "config/keys")) as backend,
     ):
-        backends, tenants = [{"url": backend.url, "watermark": "plugin"}], {"acme": {"watermark": {"key": "acme-1"}}}
-        folder = write_config(Path(scratch), backends, tenants, redis=server.url)
-        for spread, seconds in (("90 days", 90 * DAY), ("3 minutes", 180)):
-            for count in (most // 10, most):
-                fill(client, count, seconds)
-                reading, _ = measure(sys.executable, "-c", MERELY_READ, server.url, seconds < DAY, count)
-                for shape in ("table", "html"):
-                    took, peak = measure(*DANDYROLL, "audit", "--config", folder, "--format", shape, os.devnull)
-                    figures = f"{reading:.2f} s | {took:.2f} s | {took / reading:.2f} | {peak:.0f} MB"
-                    print(f"| {count:,} | {spread} | {shape} | {figures} |", flush=True)
+        folder = sealing_folder(Path(scratch, "config"), server.url)
+        for spread, seconds in (("7 days", 7 * DAY), ("3 minutes", 180)):
+            client.flushall()
+            shutil.rmtree(folder / "state", ignore_errors=True)
+            deliver(folder, mixed_entries(count, seconds), per_seal=5000)
+            keep_up(folder)
+            merely, _ = measure(sys.executable, "-c", MERELY_READ, server.url, seconds < DAY, count)
+            took, peak = measure(*DANDYROLL, "audit", "--config", folder, "--full", os.devnull)
+            print(
+                f"| {count:,} | {spread} | {merely:.2f} s | {took:.2f} s | {took / merely:.2f} | {peak:.0f} MB |",
+                flush=True,
+            )
+        write_config(folder, [{"url": backend.url, "watermark": "plugin"}], {}, redis=server.url)
         alone, reporting, detecting = longest_pauses(folder)
     print(f"\nLongest pause in a stream with a token every 10 ms: {alone:.0f} ms alone,", end=" ")
     print(f"{reporting:.0f} ms beside a report, {detecting:.0f} ms beside detections of 250,000 tokens.")
+
+
+def year(scratch, count):
+    """Two tenants, two models, two backends and four workloads. All but the last day is archived."""
+    scratch = scratch.resolve() / str(count)
+    with redis_server(scratch / "redis") as server, connect(server.url) as client:
+        folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive")
+        if not client.dbsize():
+            entries = mixed_entries(count, 365 * DAY)
+            while part := list(islice(entries, min(count // 20, 200_000))):
+                deliver(folder, part, per_seal=2000)
+                keep_up(folder)
+            client.save()
+        archived = sum(path.stat().st_size for path in (folder / "archive").rglob("*") if path.is_file())
+        print(f"{archived / count:.0f} bytes a record in the archive; {client.info()['used_memory_human']} in Redis")
+        for shape in ("json", "html"):
+            took, peak = measure(*DANDYROLL, "audit", "--config", folder, scratch / f"report.{shape}")
+            print(f"| {count:,} | {shape} | {took:.2f} s | {peak:.0f} MB |")
+        assert json.loads((scratch / "report.json").read_text())["total"]["responses"] == count
+
+
+def sealing(count=60_000, batch=75):
+    """Batches are those of a worker at 1,500 requests a second. Upkeep counts, though another process does it."""
+    entries, costs = list(mixed_entries(count, 40)), {True: [], False: []}
+    for sealed in (True, False) * 3:
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            redis_server(Path(scratch)) as server,
+            connect(server.url) as client,
+        ):
+            folder = sealing_folder(Path(scratch, "config"), server.url)
+            if not sealed:
+                (folder / "keys/signing.pem").unlink()
+            spool, settings = Spool(folder / "state"), load_settings(folder)
+            courier = Courier(spool, folder / "keys", settings.model_copy(update={"seals": SealSettings()}))
+            start = time.process_time()
+            for first in range(0, count, batch):
+                spool.append(entries[first : first + batch])
+                courier.step(client, time.time())
+            while courier.step(client, time.time(), stopping=True):
+                pass
+            keep_up(folder)
+            costs[sealed].append((time.process_time() - start) / count * 10**6)
+    sealed, unsealed = min(costs[True]), min(costs[False])
+    print(f"CPU from the spool on, for each record: {sealed:.1f} µs sealed, {unsealed:.1f} µs unsealed")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=("reading", "year", "sealing"))
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(tempfile.gettempdir(), "dandyroll-year"))
+    parser.add_argument("--records", type=int, default=1_000_000)
+    asked = parser.parse_args()
+    if asked.what == "sealing":
+        sealing()
+    elif asked.what == "year":
+        year(asked.folder, asked.records)
+    else:
+        reading(asked.records)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 import json
+import shlex
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
+from dandyroll_gateway.audit.filters import as_options
 from dandyroll_gateway.audit.formats import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
@@ -79,3 +81,73 @@ def test_the_gateway_goes_on_while_reports_wait_and_refuses_too_many(served):
         finally:
             served.redis_process.send_signal(signal.SIGCONT)
         assert [reply.result().status_code for reply in replies] == [200] * MAX_AT_ONCE
+
+
+def listed(served, query):
+    """Every page, by the cursor."""
+    records, after = [], ""
+    with served.http(auditor_token("acme")) as http:
+        while True:
+            page = http.get(f"/v1/records?{query}{after}").raise_for_status().json()
+            records += page["data"]
+            if not page["has_more"]:
+                return records
+            after = f"&after={page['last_id']}"
+
+
+def test_pages_give_each_of_the_tenants_records_once_and_in_order(served):
+    first = served.redis.hgetall(served.redis.keys("dandyroll:r:acme:*")[0]).popitem()
+    siblings = [store.Entry("acme", first[0][:-2] + choice.to_bytes(2), first[1], RETENTION) for choice in range(1, 60)]
+    store.write(served.redis, siblings)
+    lines = dandyroll("audit", "--config", served.folder, "--tenant", "acme", "--records").stdout.splitlines()
+    expected = sorted(map(json.loads, lines), key=lambda record: (record["id"], record["choice"]))
+    assert listed(served, "limit=37&order=asc") == expected
+    assert listed(served, "limit=37") == expected[::-1]
+
+
+def test_each_finding_lists_just_its_records(served):
+    report = get(served, "model=smol").json()
+    total = report["total"]
+    counts = (
+        total["outcomes"] | total["warnings"] | {name: total[name] for name in ("incomplete", "estimated", "skewed")}
+    )
+    counts["long_unmarked"] = sum(total["long_unmarked"].values())
+    assert {name: len(listed(served, query)) for name, query in report["filters"].items()} == counts
+    incidents = [incident for incident in report["incidents"] if incident["kind"] == "missing"]
+    assert incidents
+    for incident in incidents:
+        options = shlex.split(as_options(incident["filter"]))
+        lines = dandyroll("audit", "--config", served.folder, "--records", *options).stdout.splitlines()
+        assert len(listed(served, incident["filter"])) == len(lines) == incident["observed"]
+
+
+def test_filters_by_caller_and_length_and_their_mistakes(served):
+    found = listed(served, "caller=web&min_tokens=70&max_tokens=130&backend=gpu-1:8000&status=weak&status=Marked")
+    assert (
+        found
+        == [
+            record
+            for record in listed(served, "limit=1000")
+            if (record["caller"], record["backend"]) == ("web", "gpu-1:8000")
+            and 70 <= record["answer"]["tokens"] <= 130
+            and record["status"] in ("weak", "marked")
+        ]
+        != []
+    )
+    with served.http(auditor_token("acme")) as http:
+        sheet = http.get("/v1/records?format=csv&limit=5")
+        assert len(sheet.text.splitlines()) == 6 and http.get(sheet.links["next"]["url"]).text != sheet.text
+        for query in (
+            "limit=0",
+            "limit=1001",
+            "after=req_1",
+            "order=up",
+            "min_tokens=-1",
+            "cause=x",
+            "user=ann",
+            "alpha=2",
+        ):
+            error = http.get(f"/v1/records?{query}").json()["error"]
+            assert (error["code"], error["param"]) == ("invalid_value", query.partition("=")[0])
+        assert http.get("/v1/records?tenant=globex").status_code == 403
+    assert served.http(api_token("acme")).get("/v1/records").status_code == 403

@@ -1,6 +1,8 @@
-"""100,000 requests while Redis freezes and dies, backends die or lose their key, and workers are replaced."""
+"""100,000 requests while Redis freezes, dies and forgets, backends die or lose their key, workers are replaced, the
+disk fills, the spool is damaged and the clock jumps. Every reply counts once, and none of it looks like tampering."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -9,8 +11,10 @@ from collections import Counter
 import msgspec
 import psutil
 
+from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.calls import CHAT, body, headers, session
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.havoc import Clock, limit_files, spoil_a_batch
 from dandyroll_harness.processes import DANDYROLL, dandyroll, redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
 
@@ -26,13 +30,23 @@ class Seen(msgspec.Struct):
     complete: bool
 
 
+def forget_latest_writes(folder):
+    """As a failover to a replica that lags does."""
+    log = max(folder.rglob("*.incr.aof"), key=lambda path: path.stat().st_mtime)
+    os.truncate(log, max(0, log.stat().st_size - 200_000))
+
+
 async def test_no_record_is_lost_or_doubled(tmp_path, stack):
     ensure_key(tmp_path, "acme-1")
     redis = stack.enter_context(redis_server(tmp_path / "redis", *AOF))
     steady, dying, forgetful = (stack.enter_context(scripted_backend(tmp_path / "keys", MARK)) for _ in range(3))
     backends = [{"url": backend.url, "watermark": MARK} for backend in (steady, dying, forgetful)]
-    write_config(tmp_path, backends, {"acme": {"watermark": MARK}}, redis=redis.url)
-    running = stack.enter_context(gateway(tmp_path, "--workers", 2))
+    write_config(
+        tmp_path, backends, {"acme": {"watermark": MARK, "retention": "7d"}}, redis=redis.url, seals={"every": "2s"}
+    )
+    create_signing_key(tmp_path / "keys")
+    clock, spoiled = Clock(tmp_path), []
+    running = stack.enter_context(gateway(tmp_path, "--workers", 2, env=clock.env))
     replies, numbers, memory = {}, iter(range(REQUESTS)), []
 
     async def client(http):
@@ -54,7 +68,10 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
         redis.send_signal(signal.SIGCONT)
         at(22)
         redis.kill()
+        at(26)
+        spoiled.append(spoil_a_batch(tmp_path))
         at(30)
+        forget_latest_writes(tmp_path / "redis")
         stack.enter_context(redis_server(tmp_path / "redis", *AOF, port=redis.port))
         at(35)
         dying.process.kill()
@@ -63,8 +80,15 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
         stack.enter_context(scripted_backend(tmp_path / "keys", MARK, port=dying.port))
         at(50)
         os.kill(workers()[1], signal.SIGTERM)
+        at(55)
+        limit_files(running, running.log.stat().st_size + 100_000)
+        at(60)
+        limit_files(running, None)
         at(65)
         forgetful.change(mark="off")
+        for percent, days in ((70, 8), (73, -8), (76, 0)):
+            at(percent)
+            clock.jump(days * 86_400)
         at(80)
         os.kill(wait_until(lambda: workers()[2:], 120)[0], signal.SIGTERM)
         at(100)
@@ -79,6 +103,8 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
 
     with subprocess.Popen([*DANDYROLL, "audit", "--config", tmp_path, "--records"], stdout=subprocess.PIPE) as audit:
         records = [msgspec.json.decode(line, type=Seen) for line in audit.stdout]
+    report = json.loads(dandyroll("audit", "--config", tmp_path, "--format", "json", "--full").stdout)
+    lost = sum(loss["records"] for loss in report["lost"])
     counts, statuses = Counter(record.id for record in records), Counter(record.status for record in records)
     failed = {request for request, (status, error) in replies.items() if status != 200 or error}
     print(f"{len(replies)} replies, {len(failed)} failed; {len(records)} records, {dict(statuses)}; memory {memory}")
@@ -86,14 +112,26 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
     assert len(replies) == REQUESTS
     assert len(failed) <= CLIENTS  # only those that the dying backend had begun to answer
     assert max(counts.values()) == 1
-    assert replies.keys() - failed <= counts.keys() <= replies.keys()
+    assert counts.keys() <= replies.keys()
+    assert len(replies.keys() - failed - counts.keys()) == lost <= spoiled[0]
+    assert (audit.returncode, report["tampering"], report["seals"]["records"] + report["seals"]["unsealed"]) == (
+        0,
+        [],
+        len(records),
+    )
+    assert report["seals"]["unsealed"] <= spoiled[0]
+    assert running.logged("the spool was damaged") and running.logged("the spool cannot be written; using memory")
     assert all(record.complete for record in records if record.id not in failed)
 
     assert {record.backend for record in records if record.status == "missing"} == {f"127.0.0.1:{forgetful.port}"}
     assert statuses["missing"] < 1000
     assert (
-        sum(record.backend.endswith(str(forgetful.port)) for record in records) == served_after_its_end < 0.4 * REQUESTS
+        served_after_its_end - lost
+        <= sum(record.backend.endswith(str(forgetful.port)) for record in records)
+        <= served_after_its_end
+        < 0.4 * REQUESTS
     )
     assert "does not mark with acme-1" in str(running.logged("a backend failed its probe"))
-    assert f"127.0.0.1:{forgetful.port}" in dandyroll("audit", "--config", tmp_path).stdout.partition("Integrity")[2]
+    true_time = dandyroll("audit", "--config", tmp_path, "--since", "1h", "--until", "0.1s").stdout
+    assert f"Backend 127.0.0.1:{forgetful.port} failed to mark" in true_time
     assert memory[1] - memory[0] < 10 * 10**6

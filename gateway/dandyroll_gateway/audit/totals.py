@@ -34,7 +34,7 @@ SUMS = np.dtype(
         ("outcome_tokens", "f8", len(OUTCOMES)),
         ("long", "f8", len(OUTCOMES)),
         ("long_weak", "f8"),
-        ("reasons", "f8", len(Reason)),
+        ("warnings", "f8", len(Reason)),
         ("incomplete", "f8"),
         ("estimated", "f8"),
         ("scored", "f8"),
@@ -92,8 +92,8 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints, first_choices
     sums["statuses"][runs, status] = sums["outcomes"][runs, outcome] = lengths
     sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
     sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
-    reasons = rows["reasons"].copy()
-    sums["reasons"] = np.transpose([number(reasons & reason.value > 0) for reason in Reason])
+    warnings = rows["warnings"].copy()
+    sums["warnings"] = np.transpose([number(warnings & reason.value > 0) for reason in Reason])
     sums["incomplete"] = lengths - number(rows["complete"])
     sums["estimated"] = number(rows["entropy"] != ENTROPIES.index("exact"))
     skewed = is_skewed(rows[starts])

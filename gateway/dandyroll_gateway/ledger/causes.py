@@ -26,7 +26,7 @@ _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("missing", "bypas
 
 
 def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
-    status, reasons, tokens = rows["status"].copy(), rows["reasons"].copy(), rows["tokens"]
+    status, warnings, tokens = rows["status"].copy(), rows["warnings"].copy(), rows["tokens"]
     tool_call = tokens[:, _TOOL] > tokens[:, _ANSWER]
 
     def visible(parts: NDArray[Any]) -> NDArray[Any]:
@@ -34,9 +34,9 @@ def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
 
     first_that_holds = {
         "unchecked": status == STATUSES.index("unchecked"),
-        "opted_out": (status >= _BYPASSED) & (reasons & Reason.OPTED_OUT.value > 0),
+        "opted_out": (status >= _BYPASSED) & (warnings & Reason.OPTED_OUT.value > 0),
         "off": status == _OFF,
-        "temperature_zero": (status == _BYPASSED) & (reasons & Reason.TEMPERATURE_ZERO.value > 0),
+        "temperature_zero": (status == _BYPASSED) & (warnings & Reason.TEMPERATURE_ZERO.value > 0),
         "other_bypass": status == _BYPASSED,
         "missing": status == _MISSING,
         "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= round(-math.log10(alpha), 6),

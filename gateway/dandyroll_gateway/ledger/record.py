@@ -97,7 +97,7 @@ class Facts(NamedTuple):
     unmarkable: Annotated[Unmarkable, Column("u1")]
     complete: Annotated[bool, Column("?")]
     """The reply ended, and every token in its usage was seen with a log-probability."""
-    reasons: Annotated[Reason, Column("<u2")]
+    warnings: Annotated[Reason, Column("<u2")]
     choices: Annotated[int, Column("<u2")]
     prompt_tokens: Annotated[int, Column("<i4")]
     completion_tokens: Annotated[int, Column("<i4")]

@@ -71,7 +71,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "workload": labels.workload,
         "backend": labels.backend,
         **named,
-        "warnings": Reason(row["reasons"]).labels,
+        "warnings": Reason(row["warnings"]).labels,
         "key": labels.key,
         "watermark": mark_fields and dict(mark_fields),
         "distorts_output": bool(mark and mark.distorts and named["status"] != "bypassed"),

@@ -74,7 +74,7 @@ class Selection(NamedTuple):
         if self.causes:
             wanted &= np.isin(outcomes_of(rows, self.alpha), [OUTCOMES.index(cause) for cause in self.causes])
         if self.warnings:
-            wanted &= rows["reasons"] & sum(one.value for one in Reason if one.labels[0] in self.warnings) > 0
+            wanted &= rows["warnings"] & sum(one.value for one in Reason if one.labels[0] in self.warnings) > 0
         if self.pseudonyms:
             wanted &= np.isin(rows["user"], np.array([int(digits, 16) for digits in self.pseudonyms], np.uint64))
         if self.complete is not None:

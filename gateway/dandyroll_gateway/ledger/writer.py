@@ -77,7 +77,7 @@ class Writer:
         """The records of one request, which arrive together."""
         self._queue.append(entries)
 
-    def lose(self, tenant: str, retention: float, count: int) -> None:
+    def lose(self, tenant: str, count: int) -> None:
         """Count records that could not be built."""
         self._losses.append((tenant, count))
 

@@ -85,7 +85,7 @@ class Recorder:
             yield
         except Exception:
             log.exception("a record could not be made", extra={"fields": {"id": request_id}})
-            self._writer.lose(caller.name, caller.tenant.retention, count)
+            self._writer.lose(caller.name, count)
 
 
 def _tell(backend: Backend, outcome: Outcome, records: list[Record]) -> None:

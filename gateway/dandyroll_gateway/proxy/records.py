@@ -43,7 +43,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         entropy=outcome.entropy,
         unmarkable=outcome.policy.unmarkable,
         complete=all_seen and all_known and choice.finish_reason is not None,
-        reasons=outcome.decision.reasons,
+        warnings=outcome.decision.reasons,
         choices=len(outcome.choices),
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=-1 if usage.completion_tokens is None else usage.completion_tokens,

@@ -77,7 +77,7 @@ class Metrics:
         self._choices[tenant, model, backend, facts.status] += 1
         self._carrier(float(summary.nats[0]), (tenant, model))
         if facts.status == "bypassed":
-            self._bypasses[tenant, facts.reasons.labels[0]] += 1
+            self._bypasses[tenant, facts.warnings.labels[0]] += 1
 
     def count_refusal(self, error: ApiError) -> None:
         if error.code != "not_ready":
