@@ -120,11 +120,11 @@ def reading(count):
     print(f"{reporting:.0f} ms beside a report, {detecting:.0f} ms beside detections of 250,000 tokens.")
 
 
-def year(scratch, count):
-    """Two tenants, two models, two backends and four workloads. All but the last day is archived."""
+def year(scratch, count, archive):
+    """Two tenants, two models, two backends and four workloads. An archive takes all but the last day."""
     scratch = scratch.resolve() / str(count)
     with redis_server(scratch / "redis") as server, connect(server.url) as client:
-        folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive")
+        folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive" if archive else None)
         if not client.dbsize():
             entries = mixed_entries(count, 365 * DAY)
             while part := list(islice(entries, min(count // 20, 200_000))):
@@ -170,11 +170,12 @@ def main():
     parser.add_argument("what", choices=("reading", "year", "sealing"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path(tempfile.gettempdir(), "dandyroll-year"))
     parser.add_argument("--records", type=int, default=1_000_000)
+    parser.add_argument("--archive", action="store_true", help="for a year that would not fit in memory")
     asked = parser.parse_args()
     if asked.what == "sealing":
         sealing()
     elif asked.what == "year":
-        year(asked.folder, asked.records)
+        year(asked.folder, asked.records, asked.archive)
     else:
         reading(asked.records)
 
