@@ -6,6 +6,7 @@ from dandyroll_engine.copies.garbled import looks_garbled
 from dandyroll_engine.detect.exhibit import Hints
 from dandyroll_engine.detect.power import POWER, assumed_nats, tokens_needed
 from dandyroll_engine.detect.result import Verdict
+from dandyroll_engine.detect.ties import least_temperature
 from dandyroll_engine.detect.trial import Trial
 
 _NEAR_MISS = 0.05
@@ -31,9 +32,10 @@ def absence(
         return _uncertain("it was a near miss. Test any suspect part by itself")
     if text and looks_garbled(text, min(len(trial.exhibit.likeliest.ids) for trial in trials)):
         return _uncertain("the text looks encoded or garbled, which would hide one. Decode it, or get a better copy")
-    if hints.sampling and hints.sampling.greedy:
+    temperatures = [least_temperature(hints.sampling, trial.group.tie_margin) for trial in trials]
+    if 0 in temperatures:
         return _uncertain("greedy sampling leaves no room for one")
-    nats = min_entropy or assumed_nats(text, tokens, hints.sampling and hints.sampling.temperature)
+    nats = min_entropy or assumed_nats(text, tokens, min(filter(None, temperatures), default=None))
     ground, missable = " with the freedom that the scorer saw", 0
     for trial in trials:
         scheme, scored = trial.group.scheme, len(trial.positions)

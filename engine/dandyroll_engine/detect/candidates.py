@@ -26,6 +26,8 @@ class Candidate:
     models: tuple[str, ...] = ()
     calibrations: tuple[Calibration, ...] = ()
     """The key's. Those made for another scheme, width or tokenizer are ignored."""
+    tie_margin: float | None = None
+    """Set where the policy marks near-greedy requests among near ties."""
 
     def calibration(self, *, rescored: bool) -> Calibration | None:
         """A calibration made with a scorer serves re-scoring best; the text-only one stands in for it."""
@@ -47,18 +49,26 @@ class Group(NamedTuple):
     subkeys: Keys
     """(candidates, subkeys)"""
 
+    @property
+    def tie_margin(self) -> float | None:
+        return self.candidates[0].tie_margin
+
 
 def grouped(candidates: Iterable[Candidate]) -> list[Group]:
     """Candidates that no test can tell apart become one, so that they are paid for once."""
-    groups: dict[tuple[str | None, Scheme, int], dict[int, Candidate]] = defaultdict(dict)
+    merged: dict[tuple[str | None, Scheme, int, int], Candidate] = {}
     for candidate in candidates:
-        group = groups[candidate.tokenizer, scheme_of(candidate.mark), candidate.mark.context_width]
-        first = group.get(candidate.secret, candidate)
-        tenants, models = {*first.tenants, *candidate.tenants}, {*first.models, *candidate.models}
-        group[candidate.secret] = replace(first, tenants=tuple(sorted(tenants)), models=tuple(sorted(models)))
+        identity = candidate.tokenizer, scheme_of(candidate.mark), candidate.mark.context_width, candidate.secret
+        first = merged.get(identity, candidate)
+        tenants, models = sorted({*first.tenants, *candidate.tenants}), sorted({*first.models, *candidate.models})
+        margin = first.tie_margin or candidate.tie_margin
+        merged[identity] = replace(first, tenants=tuple(tenants), models=tuple(models), tie_margin=margin)
+    groups: dict[tuple[str | None, Scheme, int, float | None], dict[int, Candidate]] = defaultdict(dict)
+    for (tokenizer, scheme, width, secret), candidate in merged.items():
+        groups[tokenizer, scheme, width, candidate.tie_margin][secret] = candidate
     return [
         Group(tokenizer, scheme, width, list(group.values()), np.stack([scheme.subkeys(key) for key in group]))
-        for (tokenizer, scheme, width), group in groups.items()
+        for (tokenizer, scheme, width, _), group in groups.items()
     ]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.copies.code import fence_for
 from dandyroll_engine.copies.versions import Version
-from dandyroll_engine.detect import repair, rescoring
+from dandyroll_engine.detect import repair, rescoring, ties
 from dandyroll_engine.detect.copy_test import free_shares
 from dandyroll_engine.detect.rescoring import ReadVersion
 from dandyroll_engine.detect.result import DetectionError
@@ -37,7 +37,8 @@ class Exhibit:
         self.versions = self.versions or [Tokens(content, tokenizer)]
         self.chances = [version.chance for version in versions] or [1.0]
         self.likeliest = self.versions[0]
-        self._read: dict[Scorer, list[ReadVersion]] = {}
+        self._read: dict[tuple[Scorer, float | None], list[ReadVersion]] = {}
+        self._raw: dict[tuple[Scorer, bytes], Reading] = {}
 
     @cached_property
     def free_shares(self) -> list[Floats]:
@@ -51,15 +52,14 @@ class Exhibit:
         informed = self._hints.prompt and self._hints.sampling and self._shares_vocabulary(scorer)
         return rescoring.WITH_PROMPT if informed else rescoring.WITHOUT_PROMPT
 
-    def read_by(self, scorer: Scorer) -> list[ReadVersion]:
+    def read_by(self, scorer: Scorer, tie_margin: float | None) -> list[ReadVersion]:
         """The last is the likeliest version, or the only one."""
-        if scorer not in self._read:
-            self._read[scorer] = list(self._readings(scorer))[::-1]
-        return self._read[scorer]
+        if (scorer, tie_margin) not in self._read:
+            self._read[scorer, tie_margin] = list(self._readings(scorer, tie_margin))[::-1]
+        return self._read[scorer, tie_margin]
 
-    def _readings(self, scorer: Scorer) -> Iterator[ReadVersion]:
-        context, sampling = scorer.context(self._hints.prompt or None), self._hints.sampling
-        sampling = rescoring.USUAL_SAMPLING if sampling is None or sampling.greedy else sampling
+    def _readings(self, scorer: Scorer, tie_margin: float | None) -> Iterator[ReadVersion]:
+        context = scorer.context(self._hints.prompt or None)
         if self._texts and not self._hints.prompt:
             context = context + load_tokenizer(scorer.tokenizer).encode(fence_for(self._texts[0].text))
 
@@ -67,18 +67,20 @@ class Exhibit:
             both = np.append(context, ids)
             if both.min() < 0 or both.max() >= load_tokenizer(scorer.tokenizer).full_size:
                 raise DetectionError(f"a token id is not in the vocabulary of the scorer {scorer.name}")
-            return scorer.read(context, ids)
+            if (name := (scorer, ids.tobytes())) not in self._raw:
+                self._raw[name] = scorer.read(context, ids)
+            return self._raw[name]
+
+        def sampled(reading: Reading) -> rescoring.Draws:
+            return rescoring.sampled(reading, ties.likely_sampling(reading, self._hints.sampling, tie_margin))
 
         def version(ids: Ints, reading: Reading, chance: float, guesses: Floats | None = None) -> ReadVersion:
-            draws = rescoring.sampled(reading, sampling)
-            return ReadVersion(ids, draws, chance, 1 - repair.edit_chances(reading.logprobs), guesses)
+            return ReadVersion(ids, sampled(reading), chance, 1 - repair.edit_chances(reading.logprobs), guesses)
 
         ids = self.likeliest.ids
         if not self._shares_vocabulary(scorer):
             own = Tokens(self._texts[0].text, scorer.tokenizer)
-            draws = rescoring.transferred(
-                rescoring.sampled(read(own.ids), sampling), own.edges(), self.likeliest.edges()
-            )
+            draws = rescoring.transferred(sampled(read(own.ids)), own.edges(), self.likeliest.edges())
             yield ReadVersion(ids, draws, 1, np.ones(len(ids)))
             return
         others = [each for each in zip(self.versions[1:], self.chances[1:], strict=True) if each[1] >= _WORTH_READING]

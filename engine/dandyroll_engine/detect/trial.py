@@ -48,7 +48,8 @@ class Trial:
 
     def rescore(self) -> None:
         if self.scorer:
-            versions, trust = self.exhibit.read_by(self.scorer), self.exhibit.trust_in(self.scorer)
+            versions = self.exhibit.read_by(self.scorer, self.group.tie_margin)
+            trust = self.exhibit.trust_in(self.scorer)
             self.rescored = RescoredTest(self.group, versions, trust)
             self._outliner = RescoredTest(self.group, versions[-1:], trust) if versions[1:] else self.rescored
             self._run(self._with_scorer, trust.test, "rescored_spans", _SCORER_SHARE)

@@ -35,6 +35,8 @@ class Catalogue:
     unowned: Sequence[Served] = ()
     """For an auditor: keys of no known tenant, which may be theirs and may not be named to them."""
     remembers_from: float = 0
+    tie_margins: Mapping[str, float] = field(default_factory=dict)
+    """By tenant, for those that mark among near ties."""
 
     @classmethod
     def of_keys(cls, folder: Path, tokenizer: str | None, mark_fields: Mapping[str, Any]) -> Self:
@@ -73,7 +75,7 @@ class Catalogue:
             config.folder / "keys", config.keys, entries, tokenizer,
             changed_keys(client, {key_id: config.keys[key_id] for key_id in own_keys}),
             {key_id: key.tenants for key in shared_keys(uses, config.keys) for key_id in key.key_ids},
-            unowned, min((entry.first for entry in served), default=0),
+            unowned, min((entry.first for entry in served), default=0), _tie_margins(config),
         )  # fmt: skip
 
     def narrowed(self, selection: Selection) -> list[Served]:
@@ -107,8 +109,9 @@ class Catalogue:
                 tenants = (entry.tenant,) if entry.tenant and key_id not in self.sharers else ()
                 models = (entry.model,) if entry.last < math.inf else ()
                 calibrations = read_calibrations(self.keys_folder, key_id)
+                margin = self.tie_margins.get(entry.tenant)
                 candidates.append(
-                    Candidate(entry.watermark, self.keys[key_id], tokenizer, tenants, models, calibrations)
+                    Candidate(entry.watermark, self.keys[key_id], tokenizer, tenants, models, calibrations, margin)
                 )
         tried = {candidate.mark.key for candidate in candidates}
         return candidates, [*problems.values(), *(_changed(key) for key in self.changed if key.key in tried)]
@@ -131,6 +134,14 @@ def _possible_marks(
         stem = re.sub(r"-\d+$", "", key_id)
         for mark in dict.fromkeys(mark.model_copy(update={"key": key_id}) for mark in known or [Watermark(key=key_id)]):
             yield stem if stem in config.tenants else "", mark
+
+
+def _tie_margins(config: Config) -> dict[str, float]:
+    return {
+        name: min(margins)
+        for name, tenant in config.tenants.items()
+        if (margins := [policy.tie_margin for policy in tenant.policies if policy.unmarkable == "near_ties"])
+    }
 
 
 def _among(name: str, wanted: tuple[str, ...]) -> bool:
