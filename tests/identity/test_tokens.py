@@ -45,6 +45,11 @@ def test_a_new_tenant_and_token_are_served_until_the_token_is_revoked(run, tmp_p
         wait_until(lambda: status(token) == 401)
         assert status(first) == 200
         assert (tmp_path / "tenants/news.yaml").read_bytes() == before
+
+        assert "Sign in" in httpx.get(running.url, timeout=60).text
+        with (tmp_path / "dandyroll.yaml").open("a") as settings:
+            settings.write("console: off\n")
+        wait_until(lambda: httpx.get(running.url, timeout=60).status_code == 404)
     assert [(row["tenant"], row["key"]) for row in rows(run("tenants list --format json"))] == [
         ("acme", "acme-1"),
         ("news", "news-1"),

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import docx
 import httpx
 import openai
 
@@ -59,6 +60,9 @@ class Install:
             client = openai.OpenAI(base_url=f"{url}/v1", api_key=self.token, max_retries=0)
             chunks = client.chat.completions.create(stream=True, **request)
             text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            with httpx.Client(base_url=url, follow_redirects=True, timeout=300) as browser:
+                browser.post("/console/sign-in", files={"token": (None, self.auditor_token)}).raise_for_status()
+                wait_until(lambda: "can be traced to us" in browser.get("/").text, 300)
             gateway.terminate()
             assert gateway.wait(120) == 0, log.read_text()
 
@@ -68,5 +72,7 @@ class Install:
         assert (report["total"]["responses"], report["total"]["statuses"]["marked"]) == (1, 1)
 
         (self.folder / "suspect.txt").write_text(text)
-        result = json.loads(self("detect", "--config", self.config, "--sign", "suspect.txt"))
-        assert result["verdict"] == "watermarked"
+        (document := docx.Document()).add_paragraph(text)
+        document.save(self.folder / "suspect.docx")
+        results = self("detect", "--config", self.config, "--sign", "suspect.txt", "suspect.docx").splitlines()
+        assert [json.loads(result)["verdict"] for result in results] == ["watermarked"] * 2
