@@ -1,5 +1,6 @@
 """On a backend with raw log-probabilities, carrier entropy lands within 10% of what processed ones give."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -23,13 +24,21 @@ SETTINGS = [
     {"temperature": 1.0, "min_p": 0.05},
     {"temperature": 1.2, "top_k": 50},
 ]
-CASES = [(kind, settings) for kind in PROMPTS for settings in SETTINGS]
+MODELS_OWN = {"top_k": 5, "min_p": 0.1}
+"""vLLM does not tell these, so the probe has to measure them."""
+LEFT_TO_THE_MODEL = [{"temperature": 1.2, "min_p": 0}, {"temperature": 1.2, "top_k": 0}]
+CASES = [
+    (kind, settings)
+    for kind in PROMPTS
+    for settings in [*({"top_k": 0, "min_p": 0} | own for own in SETTINGS), *LEFT_TO_THE_MODEL]
+]
 
 
 def run(mode, folder):
     """For each case and prompt, the text and its record. In float32, one seed gives both engines the same text."""
     # A seeded request whose prompt is split between steps stops this CPU engine.
     flags = "--logprobs-mode", mode, "--dtype", "float32", "--max-num-batched-tokens", 8192
+    flags += "--override-generation-config", json.dumps(MODELS_OWN)
     with vllm_server("fast", *flags, log=folder / "vllm.log") as vllm:
         write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
         with gateway(folder) as running, ThreadPoolExecutor(64) as pool:
@@ -62,7 +71,7 @@ def test_a_penalty_among_the_models_defaults_is_found_and_recorded(tmp_path):
     with vllm_server("fast", *flags, log=tmp_path / "vllm.log") as vllm:
         write_config(tmp_path, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
         notes = dandyroll("check", "--config", tmp_path).stdout
-        assert "skewed where a request leaves repetition_penalty or" in notes
+        assert "skewed where a request leaves repetition_penalty " in notes
         assert "the model's default is greedy" in notes
         with gateway(tmp_path) as running:
             create = running.client("acme").completions.with_raw_response.create

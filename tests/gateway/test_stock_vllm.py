@@ -1,14 +1,21 @@
 """The main job, end to end: OpenAI's client, the gateway, real vLLM 0.36 with its own watermark, a real Redis."""
 
 import shlex
+import shutil
 
 import pytest
 
+from dandyroll_engine.keys import read_key
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.command_line import serve_line
+from dandyroll_gateway.vllm.probe import ProbeClient
+from dandyroll_gateway.vllm.probe.dedup import applied_dedup
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.installs import Install
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.vllm import MODEL, vllm_server
+from dandyroll_policies.settings import Timeouts
 
 pytestmark = pytest.mark.vllm
 
@@ -81,3 +88,17 @@ def test_check_catches_a_backend_that_was_started_with_another_key(vllm):
     assert "it marks with acme-1 (dual_key_gumbel, context width 4)" in result.stdout
     assert f"vllm serve {MODEL}" in result.stdout
     assert "keys/acme-2.key" in result.stdout
+
+
+async def test_the_probe_tells_the_engines_dedup_scope_from_the_one_declared(vllm):
+    client, key = ProbeClient(Access.of(vllm.url, None), Timeouts()), read_key(vllm.folder / "keys", "acme-1")
+    assert await applied_dedup(client, MODEL, Watermark(**MARK, dedup="all"), key, raw=False) == "single_turn"
+    await client.close()
+
+
+def test_the_readmes_production_steps_work_from_its_own_install(vllm, tmp_path):
+    install = Install(tmp_path, extras=["embedded"])
+    install.init("--backend", vllm.url)
+    shutil.copy(vllm.folder / "keys/acme-1.key", install.config / "keys")  # the engine is already running with it
+    request = {"temperature": 1, "max_tokens": 48, "seed": 1, "extra_body": {"min_tokens": 48}}
+    install.follow_the_readme(model=MODEL, messages=STORY, **request)
