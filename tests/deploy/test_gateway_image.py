@@ -35,7 +35,7 @@ def built():
     # pytest's own folders, and often this Python, are closed to other users.
     with TemporaryDirectory(dir="/dev/shm" if roomy else None) as folder:
         Path(folder).chmod(0o755)
-        yield Image("gateway", Path(folder), {"PATH": "/usr/bin:/bin"})
+        yield Image("gateway", Path(folder), {"PATH": "/usr/bin:/bin", "PYTHONPATH": ""})
 
 
 @pytest.fixture
