@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import subprocess
 
 import pytest
@@ -9,7 +10,7 @@ from click.testing import CliRunner
 
 from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
-from dandyroll_gateway.cli import main
+from dandyroll_gateway.cli import _examining, main
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.gateway import write_config
@@ -146,3 +147,32 @@ def test_a_signed_result_is_checked_with_the_public_key_alone(keys, marked, tmp_
     (tmp_path / "signature").write_bytes(base64.urlsafe_b64decode(signature + "=="))
     openssl = "openssl pkeyutl -verify -pubin -inkey keys/signing.pub -rawin -in message -sigfile signature"
     subprocess.run(openssl.split(), cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("ending", [".txt", ".json", ".html"])
+def test_a_file_that_cannot_be_read_is_in_every_format_with_the_reason(keys, marked, tmp_path, ending):
+    (old := tmp_path / "old.doc").write_bytes(b"\xd0\xcf\x11\xe0")
+    run("detect", old, marked, *keys, "-o", output := tmp_path / f"result{ending}", status=1)
+    written = output.read_text()
+    assert "old.doc" in written and "save it as .docx" in written and "k-1" in written
+    assert written[0] == {".txt": "/", ".json": "{", ".html": "<"}[ending]
+
+
+def test_no_format_is_written_under_anothers_name(keys, marked, tmp_path):
+    assert "no format" in run("detect", marked, *keys, "-o", tmp_path / "a.pdf", status=2).stderr
+    assert "differs" in run("detect", marked, *keys, "-o", tmp_path / "a.html", "--format", "json", status=2).stderr
+
+
+def test_a_long_run_is_spread_over_processes_and_says_what_chance_would_find(keys, model, tmp_path, monkeypatch):
+    (folder := tmp_path / "texts").mkdir()
+    for number in range(100):
+        (folder / f"{number:03}.txt").write_text(model.text(60, GUMBEL, number % 5, seed=number))
+    alone = run("detect", folder, *keys, "--format", "json")
+    assert "of 100 texts" in alone.stderr and "chance alone would find about 0.1." in alone.stderr
+
+    examined_here, one = [], _examining.Examiner.one
+    monkeypatch.setattr(_examining.Examiner, "one", lambda *arguments: examined_here.append(1) or one(*arguments))
+    monkeypatch.setattr(_examining, "_ALONE_SECONDS", -1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert run("detect", folder, *keys, "--format", "json").stdout == alone.stdout
+    assert len(examined_here) == 1

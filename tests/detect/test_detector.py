@@ -1,9 +1,13 @@
 """The Python API on marked text."""
 
+import base64
+import codecs
+import quopri
 import random
 import subprocess
 import sys
 import unicodedata
+import urllib.parse
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +18,7 @@ from hypothesis import strategies as st
 from dandyroll_engine.copies.characters import tidied
 from dandyroll_engine.detect import DetectionError, Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.calibration import measure, read_calibrations, store_calibration
+from dandyroll_engine.detect.detector import MOST_TOKENS_ON_CALL
 from dandyroll_engine.detect.rescoring import sampled
 from dandyroll_engine.detect.scorer import Reading
 from dandyroll_engine.detect.tokens import MAX_CHARACTERS
@@ -194,3 +199,69 @@ def test_text_only_detection_imports_no_torch(model):
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, model.tokenizer], check=True)
+
+
+@pytest.fixture(scope="module")
+def prose(human):
+    return " ".join(random.Random(0).choices([word for word in human[:20_000].split() if word.isalpha()], k=3000))
+
+
+def test_a_near_miss_is_uncertain_and_a_clear_one_says_what_it_could_have_missed(prose, candidates):
+    p_values = Detector(candidates(range(500))).p_values(prose)
+    near, far = (Detector(candidates(np.abs(p_values - p).argmin())).detect(prose) for p in (0.014, 0.5))
+    assert (near.verdict, near.missable_tokens) == ("uncertain", None) and "near miss" in near.reason
+    assert far.verdict == "not_watermarked" and 100 < far.missable_tokens < far.tokens / 2
+    assert "A marked passage of under about" in far.reason
+
+
+@pytest.mark.parametrize(
+    "garble",
+    [
+        lambda text: base64.encodebytes(text.encode()).decode(),
+        lambda text: text.encode().hex(),
+        lambda text: quopri.encodestring(text.encode()).decode(),
+        urllib.parse.quote,
+        lambda text: codecs.encode(text, "rot13"),
+        lambda text: " ".join(text),
+        lambda text: text.replace(" the ", " th\u00e9 ").encode().decode("latin-1"),
+    ],
+)
+def test_garbled_text_is_never_cleared(garble, prose, candidates):
+    results = [Detector(candidates(key)).detect(garble(prose[:8000])) for key in range(3)]
+    assert {result.verdict for result in results} == {"uncertain"}
+    assert any("garbled" in result.reason for result in results)
+
+
+def test_a_scorer_on_call_reads_only_what_the_text_leaves_open(model, candidates, monkeypatch):
+    detector = Detector(candidates(1), on_call={model.tokenizer: model})
+    assert detector.detect(model.write(200, GUMBEL, 1)).scorer is None
+    faint = (model.write(30, GUMBEL, 1, seed=seed, temperature=0.35) for seed in range(40))
+    assert ("watermarked", "rescored", "bigram") in {(r.verdict, r.test, r.scorer) for r in map(detector.detect, faint)}
+    assert detector.detect(np.arange(MOST_TOKENS_ON_CALL + 1) % 3999).scorer is None
+
+    def fail(*_):
+        raise DetectionError("it is down")
+
+    monkeypatch.setattr(model, "read_window", fail)
+    result = detector.detect(ids := model.write(100))
+    assert (
+        result.p_value == Detector(candidates(1)).detect(ids).p_value and "not re-scored: it is down" in result.reason
+    )
+
+
+def test_a_scorer_on_call_keeps_the_false_positive_rate(model, candidates, human_ids):
+    def found(key):
+        detector = Detector(candidates(key), on_call={model.tokenizer: model}, alpha=0.1)
+        return detector.detect(human_ids[40 * key : 40 * key + 300]).verdict == "watermarked"
+
+    assert 40 < sum(map(found, range(1000))) < 125
+
+
+def test_a_scorer_finds_and_outlines_passages_that_the_text_alone_misses(model, human_ids, candidates):
+    located = np.zeros(2)
+    for key in range(20):
+        ids = [*human_ids[:600], *model.write(40, GUMBEL, key, seed=key, temperature=0.6), *human_ids[600:1200]]
+        for column, scorer in enumerate((None, model)):
+            spans = Detector(candidates(key), scorer=scorer).detect(ids).spans
+            located[column] += any(span.token_start < 630 and span.token_end > 610 for span in spans)
+    assert located[1] >= located[0] + 3, located

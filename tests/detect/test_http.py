@@ -1,7 +1,10 @@
 """`POST /v1/watermark/detect` on a real gateway."""
 
+import base64
 import hashlib
+import html
 
+import jwt
 import pytest
 
 from dandyroll_engine.detect import Watermark
@@ -10,6 +13,7 @@ from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.remote import MAX_BODY_BYTES
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys
+from dandyroll_harness import copies
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import redis_server
 
@@ -91,3 +95,14 @@ def test_a_result_is_signed_and_the_text_is_not_kept(running, texts):
     assert signing.verify_saved(saved, key)["sha256"] == hashlib.sha256(text.encode()).hexdigest()
     assert set(running.ledger.keys()) <= before
     assert not any(b"xyzzy" in path.read_bytes() for path in running.folder.rglob("*") if path.is_file())
+
+
+def test_a_file_is_read_and_the_signature_is_of_its_bytes(running, texts):
+    word, token = copies.word(f"<body><pre>{html.escape(texts['acme'])}</pre></body>"), auditor_token("acme")
+    answer = post(running, token, {"file": base64.b64encode(word).decode(), "sign": True}).json()
+    assert (answer["key"], answer["format"]) == ("acme-1", "docx") and answer["spans"][0]["end"] <= len(answer["text"])
+    assert (
+        jwt.decode(answer["signed"], options={"verify_signature": False})["sha256"] == hashlib.sha256(word).hexdigest()
+    )
+    refused = post(running, token, {"file": base64.b64encode(word[:500]).decode()})
+    assert refused.status_code == 400 and "damaged" in refused.json()["error"]["message"]

@@ -24,6 +24,7 @@ def running(tmp_path_factory):
     (folder / "keys").mkdir()
     tenants = {
         "acme": {"watermark": {"key": "acme-1"}},
+        "brief": {"watermark": {"key": "brief-1"}},
         "beta": {"watermark": {"key": "beta-1", "scheme": "synthid"}, "served_match": True},
     }
     with redis_server(folder / "redis") as redis, local_engine(folder / "keys") as backend:
@@ -88,9 +89,9 @@ def test_copied_replies_are_attributed_after_two_rotations(running, replies):
 
 def test_a_greedy_reply_is_matched_only_for_the_tenant_that_opted_in(running, replies):
     text, receipt = replies[4]
-    (row,) = from_the_command(running, [text[40:]], "--alpha", 1e-6)
+    (row,) = from_the_command(running, [text[40:]], "--alpha", 1e-6, "--no-scorer")
     assert row["verdict"] == "uncertain"
-    assert row["served"][0]["request"] == receipt["id"] and row["served"][0]["tokens"] >= 48
+    assert row["served"][0]["request"] == receipt["id"] and row["served"][0]["words"] >= 32
     assert {match["tenant"] for match in row["served"]} == {"beta"}
     assert over_http(running, "beta", text=text[40:])["served"] == row["served"]
     assert over_http(running, "acme", text=replies[5][0])["served"] == []
@@ -113,5 +114,50 @@ def test_the_local_scorer_reads_as_the_backend_does(running, replies, monkeypatc
         (local_scorer.LocalScorer(MODEL), scorers_at(running.backend)[MODEL]),
     )
     local, remote = (scorer.read(scorer.context(PROMPT), ids) for scorer in scorers)
-    assert local.logprobs == pytest.approx(remote.logprobs, abs=0.01)
-    assert np.mean(local.rivals[:, :7] == remote.rivals[:, :7]) > 0.99
+    assert local.logprobs == pytest.approx(remote.logprobs, abs=0.25)  # bfloat16
+    assert np.mean([len({*one} & {*other}) for one, other in zip(local.rivals, remote.rivals, strict=True)]) > 7.5
+
+
+@pytest.fixture(scope="module")
+def brief_replies(running):
+    """Short ones, in which the end token weighs much, of which many are close to the threshold."""
+    asks = [
+        "Name a colour for {}.",
+        "Say one sentence about {}.",
+        "Give a JSON object for {}.",
+        "List two facts on {}.",
+    ]
+    topics = ["the sea", "Paris", "a cat", "winter", "music", "tea", "the moon", "trains", "bread", "a forest"]
+
+    def reply(prompt):
+        options = {"model": MODEL, "temperature": 0.8, "max_tokens": 32, "seed": 1}
+        completion = client.chat.completions.create(messages=[{"role": "user", "content": prompt}], **options)
+        return completion.choices[0].message.content
+
+    with running.client("brief") as client, ThreadPoolExecutor(40) as pool:
+        return list(pool.map(reply, [ask.format(topic) for ask in asks for topic in topics]))
+
+
+def test_the_report_counts_as_detectable_what_detect_finds_in_the_text(running, brief_replies):
+    def headline():
+        audit = dandyroll("audit", "--config", running.folder, "--tenant", "brief", "--format", "json")
+        report = json.loads(audit.stdout)
+        return report["total"]["responses"] == len(brief_replies) and report["headline"]
+
+    rows = from_the_command(running, brief_replies, "--key", "brief-1", "--no-scorer")
+    found = np.mean([row["verdict"] == "watermarked" for row in rows])
+    assert 0.1 < found < 0.9
+    assert wait_until(headline, 120)["detectable_responses"] == pytest.approx(found, abs=0.03)
+
+
+def test_a_backend_re_scores_by_default_and_finds_more(running, brief_replies):
+    plain, best = (
+        from_the_command(running, brief_replies[10:26], "--key", "brief-1", *flag) for flag in (["--no-scorer"], [])
+    )
+    assert {row["scorer"] for row in plain} == {None} and {row["scorer"] for row in best} == {None, MODEL}
+    assert sum(bool(row["key"]) for row in best) > sum(bool(row["key"]) for row in plain)
+    text = next(text for text, row in zip(brief_replies[10:], best, strict=False) if row["scorer"])
+    assert [over_http(running, "brief", text=text, **extra)["scorer"] for extra in ({}, {"scorer": False})] == [
+        MODEL,
+        None,
+    ]

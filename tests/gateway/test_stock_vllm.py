@@ -11,6 +11,8 @@ from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.command_line import serve_line
 from dandyroll_gateway.vllm.probe import ProbeClient
 from dandyroll_gateway.vllm.probe.dedup import applied_dedup
+from dandyroll_harness import copies
+from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.installs import Install
 from dandyroll_harness.processes import dandyroll
@@ -102,3 +104,22 @@ def test_the_readmes_production_steps_work_from_its_own_install(vllm, tmp_path):
     shutil.copy(vllm.folder / "keys/acme-1.key", install.config / "keys")  # the engine is already running with it
     request = {"temperature": 1, "max_tokens": 48, "seed": 1, "extra_body": {"min_tokens": 48}}
     install.follow_the_readme(model=MODEL, messages=STORY, **request)
+
+
+def test_a_reply_copied_out_of_a_browser_and_saved_is_attributed_with_only_the_config(vllm, redis_url, tmp_path):
+    with gateway(configure(vllm, MARK, redis=redis_url)) as running:
+        question = [{"role": "user", "content": "Give me five tips for sleeping better, as a numbered list."}]
+        reply = running.client("acme").chat.completions.create(
+            model=MODEL, messages=question, temperature=0.9, max_tokens=80, seed=1, extra_body={"min_tokens": 80}
+        )
+        running.stop()
+    html = copies.rendered(reply.choices[0].message.content, curly=True)
+    assert "<li>" in html
+    with chromium() as browser:
+        pasted = copies.copied(page := browser.new_page(), html)
+        files = {"a.txt": pasted.encode(), "b.docx": copies.word(html), "c.pdf": copies.pdf(page, html)}
+    (folder := tmp_path / "copies").mkdir()
+    for name, data in (files | {"d.eml": copies.mail(pasted)}).items():
+        (folder / name).write_bytes(data)
+    shown = dandyroll("detect", folder, "--config", vllm.folder).stdout
+    assert shown.count(": watermarked") == shown.count("; tenant acme") == 4, shown

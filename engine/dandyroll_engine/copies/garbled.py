@@ -2,8 +2,8 @@
 
 import re
 
-_BASE64 = re.compile(r"(?<![\w+/-])(?:[\w+/-]{60,}\n[\w+/-]{60}|[\w+/-]{400})", re.ASCII)
-_ESCAPE = re.compile(r"=[0-9A-F]{2}|=\n|%[0-9A-F]{2}|&#?\w{2,7};|\\u[0-9a-f]{4}|\\n|\(cid:\d+\)")
+_BASE64 = re.compile(r"(?<![\w+/-])(?:[\w+/-]{60,}\s[\w+/-]{60}|[\w+/-]{400})", re.ASCII)
+_ESCAPE = re.compile(r"=[0-9A-F]{2}|=\n|= (?<=[a-z]= )|%[0-9A-F]{2}|&#?\w{2,7};|\\u[0-9a-f]{4}|\\n|\(cid:\d+\)")
 _WRONG_ENCODING = re.compile(r"[\u00c2\u00c3\u00d0\u00d1][\u0080-\u00bf]|\u00e2\u20ac|[\ufffd\x00-\x08\ue000-\uefff]")
 _CHARACTERS_A_FAULT = 400
 _LEAST_LETTERS_A_TOKEN = 2.4

@@ -23,5 +23,6 @@ def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
 def _running_count(text: str, counted: Callable[[str], bool]) -> Ints:
     """Before each character, and after the last. A ligature counts as its letters."""
     codes, which = np.unique(np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True)
-    letters = [sum(map(counted, unicodedata.normalize("NFKD", chr(code)))) for code in codes.tolist()]
+    signs = map(chr, codes.tolist())
+    letters = [sum(map(counted, unicodedata.normalize("NFKD", sign))) or counted(sign) for sign in signs]
     return np.append(0, np.array(letters, np.int64)[which].cumsum())

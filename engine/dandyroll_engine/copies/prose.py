@@ -101,11 +101,13 @@ def outline(text: str) -> list[Line]:
         in_list = (previous.kind == "item" and gap == "\n") or previous.text.endswith((":", ":**"))
         short = len(line) < _LONGEST_HEADING and not _SENTENCE_END.search(line) and not last
         crowded = (not last and rows[index + 1][1] == "\n") or (index and gap == "\n")
-        if code or line[0] in "#|" or line.startswith("**"):
+        following = "" if last else rows[index + 1][0]
+        opens_a_list = line.endswith(":") and (len(line) > 40 or _TITLED.match(following) or following[:1].isdigit())
+        if code or (opens_a_list and not _MARKER.match(line)) or line[0] in "#|" or line.startswith("**"):
             found.append(Line("other", line, "", gap))
         elif marker := _MARKER.match(line):
             found.append(Line("item", line[marker.end() :], marker[1] + marker[2], gap))
-        elif in_list or (_TITLED.match(line) and (line[-1] != ":" or len(line) < 40)):
+        elif in_list or _TITLED.match(line):
             found.append(Line("item", line.strip(), "", gap))
         elif short and (gap != "\n" or not index or _SENTENCE_END.search(previous.text)):
             found.append(Line("heading", line.strip(), "", gap))

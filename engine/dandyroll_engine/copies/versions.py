@@ -9,6 +9,8 @@ from dandyroll_engine.copies import code, prose
 from dandyroll_engine.copies.characters import undisguised
 
 _QUOTED = re.compile(r"^(?:> ?)+", re.MULTILINE)
+_BEFORE_A_QUOTE = re.compile(r"^([^>\n].*):\n+(?=>)", re.MULTILINE)
+"""Who wrote it. With its colon, it would seem to open a list."""
 _AS_GIVEN = 0.1
 _GUESSES_UP_TO = 30_000
 """Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
@@ -33,7 +35,8 @@ def versions_of(text: str) -> list[Version]:
 
 
 def _guesses(text: str) -> Iterator[tuple[str, float]]:
-    bare = _QUOTED.sub("", text) if text.count("\n>") >= 2 and ">>> " not in text else text
+    is_reply = text.count("\n>") >= 2 and ">>> " not in text
+    bare = _QUOTED.sub("", _BEFORE_A_QUOTE.sub(r"\1.\n\n", text)) if is_reply else text
     if code.is_mostly_code(bare):
         bare = code.dedented(code.with_spaces(prose.straightened(bare)))
         if code.looks_formatted(bare):
