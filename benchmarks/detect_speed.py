@@ -78,7 +78,8 @@ def main():
     for scheme in ("synthid", "greenlist"):
         row(f"400 token ids, 1 key, `{scheme}`", median_seconds(detector(1, scheme).detect, pieces(400, 100)))
 
-    texts = {tokens: plain.decode_batch(pieces(tokens, count)) for tokens, count in ((400, 100), (100_000, 3))}
+    wrapped = {tokens: plain.decode_batch(pieces(tokens, count)) for tokens, count in ((400, 100), (100_000, 3))}
+    texts = {size: [" ".join(text.split()) for text in wrapped[size]] for size in wrapped}
     from_text = {size: peer["gumbel", size, 1] + median_seconds(plain.encode, texts[size]) for size in texts}
     for size in texts:
         row(
@@ -86,6 +87,9 @@ def main():
             median_seconds(detector(1).detect, texts[size]),
             from_text[size],
         )
+
+    for size in wrapped:
+        row(f"The same {size:,} tokens in wrapped lines, restored", median_seconds(detector(1).detect, wrapped[size]))
 
     bigram = Bigram(SMALL, ids)
     story = bigram.write(200, Watermark(key="any", scheme="gumbel"), 0)
@@ -122,6 +126,12 @@ def commands(folder, texts, from_text, peer_start, many):
         seconds("detect", rows, "--jsonl"),
         peer_start + len(many) * from_text[400],
     )
+    (documents := folder / "documents").mkdir()
+    for number, text in zip(range(10_000), itertools.cycle(many)):
+        (documents / f"{number}.txt").write_text(text)
+    started = time.perf_counter()
+    dandyroll("detect", documents, "--keys", folder / "keys", "--scheme", "gumbel", "--tokenizer", SMALL)
+    row("`dandyroll detect`, a folder of 10,000 wrapped texts", time.perf_counter() - started)
     row("`dandyroll calibrate`, 200 passages", seconds("calibrate", "\n".join(texts[400]), "--dry-run"))
     row(f"`dandyroll calibrate`, {2 * len(many):,} passages", seconds("calibrate", rows, "--jsonl", "--dry-run"))
 

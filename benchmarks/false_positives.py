@@ -1,6 +1,6 @@
 """False positives of every mode of detection on unmarked prose, code and templated text.
 
-python -m benchmarks.false_positives [--keys 10] [--key-sets 10] [--passages 10000] [--model-passages 40]
+python -m benchmarks.false_positives [--keys 10] [--key-sets 10] [--passages 10000] [--texts 1000] [--model-passages 40]
 
 The modes with a scorer use a bigram model on all passages, and a real model on fewer, with more keys.
 """
@@ -14,6 +14,9 @@ from benchmarks.detect_corpus import SAMPLING, SMALL, CachedScorer, secret_of
 from benchmarks.detect_human import KINDS, passages
 from dandyroll_engine.detect import Candidate, Detector, Hints, Watermark
 from dandyroll_engine.detect.calibration import interval, measure
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer
+from dandyroll_gateway.detection.documents import read_document
+from dandyroll_harness import copies
 from dandyroll_harness.bigram import Bigram
 
 LEVELS = (0.01, 0.001)
@@ -24,7 +27,7 @@ PROMPTED = Hints("Write some documentation.", SAMPLING)
 def p_values(texts, scheme, keys, hints=None, **options):
     """(passages, keys)"""
     mark = Watermark(key="any", scheme=scheme)
-    detector = Detector([Candidate(mark, secret_of("unmarked", index)) for index in range(keys)], **options)
+    detector = Detector([Candidate(mark, secret_of("unmarked", index), SMALL) for index in range(keys)], **options)
     return np.array([detector.p_values(text, hints or Hints()) for text in texts])
 
 
@@ -58,6 +61,7 @@ def main():
     parser.add_argument("--key-sets", type=int, default=10, help="of 100 keys each")
     parser.add_argument("--passages", type=int, default=10_000)
     parser.add_argument("--model-passages", type=int, default=40)
+    parser.add_argument("--texts", type=int, default=1000, help="passages that are also tested as text, and copied")
     options = parser.parse_args()
     keys, each = options.keys, -(-options.passages // len(KINDS))
     texts = np.concatenate([passages(kind, each, 200, SMALL) for kind in KINDS])
@@ -74,6 +78,13 @@ def main():
         report(f"`{scheme}`, spans", p_values(texts, scheme, keys, spans=True))
         report(f"`{scheme}`, re-scored", p_values(texts, scheme, keys, scorer=bigram))
         report(f"`{scheme}`, with a prompt", p_values(texts, scheme, keys, PROMPTED, scorer=bigram))
+    given = [load_tokenizer(SMALL).decode(ids.tolist()) for ids in texts[: options.texts]]
+    mailed = [read_document("a.eml", copies.mail(text)).text for text in given]
+    for scheme in SCHEMES:
+        report(f"`{scheme}`, from text", p_values(given, scheme, 10 * keys))
+        report(f"`{scheme}`, quoted in a mail", p_values(mailed, scheme, 10 * keys))
+    report("`gumbel`, disguised", p_values(map(copies.disguised, given), "gumbel", 10 * keys))
+    report("`gumbel`, quoted in a mail, re-scored", p_values(mailed, "gumbel", 10 * keys, scorer=bigram))
     few, model = texts[: options.model_passages], CachedScorer(SMALL)
     for scheme in SCHEMES[:2]:
         among = p_values(texts, scheme, 100 * options.key_sets).reshape(len(texts), -1, 100).min(axis=2) * 100

@@ -79,7 +79,9 @@ def _in_latin_letters(text: str) -> str:
 
 def _i_or_l(stroke: regex.Match[str]) -> str:
     word, at = stroke.string, stroke.start()
-    return "l" if (word[at + 1 : at + 2] in tuple("aeiouy") if at == 0 else not word[1:].isupper()) else "I"
+    if at == 0:
+        return "l" if word[1:2] in tuple("aeiouy") else "I"
+    return "I" if word[max(1, at - 3) : at + 3].isupper() else "l"
 
 
 @cache

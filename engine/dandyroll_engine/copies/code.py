@@ -8,9 +8,9 @@ _CODE = re.compile(
     r"|[\w.\[\]'\", ]{1,60} [-+*]?= |[\w.]+\(.*[(),]$|[\])}]+[,;:]?$)|.*[{}]$|.*\);$"
 )
 _TOP_LEVEL = r"(?:import |from \w|class |if __name__|print\(|(?:async )?def \w+\((?!\s*(?:self|cls)\b))"
-_EXPLODED = re.compile(r"([(\[{])\n((?:[ ]+[^\n]*[^\n(\[{:]\n){1,40}?) *(?=[)\]}])")
+_EXPLODED = re.compile(r"([(\[{])\n((?: [^\n]*[^\n(\[{:]\n){1,40}?) *(?=[)\]}])")
 _DOUBLE_QUOTED = re.compile(r'"""(?s:.*?)(?:"""|\Z)|#.*|\'[^\'\n]*\'|"([^"\'\n]*)"')
-_FORMATTED = re.compile(r"\n\n\n(?:def|class|if|@)|\(\n +[^\n]*\n *\)")
+_FORMATTED = re.compile(r"\n\n\n(?:def|class|if|@)|\(\n [^\n]*\n *\)")
 
 
 def is_code(line: str) -> bool:

@@ -1,7 +1,8 @@
 """Where a place in a restored text lies in the text as given. Restoring keeps the letters and their order."""
 
-import unicodedata
 from collections.abc import Callable
+from functools import cache
+from unicodedata import normalize
 
 import numpy as np
 
@@ -22,7 +23,15 @@ def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
 
 def _running_count(text: str, counted: Callable[[str], bool]) -> Ints:
     """Before each character, and after the last. A ligature counts as its letters."""
-    codes, which = np.unique(np.frombuffer(text.encode("utf-32-le"), np.uint32), return_inverse=True)
-    signs = map(chr, codes.tolist())
-    letters = [sum(map(counted, unicodedata.normalize("NFKD", sign))) or counted(sign) for sign in signs]
-    return np.append(0, np.array(letters, np.int64)[which].cumsum())
+    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    letters, rare = _ascii_letters(counted).take(codes, mode="clip"), np.flatnonzero(codes > 127)
+    if len(rare):
+        distinct, which = np.unique(codes[rare], return_inverse=True)
+        signs = map(chr, distinct.tolist())
+        letters[rare] = np.array([sum(map(counted, normalize("NFKD", sign))) or counted(sign) for sign in signs])[which]
+    return np.concatenate(([0], letters.cumsum()))
+
+
+@cache
+def _ascii_letters(counted: Callable[[str], bool]) -> Ints:
+    return np.array([counted(chr(code)) for code in range(128)], np.int64)

@@ -4,14 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from dandyroll_engine.arrays import Floats, Ints, Keys
+from dandyroll_engine.arrays import Floats, Ints, Keys, Mask
 from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
 from dandyroll_engine.contexts import NEVER, repeat_distances
 from dandyroll_engine.detect.candidates import Group, words_at
 from dandyroll_engine.detect.lattice import Null, Terms
 from dandyroll_engine.detect.pairs import Pairs
 from dandyroll_engine.detect.power import FREE_TOKENS
-from dandyroll_engine.detect.tokenizer_files import piece_of
+from dandyroll_engine.detect.tokenizer_files import load_tokenizer, piece_of
 from dandyroll_engine.schemes import Scheme
 
 _STARTS_A_WORD, _OTHER, _SEEN_BEFORE = 0.6, 0.2, 0.5
@@ -33,13 +33,20 @@ class CopyTest:
 
 def free_shares(ids: Ints, tokenizer: str) -> Floats:
     """The chance that each token of one version was a free choice, with no model to ask."""
-    distinct, which = np.unique(ids, return_inverse=True)
-    pieces = (piece_of(tokenizer, token) for token in distinct.tolist())
-    shapes = [(piece[:1] == " ", piece.lstrip(" ")[:1].isalpha(), piece[-1:].isalpha()) for piece in pieces]
-    after_space, starts_with_letter, ends_with_letter = np.array(shapes, bool).reshape(-1, 3)[which].T
+    shapes = _known_shapes(tokenizer)
+    for token in set(ids[~shapes[0, ids]].tolist()):
+        piece = piece_of(tokenizer, token)
+        shapes[:, token] = True, piece[:1] == " ", piece.lstrip(" ")[:1].isalpha(), piece[-1:].isalpha()
+    _, after_space, starts_with_letter, ends_with_letter = shapes[:, ids]
     starts_a_word = starts_with_letter & (after_space | ~np.roll(ends_with_letter, 1))
     seen = repeat_distances(np.append(ids, 0), 2)[1:] != NEVER
     return np.where(starts_a_word, _STARTS_A_WORD, _OTHER) * np.where(seen, _SEEN_BEFORE, 1)
+
+
+@lru_cache(maxsize=16)
+def _known_shapes(tokenizer: str) -> Mask:
+    """Filled as tokens are met, since decoding a whole vocabulary takes a second."""
+    return np.zeros((4, load_tokenizer(tokenizer).full_size), bool)
 
 
 @lru_cache(maxsize=64)

@@ -41,8 +41,10 @@ class Null:
         mean, variance, _ = counts @ terms.cumulants
         self._lowest = int(mean - 10 * variance**0.5) - 10 * _STEPS_A_NAT
         size = 1 << int(22 * variance**0.5 + 60 * _STEPS_A_NAT).bit_length()
-        used = np.flatnonzero(counts)
-        masses = np.roll(np.fft.irfft(np.exp(counts[used] @ _log_transforms(terms, size)[used])), -self._lowest)
+        transforms, log_transform = _log_transforms(terms, size), np.zeros(size // 2 + 1, complex)
+        for used in np.flatnonzero(counts):  # a matrix product would wake BLAS's threads, which costs more
+            log_transform += counts[used] * transforms[used]
+        masses = np.roll(np.fft.irfft(np.exp(log_transform)), -self._lowest)
         self._tails = np.maximum(0, masses[::-1].cumsum()[::-1]) + _ROUNDING
         self._cgf = counts @ terms.cgf
 

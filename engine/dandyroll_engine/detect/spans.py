@@ -40,6 +40,11 @@ class Stretch(NamedTuple):
     """Of the best window in it, corrected for all windows."""
 
 
+@lru_cache(maxsize=1024)
+def windows_over(length: int) -> "Windows":
+    return Windows(length)
+
+
 class Windows:
     """The search without a scorer. Sizes double from SHORTEST, and windows of one size start a quarter of it apart."""
 
@@ -103,7 +108,8 @@ def _outlined(log_ratios: Floats, p_value: Callable[[int, int], float]) -> Itera
 
 
 def _runs(mask: Mask) -> Ints:
-    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    padded = np.concatenate(([False], mask, [False]))
+    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
 
 
 @compiled

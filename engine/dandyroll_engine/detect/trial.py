@@ -16,10 +16,10 @@ from dandyroll_engine.detect.scorer import Scorer
 from dandyroll_engine.detect.spans import (
     SEARCHED_FROM,
     SHORTEST,
-    Windows,
     scan_p_values,
     scanned_stretches,
     starts_tried,
+    windows_over,
 )
 
 _SCORER_SHARE = 0.8
@@ -36,7 +36,7 @@ class Trial:
         self.positions = first_uses(ids, group.width)
         self.searched = (len(ids) >= SEARCHED_FROM if spans is None else spans) and len(self.positions) >= SHORTEST
         self._spans_share = self.searched * (0.1 if len(ids) < 2 * SEARCHED_FROM else 0.2)
-        self.windows = Windows(len(self.positions)) if self.searched else None
+        self.windows = windows_over(len(self.positions)) if self.searched else None
         self.shares: dict[Test, float] = {}
         self.rescored: RescoredTest | None = None
         self._raw: dict[Test, Floats] = {}
@@ -96,7 +96,7 @@ class Trial:
             positions, share = self.positions, self.shares.get("spans", 1)
             free_shares = next((shares[positions] for shares in self.exhibit.free_shares), None)
             words = words_at(subkeys, tokens.ids, width, positions)[0]
-            stretches = Windows(len(positions)).stretches(scheme, words, free_shares)
+            stretches = windows_over(len(positions)).stretches(scheme, words, free_shares)
             located = [stretch for stretch in stretches if stretch.p_value <= level * share]
 
         def in_tokens(start: int, end: int) -> tuple[int, int]:

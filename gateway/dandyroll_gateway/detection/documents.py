@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from dandyroll_engine.detect import DetectionError
 
 MAX_BYTES, MAX_MARKUP_BYTES, MAX_PAGES, _MAX_NESTING = 50 * 10**6, 20 * 10**6, 1000, 5
-"""Of a file; of its HTML, or its XML or page descriptions once unpacked; of a PDF; of mail within mail."""
+"""Of a file; of its markup once unpacked; of a PDF, or the parts of a mail; of mail within mail."""
 
 Format = Literal["text", "html", "docx", "pdf", "eml"]
 
@@ -131,11 +131,12 @@ def _pdf(data: bytes) -> Document:
 
 def _mail(data: bytes, nesting: int) -> Document:
     """The body, as HTML if it has that too, and then each attachment."""
-    if nesting > _MAX_NESTING:
-        raise UnreadableError(f"it holds mail more than {_MAX_NESTING} deep")
+    parts = list(_parts(email.message_from_bytes(data, policy=email.policy.default)))
+    if nesting > _MAX_NESTING or len(parts) > MAX_PAGES:
+        raise UnreadableError(f"it has more than {MAX_PAGES:,} parts, or mail more than {_MAX_NESTING} deep")
     texts: list[str] = []
     unread: list[str] = []
-    for number, part in enumerate(_parts(email.message_from_bytes(data, policy=email.policy.default)), start=1):
+    for number, part in enumerate(parts, start=1):
         try:
             content = part.get_content()
             if isinstance(content, str) and not part.get_filename():
