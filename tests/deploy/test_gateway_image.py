@@ -153,7 +153,7 @@ def test_the_charts_pod_serves_reloads_and_hands_on_its_spool(image, tmp_path):
             statuses = {receipt(gateway, reply, tenant)["status"] for (tenant, _), reply in replies.items()}
             assert "marked" in statuses and statuses <= {"marked", "weak"}
             page = run(*as_user(image, user, ["dandyroll", "audit", "--format=html"], DANDYROLL_REDIS=redis_url))
-            assert "image/svg+xml" in page
+            assert "of responses can be traced" in page
 
 
 def served(gateway, tenant, stream):
