@@ -123,11 +123,11 @@ def reading(count):
 def year(scratch, count, archive):
     """Two tenants, two models, two backends and four workloads. An archive takes all but the last day."""
     scratch = scratch.resolve() / str(count)
-    with redis_server(scratch / "redis") as server, connect(server.url) as client:
+    with redis_server(scratch / "redis") as server, connect(server.url, timeout=3600) as client:
         folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive" if archive else None)
         if not client.dbsize():
             entries = mixed_entries(count, 365 * DAY)
-            while part := list(islice(entries, min(count // 20, 200_000))):
+            while part := list(islice(entries, 200_000)):
                 deliver(folder, part, per_seal=2000)
                 keep_up(folder)
             client.save()

@@ -157,6 +157,20 @@ def test_usage_adds_up_over_choices_and_a_long_label_is_kept_whole(configure, re
     assert {name: sum(record["usage"][name] for record in records) for name in usage} == usage
 
 
+def test_a_users_requests_are_listed_though_only_a_pseudonym_is_stored(configure, redis_url):
+    folder = configure(redis=redis_url)
+    (folder / "pseudonyms.secret").write_text("x" * 32)
+    write_tenant(folder, "acme", watermark=MARK, pseudonyms=True)
+    with gateway(folder) as running, running.http("auditor-token-of-acme") as http:
+        ann, *_ = (
+            receipt(running, chat(running, **user)) for user in ({"user": "ann@example.com"}, {"user": "bob"}, {})
+        )
+        for query in ({"user": "ann@example.com"}, {"pseudonym": ann["user"]}):
+            assert [record["id"] for record in http.get("/v1/records", params=query).json()["data"]] == [ann["id"]]
+    report = dandyroll("audit", "--config", folder, "--user", "ann@example.com").stdout
+    assert report.startswith("1 response") and ann["user"] in report and "ann@" not in report
+
+
 @pytest.mark.parametrize("fate", ["killed with its keeper", "socket cleaned away"])
 def test_the_embedded_server_comes_back_and_readiness_says_when_it_is_away(configure, fate):
     with gateway(configure()) as running, running.http("any") as http:
