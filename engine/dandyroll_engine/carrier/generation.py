@@ -48,14 +48,14 @@ class Generation(NamedTuple):
     """Where the tokens begin that no text holds: the end-of-text token, or a stop string. No part has them."""
 
 
-def summarise(generation: Generation, mark: Watermark, key: int, *, speculative: bool | None = False) -> Summary:
+def summarise(generation: Generation, mark: Watermark, secret: int, *, speculative: bool | None = False) -> Summary:
     """`speculative` says whether a stock vLLM decoded with drafts, and is None if that is not known."""
     tokens, logprobs, answer_start, answer_end, prompt, text_end = generation
     scheme, trust = speculated(mark) if speculative and mark.scheme in STOCK_SCHEMES else (scheme_of(mark), TRUST)
     width = mark.context_width
     history = history_before(prompt, width, mark.dedup)
     distances = repeat_distances(np.concatenate((history, tokens)), width)[len(history) :]
-    words = text_words(scheme.subkeys(key), tokens, width)
+    words = text_words(scheme.subkeys(secret), tokens, width)
 
     carrier, fates, repeated, histogram = _classify(logprobs, distances, width, answer_start)
     end = len(tokens) if text_end is None else text_end
@@ -69,7 +69,7 @@ def summarise(generation: Generation, mark: Watermark, key: int, *, speculative:
     summary = Summary(counted, scored, nats, p_values, forecasts, fates, repeated, histogram, log_ratios[0])
     if speculative is None and mark.scheme == "dual_key_gumbel" and summary.finding == "missing":
         # Drafts would make a sound mark look missing, so it must be missing on that reading too.
-        return summary._replace(log_ratio=summarise(generation, mark, key, speculative=True).log_ratio)
+        return summary._replace(log_ratio=summarise(generation, mark, secret, speculative=True).log_ratio)
     return summary
 
 

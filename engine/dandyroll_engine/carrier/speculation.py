@@ -36,7 +36,7 @@ def speculated(mark: Watermark) -> tuple[Scheme, float]:
 class _SpeculatedDualKey(DualKeyGumbel):
     def score_cumulants(self, p: Floats) -> Floats:
         marked, unmarked = Gumbel().score_cumulants(p), Gumbel().score_cumulants(_UNMARKED)
-        a, b = np.power.outer([1 - self.alpha, self.alpha], [1, 2, 3])
+        a, b = np.power.outer([1 - self.second_share, self.second_share], [1, 2, 3])
         return _mixture([a * marked + b * unmarked, a * unmarked + b * marked], (a + b) * unmarked)
 
     def outcome_probabilities(self, p: Floats) -> Floats:

@@ -21,10 +21,10 @@ class TextTest(NamedTuple):
     p_value: float
 
 
-def text_test(tokens: Ints, scheme: Scheme, key: int, width: int, *, padded: bool = False) -> TextTest:
+def text_test(tokens: Ints, scheme: Scheme, secret: int, width: int, *, padded: bool = False) -> TextTest:
     """With `padded`, the score is that of vLLM's detector."""
     scored = scored_positions(tokens, width, padded=padded)
-    score = scheme.scores(text_words(scheme.subkeys(key), tokens, width)) @ scored
+    score = scheme.scores(text_words(scheme.subkeys(secret), tokens, width)) @ scored
     count = np.count_nonzero(scored)
     return TextTest(float(score), int(count), float(scheme.p_value(score, np.asarray(count))))
 
@@ -37,7 +37,7 @@ def text_p_values(scheme: Scheme, words: Words) -> Floats:
     if type(scheme) is Gumbel:
         return np.asarray(special.gammaincc(float(scored), _exponential_sums(words, 0.0)))
     if type(scheme) is DualKeyGumbel:
-        return two_key_tails(_exponential_sums(words, scheme.alpha), scored, scheme.alpha)
+        return two_key_tails(_exponential_sums(words, scheme.second_share), scored, scheme.second_share)
     return scheme.p_value(scheme.scores(words).sum(axis=1), np.array([scored]))
 
 

@@ -67,7 +67,7 @@ def grouped(candidates: Iterable[Candidate]) -> list[Group]:
     for (tokenizer, scheme, width, secret), candidate in merged.items():
         groups[tokenizer, scheme, width, candidate.tie_margin][secret] = candidate
     return [
-        Group(tokenizer, scheme, width, list(group.values()), np.stack([scheme.subkeys(key) for key in group]))
+        Group(tokenizer, scheme, width, list(group.values()), np.stack([scheme.subkeys(secret) for secret in group]))
         for (tokenizer, scheme, width, _), group in groups.items()
     ]
 

@@ -42,7 +42,7 @@ def race_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, riva
     return outcomes
 
 
-def race_probabilities(blur: float, second_key_share: float | None) -> Floats:
+def race_probabilities(blur: float, second_share: float | None) -> Floats:
     """How a marked token falls into those classes, for each bin of its chance against its rivals.
 
     The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
@@ -52,7 +52,7 @@ def race_probabilities(blur: float, second_key_share: float | None) -> Floats:
     chances = special.expit(special.logit(BIN_PROBABILITIES)[:, None] + blur * noise)
     below = np.minimum(1, special.expit(_EDGES)[:, None] / chances[:, None, :]) @ (weights / weights.sum())
     single: Floats = np.maximum(0, np.diff(below, prepend=0, append=1))
-    if second_key_share is None:
+    if second_share is None:
         return single
     first = single[:, :, None] * single[0]
-    return np.asarray((1 - second_key_share) * first + second_key_share * first.swapaxes(1, 2)).reshape(len(single), -1)
+    return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)

@@ -150,7 +150,7 @@ class RescoredTest:
 @lru_cache(maxsize=64)
 def _tables(scheme: Scheme, races: bool, trust: ScorerTrust) -> tuple[Terms, Floats]:
     if races:
-        marked = race_probabilities(trust.blur, scheme.alpha if isinstance(scheme, DualKeyGumbel) else None)
+        marked = race_probabilities(trust.blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
     else:
         marked = scheme.typical_probabilities(BIN_PROBABILITIES)
     shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])

@@ -17,8 +17,8 @@ class Scheme(ABC):
     score_step = 0.0
     """The gap between possible sums of scores, where they are discrete."""
 
-    def subkeys(self, key: int) -> Keys:
-        return np.array([key], np.uint64)
+    def subkeys(self, secret: int) -> Keys:
+        return np.array([secret], np.uint64)
 
     @abstractmethod
     def scores(self, words: Words) -> Floats:

@@ -18,25 +18,25 @@ _NULL_OUTCOMES = _SINGLE.outcome_probabilities(_UNMARKED)
 
 @dataclass(frozen=True)
 class DualKeyGumbel(Scheme):
-    alpha: float
-    """The chance of the second key, and its weight in the score."""
+    second_share: float
+    """The chance of the second key, and its weight in the score. A mark calls it `alpha`, as vLLM does."""
 
-    def subkeys(self, key: int) -> Keys:
-        return dual_keys(key)
+    def subkeys(self, secret: int) -> Keys:
+        return dual_keys(secret)
 
     def scores(self, words: Words) -> Floats:
-        return np.asarray(np.array([1 - self.alpha, self.alpha]) @ exponentials(words))
+        return np.asarray(np.array([1 - self.second_share, self.second_share]) @ exponentials(words))
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
         # vLLM takes the Gamma with the sum's mean and variance, which is too small in the far tail.
-        return two_key_tails(np.atleast_1d(score), scored, self.alpha).reshape(np.shape(score))
+        return two_key_tails(np.atleast_1d(score), scored, self.second_share).reshape(np.shape(score))
 
     def score_cumulants(self, p: Floats) -> Floats:
         marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(_UNMARKED)
-        first, second = np.power.outer([1 - self.alpha, self.alpha], [1, 2, 3])
+        first, second = np.power.outer([1 - self.second_share, self.second_share], [1, 2, 3])
         cases = np.stack([first * marked + second * unmarked, first * unmarked + second * marked])
         means, variances, thirds = np.moveaxis(cases, 2, 0)
-        chances = np.array([1 - self.alpha, self.alpha])
+        chances = np.array([1 - self.second_share, self.second_share])
         shifts = means - chances @ means
         moments = means, variances + shifts**2, thirds + 3 * shifts * variances + shifts**3
         return np.stack([chances @ moment for moment in moments], axis=1)
@@ -47,17 +47,19 @@ class DualKeyGumbel(Scheme):
 
     def outcome_probabilities(self, p: Floats) -> Floats:
         first = _SINGLE.outcome_probabilities(p)[:, :, None] * _NULL_OUTCOMES
-        both: Floats = (1 - self.alpha) * first + self.alpha * first.swapaxes(1, 2)
+        both: Floats = (1 - self.second_share) * first + self.second_share * first.swapaxes(1, 2)
         return both.reshape(len(p), -1)
 
 
 @compiled
-def two_key_tails(scores: Floats, scored: Ints | int, alpha: float) -> Floats:
+def two_key_tails(scores: Floats, scored: Ints | int, second_share: float) -> Floats:
     """`scored` is the same for each row of `scores`."""
     counts, tails = (np.zeros(scores.shape, np.int64) + scored).ravel(), np.ones(scores.size)
     for index, score in enumerate(scores.ravel()):
         if counts[index] and score > 0:
-            tails[index] = 0.5 * math.erfc(_two_key_z_score(score / counts[index], counts[index], alpha) / math.sqrt(2))
+            tails[index] = 0.5 * math.erfc(
+                _two_key_z_score(score / counts[index], counts[index], second_share) / math.sqrt(2)
+            )
     return tails.reshape(scores.shape)
 
 
