@@ -115,7 +115,9 @@ def test_the_local_scorer_reads_as_the_backend_does(running, replies, monkeypatc
     )
     local, remote = (scorer.read(scorer.context(PROMPT), ids) for scorer in scorers)
     assert local.logprobs == pytest.approx(remote.logprobs, abs=0.25)  # bfloat16
-    assert np.mean([len({*one} & {*other}) for one, other in zip(local.rivals, remote.rivals, strict=True)]) > 7.5
+    assert (
+        np.mean([len({*one} & {*other}) for one, other in zip(local.rivals, remote.rivals[:, :7], strict=True)]) > 6.8
+    )
 
 
 @pytest.fixture(scope="module")
