@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from dandyroll_gateway.compare import edits, quality
+from dandyroll_gateway.compare.journal import Journal, Trial
+from dandyroll_gateway.compare.measures import change_of_share, estimates, mean_of
+from dandyroll_gateway.compare.prompts import CompareError
+
+WORDS = " ".join(f"peace{number}" for number in range(120))
+
+
+@pytest.mark.parametrize("count", [5, 40])
+def test_the_interval_of_a_mean_holds_it_95_times_in_100(count):
+    samples = np.random.default_rng(0).normal(3, 2, (1500, count))
+    assert np.mean([(it := mean_of(row.tolist())).low <= 3 <= it.high for row in samples]) == pytest.approx(
+        0.95, abs=0.02
+    )
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(0.01, 0.05), (0.1, 0.1), (0.5, 0.05)])
+def test_the_interval_of_a_change_in_a_share_holds_it_even_when_changes_are_rare(gained, lost):
+    samples = np.random.default_rng(0).choice([1, -1, 0], (1500, 30), p=[gained, lost, 1 - gained - lost])
+    assert np.mean([(it := change_of_share(row.tolist())).low <= gained - lost <= it.high for row in samples]) > 0.93
+
+
+def test_a_cost_is_paired_by_prompt_and_a_refused_prompt_drops_out():
+    unmarked = [{"tokens": 10}, {"tokens": 500}, {"tokens": 90}]
+    result = estimates({"unmarked": unmarked, "other": [{"tokens": 12}, {"refused": 1.0}, {"tokens": 92}]})
+    change = result["other"]["tokens"].change
+    assert (change.prompts, change.mean, change.low, change.high) == (2, 2, 2, 2)
+    assert result["unmarked"]["tokens"].change is None and "right" not in result["other"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "right"),
+    [
+        ("It is  NEW\nYork.", ["Paris", "new york"], True),
+        ("Parisian", ["Paris"], False),
+        ("12 times 100 is 1,200.", [1200], True),
+        ("12 times 100 is 1,200.", [12], False),
+        ("x = -0.50", [-0.5], True),
+        ("See 3-4", [4], True),
+        ("None.", [0], False),
+    ],
+)
+def test_an_expected_answer_is_whole_words_or_the_last_number(reply, expected, right):
+    assert quality.is_right(reply, expected) == right
+
+
+def test_repetition_and_variety_run_from_none_to_all():
+    fresh = list(range(100))
+    assert quality.repetition(fresh) == quality.repetition([1]) == quality.variety([fresh, fresh]) == 0
+    assert quality.repetition([1, 2] * 50) > 0.95 and quality.variety([fresh, fresh[::-1]]) == 1
+
+
+@pytest.mark.parametrize(("edit", "count"), [(edits.replaced, 12), (edits.with_look_alikes, 40)])
+def test_an_edit_changes_its_share_of_the_words(edit, count):
+    assert sum(map(str.__ne__, WORDS.split(), edit(WORDS).split())) == count
+    assert edit("") == "" and edit("a a a a a a a a a a")
+
+
+def test_a_cut_keeps_the_middle_and_a_copy_loses_its_markdown():
+    assert edits.cut(WORDS).split() == WORDS.split()[30:90]
+    page = "## It's **so**\n1. \"one\"\n```python\nx = '**'\n```\nEnd"
+    assert edits.copied(page) == "It\u2019s so\n\u201cone\u201d\nx = '**'\n\nEnd"
+
+
+def test_a_journal_survives_half_a_line_and_overwrites_no_other_file(tmp_path):
+    Journal(path := tmp_path / "journal", fresh=False).add(Trial("a", {"found": 1}))
+    path.write_bytes(path.read_bytes() + b'\n{"name":"b","val')
+    Journal(path, fresh=False).add(Trial("c", {"found": 0}))
+    assert list(Journal(path, fresh=False).trials) == ["a", "c"]
+    assert not Journal(path, fresh=True).trials
+    path.write_text("my notes")
+    with pytest.raises(CompareError, match="not a journal"):
+        Journal(path, fresh=True)
+    assert path.read_text() == "my notes"
