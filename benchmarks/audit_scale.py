@@ -121,14 +121,14 @@ def reading(count):
 
 
 def year(scratch, count, archive):
-    """Two tenants, two models, two backends and four workloads. An archive takes all but the last day."""
+    """Two tenants, two models, two backends and four workloads. One seal an hour."""
     scratch = scratch.resolve() / str(count)
     with redis_server(scratch / "redis") as server, connect(server.url, timeout=3600) as client:
         folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive" if archive else None)
         if not client.dbsize():
             entries = mixed_entries(count, 365 * DAY)
             while part := list(islice(entries, 200_000)):
-                deliver(folder, part, per_seal=2000)
+                deliver(folder, part, per_seal=max(1, count // (365 * 24)))
                 keep_up(folder)
             client.save()
         archived = sum(path.stat().st_size for path in (folder / "archive").rglob("*") if path.is_file())
