@@ -28,6 +28,7 @@ from benchmarks.gateway_peers import AUTHORIZATION, PEERS, TOKEN, peer
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.calls import CHAT, body, metric, session
 from dandyroll_harness.gateway import gateway, write_config
 from dandyroll_harness.processes import free_port, redis_server
@@ -147,6 +148,7 @@ def measure(raw, chosen, options, folder):
         write_config(
             folder, [{"url": backend.url, "watermark": "plugin"}], tenants, redis=redis.url, metrics_listen=metrics
         )
+        create_signing_key(folder / "keys")
         os.sched_setaffinity(0, [first])
         ours = stack.enter_context(gateway(folder))
         ours.process.url = ours.url

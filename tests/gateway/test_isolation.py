@@ -98,15 +98,15 @@ MANY_CHOICES = {"n": 128, "max_tokens": 400, "seed": 1, "temperature": 0.7}
 def test_a_large_reply_is_recorded_whole_and_tapped_outside_the_worker(shared, wish):
     fields = MANY_CHOICES | wish
     single = chat(shared, **fields | {"n": 1}).json()["choices"][0]
-    chat(shared, **fields)  # starts the process that taps
-    size = len(httpx.post(shared.backend.url + CHAT, json=shared.backend.seen()["body"], timeout=60).content)
-    with peak_growth(shared) as growth:
+    chat(shared, **fields | {"n": 16})  # starts the process that taps
+    with peak_growth(shared) as growth, peak_growth(shared, recursive=False) as workers_growth:
         reply = chat(shared, **fields)
+    size = len(httpx.post(shared.backend.url + CHAT, json=shared.backend.seen()["body"], timeout=60).content)
     assert reply.json()["choices"] == [single | {"index": index} for index in range(128)]
     assert [(record["status"], record["tokens"]) for record in receipt(shared, reply)["records"]] == [
         ("marked", 400)
     ] * 128
-    assert size > 10**7 and growth() < 5 * size
+    assert size > 10**7 and growth() < 5 * size and workers_growth() < 2 * size
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

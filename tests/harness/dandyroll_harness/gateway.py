@@ -105,14 +105,14 @@ def gateway(folder, *flags, env=None, port=None, timeout=600):
 
 
 @contextmanager
-def peak_growth(running):
+def peak_growth(running, recursive=True):
     """Of the resident memory of the gateway's processes, each from when it was first seen. Yields a function."""
     root, first, peak, done = psutil.Process(running.process.pid), {}, [0], threading.Event()
 
     def watch():
         while not done.wait(0.005):
             with suppress(psutil.Error):
-                sizes = {each.pid: each.memory_info().rss for each in root.children(recursive=True)}
+                sizes = {each.pid: each.memory_info().rss for each in root.children(recursive)}
                 peak.append(sum(size - first.setdefault(pid, size) for pid, size in sizes.items()))
 
     with ThreadPoolExecutor(1) as pool:
