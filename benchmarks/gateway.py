@@ -4,7 +4,7 @@
 
 Needs nginx on PATH, and installs LiteLLM and vllm-router into a cache. The proxy under test has one
 core; the clients, the backend and Redis have the others. By default each row varies one thing from
-200 tokens, a 100-token prompt and 32 clients. --full runs every combination, for about an hour.
+200 tokens, a 100-token prompt and 32 clients. --full runs every combination, for over an hour.
 """
 
 import argparse
@@ -37,11 +37,14 @@ from dandyroll_policies.config import token_digest
 
 OURS = "Dandyroll"
 MARK = Watermark(key="acme-1")
+BACKENDS = {"plugin": ["--trail"], "processed": [], "raw": ["--raw"]}
+"""With the scripted backend's flags."""
 
 
 class Case(NamedTuple):
     stream: bool
-    raw: bool = False
+    backend: str = "processed"
+    """Stock vLLM's logprobs mode, `processed` or `raw`; or `plugin`, which sends the trail."""
     tokens: int = 200
     prompt: int = 100
     clients: int = 32
@@ -51,7 +54,7 @@ class Case(NamedTuple):
     """What a tenant's stream_interval makes vLLM send; here the peers get it too."""
 
     def __str__(self):
-        notes = ["streamed" if self.stream else "whole", "raw" if self.raw else "processed"]
+        notes = ["streamed" if self.stream else "whole", self.backend]
         notes += [f"{self.tokens:,} tokens"] * (self.tokens != 200) + [f"prompt {self.prompt:,}"] * (self.prompt != 100)
         notes += [f"{self.clients:,} client(s)"] * (self.clients != 32) + ["plain for peers"] * self.plain_peers
         return ", ".join(notes + [f"stream_interval {self.interval}"] * (self.interval > 1))
@@ -66,13 +69,12 @@ def cases(full):
     if full:
         return [
             Case(*values)
-            for values in itertools.product(
-                (False, True), (False, True), (20, 200, 4000), (100, 100_000), (1, 32, 1000)
-            )
+            for values in itertools.product((False, True), BACKENDS, (20, 200, 4000), (100, 100_000), (1, 32, 1000))
         ]
-    changes = [{}, {"raw": True}, {"plain_peers": True}, {"tokens": 20}, {"tokens": 4000, "clients": 8}]
-    changes += [{"prompt": 100_000}, {"clients": 1}, {"clients": 1000, "tokens": 20}]
-    return [*(Case(stream, **change) for stream in (False, True) for change in changes), Case(True, interval=8)]
+    changes = [{"backend": "plugin"}, {}, {"plain_peers": True}]
+    changes += [{"backend": "raw"}, {"tokens": 4000, "clients": 8}, {"prompt": 100_000}]
+    crowd = Case(False, tokens=20, clients=1000)
+    return [*(Case(stream, **change) for stream in (False, True) for change in changes), crowd, Case(True, interval=8)]
 
 
 def family(process):
@@ -112,20 +114,6 @@ async def load(url, case, seconds):
     return np.array(firsts)
 
 
-async def longest_pause(url, seconds):
-    """In a stream of one token every 4 ms, while another client sends 100,000-token prompts."""
-    arrivals = []
-
-    async def bystander():
-        fields = body(stream=True, max_tokens=int(seconds / 0.005))
-        async with session() as http, http.post(url + CHAT, json=fields, headers=AUTHORIZATION) as reply:
-            async for _ in reply.content.iter_any():
-                arrivals.append(time.perf_counter())
-
-    await asyncio.gather(bystander(), load(url, Case(True, tokens=20, prompt=100_000, clients=1), seconds))
-    return np.percentile(np.diff(arrivals), [99, 100]) * 1000
-
-
 def table(title, columns, rows):
     print(f"\n{title}\n\n| Case | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     for case, cells in rows:
@@ -136,14 +124,14 @@ def figure(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 3 else f"{value:.2f}"
 
 
-def measure(raw, chosen, options, folder):
-    """Yields (case, {proxy: (CPU ms, added p50, added p99, MB)}), and last the pauses."""
+def measure(kind, chosen, options, folder):
+    """Yields (case, {proxy: (CPU ms, added p50, added p99, MB)})."""
     first, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or [first])
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, [first, *others])
         redis, metrics = stack.enter_context(redis_server(folder / "redis", "--appendonly", "yes")), free_port()
-        backend = stack.enter_context(scripted_backend(folder / "keys", "plugin", *["--raw"] * raw))
+        backend = stack.enter_context(scripted_backend(folder / "keys", "plugin", *BACKENDS[kind]))
         tenants = {"acme": {"watermark": {"key": MARK.key}, "api_keys": [token_digest(TOKEN)]}}
         write_config(
             folder, [{"url": backend.url, "watermark": "plugin"}], tenants, redis=redis.url, metrics_listen=metrics
@@ -157,8 +145,10 @@ def measure(raw, chosen, options, folder):
         }
         os.sched_setaffinity(0, others or [first])
 
-        audited = {"logprobs": True, "top_logprobs": ALTERNATIVES * raw, "return_token_ids": True}
+        audited = {"logprobs": True, "top_logprobs": ALTERNATIVES * (kind == "raw"), "return_token_ids": True}
         audited |= {"vllm_xargs": {"dandyroll": MARK.to_json()}, "stream_options": {"include_usage": True}}
+        if kind == "plugin":  # the gateway asks for the trail in a header, and peers could not read it
+            audited = {"vllm_xargs": audited["vllm_xargs"]}
         for case in chosen:
             results, force = {}, audited | {"stream_interval": case.interval, "seed": 1}
             backend.change(pace=0, force=force)
@@ -176,11 +166,6 @@ def measure(raw, chosen, options, folder):
                 memory = sum(member.memory_full_info().pss for member in family(proxy)) / 1e6
                 results[name] = (cpu_seconds(proxy) - before) / len(firsts) * 1000, *added, memory
             yield case, results
-        if not raw and not options.only:
-            backend.change(pace=0.004, force=audited | {"seed": 1})
-            urls = {"direct": backend.url} | {name: proxy.url for name, proxy in proxies.items()}
-            uvloop.run(longest_pause(backend.url, options.seconds))
-            yield None, {name: uvloop.run(longest_pause(url, options.seconds)) for name, url in urls.items()}
 
         client = connect(redis.url)
         stored = sum(client.hlen(key) for key in client.scan_iter("dandyroll:r:*"))
@@ -196,9 +181,9 @@ def main():
     options = parser.parse_args()
     wanted = [case for case in cases(options.full) if not options.only or str(case) in options.only]
     found = {}
-    for raw in sorted({case.raw for case in wanted}):
+    for kind in sorted({case.backend for case in wanted}):
         with tempfile.TemporaryDirectory() as folder:
-            found |= measure(raw, [case for case in wanted if case.raw == raw], options, Path(folder))
+            found |= measure(kind, [case for case in wanted if case.backend == kind], options, Path(folder))
 
     names = [OURS, *options.peers]
 
@@ -218,11 +203,6 @@ def main():
         names,
         rows(lambda results, name: figure(results[name][3])),
     )
-    if pauses := found.get(None):
-        cells = [" / ".join(map(figure, pause)) for pause in pauses.values()]
-        table(
-            "Ms between another stream's chunks, p99 / longest", list(pauses), [("beside 100,000-token prompts", cells)]
-        )
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ class Tap:
         """The backend said that the reply is over, well or badly."""
         self.failed = False
         self.has_ids = True
-        self._framer, self._trail = Framer(), Trail()
+        self._framer, self._trail, self._awaits_trail = Framer(), Trail(), needs.trail
 
     def feed(self, data: bytes) -> bytes:
         """Bytes of a stream in, whole events out."""
@@ -76,18 +76,21 @@ class Tap:
 
     def whole(self, body: bytes) -> bytes:
         """A reply that is not streamed."""
-        return self._whole(self._trail.taken_from(body))
+        body = self._trail.taken_from(body)
+        reply = self._whole(body)
+        self.close()  # now, while this may be in a process of its own
+        return reply
 
     def close(self) -> None:
         """Nothing more will come."""
         try:
             self.settle()
         finally:
-            if self.needs.trail:
+            if self._awaits_trail:
                 self._follow_trail()
 
     def _follow_trail(self) -> None:
-        trail = self._trail
+        trail, self._trail, self._awaits_trail = self._trail, Trail(), False
         self.has_ids = bool(trail.choices) or not self.ended
         for index, whole in trail.choices.items():
             self.tracks[index].follow(whole)
