@@ -12,7 +12,7 @@ from dandyroll_policies.config import SETTINGS_FILE, Config, load_config
 from dandyroll_policies.files import ConfigError
 
 INTERVAL = 1.0
-_NEED_A_RESTART = ("listen", "metrics_listen", "redis", "state", "spool")
+_NEED_A_RESTART = ("listen", "metrics_listen", "redis", "state", "spool", "seals")
 
 log = logging.getLogger(__name__)
 
