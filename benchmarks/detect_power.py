@@ -71,9 +71,7 @@ def main():
     for name, chosen in (("Python", answers), ("chat", chat_answers(options.answers))):
         recorded = np.mean(list(map(is_detectable_by_record, chosen)))
         found = list(verdicts(chosen, 1, alpha=0.001)).count("watermarked") / len(chosen)
-        print(
-            f"At 1 in 1,000, {name} answers: {recorded:.1%} detectable by record, {found:.1%} found in the text."
-        )
+        print(f"At 1 in 1,000, {name} answers: {recorded:.1%} detectable by record, {found:.1%} found in the text.")
 
 
 if __name__ == "__main__":

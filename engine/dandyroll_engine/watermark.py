@@ -47,6 +47,9 @@ class Watermark(BaseModel):
                     raise ValueError(f"{name} belongs to the scheme {scheme}, not to {self.scheme}")
         return self
 
+    def __hash__(self) -> int:
+        return hash((self.key, self.scheme))  # a request looks its mark up several times, and pydantic's own is slow
+
     @property
     def parameters(self) -> dict[str, float]:
         return {name: getattr(self, name) for name in PARAMETERS[self.scheme]}

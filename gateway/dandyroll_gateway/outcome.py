@@ -1,6 +1,6 @@
 """How a request that reached a model ended. The ledger and telemetry see nothing else of it."""
 
-from typing import NamedTuple
+import msgspec
 
 from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
@@ -14,7 +14,7 @@ from dandyroll_policies.settings import BackendSettings
 from dandyroll_policies.tenant import Policy
 
 
-class Outcome(NamedTuple):
+class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     config: Config
     caller: Caller
@@ -45,14 +45,14 @@ class Outcome(NamedTuple):
 
     @property
     def tokens_seen(self) -> int:
-        return sum(len(choice.generation.tokens) for choice in self.choices)
+        return sum(len(choice.tokens) for choice in self.choices)
 
     @property
     def completion_tokens(self) -> int:
         return self.usage.completion_tokens or self.tokens_seen
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True):
     """One choice of an outcome, judged."""
 
     facts: Facts

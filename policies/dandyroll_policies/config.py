@@ -6,8 +6,9 @@ import re
 import ssl
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from dandyroll_engine.keys import KeyFileError, read_key
 from dandyroll_policies.fields import Token
@@ -24,7 +25,8 @@ REDIS_VARIABLE = "DANDYROLL_REDIS"
 Value = TypeVar("Value")
 
 
-class Caller(NamedTuple):
+@dataclass(frozen=True)
+class Caller:
     token_name: str
     """Empty for a token with no name."""
     tenants: Mapping[str, Tenant]
@@ -32,12 +34,12 @@ class Caller(NamedTuple):
     may_generate: bool
     may_audit: bool
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Of the tenant that its requests count against."""
         return next(iter(self.tenants))
 
-    @property
+    @cached_property
     def tenant(self) -> Tenant:
         return self.tenants[self.name]
 

@@ -14,10 +14,7 @@ from dandyroll_gateway.detection.documents import UnreadableError, read_document
 from dandyroll_harness import copies
 
 TEXT = "“It\u2019s a café,” she said – and ordered the soup of the day, with bread and a glass of water."
-RUSSIAN = (
-    "Это обычный текст на русском языке. "
-    * 4
-)
+RUSSIAN = "Это обычный текст на русском языке. " * 4
 
 
 def saved(write):

@@ -161,6 +161,6 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     streaming = ResponsesRequest(stream=True).tap(Audit(Needs(), 0))
     for event in (*events, {"type": "response.completed", "response": response}):
         streaming.feed(b"data: %b\n\n" % compact(event))
-    generation = streaming.tracks[0].ended().generation
+    generation = streaming.tracks[0].ended().generation()
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

@@ -1,7 +1,6 @@
 """Chat and completions replies, or their chunks, into tracks."""
 
 from collections import defaultdict
-from functools import cache
 
 import msgspec
 from msgspec import Raw, Struct
@@ -80,7 +79,7 @@ _decode_ranks = msgspec.json.Decoder(dict[str, float | None] | None).decode
 def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -> Usage | None:
     """Returns the last usage among them, if any."""
     replies = leniently(_decode_replies, payloads[0] if len(payloads) == 1 else b"[%b]" % b",".join(payloads))
-    usage, token_texts = None, cache(lambda: _token_texts(payloads))
+    usage, token_texts = None, _TokenTexts(payloads)
     for reply in replies if isinstance(replies, list) else [replies]:
         usage = reply.usage or usage
         for choice in reply.choices:
@@ -98,12 +97,12 @@ def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -
             if choice.delta:
                 _follow_parts(choice.delta, len(tokens or ()), track)
             elif message and ((reasoning := message.reasoning or message.reasoning_content) or message.tool_calls):
-                texts = token_texts()[choice.index]
+                texts = token_texts.of(choice.index)
                 track.find_parts(texts, reasoning or "", text or "", called_tool=bool(message.tool_calls))
             if choice.finish_reason:
                 track.finish_reason, stop = choice.finish_reason, choice.stop_reason
                 if isinstance(stop, str):
-                    track.closing_tokens = _tokens_that_spell(stop, token_texts()[choice.index])
+                    track.closing_tokens = _tokens_that_spell(stop, token_texts.of(choice.index))
                 else:
                     track.closing_tokens = int(choice.finish_reason in ("stop", "tool_calls"))
     return usage
@@ -134,14 +133,20 @@ def _follow_parts(delta: Message, count: int, track: Track) -> None:
         track.visible_end = seen
 
 
-def _token_texts(payloads: list[bytes]) -> defaultdict[int, list[str]]:
-    """By choice. Few replies need them, so they are read apart."""
-    texts: defaultdict[int, list[str]] = defaultdict(list)
-    for payload in payloads:
-        for choice in leniently(_decode_spelt, payload).choices:
-            if logprobs := choice.logprobs:
-                texts[choice.index] += logprobs.tokens or [entry.text for entry in logprobs.content or ()]
-    return texts
+class _TokenTexts:
+    """Few replies need them, so they are read apart, when first asked for."""
+
+    def __init__(self, payloads: list[bytes]) -> None:
+        self._unread = iter(payloads)
+        self._texts: dict[int, list[str]] = {}
+
+    def of(self, index: int) -> list[str]:
+        for payload in self._unread:
+            for choice in leniently(_decode_spelt, payload).choices:
+                if logprobs := choice.logprobs:
+                    texts = logprobs.tokens or [entry.text for entry in logprobs.content or ()]
+                    self._texts.setdefault(choice.index, []).extend(texts)
+        return self._texts.get(index, [])
 
 
 def _tokens_that_spell(stop: str, texts: list[str]) -> int:

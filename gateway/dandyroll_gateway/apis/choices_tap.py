@@ -14,7 +14,7 @@ NULL = Raw(b"null")
 
 _READ_AFTER_BYTES = 16_000  # reading chunks in bulk costs a third of reading each as it comes
 _CHUNK = b'data: {"id"'
-_PROMPT_IDS = b'"prompt_token_ids":['
+_IDS, _PROMPT_IDS = b'"token_ids":[', b'"prompt_token_ids":['
 _decode_choices = msgspec.json.Decoder(list[Fields]).decode
 
 
@@ -80,6 +80,10 @@ class ChoicesTap(PassiveTap):
         body = super()._whole(self._without_prompt(body))
         if self._wants_text_only and len(self.tracks) == 1:
             body = _nulled(body, b'"logprobs":{', body.rfind(b'},"finish_reason":'))
+            start = body.rfind(_IDS)
+            plain = _nulled(body, _IDS, body.find(b"]", start), start)
+            if b'"logprobs":null' in plain and b'"token_ids":null' in plain and _PROMPT_IDS not in plain:
+                return plain
         return self._restored(body) or b""
 
     def _without_prompt(self, data: bytes) -> bytes:

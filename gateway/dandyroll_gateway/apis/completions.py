@@ -16,7 +16,7 @@ from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.choices import ChoicesRequest
 from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, PassiveTap
 from dandyroll_gateway.apis.logprobs import each_entry
-from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.apis.request import Audit, GenerationRequest
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw
 from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Tap
@@ -37,8 +37,8 @@ class CompletionsRequest(ChoicesRequest):
     logprobs: int | None = Field(default=None, ge=-1)
 
     @property
-    def generates(self) -> bool:
-        return not (self.echo and self.max_tokens == 0)
+    def generation(self) -> GenerationRequest | None:
+        return None if self.echo and self.max_tokens == 0 else self
 
     @property
     def own_alternatives(self) -> int | None:

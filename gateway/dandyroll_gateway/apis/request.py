@@ -29,7 +29,7 @@ class Lax(BaseModel):
 
 
 class ModelRequest(Lax):
-    """Any request for a model. Unless it `generates`, it is passed through."""
+    """Any request for a model. Unless it is a `generation`, it is passed through."""
 
     operation: ClassVar[str]
     """OpenTelemetry's name for it."""
@@ -70,8 +70,9 @@ class ModelRequest(Lax):
         return body
 
     @property
-    def generates(self) -> bool:
-        return False
+    def generation(self) -> "GenerationRequest | None":
+        """Itself, if it makes the model generate."""
+        return None
 
     def choices(self, fields: Fields) -> int:
         return 1
@@ -120,8 +121,8 @@ class GenerationRequest(ModelRequest):
     thinking_token_budget: Any = None
 
     @property
-    def generates(self) -> bool:
-        return True
+    def generation(self) -> "GenerationRequest | None":
+        return self
 
     @staticmethod
     def error_event(error: ApiError) -> bytes:

@@ -18,7 +18,10 @@ _issuers = lru_cache(maxsize=1)(Issuer)  # so that the keys outlive a reload
 async def identify(config: Config, headers: Mapping[str, str]) -> Caller:
     """Raises ApiError. Anthropic's clients send the token in x-api-key, and Azure's in api-key."""
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), headers.get("api-key", "")
+    bearer = bearer if scheme.lower() == "bearer" else ""
+    if bearer and (caller := config.caller(bearer)):
+        return caller
+    offered = bearer, headers.get("x-api-key", ""), headers.get("api-key", "")
     if not (tokens := [token.strip() for token in offered if token.strip()]):
         raise invalid_token("Send your token as `Authorization: Bearer <token>`.")
     # Some clients fill a second header with a placeholder.

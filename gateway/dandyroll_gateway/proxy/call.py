@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from aiohttp import web
 
-from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
+from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.record import MAX_WORKLOAD_BYTES
 from dandyroll_gateway.proxy.admission import Ticket
@@ -21,7 +22,7 @@ _AFFINITY_BYTES = 512
 _LONGEST_REPLY = 10**7
 
 
-class Call(NamedTuple):
+class Call(msgspec.Struct, frozen=True):
     id: str
     started: float
     config: Config
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 
     @property
     def most_tokens(self) -> int:
-        longest = self.request.longest_reply if isinstance(self.request, GenerationRequest) else 0
+        longest = generation.longest_reply if (generation := self.request.generation) else 0
         return self.prompt_tokens + min(max(longest or 0, 0), _LONGEST_REPLY) * self.choices
 
     @property
@@ -50,8 +51,8 @@ class Call(NamedTuple):
         if self.choices > (most := self.config.settings.limits.choices):
             message = f"`n` times the number of prompts may be at most {most}."
             raise ApiError(400, "too_many_choices", message, param="n")
-        if isinstance(self.request, GenerationRequest) and self.request.generates:
-            self.request.check()
+        if generation := self.request.generation:
+            generation.check()
             if not can_record:
                 message = "The audit record cannot be stored at present, so nothing is served."
                 raise ApiError(503, "audit_unavailable", message)

@@ -1,8 +1,7 @@
 """The client's end of a streamed reply."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from aiohttp import HttpVersion11, web
 
@@ -21,7 +20,14 @@ class EventStream:
         if http.version < HttpVersion11:  # only the connection's end can end the reply
             self.reply.force_close()
         self._http, self._request = http, request
-        self._waiting = asyncio.create_task(self._keep_alive())
+
+    def __enter__(self) -> None:
+        self._http[EVENT_STREAM], self._waiting = self, asyncio.create_task(self._keep_alive())
+
+    def __exit__(self, *_: object) -> None:
+        self._waiting.cancel()
+        if not self.reply.prepared:
+            del self._http[EVENT_STREAM]
 
     async def _keep_alive(self) -> None:
         with suppress(ConnectionError):
@@ -31,12 +37,9 @@ class EventStream:
                 await self.reply.write(KEEP_ALIVE)
 
     async def begin(self) -> web.StreamResponse:
-        self.stop_waiting()
+        self._waiting.cancel()
         await self.reply.prepare(self._http)
         return self.reply
-
-    def stop_waiting(self) -> None:
-        self._waiting.cancel()
 
     async def end_with(self, error: ApiError) -> web.StreamResponse:
         """For an error that came after the status had gone out."""
@@ -48,16 +51,7 @@ class EventStream:
 EVENT_STREAM: web.RequestKey[EventStream] = web.RequestKey("event_stream", EventStream)
 
 
-@contextmanager
-def kept_alive(http: web.Request, request: ModelRequest) -> Iterator[None]:
+def kept_alive(http: web.Request, request: ModelRequest) -> AbstractContextManager[object]:
     """Gives a request for a stream its EVENT_STREAM."""
-    if not (isinstance(request, GenerationRequest) and request.generates and request.stream):
-        yield
-        return
-    stream = http[EVENT_STREAM] = EventStream(http, request)
-    try:
-        yield
-    finally:
-        stream.stop_waiting()
-        if not stream.reply.prepared:
-            del http[EVENT_STREAM]
+    generation = request.generation
+    return EventStream(http, generation) if generation and generation.stream else nullcontext()

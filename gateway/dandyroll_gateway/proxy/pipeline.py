@@ -2,12 +2,13 @@
 
 from aiohttp import web
 
-from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
+from dandyroll_gateway.apis.request import ModelRequest
+from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.authentication import authenticate
-from dandyroll_gateway.proxy.call import parse
+from dandyroll_gateway.proxy.call import Call, parse
 from dandyroll_gateway.proxy.event_stream import kept_alive
-from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
 from dandyroll_gateway.proxy.plan import plan_for
 from dandyroll_gateway.proxy.relay import Generating, PassingThrough, Relay
 from dandyroll_gateway.proxy.routing import policy_for, route
@@ -30,7 +31,8 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
         span = gateway.traces.span(request.operation, call.model, caller.name, call.id, http.headers)
         with span as trace_headers, kept_alive(http, request):
             call.check(can_record=not gateway.writer.refusing)
-            await ticket.reserve_tokens(call.most_tokens)
+            if caller.tenant.limits:
+                await ticket.reserve_tokens(call.most_tokens)
 
             policy = await policy_for(gateway.fleet, call)
 
@@ -38,8 +40,8 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
             while True:
                 backend, mark = await route(gateway.fleet, call, policy, failures)
                 relay: Relay
-                if isinstance(request, GenerationRequest) and request.generates:
-                    plan = plan_for(call, request, policy, backend, mark, failures)
+                if generation := request.generation:
+                    plan = plan_for(call, generation, policy, backend, mark, failures)
                     relay = Generating(http, ticket, call, backend, trace_headers, plan)
                 else:
                     relay = PassingThrough(http, ticket, call, backend, trace_headers)
@@ -49,12 +51,18 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
                 except NotTakenError as error:
                     failures.append(Failure(backend, error.cause))
                 finally:  # also where the client left or the backend broke off
-                    with gateway.recorder.or_lost(call.id, caller, call.choices):
-                        if outcome := relay.outcome():
-                            gateway.traces.describe(outcome)
-                            gateway.recorder.add(outcome, backend, gateway.session)
+                    _hand_over(gateway, call, backend, relay)
 
             if reply.status >= 400:
                 gateway.traces.fail(f"backend_{reply.status}")
                 gateway.metrics.count_error(f"backend_{reply.status}")
             return await deliver(http, reply)
+
+
+def _hand_over(gateway: Gateway, call: Call, backend: Backend, relay: Relay) -> None:
+    try:
+        if outcome := relay.outcome():
+            gateway.traces.describe(outcome)
+            gateway.recorder.add(outcome, backend, gateway.session)
+    except Exception:
+        gateway.recorder.lose(call.id, call.caller, call.choices)

@@ -2,8 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import ClientSession
@@ -16,7 +15,7 @@ from dandyroll_gateway.proxy.retokenize import lacks_ids, retokenized
 from dandyroll_gateway.telemetry.metrics import Metrics
 from dandyroll_policies.config import Caller
 
-_DELAY, _BATCH_TOKENS = 0.02, 8000
+_DELAY, _BATCH_TOKENS = 0.02, 16_000
 """More tokens at once would hold up streams. An outcome with more is judged in a thread."""
 _TOKENS_OF_A_CHOICE = 100
 """What a choice costs however short it is."""
@@ -40,15 +39,17 @@ class Recorder:
             self._add(outcome, backend)
 
     async def _add_with_ids(self, outcome: Outcome, backend: Backend, session: ClientSession) -> None:
-        with self.or_lost(outcome.id, outcome.caller, len(outcome.choices)):
+        try:
             self._add(await retokenized(session, backend, outcome), backend)
+        except Exception:
+            self.lose(outcome.id, outcome.caller, len(outcome.choices))
 
     def _add(self, outcome: Outcome, backend: Backend) -> None:
         loop, tokens = asyncio.get_running_loop(), outcome.tokens_seen + _TOKENS_OF_A_CHOICE * len(outcome.choices)
         if tokens > _BATCH_TOKENS:
             self._in_threads.add(future := loop.run_in_executor(None, records_of, outcome))
             future.add_done_callback(self._in_threads.discard)
-            future.add_done_callback(lambda done: self._publish(outcome, backend, done.result))
+            future.add_done_callback(lambda done: self._publish(outcome, backend, self._made(outcome, done.result)))
             return
         if not self._batch:
             loop.call_later(_DELAY, self._flush)
@@ -64,28 +65,29 @@ class Recorder:
 
     def _flush(self) -> None:
         batch, self._batch, self._tokens = self._batch, [], 0
-        for outcome, backend in batch:
-            self._publish(outcome, backend, partial(records_of, outcome))
+        made = [self._made(outcome, partial(records_of, outcome)) for outcome, _ in batch]
+        for (outcome, backend), records in zip(batch, made, strict=True):
+            self._publish(outcome, backend, records)
 
-    def _publish(self, outcome: Outcome, backend: Backend, make: Callable[[], list[Record]]) -> None:
-        records = []
-        with self.or_lost(outcome.id, outcome.caller, len(outcome.choices)):
-            records = make()
-            self._writer.add([record.entry for record in records])
+    def _made(self, outcome: Outcome, make: Callable[[], list[Record]]) -> list[Record]:
+        try:
+            return make()
+        except Exception:
+            self.lose(outcome.id, outcome.caller, len(outcome.choices))
+            return []
+
+    def _publish(self, outcome: Outcome, backend: Backend, records: list[Record]) -> None:
+        self._writer.add([record.entry for record in records])
         try:
             _tell(backend, outcome, records)
             self._metrics.count_outcome(outcome, records)
         except Exception:  # the other outcomes of the batch must still be recorded
             log.exception("a record could not be counted", extra={"fields": {"id": outcome.id}})
 
-    @contextmanager
-    def or_lost(self, request_id: str, caller: Caller, count: int) -> Iterator[None]:
-        """If the block fails, that many records are counted as lost."""
-        try:
-            yield
-        except Exception:
-            log.exception("a record could not be made", extra={"fields": {"id": request_id}})
-            self._writer.lose(caller.name, count)
+    def lose(self, request_id: str, caller: Caller, count: int) -> None:
+        """Call this while handling the exception that was the cause."""
+        log.exception("a record could not be made", extra={"fields": {"id": request_id}})
+        self._writer.lose(caller.name, count)
 
 
 def _tell(backend: Backend, outcome: Outcome, records: list[Record]) -> None:
@@ -93,7 +95,7 @@ def _tell(backend: Backend, outcome: Outcome, records: list[Record]) -> None:
     if not (mark := outcome.decision.mark) or outcome.decision.state != "on":
         return
     for record in records:
-        if record.mark == mark and outcome.has_ids:
+        if record.mark is mark and outcome.has_ids:
             backend.observe(mark, record.summary, skewed=record.facts.entropy == "skewed")
         elif record.facts.ending != "client_left":  # another key's mark, or tokens that could not be tested
             backend.suspect(mark.key)

@@ -67,11 +67,11 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
 
 
 def _as_sampled(outcome: Outcome, choice: Choice) -> Generation:
-    generation, decision = choice.generation, outcome.decision
+    generation, decision = choice.generation(), outcome.decision
     if decision.sampling.greedy or (decision.state == "bypassed" and Reason.BEAM_SEARCH in decision.reasons):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))
-    if len(choice.alternatives):
-        logprobs = sampled_logprobs(generation.logprobs, choice.alternatives, decision.sampling)
+    if choice.alternatives:
+        logprobs = sampled_logprobs(generation.logprobs, choice.alternatives_by_token(), decision.sampling)
         return generation._replace(logprobs=logprobs)
     return generation
 

@@ -222,7 +222,7 @@ class Generating(Relay):
             backend=backend.settings,
             tokenizer=backend.tokenizer(call.model),
             entropy=plan.entropy,
-            choices=tuple(tap.tracks[index].ended() for index in range(count)),
+            choices=tuple([tap.tracks[index].ended() for index in range(count)]),
             has_ids=tap.has_ids,
             usage=tap.usage,
             failed=tap.failed,

@@ -4,12 +4,10 @@ import asyncio
 
 import aiohttp
 import msgspec
-import numpy as np
 
-from dandyroll_engine.carrier import Generation
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.outcome import Outcome
-from dandyroll_gateway.wire.track import Choice
+from dandyroll_gateway.wire.track import NO_VALUE, Choice
 
 _TIMEOUT = 5.0
 
@@ -32,14 +30,18 @@ async def retokenized(session: aiohttp.ClientSession, backend: Backend, outcome:
         async with session.post(
             url, data=body, headers=backend.headers, ssl=backend.tls, allow_redirects=False
         ) as response:
-            tokens = np.array(msgspec.json.decode(await response.read(), type=_Tokenized).tokens, np.int64)
-        generation = Generation(tokens, np.full(len(tokens), np.nan), 0, len(tokens), tokens[:0], len(tokens))
-        return choice._replace(generation=generation, alternatives=choice.alternatives[:0])
+            tokens = msgspec.json.decode(await response.read(), type=_Tokenized).tokens
+        bounds = 0, choice.answer_end and len(tokens), 0
+        return Choice(
+            tokens, [NO_VALUE] * len(tokens), (), (), *bounds, choice.text, choice.all_text, choice.finish_reason
+        )
 
     if session.closed:
         return outcome
     try:
         async with asyncio.timeout(_TIMEOUT):
-            return outcome._replace(choices=tuple([await of(choice) for choice in outcome.choices]), has_ids=True)
+            return msgspec.structs.replace(
+                outcome, choices=tuple([await of(each) for each in outcome.choices]), has_ids=True
+            )
     except (TimeoutError, aiohttp.ClientError, msgspec.DecodeError):
         return outcome

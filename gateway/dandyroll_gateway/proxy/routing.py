@@ -5,7 +5,6 @@ import time
 from collections import Counter
 
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.apis.request import GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import PATIENCE, Fleet, balanced
 from dandyroll_gateway.proxy.call import Call, model_not_found
@@ -56,8 +55,7 @@ def _given_up(failures: list[Failure]) -> set[Backend]:
 
 
 def _choose(fleet: Fleet, call: Call, policy: Policy, but: set[Backend]) -> tuple[Backend, Watermark | None] | None:
-    request = call.request
-    if not (isinstance(request, GenerationRequest) and request.generates):
+    if not (request := call.request.generation):
         serving = fleet.serving(call.model, but)
         return (balanced(serving, call.affinity), None) if serving else None
     if request.home is not None:

@@ -45,7 +45,7 @@ async def one_by_one(pieces: Pieces) -> AsyncIterator[bytes | memoryview]:
 
 async def deliver(http: web.Request, reply: web.StreamResponse) -> web.StreamResponse:
     """Send a large reply now, while it still counts as its tenant's. aiohttp would wait for its reader for ever."""
-    if not (isinstance(reply, web.Response) and isinstance(reply.body, bytes) and len(reply.body) > PIECE):
+    if not (type(reply) is web.Response and isinstance(reply.body, bytes) and len(reply.body) > PIECE):
         return reply
     stream = web.StreamResponse(status=reply.status, headers=reply.headers)
     stream.content_length = len(reply.body)

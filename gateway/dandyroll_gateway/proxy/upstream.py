@@ -38,11 +38,11 @@ async def post(
     pieces, headers = encode_in_pieces(fields), backend.headers | headers
     if len(pieces) > 1:
         headers["Content-Length"] = str(sum(map(len, pieces)))
-    data = one_by_one(pieces) if len(pieces) > 1 else pieces[0]
+    data = one_by_one(pieces) if len(pieces) > 1 else aiohttp.BytesPayload(pieces[0], content_type="application/json")
     cause: Cause
     try:
-        response = await session.post(
-            backend.url_of(path), data=data, headers=headers, ssl=backend.tls, allow_redirects=False
+        response = await session.request(
+            "POST", backend.url_of(path), data=data, headers=headers, ssl=backend.tls, allow_redirects=False
         )
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
         cause = "unreachable"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 from opentelemetry.metrics import CallbackT, Meter, Observation
 
@@ -30,7 +31,8 @@ class Instruments:
     ) -> Callable[[float, Labels], None]:
         """Labels at the end may be left out."""
         histogram = self._meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=bounds)
-        return lambda value, key: histogram.record(value, dict(zip(labels, key, strict=False)))
+        attributes = cache(lambda key: dict(zip(labels, key, strict=False)))
+        return lambda value, key: histogram.record(value, attributes(key))
 
 
 def _callback(read: Read, labels: Labels) -> CallbackT:

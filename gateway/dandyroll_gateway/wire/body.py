@@ -1,7 +1,7 @@
 """A request's JSON body, split into its top-level fields. What we do not touch stays bytes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -24,7 +24,7 @@ encode = msgspec.json.Encoder().encode
 _BOM = b"\xef\xbb\xbf"
 
 
-class Body(NamedTuple):
+class Body(msgspec.Struct, frozen=True):
     fields: Fields
     shape: Shape
 
@@ -53,7 +53,7 @@ def split_body(data: bytes) -> Body:
 
 def encode_in_pieces(fields: Mapping[str, Any]) -> Pieces:
     """One JSON object. A large field is not copied."""
-    large = {name: value for name, value in fields.items() if type(value) is Raw and len(value) > PIECE}
+    large = [name for name, value in fields.items() if type(value) is Raw and len(value) > PIECE]
     if not large:
         return [encode(fields)]
     pieces: Pieces = []

@@ -1,7 +1,5 @@
 """Measure a JSON text without building it, in one pass that leaves the interpreter free."""
 
-from typing import NamedTuple
-
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +20,7 @@ _NOWHERE = np.empty((0, 2), np.int64)
 Bytes = NDArray[np.uint8]
 
 
-class Shape(NamedTuple):
+class Shape(msgspec.Struct, frozen=True, gc=False):
     depth: int
     values: int
     """At any depth. An empty list or object counts as if it held one."""

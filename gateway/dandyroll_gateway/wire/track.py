@@ -4,8 +4,8 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from dandyroll_engine.arrays import Floats
@@ -27,23 +27,37 @@ def padded(rows: Sequence[Values]) -> Values:
     return [value for row in rows for value in (row + _PADDING)[:ALTERNATIVES]]
 
 
-class Choice(NamedTuple):
+class Choice(msgspec.Struct, frozen=True):
     """A track that has ended."""
 
-    generation: Generation
-    """With the log-probabilities as the backend reported them."""
-    alternatives: Floats
-    """A row for each token, where they were needed."""
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+    """As the backend reported them."""
+    alternatives: Sequence[float]
+    """ALTERNATIVES for each token, where they were needed."""
+    prompt: Sequence[int]
+    answer_start: int
+    answer_end: int | None
+    """None unless a tool was called."""
+    closing_tokens: int
     text: str
     """The answer, or its start."""
     all_text: str
     """The reasoning, the answer and the tools' arguments, if the track kept them."""
-    called_tool: bool
     finish_reason: str | None
 
     @property
     def workload(self) -> str:
-        return observed_workload(self.text[:SAMPLE_CHARACTERS], self.called_tool)
+        return observed_workload(self.text[:SAMPLE_CHARACTERS], called_tool=self.answer_end is not None)
+
+    def generation(self) -> Generation:
+        tokens, prompt = np.array(self.tokens, np.int64), np.array(self.prompt, np.int64)
+        end = len(tokens) if self.answer_end is None else min(self.answer_end, len(tokens))
+        text_end = max(len(tokens) - self.closing_tokens, 0)
+        return Generation(tokens, _known(self.logprobs), min(self.answer_start, end), end, prompt, text_end)
+
+    def alternatives_by_token(self) -> Floats:
+        return _known(self.alternatives).reshape(-1, ALTERNATIVES)
 
 
 class Track:
@@ -102,19 +116,13 @@ class Track:
             self.find_parts(trail.texts, reasoning, "".join(self._texts), called_tool=called_tool)
 
     def ended(self) -> Choice:
-        tokens, prompt = np.array(self.tokens, np.int64), np.array(self.prompt, np.int64)
-        end = len(tokens) if self.answer_end is None else min(self.answer_end, len(tokens))
-        text_end = max(len(tokens) - self.closing_tokens, 0)
-        generation = Generation(tokens, _known(self.logprobs), min(self.answer_start, end), end, prompt, text_end)
-        alternatives = _known(self.alternatives).reshape(-1, ALTERNATIVES) if self.alternatives else _NO_ALTERNATIVES
-        text = "".join(self._texts)
-        all_text = (
-            "\n".join(("".join(self.reasoning_texts), text, "".join(self.tool_texts))) if self.keeps_all_text else ""
+        text = all_text = "".join(self._texts)
+        if self.keeps_all_text:
+            all_text = "\n".join(("".join(self.reasoning_texts), text, "".join(self.tool_texts)))
+        bounds = self.answer_start, self.answer_end, self.closing_tokens
+        return Choice(
+            self.tokens, self.logprobs, self.alternatives, self.prompt, *bounds, text, all_text, self.finish_reason
         )
-        return Choice(generation, alternatives, text, all_text, self.answer_end is not None, self.finish_reason)
-
-
-_NO_ALTERNATIVES = np.empty((0, ALTERNATIVES))
 
 
 def _extend(target: "array[float]", values: Values) -> None:
@@ -124,7 +132,7 @@ def _extend(target: "array[float]", values: Values) -> None:
         target.fromlist([NO_VALUE if value is None else value for value in values])
 
 
-def _known(values: "array[float]") -> Floats:
+def _known(values: Sequence[float]) -> Floats:
     known = np.array(values, np.float64)
     known[known <= NO_VALUE] = np.nan
     return known

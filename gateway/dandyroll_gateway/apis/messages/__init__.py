@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import msgspec
+
 from dandyroll_gateway.apis.chat import ChatRequest
 from dandyroll_gateway.apis.messages import errors
 from dandyroll_gateway.apis.messages.tap import MessagesTap
@@ -25,7 +27,7 @@ class MessagesRequest(ChatRequest):
     def for_the_backend(cls, body: Body) -> Body:
         if body.shape.values > MAX_VALUES:
             raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
-        return Body(as_chat(body.fields), body.shape._replace(uuids=0))
+        return Body(as_chat(body.fields), msgspec.structs.replace(body.shape, uuids=0))
 
     @staticmethod
     def error_body(error: ApiError) -> bytes:
