@@ -42,7 +42,7 @@ class Trials(NamedTuple):
         values = {"refused": 0.0, "verified": float(reply.status == "marked")}
         values |= await asyncio.to_thread(self._cost, prompt, replies)
         values |= await asyncio.to_thread(self._found, "found", reply.text, candidate)
-        if self.scorer and len(context := reply.choice.generation.prompt):
+        if self.scorer and len(context := reply.choice.generation().prompt):
             hints = Hints(context.tolist(), decision.sampling)
             values["found_prompt"] = await asyncio.to_thread(self._finds, reply.text, candidate, self.scorer, hints)
         if self.method.robustness and policy.watermark:
@@ -50,14 +50,14 @@ class Trials(NamedTuple):
         return values
 
     def _cost(self, prompt: Prompt, replies: list[Reply]) -> Values:
-        generation, values = replies[0].choice.generation, {}
+        generation, values = replies[0].choice.generation(), {}
         if prompt.expected:
             values["right"] = float(quality.is_right(replies[0].text, prompt.expected))
         if not (replies[0].has_ids and len(generation.tokens)):
             return values
         values |= {"tokens": len(generation.tokens), "repetition": quality.repetition(generation.tokens.tolist())}
         if len(replies) > 1:
-            values["variety"] = quality.variety([reply.choice.generation.tokens.tolist() for reply in replies])
+            values["variety"] = quality.variety([reply.choice.generation().tokens.tolist() for reply in replies])
         if self.scorer and len(generation.prompt):
             values["logprob"] = float(self.scorer.read(generation.prompt.tolist(), generation.tokens).logprobs.mean())
         return values
@@ -77,7 +77,7 @@ class Trials(NamedTuple):
 
     async def _rewritten(self, reply: Reply) -> dict[str, str]:
         """By the model, greedy and unmarked. A reply too long for it to read and write again is left out."""
-        limit, (own, other) = 3 * len(reply.choice.generation.tokens) // 2 + 16, self.method.languages
+        limit, (own, other) = 3 * len(reply.choice.tokens) // 2 + 16, self.method.languages
 
         async def ask(request: str) -> str:
             return (await self.asker.ask(self.model, user_message("", request).with_defaults(limit, 0), OFF)).text
