@@ -59,12 +59,13 @@ def test_it_shows_the_gain_of_near_ties_and_its_cost(first_run):
     assert unmarked["found"]["mean"] == present["found"]["mean"] == 0
     for name in ("found_scorer", "found_prompt"):
         assert (unmarked[name]["mean"], present[name]["mean"], ties[name]["mean"]) == (0, 0, 1), name
-    assert (present["verified"]["mean"], ties["verified"]["mean"]) == (0, pytest.approx(2 / 3))
+    assert (present["verified"]["mean"], ties["verified"]["mean"]) == (0, 1)
     assert present["logprob"]["change"]["mean"] == pytest.approx(0, abs=1e-3)
     assert -1.4 < ties["logprob"]["change"]["mean"] < -0.01
     assert ties["variety"]["mean"] == 0 and ties["right"]["prompts"] == 1
     assert ties["copied_scorer"]["mean"] > 0 and ties["translated"]["prompts"] == 2
-    assert "1 of 3 prompts were refused. The first, line 3" in comparison["notes"][0]
+    (note,) = comparison["notes"]
+    assert note.startswith("Under every policy, 1 of 3 prompts were refused. The first, line 3")
 
 
 def test_a_run_resumes_and_keeps_no_text(folder, first_run):
@@ -77,12 +78,12 @@ def test_a_run_resumes_and_keeps_no_text(folder, first_run):
 
 def test_the_table_and_the_page_show_the_same_figures(folder, first_run):
     table = compare(folder, "--variant", TIES).stdout.splitlines()
-    assert next(line for line in table if "Verified" in line).endswith("67% (21 to 94)")
+    assert next(line for line in table if "Verified" in line).endswith("100% (34 to 100)")
     compare(folder, "--variant", TIES, "-o", folder / "comparison.html")
     with chromium() as browser:
         for viewport in (DESKTOP, PHONE):
             page = open_page(browser, folder / "comparison.html", viewport)
-            assert page.locator("tr", has_text="Verified").inner_text().split()[-4:] == ["67%", "21", "to", "94"]
+            assert page.locator("tr", has_text="Verified").inner_text().split()[-4:] == ["100%", "34", "to", "100"]
             assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
             assert len(page.fetched) == 1 and not page.complaints
 

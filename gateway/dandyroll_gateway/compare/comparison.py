@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -84,7 +84,7 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
                 try:
                     journal.add(Trial(name, await trials.run(*by_name[name], sought)))
                 except RefusedError as error:
-                    journal.add(Trial(name, {"refused": 1.0, "verified": 0.0}, str(error)))
+                    journal.add(Trial(name, {"refused": 1.0}, str(error)))
                 progress(done := done + 1, len(by_name))
 
         progress(done, len(by_name))
@@ -101,7 +101,7 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
         raise CompareError(f"every prompt was refused; {job.prompts[0].where}: {results[UNMARKED][0].refusal}")
     measured = estimates({title: [trial.values for trial in own] for title, own in results.items()})
     columns = [Column(title, _settings(policy), measured[title]) for title, policy in policies.items()]
-    notes += [note for title, own in results.items() if (note := _refusals(title, job.prompts, own))]
+    notes += _refusals(job.prompts, results)
     return Comparison(job.tenant, model, len(job.prompts), job.method.repeats, job.method.alpha, columns, notes)
 
 
@@ -150,8 +150,17 @@ def _settings(policy: Policy) -> dict[str, Any]:
     return policy.model_dump(include=set(Policy.model_fields)) | {"watermark": mark}
 
 
-def _refusals(title: str, prompts: Sequence[Prompt], trials: Sequence[Trial]) -> str | None:
-    refused = [(prompt.where, trial.refusal) for prompt, trial in zip(prompts, trials, strict=True) if trial.refusal]
-    if not refused:
-        return None
-    return f"Under `{title}`, {len(refused)} of {len(prompts)} prompts were refused. The first, {': '.join(refused[0])}"
+def _refusals(prompts: Sequence[Prompt], results: Mapping[str, Sequence[Trial]]) -> list[str]:
+    """What several policies have in common is said once."""
+    notes = defaultdict(list)
+    for title, trials in results.items():
+        if refused := [
+            f"{it.where}: {trial.refusal}" for it, trial in zip(prompts, trials, strict=True) if trial.refusal
+        ]:
+            notes[f"{len(refused)} of {len(prompts)} prompts were refused. The first, {refused[0]}"].append(
+                f"`{title}`"
+            )
+    return [
+        f"Under {'every policy' if len(titles) == len(results) else ' and '.join(titles)}, {note}"
+        for note, titles in notes.items()
+    ]

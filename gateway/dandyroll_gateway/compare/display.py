@@ -108,5 +108,7 @@ def _cell(name: str, estimate: Estimate | None) -> Cell:
     if shown.low is not None and shown.high is not None:
         parts.append(f"{scale * shown.low:{sign}z{digits}} to {scale * shown.high:{sign}z{digits}}")
         differs = bool(estimate.change) and not shown.low <= 0 <= shown.high
+    if estimate.change and shown.low == shown.high == 0:
+        parts = ["no change"]
     bar = estimate if measure.kind == "yes_or_no" and measure.section != "cost" else None
     return Cell(f"{scale * estimate.mean:z{digits}}{unit}", "; ".join(parts), bar, differs)
