@@ -15,6 +15,7 @@ from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.installs import Install
+from dandyroll_harness.near_ties import AS_JSON, assert_marked_and_repeatable
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.vllm import MODEL, vllm_server
 from dandyroll_policies.settings import Timeouts
@@ -123,3 +124,9 @@ def test_a_reply_copied_out_of_a_browser_and_saved_is_attributed_with_only_the_c
         (folder / name).write_bytes(data)
     shown = dandyroll("detect", folder, "--config", vllm.folder).stdout
     assert shown.count(": watermarked") == shown.count("; tenant acme") == 4, shown
+
+
+def test_near_ties_marks_temperature_zero_repeatably_also_under_a_grammar(vllm, tmp_path, redis_url):
+    backend = {"url": vllm.url, "watermark": MARK}
+    _, shaped = assert_marked_and_repeatable(tmp_path, backend, MARK, redis_url, MODEL, AS_JSON)
+    assert "".join(shaped.message.content.split()).startswith('{"story":"')

@@ -22,6 +22,7 @@ from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_gateway.wire.trail import Trail
 from dandyroll_harness.gateway import api_token, gateway, write_config
+from dandyroll_harness.near_ties import AS_TOOL_CALL, assert_marked_and_repeatable, margins
 from dandyroll_harness.plugin_engine import (
     KEYS,
     MARKS,
@@ -303,3 +304,12 @@ def test_no_key_reaches_the_log(engine, mixed_batch):
     for key in KEYS.values():
         for secret in map(int, (key, *scheme_of(MARKS[1]).subkeys(key))):
             assert not any(form in log for form in (str(secret), str(secret - 2**64), f"{secret:x}"))
+
+
+def test_near_ties_marks_temperature_zero_repeatably_also_in_a_tool_call(engine, tmp_path, redis_url):
+    (tmp_path / "keys").mkdir()
+    (tmp_path / "keys/cask-1.key").write_text(str(KEYS["cask-1"]))
+    backend, mark = {"url": engine.url, "watermark": "plugin"}, {"key": "cask-1", "scheme": "gumbel"}
+    story, call = assert_marked_and_repeatable(tmp_path, backend, mark, redis_url, MODEL, AS_TOOL_CALL)
+    assert margins(story)[:4] == [0] * 4
+    assert '"story"' in "".join(entry.token for entry in call.logprobs.content)  # cut off, so not parsed as a call

@@ -1,9 +1,12 @@
 """The plugin in a real vLLM that drafts n-grams, and engines that it must refuse."""
 
+import numpy as np
 import pytest
 
+from dandyroll_engine import near_ties
 from dandyroll_engine.watermark import Watermark
 from dandyroll_harness.plugin_engine import (
+    KEYS,
     MARKS,
     NGRAM_DRAFTS,
     assert_drawn_under,
@@ -12,6 +15,7 @@ from dandyroll_harness.plugin_engine import (
     distributions,
     drafts_so_far,
     plugin_engine,
+    redrawn,
 )
 from dandyroll_harness.processes import wait_until
 
@@ -43,6 +47,20 @@ def test_marked_and_unmarked_requests_share_a_step_with_drafts(engine):
     )
     assert_drawn_under(marked, MARKS[3])
     assert greedy["token_ids"] == distributions(greedy).argmax(axis=1).tolist()
+
+
+def test_near_ties_holds_under_every_scheme_in_steps_with_drafts(engine):
+    requests = [body(mark, max_tokens=12, **REPETITIVE | near_ties.sampling(1.4)._asdict()) for mark in MARKS]
+    for request in requests:
+        request["vllm_xargs"][near_ties.XARG], request["top_k"] = 1, 12
+    before, others_taken = drafts_so_far(engine), 0
+    for choice, mark in zip(complete(engine, *requests), MARKS, strict=True):
+        logprobs, (drawn, keyed) = distributions(choice), redrawn(choice, mark, KEYS[mark.key])
+        assert choice["token_ids"] == np.where(keyed, drawn, logprobs.argmax(axis=1)).tolist(), mark
+        gaps = (logprobs.max(axis=1, keepdims=True) - logprobs)[np.isfinite(logprobs)] * near_ties.TEMPERATURE
+        assert gaps.max() <= 1.4 + 1e-3
+        others_taken += np.count_nonzero(choice["token_ids"] != logprobs.argmax(axis=1))
+    assert others_taken and (drafts_so_far(engine) - before)[1] >= 5
 
 
 def test_a_worker_without_the_key_ends_that_request_with_no_text(engine):
