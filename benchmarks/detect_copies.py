@@ -2,8 +2,8 @@
 
 python -m benchmarks.detect_copies [--answers 200] [--tuning] [--no-scorer] [--only WORD]
 
-The first run generates, copies and reads every answer, which takes about 35 minutes on one core with bfloat16.
-It can be stopped and resumed, and later runs take two minutes.
+The first run generates, copies and reads every answer, which takes about 45 minutes on one core with bfloat16.
+It can be stopped and resumed, and later runs take a few.
 """
 
 import argparse
