@@ -312,4 +312,5 @@ def test_near_ties_marks_temperature_zero_repeatably_also_in_a_tool_call(engine,
     backend, mark = {"url": engine.url, "watermark": "plugin"}, {"key": "cask-1", "scheme": "gumbel"}
     story, call = assert_marked_and_repeatable(tmp_path, backend, mark, redis_url, MODEL, AS_TOOL_CALL)
     assert margins(story)[:4] == [0] * 4
-    assert '"story"' in "".join(entry.token for entry in call.logprobs.content)  # cut off, so not parsed as a call
+    written = "".join(entry.token for entry in call.logprobs.content)  # cut off, so not parsed as a call
+    assert written.startswith('<tool_call>\n{"name": "tell"')
