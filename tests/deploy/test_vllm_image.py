@@ -2,10 +2,13 @@
 
 import json
 import os
+import tomllib
+from importlib.metadata import Distribution
 
 import pytest
+from packaging.requirements import Requirement
 
-from dandyroll_harness.vllm import vllm_python
+from dandyroll_harness.vllm import HOME, install, vllm_python
 from tests.deploy.image import REPOSITORY, Image, run
 from tests.deploy.manifests import compose, pod, render
 
@@ -56,3 +59,11 @@ def test_the_plugin_is_all_that_is_added_and_vllm_takes_the_flags(tmp_path):
     assert options["logprobs_mode"] == "processed_logprobs"
     assert options["additional_config"] == {"own": 1, "dandyroll_keys": str(image.path(keys))}
     assert [file.startswith(str(tmp_path / "base")) for file in options["files"]] == [True, True]
+
+
+def test_the_local_engine_can_sit_beside_vllms_torch():
+    install()
+    (vllm,) = Distribution.discover(path=[str(HOME / "0.36")])
+    (pin,) = next(each for each in map(Requirement, vllm.requires) if each.name == "torch").specifier
+    local = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"]["local"]
+    assert pin.version in next(each for each in map(Requirement, local) if each.name == "torch").specifier
