@@ -77,7 +77,8 @@ def test_hostile_labels_stay_text(browser, client, rng, tmp_path):
     entries = [entry(one, time.time(), rng, model=label, workload=label) for label in HOSTILE for one in rows]
     page = open_page(browser, written(client, entries, tmp_path / "report.html"), PHONE)
     check_sound(page, PHONE)
-    assert set(page.locator("#groups td:nth-child(3)").all_text_contents()) == set(map(printable, HOSTILE))
+    workloads = page.locator("#groups table").first.locator("td:nth-child(3)")
+    assert set(workloads.all_text_contents()) == set(map(printable, HOSTILE))
     assert page.locator("script, [onerror], #advice b").count() == 0
 
 
