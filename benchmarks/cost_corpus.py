@@ -8,8 +8,8 @@ from benchmarks.detect_corpus import CACHE, engine_for, secret_of
 from dandyroll_engine.local.choice import Request
 from dandyroll_engine.sampling import Sampling
 from dandyroll_policies.decision import Intent, decide
-from dandyroll_policies.reasons import Reason
 from dandyroll_policies.tenant import Policy
+from dandyroll_policies.warning_flags import Warnings
 
 _BATCH = 128
 
@@ -47,7 +47,7 @@ def replies(corpus, model, jobs, *, chat=True, **limits):
                 engine.chat_prompt(prompt) if chat else engine.tokenizer.encode(prompt),
                 sampling=decision.sampling, mark=decision.mark, key=secret,
                 seed=decision.changes.get("seed", secret_of("seed", each.name, prompt)),
-                near_ties=Reason.NEAR_TIES in decision.reasons, **limits,
+                near_ties=Warnings.NEAR_TIES in decision.warnings, **limits,
             )  # fmt: skip
             running[engine.add(request)] = {"setup": each.name, "prompt": prompt, "secret": secret}
         for choice in engine.step():

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 from dandyroll_engine import near_ties
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
-from dandyroll_policies.reasons import NO_REASON, Reason
 from dandyroll_policies.tenant import Policy
+from dandyroll_policies.warning_flags import NO_WARNINGS, Warnings
 
 # Past these, nearly every token is the likeliest one, whatever the key says.
 LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.9
@@ -28,7 +28,7 @@ class Intent(NamedTuple):
 class Decision(NamedTuple):
     state: State
     mark: Watermark | None
-    reasons: Reason
+    warnings: Warnings
     sampling: Sampling
     """As it will be sampled."""
     changes: dict[str, Any]
@@ -36,14 +36,14 @@ class Decision(NamedTuple):
 
 
 class UnmarkableError(ValueError):
-    def __init__(self, reasons: Reason, lowest_temperature: float) -> None:
+    def __init__(self, warnings: Warnings, lowest_temperature: float) -> None:
         super().__init__(
-            f"These sampling settings leave no room for a watermark ({', '.join(reasons.labels)}), "
+            f"These sampling settings leave no room for a watermark ({', '.join(warnings.labels)}), "
             f"and your policy refuses such requests. Use a temperature of at least {lowest_temperature}, top_p above "
             f"{LOWEST_TOP_P}, min_p below {HIGHEST_MIN_P}, a top_k other than 1 and no beam search. "
             "A setting that you leave out takes the model's default."
         )
-        self.reasons = reasons
+        self.warnings = warnings
 
 
 def acceptable_marks(policy: Policy, opt_out: bool) -> tuple[Watermark | None, ...]:
@@ -54,55 +54,55 @@ def acceptable_marks(policy: Policy, opt_out: bool) -> tuple[Watermark | None, .
 def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
     """`mark` is the one of `acceptable_marks` that the chosen backend can apply."""
     if mark is None:
-        return Decision("off", None, Reason.OPTED_OUT if policy.watermark else NO_REASON, intent.sampling, {})
+        return Decision("off", None, Warnings.OPTED_OUT if policy.watermark else NO_WARNINGS, intent.sampling, {})
 
-    reasons, changes = _obstacles(intent, policy)
+    warnings, changes = _obstacles(intent, policy)
     state: State = "on"
     sampling = intent.sampling
-    if reasons:
+    if warnings:
         match policy.unmarkable:
             case "reject" if not intent.scoring:
-                raise UnmarkableError(reasons, policy.unmarkable_below)
+                raise UnmarkableError(warnings, policy.unmarkable_below)
             case "warn":
                 state, changes = "bypassed", {}
             case "raise_temperature" | "reject":
-                reasons |= Reason.TEMPERATURE_RAISED
+                warnings |= Warnings.TEMPERATURE_RAISED
             case "near_ties":
-                reasons |= Reason.NEAR_TIES
+                warnings |= Warnings.NEAR_TIES
                 changes |= near_ties.sampling(policy.tie_margin, sampling.temperature)._asdict()
                 changes["seed"] = near_ties.SEED  # a greedy reply does not depend on the caller's seed either
         sampling = sampling._replace(**{name: changes[name] for name in Sampling._fields if name in changes})
 
     if intent.opt_out:
-        reasons |= Reason.OPT_OUT_DENIED
+        warnings |= Warnings.OPT_OUT_DENIED
     if mark is not policy.watermark:
-        reasons |= Reason.PREVIOUS_KEY
+        warnings |= Warnings.PREVIOUS_KEY
     if intent.choices > 1 and state == "on" and _one_key_decides(mark):
-        reasons |= Reason.IDENTICAL_CHOICES
-    return Decision(state, mark, reasons, sampling, changes)
+        warnings |= Warnings.IDENTICAL_CHOICES
+    return Decision(state, mark, warnings, sampling, changes)
 
 
-def _obstacles(intent: Intent, policy: Policy) -> tuple[Reason, dict[str, Any]]:
+def _obstacles(intent: Intent, policy: Policy) -> tuple[Warnings, dict[str, Any]]:
     """What keeps the sampler from choosing, and the changes that would free it."""
     temperature, top_p, top_k, min_p = intent.sampling
-    reasons = NO_REASON
+    warnings = NO_WARNINGS
     changes: dict[str, Any] = {}
     if temperature < policy.unmarkable_below:
-        reasons |= Reason.NEAR_GREEDY if temperature else Reason.TEMPERATURE_ZERO
+        warnings |= Warnings.NEAR_GREEDY if temperature else Warnings.TEMPERATURE_ZERO
         changes["temperature"] = max(policy.raised_temperature, policy.unmarkable_below)
     if top_p <= LOWEST_TOP_P:
-        reasons |= Reason.NEAR_GREEDY
+        warnings |= Warnings.NEAR_GREEDY
         changes["top_p"] = 1.0
     if min_p >= HIGHEST_MIN_P:
-        reasons |= Reason.NEAR_GREEDY
+        warnings |= Warnings.NEAR_GREEDY
         changes["min_p"] = 0.0
     if top_k == 1:
-        reasons |= Reason.TOP_K_ONE
+        warnings |= Warnings.TOP_K_ONE
         changes["top_k"] = 0
     if intent.beam_search:
-        reasons |= Reason.BEAM_SEARCH
+        warnings |= Warnings.BEAM_SEARCH
         changes["use_beam_search"] = False
-    return reasons, changes
+    return warnings, changes
 
 
 def _one_key_decides(mark: Watermark) -> bool:

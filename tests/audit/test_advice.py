@@ -11,7 +11,7 @@ from dandyroll_harness import toy_model
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.traffic import entry, marked, row
 from dandyroll_policies.config import load_config
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 
 def report_of(folder):
@@ -19,7 +19,7 @@ def report_of(folder):
 
 
 def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, rng):
-    greedy = row(toy_model.unmarked(rng, 40, 0), "bypassed", Reason.TEMPERATURE_ZERO, temperature=0)
+    greedy = row(toy_model.unmarked(rng, 40, 0), "bypassed", Warnings.TEMPERATURE_ZERO, temperature=0)
     cool = [row(marked(rng, 60, 0.01), temperature=0.2) for _ in range(54)]
     warm = [row(marked(rng, 60, 0.7)) for _ in range(44)]
     entries = [entry(one, time.time(), rng) for one in [greedy] * 2 + cool + warm]

@@ -22,7 +22,7 @@ from dandyroll_harness import toy_model
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, free_port, redis_server, running, wait_until
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 DOWN = "records are not reaching Redis; spooling"
 AOF = ("--appendonly", "yes")
@@ -40,7 +40,7 @@ def all_arrive(running, ids):
 
 def entry(model, workload, backend, mark, retention=60):
     summary = summarise(toy_model.unmarked(np.random.default_rng(0), 70_000, toy_model.STORY), mark, 1)
-    facts = record.Facts("weak", "stop", "chat", "exact", "warn", True, Reason(511), 1, 10**6, 70_000, Sampling())
+    facts = record.Facts("weak", "stop", "chat", "exact", "warn", True, Warnings(511), 1, 10**6, 70_000, Sampling())
     value = record.encode(facts, summary, record.encode_labels(model, workload, backend, mark))
     return store.Entry("acme", record.field_of(record.new_request_id(), 0), value, retention)
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from dandyroll_engine.sampling import Sampling
 from dandyroll_policies.decision import Intent, UnmarkableError, acceptable_marks, decide
-from dandyroll_policies.reasons import Reason
 from dandyroll_policies.tenant import Policy
+from dandyroll_policies.warning_flags import Warnings
 
 samplings = st.builds(
     Sampling,
@@ -40,11 +40,11 @@ def decided(policy, intent):
 )
 def test_an_unmarkable_request_follows_the_policy(intent, warning):
     warned = decided(policy(), intent)
-    assert (warned.state, warned.reasons.labels, warned.changes) == ("bypassed", [warning], {})
+    assert (warned.state, warned.warnings.labels, warned.changes) == ("bypassed", [warning], {})
     raised = decided(policy(unmarkable="raise_temperature"), intent)
-    assert (raised.state, raised.reasons.labels) == ("on", [warning, "temperature-raised"])
+    assert (raised.state, raised.warnings.labels) == ("on", [warning, "temperature-raised"])
     tied = decided(policy(unmarkable="near_ties"), intent)
-    assert (tied.state, tied.reasons.labels) == ("on", [warning, "near-ties"])
+    assert (tied.state, tied.warnings.labels) == ("on", [warning, "near-ties"])
     with pytest.raises(UnmarkableError, match=warning):
         decided(policy(unmarkable="reject"), intent)
 
@@ -60,7 +60,7 @@ def test_what_was_changed_is_markable_and_no_colder(intent, unmarkable, below):
 @given(wishes, st.floats(0.2, 3))
 def test_near_ties_leaves_exactly_the_tokens_within_the_margin(intent, margin):
     decision = decided(policy(unmarkable="near_ties", tie_margin=margin), intent)
-    if Reason.NEAR_TIES in decision.reasons:
+    if Warnings.NEAR_TIES in decision.warnings:
         temperature, top_p, top_k, min_p = (decision.changes[name] for name in Sampling._fields)
         assert (top_p, top_k, -temperature * math.log(min_p)) == (1, 0, pytest.approx(margin))
         assert decision.sampling == (temperature, top_p, top_k, min_p) and "seed" in decision.changes
@@ -71,9 +71,9 @@ def test_near_ties_leaves_exactly_the_tokens_within_the_margin(intent, margin):
 @pytest.mark.parametrize("unmarkable", ["warn", "raise_temperature", "near_ties"])
 def test_the_policy_says_which_temperatures_count_as_near_greedy(unmarkable):
     cautious = policy(unmarkable=unmarkable, unmarkable_below=0.4)
-    assert Reason.NEAR_GREEDY in decided(cautious, Intent(Sampling(0.3))).reasons
-    assert not decided(cautious, Intent(Sampling(0.4))).reasons
-    assert not decided(policy(unmarkable=unmarkable), Intent(Sampling(0.3))).reasons
+    assert Warnings.NEAR_GREEDY in decided(cautious, Intent(Sampling(0.3))).warnings
+    assert not decided(cautious, Intent(Sampling(0.4))).warnings
+    assert not decided(policy(unmarkable=unmarkable), Intent(Sampling(0.3))).warnings
 
 
 def test_a_scoring_request_is_marked_instead_of_refused():
@@ -90,25 +90,25 @@ def test_a_refusal_names_the_lowest_temperature_that_the_policy_takes():
 def test_by_default_no_wish_turns_the_mark_off_or_bypasses_it_in_silence(intent, unmarkable):
     decision = decided(policy(unmarkable=unmarkable), intent)
     assert decision.mark.key == "a-2"
-    assert decision.state == "on" or decision.reasons
-    assert (Reason.OPT_OUT_DENIED in decision.reasons) == intent.opt_out
+    assert decision.state == "on" or decision.warnings
+    assert (Warnings.OPT_OUT_DENIED in decision.warnings) == intent.opt_out
 
 
 @given(wishes)
 def test_off_and_an_allowed_opt_out_change_nothing(intent):
     assert decided(policy(watermark="off", unmarkable="reject"), intent) == ("off", None, 0, intent.sampling, {})
     opted = decided(policy(allow_opt_out=True, unmarkable="reject"), intent._replace(opt_out=True))
-    assert (opted.state, opted.reasons) == ("off", Reason.OPTED_OUT)
+    assert (opted.state, opted.warnings) == ("off", Warnings.OPTED_OUT)
 
 
 @pytest.mark.parametrize(("scheme", "warned"), [("gumbel", True), ("dual_key_gumbel", False), ("synthid", False)])
 def test_several_choices_under_a_single_key_get_a_warning(scheme, warned):
     decision = decided(policy(watermark={"key": "a", "scheme": scheme}), Intent(Sampling(), choices=2))
-    assert (Reason.IDENTICAL_CHOICES in decision.reasons) == warned
+    assert (Warnings.IDENTICAL_CHOICES in decision.warnings) == warned
 
 
 def test_a_previous_key_comes_second_and_is_flagged():
     rotating = policy(previous_keys=["a-1"])
     current, previous = acceptable_marks(rotating, False)
     assert (current.key, previous.key) == ("a-2", "a-1")
-    assert decide(rotating, previous, Intent(Sampling())).reasons == Reason.PREVIOUS_KEY
+    assert decide(rotating, previous, Intent(Sampling())).warnings == Warnings.PREVIOUS_KEY

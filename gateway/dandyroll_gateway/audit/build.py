@@ -18,11 +18,11 @@ from dandyroll_gateway.audit.tally import Tally
 from dandyroll_gateway.audit.totals import LONG, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
 from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 Name = TypeVar("Name")
 
-_WARNINGS = tuple(reason.labels[0] for reason in Reason)
+_WARNINGS = tuple(flag.labels[0] for flag in Warnings)
 
 
 def build_report(counted: Tally, state: report.LedgerState) -> report.Report:

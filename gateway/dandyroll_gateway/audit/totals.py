@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.causes import OUTCOMES as OUTCOMES
 from dandyroll_gateway.ledger.causes import SHORT as SHORT
 from dandyroll_gateway.ledger.causes import UNMARKED as UNMARKED
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 LONG = 200
 """Tokens of the answer, above which the EU code of practice asks for a watermark."""
@@ -34,7 +34,7 @@ SUMS = np.dtype(
         ("outcome_tokens", "f8", len(OUTCOMES)),
         ("long", "f8", len(OUTCOMES)),
         ("long_weak", "f8"),
-        ("warnings", "f8", len(Reason)),
+        ("warnings", "f8", len(Warnings)),
         ("incomplete", "f8"),
         ("estimated", "f8"),
         ("scored", "f8"),
@@ -93,7 +93,7 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints, first_choices
     sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
     sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
     warnings = rows["warnings"].copy()
-    sums["warnings"] = np.transpose([number(warnings & reason.value > 0) for reason in Reason])
+    sums["warnings"] = np.transpose([number(warnings & flag.value > 0) for flag in Warnings])
     sums["incomplete"] = lengths - number(rows["complete"])
     sums["estimated"] = number(rows["entropy"] != ENTROPIES.index("exact"))
     skewed = is_skewed(rows[starts])

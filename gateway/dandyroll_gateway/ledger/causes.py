@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.summary import PARTS, TESTS
 from dandyroll_gateway.ledger.record import STATUSES
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
 OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)
@@ -34,9 +34,9 @@ def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
 
     first_that_holds = {
         "unchecked": status == STATUSES.index("unchecked"),
-        "opted_out": (status >= _BYPASSED) & (warnings & Reason.OPTED_OUT.value > 0),
+        "opted_out": (status >= _BYPASSED) & (warnings & Warnings.OPTED_OUT.value > 0),
         "off": status == _OFF,
-        "temperature_zero": (status == _BYPASSED) & (warnings & Reason.TEMPERATURE_ZERO.value > 0),
+        "temperature_zero": (status == _BYPASSED) & (warnings & Warnings.TEMPERATURE_ZERO.value > 0),
         "other_bypass": status == _BYPASSED,
         "missing": status == _MISSING,
         "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= round(-math.log10(alpha), 6),

@@ -17,8 +17,8 @@ import numpy as np
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
 from dandyroll_engine.watermark import PARAMETERS, Dedup, SchemeName, Watermark
-from dandyroll_policies.reasons import Reason
 from dandyroll_policies.tenant import Unmarkable
+from dandyroll_policies.warning_flags import Warnings
 
 VERSION = 2
 
@@ -97,7 +97,7 @@ class Facts(NamedTuple):
     unmarkable: Annotated[Unmarkable, Column("u1")]
     complete: Annotated[bool, Column("?")]
     """The reply ended, and every token in its usage was seen with a log-probability."""
-    warnings: Annotated[Reason, Column("<u2")]
+    warnings: Annotated[Warnings, Column("<u2")]
     choices: Annotated[int, Column("<u2")]
     prompt_tokens: Annotated[int, Column("<i4")]
     completion_tokens: Annotated[int, Column("<i4")]

@@ -20,7 +20,7 @@ from dandyroll_gateway.ledger.record import (
     request_id_of,
     time_of,
 )
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 _SHARES = [round(step / 255, 3) for step in range(256)]
 _NAMED = {name: column.names for name, column in COLUMNS.items() if column.names}
@@ -71,7 +71,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "workload": labels.workload,
         "backend": labels.backend,
         **named,
-        "warnings": Reason(row["warnings"]).labels,
+        "warnings": Warnings(row["warnings"]).labels,
         "key": labels.key,
         "watermark": mark_fields and dict(mark_fields),
         "distorts_output": bool(mark and mark.distorts and named["status"] != "bypassed"),

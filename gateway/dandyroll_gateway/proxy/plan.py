@@ -46,7 +46,7 @@ def plan_for(
     try:
         decision = decide(policy, mark, request.intent(traits.defaults))
     except UnmarkableError as error:
-        headers = {"x-dandyroll-warning": ", ".join(error.reasons.labels)}
+        headers = {"x-dandyroll-warning": ", ".join(error.warnings.labels)}
         raise ApiError(400, "unmarkable_request", str(error), headers=headers) from None
 
     entropy = _entropy(traits, request, decision)

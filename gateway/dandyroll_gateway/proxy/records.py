@@ -15,7 +15,7 @@ from dandyroll_gateway.ledger.record import ENDINGS, Api, Ending, Facts, Status,
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.wire.track import Choice
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 _NO_MARK = Watermark(key="none", scheme="gumbel")
 """Stands in where the policy is off, so that the record still says how much entropy there was."""
@@ -43,7 +43,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         entropy=outcome.entropy,
         unmarkable=outcome.policy.unmarkable,
         complete=all_seen and all_known and choice.finish_reason is not None,
-        warnings=outcome.decision.reasons,
+        warnings=outcome.decision.warnings,
         choices=len(outcome.choices),
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=-1 if usage.completion_tokens is None else usage.completion_tokens,
@@ -68,7 +68,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
 
 def _as_sampled(outcome: Outcome, choice: Choice) -> Generation:
     generation, decision = choice.generation(), outcome.decision
-    if decision.sampling.greedy or (decision.state == "bypassed" and Reason.BEAM_SEARCH in decision.reasons):
+    if decision.sampling.greedy or (decision.state == "bypassed" and Warnings.BEAM_SEARCH in decision.warnings):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))
     if choice.alternatives:
         logprobs = sampled_logprobs(generation.logprobs, choice.alternatives_by_token(), decision.sampling)

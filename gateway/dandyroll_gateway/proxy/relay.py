@@ -114,8 +114,8 @@ class Generating(Relay):
         self._first_chunk_at: float | None = None
         self._stream = http.get(EVENT_STREAM)
         self._announcement: dict[str, str] = {"x-dandyroll-watermark": plan.decision.state}
-        if plan.decision.reasons:
-            self._announcement["x-dandyroll-warning"] = ", ".join(plan.decision.reasons.labels)
+        if plan.decision.warnings:
+            self._announcement["x-dandyroll-warning"] = ", ".join(plan.decision.warnings.labels)
         if self._stream:  # which may begin before the backend has answered
             self._stream.reply.headers.update(self._announcement)
 
@@ -148,8 +148,9 @@ class Generating(Relay):
 
     def _log_warnings(self) -> None:
         call, decision = self._call, self._plan.decision
-        if warnings := decision.reasons and decision.reasons.labels:
-            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": warnings}
+        if decision.warnings:
+            labels = decision.warnings.labels
+            fields = {"id": call.id, "tenant": call.caller.name, "watermark": decision.state, "warnings": labels}
             log.warning("served with a warning", extra={"fields": fields})
 
     async def _whole(self, response: aiohttp.ClientResponse) -> web.Response:

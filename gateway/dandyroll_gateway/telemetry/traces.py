@@ -88,7 +88,7 @@ class Traces:
             "gen_ai.usage.output_tokens": usage.completion_tokens,
             "dandyroll.watermark": decision.state,
             "dandyroll.key.id": decision.mark and decision.mark.key,
-            "dandyroll.warnings": decision.reasons.labels or None,
+            "dandyroll.warnings": decision.warnings.labels or None,
         }
         span.set_attributes({name: value for name, value in attributes.items() if value is not None})
         if outcome.failed:

@@ -15,7 +15,7 @@ from dandyroll_gateway.wire.body import Body, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.json_scan import uuid_members
 from dandyroll_policies.decision import Decision
-from dandyroll_policies.reasons import Reason
+from dandyroll_policies.warning_flags import Warnings
 
 MAX_UUIDS = 10_000
 
@@ -74,7 +74,7 @@ def policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *
     }
     if plugin and decision.mark:
         xargs[XARG] = _xarg(decision.mark)
-        if Reason.NEAR_TIES in decision.reasons:
+        if Warnings.NEAR_TIES in decision.warnings:
             xargs[near_ties.XARG] = 1
     return {"vllm_xargs": xargs or None, "watermarking": bool(decision.mark) and not plugin, **decision.changes}
 

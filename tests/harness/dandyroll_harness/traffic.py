@@ -23,7 +23,7 @@ from dandyroll_harness import toy_model
 from dandyroll_harness.gateway import write_config
 from dandyroll_policies.config import load_config, load_settings
 from dandyroll_policies.ledger_settings import SealSettings
-from dandyroll_policies.reasons import NO_REASON, Reason
+from dandyroll_policies.warning_flags import NO_WARNINGS, Warnings
 
 KEY = 0x5EED5EED5EED
 MARK = Watermark(key="acme-1", scheme="gumbel")
@@ -37,12 +37,12 @@ FREEDOMS = {"prose": toy_model.STORY, "code": toy_model.CODE, "json": 0.05, "cha
 
 
 def row(
-    generation, status=None, reasons=NO_REASON, temperature=0.7, entropy="exact", complete=True, fingerprinted=False
+    generation, status=None, warnings=NO_WARNINGS, temperature=0.7, entropy="exact", complete=True, fingerprinted=False
 ):
     """A record without its labels. The status is the scorer's finding unless given."""
     summary = summarise(generation, MARK, KEY)
     facts = record.Facts(
-        status or summary.finding, "stop", "chat", entropy, "warn", complete, reasons, 1, 20,
+        status or summary.finding, "stop", "chat", entropy, "warn", complete, warnings, 1, 20,
         len(generation.tokens), Sampling(temperature, 1.0, 0, 0.0), None, fingerprinted,
     )  # fmt: skip
     return record.encode(facts, summary, b"")
@@ -60,16 +60,16 @@ def mixed_rows(count=300, seed=0):
         workload, length = str(rng.choice(list(FREEDOMS))), int(rng.choice([8, 40, 70, 130, 201, 260, 420]))
         freedom, kind = FREEDOMS[workload], rng.random()
         if kind < 0.2:
-            status, reasons = [
-                ("bypassed", Reason.TEMPERATURE_ZERO),
-                ("bypassed", Reason.TOP_K_ONE),
-                ("off", NO_REASON),
-                ("off", Reason.OPTED_OUT),
-                ("off", Reason.TEMPERATURE_ZERO),
-                ("unchecked", NO_REASON),
-                (None, NO_REASON),
+            status, warnings = [
+                ("bypassed", Warnings.TEMPERATURE_ZERO),
+                ("bypassed", Warnings.TOP_K_ONE),
+                ("off", NO_WARNINGS),
+                ("off", Warnings.OPTED_OUT),
+                ("off", Warnings.TEMPERATURE_ZERO),
+                ("unchecked", NO_WARNINGS),
+                (None, NO_WARNINGS),
             ][rng.integers(7)]
-            rows.append((workload, row(toy_model.unmarked(rng, length, freedom), status, reasons)))
+            rows.append((workload, row(toy_model.unmarked(rng, length, freedom), status, warnings)))
             continue
         generation = marked(rng, length, freedom)
         if kind < 0.3:
@@ -82,7 +82,7 @@ def mixed_rows(count=300, seed=0):
             generation = toy_model.as_generation(tokens, logprobs)
         entropy, complete = record.ENTROPIES[np.digitize(rng.random(), [0.8, 0.9])], rng.random() > 0.05
         rows.append(
-            (workload, row(generation, None, NO_REASON, rng.choice([0.3, 1.0]), entropy, complete, length < 99))
+            (workload, row(generation, None, NO_WARNINGS, rng.choice([0.3, 1.0]), entropy, complete, length < 99))
         )
     return rows
 

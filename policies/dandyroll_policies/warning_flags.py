@@ -3,7 +3,7 @@
 from enum import IntFlag
 
 
-class Reason(IntFlag):
+class Warnings(IntFlag):
     """Records store these bits: add to them, never renumber."""
 
     TEMPERATURE_ZERO = 1
@@ -20,7 +20,7 @@ class Reason(IntFlag):
     @property
     def labels(self) -> list[str]:
         """As they stand in headers, logs and receipts: `temperature-zero`."""
-        return [str(reason.name).lower().replace("_", "-") for reason in self]
+        return [str(flag.name).lower().replace("_", "-") for flag in self]
 
 
-NO_REASON = Reason(0)
+NO_WARNINGS = Warnings(0)
