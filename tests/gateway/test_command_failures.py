@@ -52,7 +52,6 @@ DETECT = "detect --keys good/keys --scheme gumbel --tokenizer tokenizer.json"
         ("serve --config stateless --listen 0", "file/state"),
         ("keys new x --keys file/sub", "file/sub: Not a directory"),
         ("verify signed.json --public-key good/keys/signing.pub", ""),
-        (r"audit --config good --tenant $'secret\xff'", "UTF-8"),
     ],
 )
 def test_a_failure_is_one_line_that_names_the_cause(folder, line, cause):
@@ -61,6 +60,12 @@ def test_a_failure_is_one_line_that_names_the_cause(folder, line, cause):
     assert result.returncode == 1
     assert cause in message
     assert "secret" not in message
+
+
+def test_an_argument_that_is_not_utf8_is_refused_without_being_quoted(folder):
+    result = shell(folder, r"audit --config good --tenant $'secret\xff'")
+    assert result.returncode == 2 and "UTF-8" in result.stderr.splitlines()[-1]
+    assert "secret" not in result.stderr and "Traceback" not in result.stderr
 
 
 def test_a_reader_that_has_left_is_not_complained_about(folder):

@@ -138,6 +138,7 @@ async def test_metrics_add_up_over_workers_even_when_one_is_replaced(plugin_gate
         os.kill(workers[0]["pid"], signal.SIGTERM)
         wait_until(lambda: len(running.logged("a backend passed its probe")) == 3)
         await many([running.url], 100, 60, temperature=0)
+        wait_until(lambda: metric(port, "dandyroll_choices_total") >= 400)  # records are made after their replies
         assert metric(port, "dandyroll_choices_total", dandyroll_status="marked") == 300
         assert metric(port, "dandyroll_bypasses_total", dandyroll_reason="temperature-zero") == 100
         assert metric(port, "gen_ai_client_inference_duration_seconds_count") == 400

@@ -251,7 +251,6 @@ ANTHROPIC = {
     "a tool's result": {"messages": CONVERSATION, "tools": [WEATHER]},
     "tool call": {"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 80},
     "thinking off": {"thinking": {"type": "disabled"}},
-    "too long": {"max_tokens": 10**6},
 }
 
 
@@ -260,8 +259,15 @@ ANTHROPIC = {
 def test_a_message_is_vllms_and_has_a_whole_record(ends, case, stream):
     fields = {"system": "Be brief", "messages": [ASKED], "max_tokens": 8, "temperature": 0, "stream": stream}
     reply, receipt = both(ends, "messages", fields | ANTHROPIC[case])
-    assert reply.status_code == (400 if case == "too long" else 200)
-    assert case == "too long" or (receipt()["api"], receipt()["complete"]) == ("messages", True)
+    assert (reply.status_code, receipt()["api"], receipt()["complete"]) == (200, "messages", True)
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_messages_error_is_vllms_under_anthropics_name_for_it(ends, stream):
+    fields = {"model": MODEL, "messages": [ASKED], "max_tokens": 10**6, "stream": stream}
+    (status, expected), reply = (read(end.post("/v1/messages", json=fields)) for end in ends[:2])
+    expected["error"]["type"] = "invalid_request_error"  # before 0.36, vLLM gives its own exception's name
+    assert reply == (status, expected) and status == 400
 
 
 def test_the_anthropic_client_streams_a_tool_call_and_counts_tokens(ends):

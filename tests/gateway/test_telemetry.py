@@ -111,7 +111,7 @@ def test_a_failure_names_its_kind(gateway, fields, kind):
     span = span_of(gateway, reply)
     assert (span["Status code"], span.get("error.type")) == ("STATUS_CODE_ERROR", kind)
     name = "gen_ai_client_inference_duration_seconds_count" if reply.is_success else "dandyroll_errors_total"
-    assert metric(gateway.metrics_port, name, error_type=kind) == 1
+    assert wait_until(lambda: metric(gateway.metrics_port, name, error_type=kind)) == 1
 
 
 def test_a_client_that_leaves_ends_its_span(gateway):
@@ -173,6 +173,7 @@ def test_metrics_count_what_was_served(gateway):
 
 def test_prometheus_accepts_the_scrape_and_tenants_cannot_have_it(gateway):
     chat(gateway, stream=True)
+    wait_until(lambda: metric(gateway.metrics_port, "dandyroll_choices_total"))
     scrape = httpx.get(f"http://127.0.0.1:{gateway.metrics_port}/metrics").text
     assert "dandyroll_carrier_entropy_bucket" in scrape
     lint = subprocess.run([tool("promtool"), "check", "metrics"], input=scrape, text=True, capture_output=True)

@@ -36,8 +36,8 @@ def test_a_starter_is_private_dual_keyed_and_knows_its_tokens(tmp_path):
     assert all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in tmp_path.rglob("*"))
     assert config.tenants["acme"].watermark.scheme == "dual_key_gumbel"
     assert config.settings.listen.host == "127.0.0.1"
-    assert config.caller(tokens.api)[2:] == (True, False)
-    assert config.caller(tokens.auditor)[2:] == (False, True)
+    rights = [(caller.may_generate, caller.may_audit) for caller in map(config.caller, (tokens.api, tokens.auditor))]
+    assert rights == [(True, False), (False, True)]
     assert config.caller("") is None
     assert str(config.keys["acme-1"]) not in repr(config)
 

@@ -114,7 +114,12 @@ class Detector:
     def _scorer_of(self, tokenizer: str | None, exhibit: Exhibit) -> Scorer | None:
         short = len(exhibit.likeliest.ids) <= MOST_TOKENS_ON_CALL
         scorer = self.scorer or (self._on_call.get(tokenizer) if short else None)
-        return scorer if scorer and exhibit.can_be_read_by(scorer) else None
+        try:
+            return scorer if scorer and exhibit.can_be_read_by(scorer) else None
+        except DetectionError:  # its tokenizer cannot be loaded, which token ids do not otherwise need
+            if self.scorer:
+                raise
+            return None
 
     def _is_settled(self, trials: list[Trial]) -> bool:
         """A mark that was found in part of a text is not: a scorer outlines it better."""

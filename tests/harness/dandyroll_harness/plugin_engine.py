@@ -8,6 +8,7 @@ import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -114,7 +115,8 @@ def drafts_so_far(engine):
 def run_inside_vllm(test_file, **variables):
     """Run a file of tests in vLLM's Python, which borrows our pytest."""
     python, env = vllm_python(MODE)
-    script = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r}); import pytest; sys.exit(pytest.main())"
+    borrowed = [sysconfig.get_path("purelib"), str(Path(__file__).parents[1])]
+    script = f"import sys; sys.path += {borrowed!r}; import pytest; sys.exit(pytest.main())"
     arguments = [
         "-q",
         "--tb=short",
