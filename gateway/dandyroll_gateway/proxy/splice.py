@@ -14,7 +14,7 @@ from aiohttp import ClientResponse, HttpVersion11, ServerDisconnectedError, web
 
 from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
-_CLIENT_BUFFER = 64 * 1024
+_CLIENT_BUFFER, _BACKLOG = 64 * 1024, 32 * 1024
 
 
 class ClientStalledError(ConnectionResetError):
@@ -118,8 +118,16 @@ class Splice(asyncio.Protocol):
                 going = self._pass_on() and not self._content.is_eof()
             if not going:
                 self._stop()
+            elif len(data) > _BACKLOG:  # the loop would read on, megabytes at a time, before any other stream's turn
+                self._source.pause_reading()
+                asyncio.get_running_loop().call_soon(self._read_on, self._source)
         except Exception as error:
             self._stop(error)
+
+    @staticmethod
+    def _read_on(source: asyncio.Transport) -> None:
+        if not source.is_closing():
+            source.resume_reading()
 
     def eof_received(self) -> bool | None:
         return self._parser.eof_received()
