@@ -38,7 +38,7 @@ def check(path, pem):
     for line in map(json.loads, bundle.read("records.jsonl").splitlines()):
         stored = base64.b64decode(line["stored"])
         assert (line["id"], line["status"]) == ("req_" + stored[:16].hex(), STATUSES[stored[19]])
-        writer, number = struct.unpack_from("<QI", stored, 248)
+        writer, number = struct.unpack_from("<QI", stored, 249)
         minute = int.from_bytes(stored[:8]) // 60_000
         leaves[line["tenant"], f"{writer:016x}", number, minute].append(hashlib.sha256(stored).digest())
         statuses[line["status"]] += 1

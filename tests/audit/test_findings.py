@@ -77,6 +77,13 @@ def test_the_odd_missing_record_is_counted_but_no_incident(client, rng):
     assert words.caveats(report)[0].startswith("1 record (<0.1%) with the mark missing")
 
 
+def test_a_backend_that_was_taken_out_after_two_plain_failures_is_named(client, rng):
+    rows = [row(marked(rng, 100, 0.6))] * 5000
+    rows[3000:3002] = [row(toy_model.unmarked(rng, 200, 0.6)) for _ in range(2)]
+    report = report_of(client, [entry(one, START + index / 1000, rng) for index, one in enumerate(rows)])
+    assert [(incident.kind, incident.observed) for incident in report.incidents] == [("missing", 2)]
+
+
 def test_lost_records_show_even_where_nothing_else_is(client, rng):
     counts = [("acme", 0, b"5"), ("acme", 3600, b"1200"), ("globex", 0, b"9")]
     store.write(client, [store.Entry(t, name_at(START + s, rng), n, RETENTION, lost=True) for t, s, n in counts])

@@ -85,7 +85,7 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
         at(60)
         limit_files(running, None)
         at(65)
-        forgetful.change(mark="off")
+        forgetful.change(mark="off", force={"max_tokens": 200})  # however few go out, each is plainly unmarked
         for percent, days in ((70, 8), (73, -8), (76, 0)):
             at(percent)
             clock.jump(days * 86_400)

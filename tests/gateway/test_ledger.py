@@ -68,6 +68,7 @@ def test_a_record_of_format_1_still_reads_the_same():
         "caller": None,
         "user": None,
         "fingerprinted": False,
+        "missing_nats": None,
     }
     assert read == json.loads(STORED.with_suffix(".json").read_text()) | second_choice
     with pytest.raises(record.UnknownVersionError):

@@ -19,6 +19,9 @@ FORECAST_ERROR = 0.05
 _SURPRISE = 7
 """In nats: chance does this less than once in a thousand times."""
 
+_ODDS_ERROR = 3
+"""In nats: room for binned and estimated probabilities."""
+
 _MAX_STRETCHES = 5
 """A fault that comes and goes more often is one incident."""
 
@@ -72,7 +75,13 @@ def _asked(totals: Totals) -> int:
 
 
 def _lack(totals: Totals) -> float:
-    return _excess(totals["statuses"][STATUSES.index("missing")], _asked(totals), FALSE_MISSING)
+    """Too many `missing` records, or a few too plain for chance, which is all that a backend taken out at once leaves.
+
+    Under sound marking the odds against the mark average at most 1, so Markov's inequality bounds their mean.
+    """
+    asked, odds = _asked(totals), totals["missing_odds"]
+    too_plain = math.log(odds / asked) - _ODDS_ERROR if odds else 0
+    return max(_excess(totals["statuses"][STATUSES.index("missing")], asked, FALSE_MISSING), too_plain)
 
 
 def _weakness(totals: Totals) -> float:

@@ -34,6 +34,7 @@ SUMS = np.dtype(
         ("outcome_tokens", "f8", len(OUTCOMES)),
         ("long", "f8", len(OUTCOMES)),
         ("long_weak", "f8"),
+        ("missing_odds", "f8"),  # how many times likelier each `missing` response is without the mark
         ("warnings", "f8", len(Warnings)),
         ("incomplete", "f8"),
         ("estimated", "f8"),
@@ -64,6 +65,7 @@ _APPLIED_ONLY, _MEASURED_ONLY = (
     sum(SUMS[name].itemsize for name in takewhile(first.__ne__, SUMS.names or ())) // 8
     for first in ("fates", "carrier_nats")
 )
+_ODDS = np.expm1(np.arange(256))
 _NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
 
 
@@ -92,6 +94,7 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints, first_choices
     sums["statuses"][runs, status] = sums["outcomes"][runs, outcome] = lengths
     sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
     sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
+    sums["missing_odds"] = total(_ODDS[rows["missing_nats"]])
     warnings = rows["warnings"].copy()
     sums["warnings"] = np.transpose([number(warnings & flag.value > 0) for flag in Warnings])
     sums["incomplete"] = lengths - number(rows["complete"])

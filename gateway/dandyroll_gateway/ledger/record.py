@@ -107,6 +107,8 @@ class Facts(NamedTuple):
     """A pseudonym of sixteen hex digits."""
     fingerprinted: Annotated[bool, Column("?", since=2)] = False
     """For served match."""
+    missing_nats: Annotated[float, Column("u1", since=2, stored=lambda nats: min(int(nats), 255))] = 0
+    """Of a `missing` choice: the log of how many times likelier its tokens are without the mark."""
 
 
 def _column_of(hint: Any) -> Column:

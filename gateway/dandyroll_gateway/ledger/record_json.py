@@ -27,7 +27,7 @@ _NAMED = {name: column.names for name, column in COLUMNS.items() if column.names
 
 
 def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[str, Any]:
-    """Without `scores` it leaves out the p-values, which help to forge or strip a mark."""
+    """Without `scores` it leaves out the p-values and `missing_nats`, which help to forge or strip a mark."""
     value = padded(value)
     cells = np.frombuffer(value, ROW, 1).item()
     row: dict[str, Any] = {
@@ -78,6 +78,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         "sampling": Sampling(temperature, top_p, int(min(2**63, max(0, top_k))), min_p)._asdict(),
         "complete": row["complete"],
         "fingerprinted": row["fingerprinted"],
+        **({"missing_nats": row["missing_nats"] or None} if scores else {}),
         "usage": {name: usage(name) for name in ("prompt_tokens", "completion_tokens")},
         **part(0),
         **forecast(0),

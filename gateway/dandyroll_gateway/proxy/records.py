@@ -50,6 +50,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         sampling=outcome.decision.sampling,
         user=outcome.pseudonym,
         fingerprinted=bool(fingerprints),
+        missing_nats=-summary.log_ratio if status == "missing" else 0,
     )
     workload = outcome.workload or choice.workload
     labels = encode_labels(outcome.model, workload, outcome.backend.name, mark, outcome.caller.token_name)

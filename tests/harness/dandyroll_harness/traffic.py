@@ -41,9 +41,11 @@ def row(
 ):
     """A record without its labels. The status is the scorer's finding unless given."""
     summary = summarise(generation, MARK, KEY)
+    status = status or summary.finding
     facts = record.Facts(
-        status or summary.finding, "stop", "chat", entropy, "warn", complete, warnings, 1, 20,
+        status, "stop", "chat", entropy, "warn", complete, warnings, 1, 20,
         len(generation.tokens), Sampling(temperature, 1.0, 0, 0.0), None, fingerprinted,
+        max(-summary.log_ratio, 0) * (status == "missing"),
     )  # fmt: skip
     return record.encode(facts, summary, b"")
 
