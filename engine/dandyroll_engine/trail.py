@@ -5,6 +5,9 @@ A request asks for the trail in a header. Each piece is then one SSE comment, `:
 event that ends its choice. A reply that is not streamed has the same comments in front of its JSON.
 """
 
+from array import array
+from itertools import pairwise
+
 import msgspec
 
 HEADER = "x-dandyroll-trail"
@@ -15,19 +18,35 @@ COMMENT = b": dandyroll "
 
 
 class Piece(msgspec.Struct, omit_defaults=True, gc=False):
-    """The next tokens of one choice."""
+    """The next tokens of one choice. Lists of numbers are packed, four bytes to each, since parsing them costs more."""
 
     index: int
-    tokens: list[int]
-    logprobs: list[float | None]
-    texts: list[str]
-    """What each token added to the text, before any parser took that apart."""
+    tokens: bytes
+    logprobs: bytes
+    """NaN where the engine gave none."""
+    text: str
+    """What the tokens added to the text, before any parser took that apart."""
+    ends: bytes
+    """The length of the choice's text after each token."""
     prompt_tokens: int | None = None
     """In the first piece."""
-    prompt: list[int] | None = None
+    prompt: bytes = b""
     """The prompt's end, in the first piece, if it was asked for."""
     closing_tokens: int | None = None
     """In the last piece: how many tokens at the end no text holds, such as the end of text or a stop string."""
+
+    def __post_init__(self) -> None:
+        if not len(self.tokens) == len(self.logprobs) == len(self.ends) or len(self.tokens) % 4 or len(self.prompt) % 4:
+            raise ValueError("its numbers do not pair off")
+
+    @property
+    def count(self) -> int:
+        return len(self.tokens) // 4
+
+    @property
+    def token_texts(self) -> list[str]:
+        """Of a piece that begins its choice."""
+        return [self.text[start:end] for start, end in pairwise([0, *array("i", self.ends)])]
 
     def as_comment(self) -> bytes:
         return b"%b%b\n\n" % (COMMENT, msgspec.json.encode(self))

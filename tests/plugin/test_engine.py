@@ -163,11 +163,13 @@ def test_the_trail_has_the_ids_and_logprobs_that_vllm_would_have_put_in_the_repl
             found.add(event)
         else:
             assert b"token_logprobs" not in event
+    wholes = {whole.index: whole for whole in found.take()}
     for choice in expected:
-        whole = found.choices[choice["index"]]
-        assert (whole.tokens, whole.prompt) == (choice["token_ids"], choice["prompt_token_ids"])
-        assert whole.logprobs == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)
-        assert ("".join(whole.texts), whole.closing_tokens) == (choice["text"], 0)
+        whole = wholes[choice["index"]]
+        assert np.frombuffer(whole.tokens, "<i4").tolist() == choice["token_ids"]
+        assert np.frombuffer(whole.prompt, "<i4").tolist() == choice["prompt_token_ids"]
+        assert np.frombuffer(whole.logprobs, "<f4") == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)
+        assert ("".join(whole.token_texts), whole.closing_tokens) == (choice["text"], 0)
 
 
 @pytest.fixture(scope="module")

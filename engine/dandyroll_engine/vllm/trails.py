@@ -5,9 +5,10 @@ The engine is told to compute log-probabilities, and the rest of the API server 
 
 import copy
 import dataclasses
+import math
+from array import array
 from contextvars import ContextVar
 from functools import cache, wraps
-from itertools import pairwise
 from typing import Any
 
 from vllm.v1.engine.logprobs import LogprobsProcessor
@@ -41,14 +42,13 @@ class _Follower:
 
     def __init__(self, trail: Trail, state: Any) -> None:
         self._trail, self._index, self._detokenizer = trail, state.request_index, state.detokenizer
-        self._tokens: list[int] = []
-        self._logprobs: list[float | None] = []
-        self._ends = [0]
+        self._tokens, self._logprobs = array("i"), array("f")
+        self._ends = array("i", [0])
         """Where the text ended before the first token, and after each."""
         self._sent, self._due_at = 0, _FIRST_PIECE
         self._news: dict[str, Any] = {"prompt_tokens": state.prompt_len}
         if trail.with_prompt:
-            self._news["prompt"] = (state.prompt_token_ids or [])[-_PROMPT_TAIL:]
+            self._news["prompt"] = array("i", (state.prompt_token_ids or [])[-_PROMPT_TAIL:]).tobytes()
 
     def add(self, tokens: list[int], rows: Any, first_row: int) -> None:
         end = len(getattr(self._detokenizer, "output_text", ""))
@@ -56,7 +56,7 @@ class _Follower:
             rows = None  # an exception here would stop the engine
         for row, token in enumerate(tokens, first_row):
             self._tokens.append(token)
-            self._logprobs.append(None if rows is None else rows.item(row, 0))
+            self._logprobs.append(math.nan if rows is None else rows.item(row, 0))
             self._ends.append(end)
         if len(tokens) > 1:
             self._spread(len(tokens))
@@ -66,7 +66,7 @@ class _Follower:
     def _spread(self, count: int) -> None:
         """Tokens that came in one step, as accepted drafts do, share its text evenly."""
         start, end = self._ends[-count - 1], self._ends[-1]
-        self._ends[-count:] = (start + (end - start) * number // count for number in range(1, count + 1))
+        self._ends[-count:] = array("i", (start + (end - start) * number // count for number in range(1, count + 1)))
 
     def finish(self) -> None:
         length, ends = self._ends[-1], self._ends
@@ -79,9 +79,9 @@ class _Follower:
         if start == len(self._tokens) and not (start and "closing_tokens" in news):
             return None
         self._sent, self._due_at, self._news = len(self._tokens), len(self._tokens) + _PIECE, {}
-        text = getattr(self._detokenizer, "output_text", "")
-        texts = [text[begin:end] for begin, end in pairwise(self._ends[start:])]
-        return Piece(self._index, self._tokens[start:], self._logprobs[start:], texts, **news)
+        tokens, logprobs, ends = self._tokens[start:], self._logprobs[start:], self._ends[start + 1 :]
+        text = getattr(self._detokenizer, "output_text", "")[self._ends[start] : self._ends[-1]]
+        return Piece(self._index, tokens.tobytes(), logprobs.tobytes(), text, ends.tobytes(), **news)
 
 
 class _Followed(LogprobsProcessor):  # type: ignore[misc]

@@ -90,12 +90,14 @@ class Tap:
                 self._follow_trail()
 
     def _follow_trail(self) -> None:
-        trail, self._trail, self._awaits_trail = self._trail, Trail(), False
-        self.has_ids = bool(trail.choices) or not self.ended
-        for index, whole in trail.choices.items():
-            self.tracks[index].follow(whole)
-        if trail.choices and self.usage.completion_tokens is None:
-            self.usage = Usage(trail.prompt_tokens, trail.completion_tokens)
+        choices, self._awaits_trail = self._trail.take(), False
+        self.has_ids = bool(choices) or not self.ended
+        for choice in choices:
+            self.tracks[choice.index].follow(choice)
+        if choices and self.usage.completion_tokens is None:
+            all_ended = all(choice.closing_tokens is not None for choice in choices)
+            tokens = sum(choice.count for choice in choices)
+            self.usage = Usage(choices[0].prompt_tokens or -1, tokens if all_ended else None)
 
     def _event_or_piece(self, event: bytes) -> bytes:
         if not event.startswith(COMMENT):

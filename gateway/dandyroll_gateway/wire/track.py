@@ -108,12 +108,12 @@ class Track:
 
     def follow(self, trail: Piece) -> None:
         """Take the tokens from the plugin's trail. The reply has given the texts, which tell the parts."""
-        self.tokens, self.logprobs, self.prompt = array("i"), array("f"), trail.prompt or ()
-        self.add(trail.tokens, trail.logprobs, None)
+        self.tokens, self.logprobs = array("i", trail.tokens), array("f", trail.logprobs)
+        self.prompt = array("i", trail.prompt)
         reasoning, called_tool = "".join(self.reasoning_texts), self.answer_end is not None
         self.answer_start, self.closing_tokens = 0, trail.closing_tokens or 0
         if reasoning or called_tool:
-            self.find_parts(trail.texts, reasoning, "".join(self._texts), called_tool=called_tool)
+            self.find_parts(trail.token_texts, reasoning, "".join(self._texts), called_tool=called_tool)
 
     def ended(self) -> Choice:
         text = all_text = "".join(self._texts)

@@ -1,7 +1,5 @@
 """The pieces of the plugin's trail, put together for each choice."""
 
-from dataclasses import dataclass, field
-
 import msgspec
 
 from dandyroll_engine.trail import COMMENT, Piece
@@ -10,36 +8,34 @@ from dandyroll_gateway.wire.sse import END
 _decode = msgspec.json.Decoder(Piece).decode
 
 
-@dataclass
 class Trail:
-    choices: dict[int, Piece] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._pieces: dict[int, list[Piece]] = {}
 
     def add(self, comment: bytes | memoryview) -> None:
         piece = _decode(comment[len(COMMENT) :])
-        if (whole := self.choices.setdefault(piece.index, piece)) is not piece:
-            whole.tokens += piece.tokens
-            whole.logprobs += piece.logprobs
-            whole.texts += piece.texts
-            whole.closing_tokens = piece.closing_tokens
+        self._pieces.setdefault(piece.index, []).append(piece)
 
     def taken_from(self, body: bytes) -> bytes:
         """A reply that is not streamed, without the comments in front of it."""
         start = 0
-        while body.startswith(COMMENT, start) and (end := body.find(END, start)) > 0:
+        while body.startswith(COMMENT, start) and (end := body.find(b"\n", start)) > 0:
             self.add(memoryview(body)[start:end])
             start = end + len(END)
         return body[start:]
 
-    @property
-    def prompt_tokens(self) -> int:
-        return next((whole.prompt_tokens for whole in self.choices.values() if whole.prompt_tokens is not None), -1)
+    def take(self) -> list[Piece]:
+        """One for each choice, with all that has come of it."""
+        choices, self._pieces = self._pieces.values(), {}
+        return [_joined(pieces) if len(pieces) > 1 else pieces[0] for pieces in choices]
 
-    @property
-    def completion_tokens(self) -> int | None:
-        """None until every choice has ended."""
-        choices = self.choices.values()
-        return (
-            sum(len(whole.tokens) for whole in choices)
-            if all(whole.closing_tokens is not None for whole in choices)
-            else None
-        )
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return msgspec.structs.replace(
+        pieces[0],
+        tokens=b"".join([piece.tokens for piece in pieces]),
+        logprobs=b"".join([piece.logprobs for piece in pieces]),
+        text="".join([piece.text for piece in pieces]),
+        ends=b"".join([piece.ends for piece in pieces]),
+        closing_tokens=pieces[-1].closing_tokens,
+    )

@@ -15,9 +15,10 @@ import ssl
 import sys
 import uuid
 import zlib
+from array import array
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import httpx
@@ -78,13 +79,15 @@ def completion_logprobs(steps, count):
 
 
 @lru_cache(maxsize=256)
-def trail_of(drawn, choices, prompt_tokens=100):
+def trail_of(drawn, choices, stream, prompt_tokens=100):
     """The plugin's comments, by the number of tokens after which they are sent."""
-    steps, pieces = [step[0] for step in generate(*drawn)], {}
-    for start, end in pairwise([0, *range(4, len(steps), 32), len(steps)]):
-        tokens, logprobs = map(list, zip(*steps[start:end], strict=True))
-        news = {"prompt_tokens": None if start else prompt_tokens, "closing_tokens": 0 if end == len(steps) else None}
-        each = (trail.Piece(index, tokens, logprobs, [*map(word, tokens)], **news) for index in range(choices))
+    tokens, logprobs = zip(*(step[0] for step in generate(*drawn)), strict=True)
+    texts, pieces = [*map(word, tokens)], {}
+    numbers = array("i", tokens), array("f", logprobs), array("i", accumulate(map(len, texts)))
+    for start, end in pairwise([0, *range(4, len(tokens) * stream, 32), len(tokens)]):
+        ids, values, ends = (each[start:end].tobytes() for each in numbers)
+        news = {"prompt_tokens": None if start else prompt_tokens, "closing_tokens": 0 if end == len(tokens) else None}
+        each = (trail.Piece(index, ids, values, "".join(texts[start:end]), ends, **news) for index in range(choices))
         pieces[end] = b"".join(piece.as_comment() for piece in each)
     return pieces
 
@@ -109,7 +112,7 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
         own_ids = {"token_ids": [step[0][0] for step in part] if ids else None}
         return {"index": index, **(body if chat else {"text": text}), "logprobs": logprobs, **ending, **own_ids}
 
-    pieces = dict(trail_of(drawn, choices, prompt_tokens)) if trailed else {}
+    pieces = dict(trail_of(drawn, choices, stream, prompt_tokens)) if trailed else {}
     stamp = {"system_fingerprint": FINGERPRINT}
     if not stream:
         every = [choice(index, steps, True) for index in range(choices)]
@@ -244,7 +247,7 @@ class ScriptedBackend:
         trailed = self.settings["trail"] and trail.HEADER in request.headers
         if request.path == "/v1/responses":
             *events, last = self.respond(body, generate(*drawn), temperature)
-            return [*events, b"".join(trail_of(drawn, 1).values()) * trailed + last]
+            return [*events, b"".join(trail_of(drawn, 1, bool(body.get("stream"))).values()) * trailed + last]
         chat, usage = "chat" in request.path, bool((body.get("stream_options") or {}).get("include_usage"))
         alternatives = (
             (body.get("top_logprobs") or 0 if body.get("logprobs") else None) if chat else body.get("logprobs")
