@@ -24,7 +24,7 @@ MOST_IN_A_SEAL = 20_000
 """Records, give or take a delivery. Sealing them holds up the streams for a few milliseconds."""
 
 _CHORES_EVERY = 0.5
-_CONFIRMED_AT_ONCE = 100
+_SENT_AT_ONCE, _CONFIRMED_AT_ONCE = 20, 100
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,8 @@ class Courier:
             self._last_sent = []
 
     def _send(self, client: Client, now: float) -> bool:
-        if not (batches := self._spool.unsent_batches()):
+        """Whether more may be waiting."""
+        if not (batches := self._spool.unsent_batches(_SENT_AT_ONCE)):
             return False
         fresh = [batch for batch in batches if self._key and batch.is_fresh and any(_sealable(batch))]
         if fresh:
@@ -88,7 +89,7 @@ class Courier:
         store.write(client, entries, now)
         self._spool.mark_sent(batches, fresh)
         self._last_sent = entries[-1:]
-        return True
+        return len(batches) >= _SENT_AT_ONCE
 
     def _seal(self, client: Client, now: float, *, closing: bool) -> bool:
         """From the spool's own copies, and only while Redis has them all. Whether there is something to send."""

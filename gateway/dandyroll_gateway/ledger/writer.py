@@ -22,6 +22,8 @@ from dandyroll_gateway.ledger.store import Entry
 from dandyroll_policies.settings import Settings
 
 TICK = 0.05
+BETWEEN_DELIVERIES = 0.2
+"""A delivery costs about the same for one record as for a hundred."""
 REDIS_TIMEOUT = 2.0
 MOST_IN_MEMORY = 64 * 10**6
 """Bytes."""
@@ -176,11 +178,10 @@ class Writer:
     def _keep_sending(self) -> None:
         while not self._stopping.is_set():
             self._appended.clear()
-            busy = self._guarded("sending", self._deliver)
-            if not self.redis_up or self._faults:
-                self._stopping.wait(0.25)
-            elif not busy:
-                self._appended.wait(0.5)
+            if not self._guarded("sending", self._deliver):
+                self._stopping.wait(BETWEEN_DELIVERIES)
+                if self.redis_up and not self._faults:
+                    self._appended.wait(0.3)
 
     def _deliver(self) -> bool:
         """Whether there may be more to do. One line is logged for each change of state, not for each failure."""
