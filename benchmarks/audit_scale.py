@@ -1,6 +1,7 @@
 """What reports and seals cost.
 
 python -m benchmarks.audit_scale reading [--records N]      a full check, beside merely reading the records from Redis
+python -m benchmarks.audit_scale evidence [--records N]     exports, a bundle and its check, beside the same
 python -m benchmarks.audit_scale year DIR [--records N]     a year's report; the ledger is built in DIR once, slowly
 python -m benchmarks.audit_scale sealing                    the CPU that sealing adds to a record
 """
@@ -50,7 +51,7 @@ assert records == int(sys.argv[3])
 def measure(*command):
     """Seconds and peak megabytes of a whole process."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(list(map(str, command))) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
         # Not rusage, whose peak starts from that of this process.
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
@@ -120,6 +121,25 @@ def reading(count):
     print(f"{reporting:.0f} ms beside a report, {detecting:.0f} ms beside detections of 250,000 tokens.")
 
 
+def evidence(count):
+    print("| Records | Command | Seconds | Times merely reading | Peak memory |\n|--:|---|--:|--:|--:|")
+    for records in (1000, count):
+        with tempfile.TemporaryDirectory() as name, redis_server(Path(name, "redis")) as server:
+            folder, scratch = sealing_folder(Path(name, "config"), server.url), Path(name)
+            deliver(folder, mixed_entries(records, 7 * DAY), per_seal=5000)
+            keep_up(folder)
+            merely, _ = measure(sys.executable, "-c", MERELY_READ, server.url, False, records)
+            audit, bundle, key = ("audit", "--config", folder), scratch / "q1.zip", folder / "keys/signing.pub"
+            for label, command in {
+                "`audit --records`": (*audit, "--records", "-o", scratch / "records.jsonl"),
+                "The same as CSV": (*audit, "--records", "-o", scratch / "records.csv"),
+                "`audit --bundle`": (*audit, "--bundle", bundle),
+                "`verify`": ("verify", bundle, "--public-key", key),
+            }.items():
+                took, peak = measure(*DANDYROLL, *command)
+                print(f"| {records:,} | {label} | {took:.1f} | {took / merely:.1f} | {peak:.0f} MB |", flush=True)
+
+
 def year(scratch, count, archive):
     """Two tenants, two models, two backends and four workloads. One seal an hour."""
     scratch = scratch.resolve() / str(count)
@@ -167,7 +187,7 @@ def sealing(count=60_000, batch=75):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("reading", "year", "sealing"))
+    parser.add_argument("what", choices=("reading", "evidence", "year", "sealing"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path(tempfile.gettempdir(), "dandyroll-year"))
     parser.add_argument("--records", type=int, default=1_000_000)
     parser.add_argument("--archive", action="store_true", help="for a year that would not fit in memory")
@@ -176,6 +196,8 @@ def main():
         sealing()
     elif asked.what == "year":
         year(asked.folder, asked.records, asked.archive)
+    elif asked.what == "evidence":
+        evidence(asked.records)
     else:
         reading(asked.records)
 

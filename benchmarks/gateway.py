@@ -36,6 +36,7 @@ from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_policies.config import token_digest
 
 OURS = "Dandyroll"
+TRANSLATORS = OURS, "LiteLLM"
 MARK = Watermark(key="acme-1")
 BACKENDS = {"plugin": ["--trail"], "processed": [], "raw": ["--raw"]}
 """With the scripted backend's flags."""
@@ -52,11 +53,14 @@ class Case(NamedTuple):
     """Peers get only what their clients asked for, not the gateway's longer chunks."""
     interval: int = 1
     """What a tenant's stream_interval makes vLLM send; here the peers get it too."""
+    messages: bool = False
+    """Through Anthropic's API, for the proxies that translate it. The others get the chat request."""
 
     def __str__(self):
         notes = ["streamed" if self.stream else "whole", self.backend]
         notes += [f"{self.tokens:,} tokens"] * (self.tokens != 200) + [f"prompt {self.prompt:,}"] * (self.prompt != 100)
         notes += [f"{self.clients:,} client(s)"] * (self.clients != 32) + ["plain for peers"] * self.plain_peers
+        notes += ["messages"] * self.messages
         return ", ".join(notes + [f"stream_interval {self.interval}"] * (self.interval > 1))
 
     @property
@@ -73,6 +77,7 @@ def cases(full):
         ]
     changes = [{"backend": "plugin"}, {}, {"plain_peers": True}]
     changes += [{"backend": "raw"}, {"tokens": 4000, "clients": 8}, {"prompt": 100_000}]
+    changes += [{"backend": "plugin", "messages": True, "prompt": prompt} for prompt in (100, 100_000)]
     crowd = Case(False, tokens=20, clients=1000)
     return [*(Case(stream, **change) for stream in (False, True) for change in changes), crowd, Case(True, interval=8)]
 
@@ -90,9 +95,10 @@ def payload(case):
     return msgspec.json.encode(fields | {"messages": [{"role": "user", "content": "the " * case.prompt}]})
 
 
-async def load(url, case, seconds):
+async def load(url, case, seconds, translates=False):
     """Closed-loop clients. Returns each request's time to its first token."""
     firsts, data = [], payload(case)
+    path, end = ("/v1/messages", b"message_stop") if case.messages and translates else (CHAT, b"[DONE]")
     own_headers = AUTHORIZATION | {"Content-Type": "application/json"}
     spread = min(case.tokens * case.pace, seconds / 2) if case.stream else case.clients / 2000
 
@@ -100,12 +106,12 @@ async def load(url, case, seconds):
         await asyncio.sleep(random.uniform(0, spread))  # so that they do not all arrive in step
         while time.perf_counter() < deadline:
             start, first, tail = time.perf_counter(), None, b""
-            async with http.post(url + CHAT, data=data, headers=own_headers) as reply:
+            async with http.post(url + path, data=data, headers=own_headers) as reply:
                 async for chunk in reply.content.iter_any():
                     if first is None and b'" w' in chunk:
                         first = time.perf_counter() - start
                     tail = tail[-20:] + chunk
-            assert reply.status == 200 and first and (b"[DONE]" in tail or not case.stream), tail[-300:]
+            assert reply.status == 200 and first and (end in tail or not case.stream), tail[-300:]
             firsts.append(first)
 
     async with session() as http:
@@ -152,15 +158,15 @@ def measure(kind, chosen, options, folder):
         for case in chosen:
             results, force = {}, audited | {"stream_interval": case.interval, "seed": 1}
             backend.change(pace=0, force=force)
-            for proxy in proxies.values():  # the backend renders its reply, and everyone warms up
-                uvloop.run(load(proxy.url, case._replace(clients=1), 0.1))
+            for name, proxy in proxies.items():  # the backend renders its reply, and everyone warms up
+                uvloop.run(load(proxy.url, case._replace(clients=1), 0.1, name in TRANSLATORS))
             backend.change(pace=case.pace)
             direct = uvloop.run(load(backend.url, case, options.seconds))
             for name, proxy in proxies.items():
                 backend.change(force={"seed": 1} if case.plain_peers and name != OURS else force)
                 print(f"{case}: {name}", file=sys.stderr)
                 before = cpu_seconds(proxy)
-                firsts = uvloop.run(load(proxy.url, case, options.seconds))
+                firsts = uvloop.run(load(proxy.url, case, options.seconds, name in TRANSLATORS))
                 time.sleep(0.2)
                 added = (np.percentile(firsts, [50, 99]) - np.percentile(direct, [50, 99])) * 1000
                 memory = sum(member.memory_full_info().pss for member in family(proxy)) / 1e6

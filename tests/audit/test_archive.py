@@ -13,10 +13,11 @@ from pyarrow import fs
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import Paging
+from dandyroll_gateway.ledger.archive import Archive
 from dandyroll_gateway.ledger.book import MovedError
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.record import request_id_of
-from dandyroll_gateway.ledger.selection import EVERYTHING
+from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 from dandyroll_harness.gateway import write_config, write_tenant
 from dandyroll_harness.processes import dandyroll, free_port, running, wait_until
 from dandyroll_harness.tools import tool
@@ -116,6 +117,24 @@ def test_a_folder_takes_old_records_and_duckdb_reads_them(sealed, client):
     groups = {kind: [r["tokens"] for r in old if (r["tenant"], r["status"]) == kind] for kind in found}
     assert found == {kind: (len(tokens), sum(tokens)) for kind, tokens in groups.items()}
     assert in_files(sealed) == Counter(record["id"] for record in old)
+
+
+def test_a_list_opens_only_the_files_whose_totals_hold_what_is_asked_for(sealed, rng, monkeypatch):
+    rare = entry(row(marked(rng, 40, 0.5)), time.time() - 2 * DAY - 3600, rng, workload="rare")
+    deliver(sealed, [rare])
+    keep_up(archiving(sealed))
+    records, opened, read = every_record(sealed), set(), Archive.records
+    monkeypatch.setattr(Archive, "records", lambda self, name, *times: opened.add(name) or read(self, name, *times))
+
+    def listed(**wanted):
+        return service.records(source_of(sealed), Selection(**wanted), Paging(1000))[0]
+
+    assert listed(workloads=("none",)) == [] and not opened
+    assert [record["id"] for record in listed(workloads=("rare",))] == [request_id_of(rare.field)]
+    assert len({name.rpartition("/")[2][:2] for name in opened}) == 1
+    for cause, workload in {(record["cause"], record["workload"]) for record in records}:
+        expected = [record for record in records if (record["cause"], record["workload"]) == (cause, workload)]
+        assert listed(causes=(cause,), workloads=(workload,)) == expected
 
 
 def test_a_real_s3_server_takes_them_too_and_its_absence_is_no_tampering(sealed, client, bucket):

@@ -5,14 +5,18 @@ import heapq
 import io
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import msgspec
 
+from dandyroll_gateway.audit import sums
 from dandyroll_gateway.audit.table import inert
+from dandyroll_gateway.audit.totals import named
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.book import Book, Site
-from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.reader import Reader
@@ -51,7 +55,7 @@ def list_records(reader: Reader, limit: int, after: bytes | None, newest_first: 
     found: list[tuple[bytes, str, Page]] = []
     for since, until in _windows(reader, selection, newest_first):
         window = selection._replace(since=max(since, selection.since), until=min(until, selection.until))
-        for page in reader.pages(selection=window):
+        for page in reader.pages(take_totals=partial(_holds_none, window), selection=window):
             page = page.in_order()
             if after:
                 names = page.fields.view(f"S{FIELD.itemsize}")
@@ -63,6 +67,15 @@ def list_records(reader: Reader, limit: int, after: bytes | None, newest_first: 
         if len(found) > limit:
             break
     return [record for *_, page in found[:limit] for record in records_in(page, selection.alpha)], len(found) > limit
+
+
+def _holds_none(selection: Selection, tenant: str, totals: bytes, start: int, seconds: int) -> bool:
+    """Then the records of that day or hour need not be read."""
+    if not (stored := sums.decode(totals)):
+        return False
+    causes = selection.causes if selection.causes and selection.alpha == ALPHA else OUTCOMES
+    outcomes = named(stored.vectors)["outcomes"][:, [OUTCOMES.index(cause) for cause in causes]]
+    return not any(map(selection.has_labels, compress(stored.labels, outcomes.sum(axis=1).tolist())))
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:

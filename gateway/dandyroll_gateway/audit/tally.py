@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dandyroll_engine.arrays import Floats
 from dandyroll_gateway.audit import sums
 from dandyroll_gateway.audit.sums import EXAMPLES, Sums
-from dandyroll_gateway.audit.totals import SUMS, Totals
+from dandyroll_gateway.audit.totals import Totals, named
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.record import FIELD, SCHEMES, Labels, stored_workload
@@ -82,7 +82,7 @@ class Tally:
             return False
         wanted = np.array([selection.has_labels(labels) for labels in stored.labels])
         rows = np.flatnonzero(wanted)
-        labels = self._renamed(stored.labels, _named(stored.vectors)["statuses"].sum(axis=1) * wanted)
+        labels = self._renamed(stored.labels, named(stored.vectors)["statuses"].sum(axis=1) * wanted)
         figures = stored.vectors[rows], stored.firsts[rows], stored.lasts[rows]
         long = stored.long[wanted[stored.long["label_id"]]]
         self._add(tenant, Sums(labels, rows, np.full(len(rows), start // self.period), *figures, long))
@@ -109,7 +109,7 @@ class Tally:
             summed.label_ids.tolist(),
             summed.periods.tolist(),
             summed.vectors,
-            _named(summed.vectors)["usage"],
+            named(summed.vectors)["usage"],
             summed.firsts.tolist(),
             summed.lasts.tolist(),
             strict=True,
@@ -137,10 +137,6 @@ class Tally:
         deserving = max(responses / 100, 2 * rarest_named, 2)
         unfair = any(name not in self._named and count >= deserving for name, count in common)
         return [name for name, _ in common] if unfair else []
-
-
-def _named(vectors: Floats) -> NDArray[np.void]:
-    return np.ascontiguousarray(vectors).view(SUMS)[:, 0]
 
 
 def tally(selection: Selection, period: int, pages: Callable[[Tally], Iterable[Page]]) -> Tally:

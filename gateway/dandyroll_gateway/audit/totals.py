@@ -69,6 +69,10 @@ _ODDS = np.expm1(np.arange(256))
 _NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
 
 
+def named(vectors: Floats) -> NDArray[np.void]:
+    return np.ascontiguousarray(vectors).view(SUMS)[:, 0]
+
+
 def is_skewed(rows: NDArray[np.void]) -> Mask:
     return np.asarray(rows["entropy"] == ENTROPIES.index("skewed"))
 
@@ -94,7 +98,7 @@ def sum_runs(rows: NDArray[np.void], starts: Ints, outcomes: Ints, first_choices
     sums["statuses"][runs, status] = sums["outcomes"][runs, outcome] = lengths
     sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
     sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
-    sums["missing_odds"] = total(_ODDS[rows["missing_nats"]])
+    sums["missing_odds"] = total(_ODDS[rows["missing_nats"]]) * (status == STATUSES.index("missing"))
     warnings = rows["warnings"].copy()
     sums["warnings"] = np.transpose([number(warnings & flag.value > 0) for flag in Warnings])
     sums["incomplete"] = lengths - number(rows["complete"])

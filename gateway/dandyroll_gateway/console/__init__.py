@@ -1,5 +1,1 @@
 """The console: the audit and the detector as pages, for auditors. It changes no policy."""
-
-from dandyroll_gateway.console import assets, checking, downloads, records, sign_in, verifying
-
-routes = [route for part in (assets, sign_in, records, downloads, checking, verifying) for route in part.routes]

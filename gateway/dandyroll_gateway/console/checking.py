@@ -9,7 +9,8 @@ from markupsafe import Markup
 
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
 from dandyroll_gateway.console.forms import MAX_FILES, Form, Upload, read_form
-from dandyroll_gateway.console.pages import for_anyone, for_auditors, page, render
+from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
+from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.detection import remote
 from dandyroll_gateway.detection.display import chance_finds
 from dandyroll_gateway.detection.page import as_section

@@ -7,12 +7,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.formats import render
-from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.console.pages import for_auditors
 from dandyroll_gateway.console.records import selected
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.console.rendering import write_download
 from dandyroll_gateway.proxy.transfer import write
 from dandyroll_gateway.routes.audit import ask_ledger
 from dandyroll_policies.config import Caller
@@ -28,7 +25,7 @@ async def download(request: web.Request, caller: Caller) -> web.StreamResponse:
     """Through a temporary file, since it may be larger than memory."""
     name = request.match_info["name"]
     with tempfile.NamedTemporaryFile(prefix="dandyroll-download-") as file:
-        await ask_ledger(request, caller, _write, selected(request, caller), name, Path(file.name))
+        await ask_ledger(request, caller, write_download, selected(request, caller), name, Path(file.name))
         reply = web.StreamResponse(headers={"Content-Disposition": f'attachment; filename="dandyroll-{name}"'})
         reply.content_length = Path(file.name).stat().st_size
         with suppress(ConnectionError):  # the browser has left
@@ -36,14 +33,3 @@ async def download(request: web.Request, caller: Caller) -> web.StreamResponse:
             while piece := await asyncio.to_thread(file.read, _PIECE):
                 await write(request, reply, piece)
     return reply
-
-
-def _write(source: Source, selection: Selection, name: str, path: Path) -> None:
-    with path.open("r+b") as file:
-        match name.split("."):
-            case ["report", shape]:
-                file.write(render(service.report(source, selection), shape))
-            case ["requests", shape]:
-                service.export(source, selection, shape.removesuffix("l"), file)
-            case _:
-                service.bundle(source, Selection(selection.tenants, since=selection.since, until=selection.until), file)

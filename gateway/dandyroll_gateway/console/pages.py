@@ -8,10 +8,9 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from markupsafe import Markup
 
-from dandyroll_gateway.audit.page import environment
 from dandyroll_gateway.console import sessions
+from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.ledger.connection import FAILURES
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.proxy.transfer import REPLY_HEADERS
@@ -29,10 +28,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
-
-
-def render(template: str, **values: Any) -> Markup:
-    return Markup(environment(str(__package__)).get_template(template).render(values))
 
 
 async def page(request: web.Request, title: str, template: str, status: int = 200, **values: Any) -> web.Response:

@@ -7,16 +7,14 @@ from urllib.parse import urlencode
 
 import msgspec
 from aiohttp import web
-from markupsafe import Markup
 from multidict import MultiDict
 
 from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.page import engineering_values, report_values
 from dandyroll_gateway.audit.query import MOST_LISTED, Paging, parse_paging
-from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.audit.words import TERMS
 from dandyroll_gateway.console import wording
-from dandyroll_gateway.console.pages import for_auditors, page, redirect, render
+from dandyroll_gateway.console.pages import for_auditors, page, redirect
+from dandyroll_gateway.console.rendering import LIST_PATH, report_html
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
@@ -25,7 +23,6 @@ from dandyroll_gateway.routes.audit import ask_ledger, naming_mistakes, selectio
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-LIST_PATH = "/console/requests"
 _PAGE_SIZE = 50
 _CAUSES = {cause: "Yes" if cause == "detectable" else f"No: {TERMS[cause].name.lower()}" for cause in OUTCOMES}
 _CAUSES["unchecked"] = "Not known"
@@ -54,19 +51,9 @@ async def overview(request: web.Request, caller: Caller) -> web.StreamResponse:
         return await page(request, "Report", "overview.html", error.status, problem=str(error), **values)
     engineers_link = f"/console/engineers?{values['query_string']}" if request.path == "/" else None
     of_all = "tenant" not in values["query"]
-    body = await ask_ledger(request, caller, _report_html, selection, full, of_all, engineers_link)
+    body = await ask_ledger(request, caller, report_html, selection, full, of_all, engineers_link)
     values |= {"body": body, "backends": list(_backends(request.app[GATEWAY], caller))}
     return await page(request, "Report", "overview.html", problem=None, **values)
-
-
-def _report_html(source: Source, selection: Selection, full: bool, of_all: bool, engineers_link: str | None) -> Markup:
-    """The findings, or without a link to it, the part for engineers."""
-    report = service.report(source, selection, full)
-    values = report_values(report, LIST_PATH, imply_tenants=of_all)
-    if engineers_link or not report.total.responses:
-        return render("findings.html", engineers_link=engineers_link, **values)
-    with engineering_values(report) as more:
-        return render("engineers.html", **values, **more)
 
 
 def _backends(gateway: Gateway, caller: Caller) -> Iterator[dict[str, Any]]:

@@ -12,7 +12,8 @@ from markupsafe import Markup
 from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
 from dandyroll_gateway.audit.page import report_values
 from dandyroll_gateway.console.forms import Form, read_form
-from dandyroll_gateway.console.pages import for_auditors, page, render
+from dandyroll_gateway.console.pages import for_auditors, page
+from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.page import as_section
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, trusted_keys

@@ -17,7 +17,7 @@ from dandyroll_gateway.ledger import fingerprints
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.fingerprints import BLOCK_TOKENS, BLOCK_WORDS, LEAST_BLOCKS, SLOTS
 from dandyroll_gateway.ledger.reader import Selection
-from dandyroll_gateway.ledger.record import time_of
+from dandyroll_gateway.ledger.record import request_id_of, time_of
 
 MOST_MATCHES = 100
 _DIGESTS_AT_ONCE = 500
@@ -117,7 +117,7 @@ def _matches(client: Client, tenant: str, secret: int, cut: _Cut, selection: Sel
         if (length := len(covered)) >= LEAST_BLOCKS * cut.block:
             nats = sum(matched.values()) / 100 * length / (cut.block * len(matched))  # in a loop, blocks overlap
             served = (
-                f"req_{field[:16].hex()}",
+                request_id_of(field),
                 int.from_bytes(field[16:]),
                 tenant,
                 datetime.fromtimestamp(time_of(field), UTC),

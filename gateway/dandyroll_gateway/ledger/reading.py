@@ -61,9 +61,9 @@ class Reading:
     def day(self, day: int, take_totals: TakeTotals | None) -> Iterator[tuple[Page, float]]:
         book, selection, findings = self._book, self._selection, self._findings
         hours = {number: hour for number, hour in book.hours(day).items() if selection.overlaps(3600 * number, 3600)}
-        totalled = self._offer_totals(day, hours, take_totals) if findings else set()
+        totalled = self._offer_totals(day, hours, take_totals) if findings or take_totals else set()
         if not findings and selection.statuses:
-            totalled = {number for number, hour in hours.items() if not hour.statuses.keys() & selection.statuses}
+            totalled |= {number for number, hour in hours.items() if not hour.statuses.keys() & selection.statuses}
         hours = {number: hour for number, hour in hours.items() if number not in totalled}
         self._hours_read |= hours.keys()
 
@@ -97,7 +97,8 @@ class Reading:
     def _offer_totals(self, day: int, hours: dict[int, Hour], take: TakeTotals | None) -> set[int]:
         """The hours that need not be read. Even with no taker, it notes totals that are gone."""
         book, index, taken = self._book, self._book.day(day), set()
-        whole = {number for number in hours if self._selection.includes(3600 * number, 3600)}
+        # A report can use only the totals of a whole hour. A list just rules hours out, so a part will do.
+        whole = {number for number in hours if not self._findings or self._selection.includes(3600 * number, 3600)}
 
         def offer(digests: dict[int, str], seconds: int) -> Iterator[int]:
             for number, totals in zip(digests, book.blobs(list(digests.values())), strict=True):

@@ -1,5 +1,6 @@
 """A request takes its share of its tenant's limits and memory before its body is read, and until it is answered."""
 
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -46,6 +47,19 @@ class Ticket:
         held[self._tenant] += size
         self._bytes += size
 
+    def room(self, limit: int, too_large: Callable[[int], ApiError], held: int = 0) -> Callable[[int], None]:
+        """For a body that grows: a function that is told its size, and holds what that has beyond `held`."""
+
+        def make_room(size: int) -> None:
+            nonlocal held
+            if size > limit:
+                raise too_large(limit)
+            if size > held:
+                self.hold(size - held)
+                held = size
+
+        return make_room
+
     async def reserve_tokens(self, count: int) -> None:
         if self._limits and self._limits.tokens_per_minute:
             self._http[REPLY_HEADERS].update(await self._gateway.limiter.reserve(self._tenant, self._limits, count))
@@ -53,19 +67,14 @@ class Ticket:
 
     async def read_body(self, limit: int) -> bytes:
         """What the client declares is held at once, so that an upload which cannot fit is refused before it is sent."""
-        held, timeouts = 0, self._gateway.config.settings.timeouts
-
-        def make_room(size: int) -> None:
-            nonlocal held
-            if size > limit:
-                raise ApiError(413, "body_too_large", f"The body is larger than {limit:,} bytes.")
-            if size > held:
-                self.hold(size - held)
-                held = size
-
+        timeouts, make_room = self._gateway.config.settings.timeouts, self.room(limit, _body_too_large)
         make_room(self._http.content_length or 0)
         try:
             return await joined(await read_pieces(self._http.content, make_room, timeouts.stall, timeouts.idle))
         except TimeoutError:
             message = "The body did not arrive in time."
             raise ApiError(408, "client_timeout", message, headers={"Connection": "close"}) from None
+
+
+def _body_too_large(limit: int) -> ApiError:
+    return ApiError(413, "body_too_large", f"The body is larger than {limit:,} bytes.")

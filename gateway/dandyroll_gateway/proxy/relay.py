@@ -66,16 +66,7 @@ class Relay:
         return self._response
 
     async def _read(self, response: aiohttp.ClientResponse) -> list[bytes]:
-        held, limit = PIECE, self._call.config.settings.limits.memory
-
-        def make_room(size: int) -> None:
-            nonlocal held
-            if size > limit:
-                raise ApiError(502, "reply_too_large", f"The reply is larger than {limit:,} bytes. Stream it.")
-            if size > held:
-                self._ticket.hold(size - held)
-                held = size
-
+        make_room = self._ticket.room(self._call.config.settings.limits.memory, _reply_too_large, held=PIECE)
         make_room(response.content_length or 0)
         return await read_pieces(response.content, make_room, self._idle, self._idle)
 
@@ -239,6 +230,10 @@ class Generating(Relay):
         if self._gateway.session.closed:
             return "gateway_stopped"
         return "backend_failed" if self._tap.failed or self._tap.ended else "client_left"
+
+
+def _reply_too_large(limit: int) -> ApiError:
+    return ApiError(502, "reply_too_large", f"The reply is larger than {limit:,} bytes. Stream it.")
 
 
 def _passed_on(response: aiohttp.ClientResponse, body: bytes) -> web.Response:

@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
-from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.formats import MEDIA_TYPES, render
-from dandyroll_gateway.audit.listing import as_csv
-from dandyroll_gateway.audit.query import FILTERS, PAGING, Paging, Parameters, QueryError, parse_filters, parse_paging
+from dandyroll_gateway.audit import answers
+from dandyroll_gateway.audit.formats import MEDIA_TYPES
+from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging
 from dandyroll_gateway.audit.service import LedgerError, Source
 from dandyroll_gateway.identity.pseudonyms import pseudonym
 from dandyroll_gateway.ledger import signing
@@ -43,14 +41,10 @@ async def audit(request: web.Request) -> web.Response:
         raise ApiError(429, "too_many_reports", problem, headers={"retry-after": "5"})
     _running[caller.name] += 1
     try:
-        body = await ask_ledger(request, caller, _report, selection, full, shape)
+        body = await ask_ledger(request, caller, answers.report, selection, full, shape)
     finally:
         _running[caller.name] -= 1
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS)
-
-
-def _report(source: Source, selection: Selection, full: bool, shape: str) -> bytes:
-    return render(service.report(source, selection, full), shape)
 
 
 @routes.get("/v1/records")
@@ -59,17 +53,9 @@ async def records(request: web.Request) -> web.Response:
     shape = _choice(parameters, "format", ("json", "csv"))
     with naming_mistakes():
         paging = parse_paging(parameters)
-    body, following = await ask_ledger(request, caller, _records, selection, paging, shape)
+    body, following = await ask_ledger(request, caller, answers.records, selection, paging, shape)
     link = {"link": f'<{request.rel_url.update_query(after=following)}>; rel="next"'} if following else {}
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS | link)
-
-
-def _records(source: Source, selection: Selection, paging: Paging, shape: str) -> tuple[bytes, str | None]:
-    """And what the next page comes after, if there is one."""
-    data, has_more = service.records(source, selection, paging)
-    last_id = f"{data[-1]['id']}:{data[-1]['choice']}" if data else None
-    listed = {"object": "list", "data": data, "has_more": has_more, "last_id": last_id}
-    return b"".join(as_csv(data)) if shape == "csv" else msgspec.json.encode(listed), last_id if has_more else None
 
 
 @routes.get("/v1/watermark/public-key")

@@ -15,7 +15,7 @@ import prometheus_client
 import uvloop
 from aiohttp import web
 
-from dandyroll_gateway import console
+from dandyroll_gateway.console import routes as console
 from dandyroll_gateway.proxy.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
 from dandyroll_gateway.server.acceptor import accept_forever
