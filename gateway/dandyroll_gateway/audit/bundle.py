@@ -1,6 +1,7 @@
 """A report with its evidence in one zip file, and the check of such a file, which needs only the public key."""
 
 import hashlib
+import io
 import math
 import shutil
 import tempfile
@@ -26,7 +27,7 @@ from dandyroll_gateway.ledger.checker import Checker
 from dandyroll_gateway.ledger.page import Page, Stored, page_of
 from dandyroll_gateway.ledger.reader import Progress, Reader
 from dandyroll_gateway.ledger.reading import Findings
-from dandyroll_gateway.ledger.record import FIELD
+from dandyroll_gateway.ledger.record import FIELD, request_id_of
 from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_gateway.ledger.scan import PAGE
 from dandyroll_gateway.ledger.seals import Seal, Stamp, sha256
@@ -142,7 +143,7 @@ def _stored(
             look(text, line := decode(text))
             yield line
 
-    with bundle.open(RECORDS) as file:
+    with io.BufferedReader(bundle.open(RECORDS), 2**18) as file:  # type: ignore[type-var]  # zipfile's is 512 bytes
         for tenant, own in groupby(lines(file), key=lambda line: line.tenant):
             while part := [line.stored for line in islice(own, PAGE)]:
                 yield tenant, ([one[: FIELD.itemsize] for one in part], [one[FIELD.itemsize :] for one in part])
@@ -209,13 +210,9 @@ def _check_records(bundle: ZipFile, manifest: Bundle, report: Report, keys: Publ
             checkers[seal.tenant].expect(seal, range(manifest.first_minute, manifest.end_minute).__contains__)
 
     def look(text: bytes, line: _Line) -> None:
-        shown, field = msgspec.json.decode(text), line.stored[: FIELD.itemsize]
-        del shown["stored"]
-        sealed = msgspec.json.decode(
-            msgspec.json.encode(as_json(line.tenant, field, line.stored[len(field) :], scores=True))
-        )
-        if line.tenant not in checkers or not (shown == sealed or agrees(shown, sealed)):
-            raise BundleError(f"{RECORDS}: {sealed['id']} does not say what was stored")
+        sealed = _line(line.tenant, line.stored[: FIELD.itemsize], line.stored[FIELD.itemsize :])
+        if line.tenant not in checkers or not (text == sealed or agrees(*map(msgspec.json.decode, (text, sealed)))):
+            raise BundleError(f"{RECORDS}: {request_id_of(line.stored)} does not say what was stored")
 
     for tenant, stored in _stored(bundle, look):
         checkers[tenant].see(*stored)

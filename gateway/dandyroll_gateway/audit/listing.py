@@ -2,11 +2,11 @@
 
 import csv
 import heapq
-import io
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
+from operator import getitem
 from typing import Any
 
 import msgspec
@@ -117,19 +117,20 @@ def receipt_anywhere(
 def as_csv(records: Iterable[Record]) -> Iterator[bytes]:
     """The header, then a line for each."""
 
-    def line(cells: Iterable[object]) -> bytes:
-        output = io.StringIO()
-        csv.writer(output).writerow(cells)
-        return output.getvalue().encode()
-
-    def cell(record: Any, column: str) -> object:
-        for name in column.split("."):
-            record = record[name]
-        return " ".join(record) if isinstance(record, list) else inert(record) if isinstance(record, str) else record
-
-    yield line(CSV_COLUMNS)
+    paths, lines = [column.split(".") for column in CSV_COLUMNS], csv.writer(_Echo())
+    yield lines.writerow(CSV_COLUMNS)
     for record in records:
-        yield line(cell(record, column) for column in CSV_COLUMNS)
+        yield lines.writerow([_cell(reduce(getitem, path, record)) for path in paths])
+
+
+class _Echo:
+    """A writer's `writerow` returns what this does."""
+
+    write = staticmethod(str.encode)
+
+
+def _cell(value: Any) -> Any:
+    return " ".join(value) if type(value) is list else inert(value) if type(value) is str else value
 
 
 def _as_lines(records: Iterable[Record]) -> Iterator[bytes]:

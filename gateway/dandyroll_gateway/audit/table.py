@@ -19,6 +19,8 @@ from dandyroll_gateway.audit.report import Figures, Report
 from dandyroll_gateway.audit.words import TERMS, percent, printable
 from dandyroll_gateway.ledger.record import STATUSES
 
+_BEFORE_A_FORMULA = re.compile(r'(^|;)(?=[\s"]*[-+=@])')
+
 
 def as_table(report: Report, width: int = 1000, colour: bool = False) -> str:
     output = io.StringIO()
@@ -161,4 +163,4 @@ def _flat(figures: Figures) -> dict[str, Any]:
 
 def inert(label: str) -> str:
     """No formula for a spreadsheet, not even one that splits cells at semicolons."""
-    return re.sub(r'(^|;)(?=[\s"]*[-+=@])', r"\1'", printable(label))
+    return _BEFORE_A_FORMULA.sub(lambda match: match[0] + "'", printable(label))

@@ -42,6 +42,8 @@ TERMS = {
 
 def printable(text: str) -> str:
     """Control and direction characters spelled out, so that a label can neither move the cursor nor reorder a line."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

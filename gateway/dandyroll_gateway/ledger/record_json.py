@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES, TESTS
+from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.record import (
     COLUMNS,
@@ -22,39 +22,40 @@ from dandyroll_gateway.ledger.record import (
 )
 from dandyroll_policies.warning_flags import Warnings
 
-_SHARES = [round(step / 255, 3) for step in range(256)]
+_SHARES = np.array([round(step / 255, 3) for step in range(256)])
+_ARRAYS = [name for name, column in COLUMNS.items() if column.shape]
 _NAMED = {name: column.names for name, column in COLUMNS.items() if column.names}
 
 
 def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[str, Any]:
     """Without `scores` it leaves out the p-values and `missing_nats`, which help to forge or strip a mark."""
     value = padded(value)
-    cells = np.frombuffer(value, ROW, 1).item()
-    row: dict[str, Any] = {
-        name: cell.tolist() if isinstance(cell, np.ndarray) else cell for name, cell in zip(COLUMNS, cells, strict=True)
-    }
+    row: dict[str, Any] = dict(zip(COLUMNS, np.frombuffer(value, ROW, 1).item(), strict=True))
+    row["forecasts"] = _SHARES.take(row["forecasts"])
+    for name in _ARRAYS:
+        row[name] = row[name].tolist()
     named = {name: names[row[name]] for name, names in _NAMED.items()}
     labels, mark, mark_fields = read_labels(value[ROW.itemsize :])
     temperature, top_p, top_k, min_p = map(_rounded, row["sampling"])
 
     def p_values(evidence: list[float]) -> dict[str, float | None]:
-        text, informed = (10 ** -max(figure, 0) if mark else None for figure in evidence)
+        text, informed = (_p_value(evidence[0]), _p_value(evidence[1])) if mark else (None, None)
         return {"p_value": text, "p_value_informed": informed} if scores else {}
 
     def part(index: int) -> dict[str, Any]:
-        counts = {"tokens": row["tokens"][index], "scored_tokens": row["scored"][index]}
-        return counts | {"carrier_nats": _rounded(row["nats"][index])} | p_values(row["evidence"][index])
+        tokens, scored, nats = row["tokens"][index], row["scored"][index], _rounded(row["nats"][index])
+        return {"tokens": tokens, "scored_tokens": scored, "carrier_nats": nats, **p_values(row["evidence"][index])}
 
     def forecast(index: int) -> dict[str, Any]:
-        tests = zip(TESTS, row["forecasts"][index], strict=True)
-        return {"forecast": {test: [_SHARES[power] for power in powers] for test, powers in tests}}
+        text, informed = row["forecasts"][index]
+        return {"text": text, "informed": informed}
 
     def usage(name: str) -> int | None:
         """The first choice has the whole request's, so that records add up."""
         return None if row[name] < 0 else 0 if choice_of(field) else row[name]
 
     checkpoints = [
-        {"scored_tokens": count} | p_values(row["checkpoint_evidence"][index]) | forecast(2 + index)
+        {"scored_tokens": count, **p_values(row["checkpoint_evidence"][index]), "forecast": forecast(2 + index)}
         for index, count in enumerate(CHECKPOINTS)
         if count <= row["scored"][1]
     ]
@@ -81,11 +82,11 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         **({"missing_nats": row["missing_nats"] or None} if scores else {}),
         "usage": {name: usage(name) for name in ("prompt_tokens", "completion_tokens")},
         **part(0),
-        **forecast(0),
+        "forecast": forecast(0),
         "dedup_share": round(row["repeated"] / max(1, row["tokens"][0]), 4),
         "token_fates": dict(zip(FATES, row["fates"], strict=True)),
         "surprisal_histogram": {"edges": SURPRISAL_EDGES, "counts": row["histogram"]},
-        "answer": part(1) | forecast(1) | {"checkpoints": checkpoints},
+        "answer": part(1) | {"forecast": forecast(1), "checkpoints": checkpoints},
         "reasoning": part(2),
         "tool": part(3),
     }
@@ -98,5 +99,10 @@ def read_labels(packed: bytes) -> tuple[Labels, Watermark | None, dict[str, Any]
     return labels, mark, msgspec.json.decode(mark.to_json()) if mark else None
 
 
+def _p_value(evidence: float) -> float:
+    return 10**-evidence if evidence >= 0 else 1
+
+
+@lru_cache(maxsize=256)  # most are settings, or 0
 def _rounded(single_precision: float) -> float:
     return float(f"{single_precision:.6g}")
