@@ -7,7 +7,9 @@ import itertools
 import json
 import statistics
 import tempfile
+import textwrap
 import time
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -20,7 +22,9 @@ from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.local_scorer import LocalScorer
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_harness import copies
 from dandyroll_harness.bigram import Bigram
+from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import auditor_token, gateway, write_config
 from dandyroll_harness.processes import dandyroll, redis_server
 
@@ -106,6 +110,7 @@ def main():
         mark = {"key": "acme-1", "scheme": "gumbel"}
         folder = write_config(Path(name), [], {"acme": {"watermark": mark}}, redis=redis.url)
         commands(folder, texts, from_text, peer_start, plain.decode_batch(pieces(400, 750)))
+        documents(folder, texts)
         over_http(folder, redis, texts)
 
 
@@ -126,14 +131,32 @@ def commands(folder, texts, from_text, peer_start, many):
         seconds("detect", rows, "--jsonl"),
         peer_start + len(many) * from_text[400],
     )
-    (documents := folder / "documents").mkdir()
+    (many_files := folder / "documents").mkdir()
     for number, text in zip(range(10_000), itertools.cycle(many)):
-        (documents / f"{number}.txt").write_text(text)
+        (many_files / f"{number}.txt").write_text(text)
     started = time.perf_counter()
-    dandyroll("detect", documents, "--keys", folder / "keys", "--scheme", "gumbel", "--tokenizer", SMALL)
+    detect_files(folder, many_files)
     row("`dandyroll detect`, a folder of 10,000 wrapped texts", time.perf_counter() - started)
     row("`dandyroll calibrate`, 200 passages", seconds("calibrate", "\n".join(texts[400]), "--dry-run"))
     row(f"`dandyroll calibrate`, {2 * len(many):,} passages", seconds("calibrate", rows, "--jsonl", "--dry-run"))
+
+
+def documents(folder, texts):
+    """Through the command, beside the same words in a plain file."""
+    with chromium() as browser:
+        for size, (text, *_) in texts.items():
+            paragraphs = "\n\n".join(textwrap.wrap(text, 600))
+            html = copies.rendered(paragraphs)
+            files = {"txt": paragraphs.encode(), "html": html.encode(), "eml": copies.mail(paragraphs)}
+            files |= {"docx": copies.word(html), "pdf": copies.pdf(browser.new_page(), html)}
+            for ending, content in files.items():
+                (path := folder / f"suspect.{ending}").write_bytes(content)
+                seconds = median_seconds(partial(detect_files, folder), [path], clock=time.perf_counter)
+                row(f"`dandyroll detect`, {size:,} tokens in a .{ending} file", seconds)
+
+
+def detect_files(folder, path):
+    dandyroll("detect", path, "--keys", folder / "keys", "--scheme", "gumbel", "--tokenizer", SMALL)
 
 
 def over_http(folder, redis, texts):

@@ -1,4 +1,6 @@
+import base64
 import json
+import random
 from itertools import pairwise
 
 import pytest
@@ -12,7 +14,7 @@ from dandyroll_gateway.apis.responses import ResponsesRequest
 from dandyroll_gateway.wire import sse
 from dandyroll_gateway.wire.body import MAX_NESTING, encode_in_pieces, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.json_scan import shape_of
+from dandyroll_gateway.wire.json_scan import MEDIA_RUN, shape_of
 from dandyroll_gateway.wire.tap import Needs
 from dandyroll_gateway.wire.workload import observed_workload
 
@@ -69,6 +71,21 @@ def test_values_are_counted_without_being_built(value):
     shape = shape_of(json.dumps(value, indent=1).encode())
     assert shape.values == counted(value)
     assert shape.children == (max(len(value), 1) if isinstance(value, dict | list) else 0)
+
+
+@given(st.lists(st.sampled_from(["\\", '"', "[,", "a" * 60, "a" * 123]), max_size=12).map("".join))
+def test_a_long_string_ends_where_json_says_wherever_its_escapes_fall(text):
+    for lead in range(6):
+        shape = shape_of(compact(["a" * lead + text, [1, 2]]))
+        assert (shape.depth, shape.values) == (2, 4)
+
+
+def test_a_picture_counts_as_little_text_and_lines_of_words_as_all_of_theirs():
+    picture = compact(base64.b64encode(random.Random(0).randbytes(100_000)).decode())
+    for spelling in (picture, picture.replace(b"/", b"\\/")):
+        assert shape_of(spelling).text_bytes == pytest.approx(MEDIA_RUN, abs=300)
+    for text in ("word\n" * 20_000, "word " * 20_000, "中" * 20_000):
+        assert shape_of(compact(text)).text_bytes == len(compact(text))
 
 
 @given(st.dictionaries(texts, st.sampled_from([1, "x" * 300_000, ["y" * 200_000] * 3]), max_size=3))

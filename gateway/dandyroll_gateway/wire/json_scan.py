@@ -5,19 +5,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Ints
-from dandyroll_engine.jit import compiled
+from dandyroll_engine.jit import compiled, inlined
 
 MEDIA_RUN = 4096
 """A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
 
 _QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON = b'"\\/,:'
 _OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
-_BASE64 = np.array([(chr(byte).isalnum() and byte < 128) or chr(byte) in "+/=" for byte in range(256)])
+_BLOCK = 128
 _UUID = np.frombuffer(b"uuid", np.uint8)
 _UUID_ESCAPED = np.frombuffer(rb"\u0075\u0075\u0069\u0064", np.uint8).reshape(4, 6)
 _NOWHERE = np.empty((0, 2), np.int64)
 
-Bytes = NDArray[np.uint8]
+u8 = np.uint8
+Bytes = NDArray[u8]
 
 
 class Shape(msgspec.Struct, frozen=True, gc=False):
@@ -72,18 +73,39 @@ def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]
 
 
 @compiled
-def _string_end(json: Bytes, position: int) -> tuple[int, int]:
-    """Where its closing quote is, and the bytes by which its runs of base64 exceed MEDIA_RUN."""
-    run = surplus = 0
-    while position < len(json) and json[position] != _QUOTE:
-        if json[position] == _BACKSLASH and position + 1 < len(json):
-            position += 1
-            run = run + 1 if json[position] == _SLASH else 0
-        else:
-            run = (run + 1) * _BASE64[json[position]]
-        surplus += run > MEDIA_RUN
-        position += 1
+def _string_end(json: Bytes, start: int) -> tuple[int, int]:
+    """Where its closing quote is, and the bytes by which its runs of base64 exceed MEDIA_RUN, to within a block."""
+    position, run, surplus = start, 0, 0
+    while position < len(json):
+        end = min(position + _BLOCK, len(json))
+        may_end, is_base64 = _look_at(json[position - 2 : end]) if position > start else (True, False)
+        for place in range(position, end if may_end else 0):
+            if json[place] == _QUOTE and not _is_escaped(json, place):
+                return place, surplus
+        run = (run + end - position) * is_base64
+        position, surplus = end, surplus + (end - position) * (run > MEDIA_RUN)
     return position, surplus
+
+
+@inlined
+def _look_at(block: Bytes) -> tuple[bool, bool]:
+    """Whether a string may end in it, and whether it is all base64, past two bytes of context. It vectorises."""
+    may_end, is_base64 = False, True
+    for index in range(len(block) - 2):
+        earlier, before, byte = block[index], block[index + 1], block[index + 2]
+        may_end |= (byte == _QUOTE) & ((before != _BACKSLASH) | (earlier == _BACKSLASH))
+        letter = u8(u8(byte | 32) - ord("a")) < 26
+        sign = (u8(byte - _SLASH) <= 10) | (byte == ord("+")) | (byte == ord("="))  # the digits follow the slash
+        is_base64 &= (letter | sign | (byte == _BACKSLASH)) & ((before != _BACKSLASH) | (byte == _SLASH))
+    return may_end, is_base64
+
+
+@inlined
+def _is_escaped(json: Bytes, place: int) -> bool:
+    first = place
+    while json[first - 1] == _BACKSLASH:  # the opening quote ends this
+        first -= 1
+    return (place - first) % 2 == 1
 
 
 @compiled
