@@ -8,6 +8,7 @@ in turn. The figure is the CPU time of the API server's process for each token, 
 
 import argparse
 import asyncio
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -51,7 +52,8 @@ async def microseconds_a_token(vllm, tokens, stream, fields, headers):
 
 def measure(vllm, tokens, rounds):
     """(rounds, ways, streamed and whole)"""
-    uvloop.run(microseconds_a_token(vllm, 4, True, *WAYS["And four alternatives (stock, raw)"]))
+    for stream, way in itertools.product((True, False), WAYS.values()):
+        uvloop.run(microseconds_a_token(vllm, 2, stream, *way))
     costs = np.zeros((rounds, len(WAYS), 2))
     for turn, column, row in np.ndindex(rounds, 2, len(WAYS)):
         way = (row + turn) % len(WAYS)

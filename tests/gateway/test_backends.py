@@ -203,7 +203,7 @@ async def test_rotation_under_load_fails_nothing_and_records_the_true_key(tmp_pa
     with gateway(write_config(tmp_path, [old], ACME)) as running:
         load = many([running.url], 20_000, 4, until=done.is_set, stream=True, max_tokens=100, script={"delay": 0.03})
         (statuses, ids), _ = await asyncio.gather(load, asyncio.to_thread(operate))
-        records = {record["id"]: record for record in running.records()}
+        records = {record["id"]: record for record in running.records_of(ids)}
     assert list(statuses) == [200]
     assert {(records[request]["key"], records[request]["status"]) for request in ids} == {
         ("acme-1", "marked"),

@@ -215,7 +215,7 @@ async def test_a_sentinel_failover_loses_nothing(plugin_gateway, tmp_path, stack
         connect(second.url).config_set("masterauth", "wrong")
         connect(first.url).client_kill_filter(_type="replica")
         ids += (await many([served.url], 100, 8))[1]
-        time.sleep(0.3)
+        served.records_of(ids)
         first.kill()
         ids += (await many([served.url], 100, 8))[1]
         wait_until(lambda: connect(second.url).info()["role"] == "master")

@@ -77,7 +77,7 @@ def test_05_a_client_that_leaves_aborts_the_generation_and_leaves_a_record(gatew
         while received.count(b'"content":" w') < tokens:
             received += client.recv(65536)
     wait_until(lambda: gateway.backend.seen()["aborted"] == before + 1)
-    (record,) = [record for record in gateway.records() if record["workload"] == label]
+    (record,) = wait_until(lambda: [record for record in gateway.records() if record["workload"] == label])
     assert (record["ending"], record["tokens"], record["complete"]) == ("client_left", tokens, False)
 
 
@@ -113,6 +113,7 @@ def test_08_a_pooled_connection_that_dies_is_retried(plugin_gateway):
         replies = [chat(gateway, script={"drop_reused_connection": True}) for _ in range(3)]
         assert [reply.status_code for reply in replies] == [200] * 3
         assert gateway.backend.seen()["served"] == 5
+        gateway.stop()
         assert len(gateway.records()) == 3
 
 
@@ -208,7 +209,7 @@ async def test_18_a_frozen_redis_holds_up_no_request(gateway, redis):
     finally:
         redis.send_signal(signal.SIGCONT)
     wait_until(lambda: metric(METRICS, "dandyroll_spool_depth") == 0)
-    assert sorted(record["id"] for record in gateway.records() if record["id"] in set(ids)) == sorted(ids)
+    assert sorted(record["id"] for record in gateway.records_of(ids)) == sorted(ids)
 
 
 async def test_19_nothing_is_left_behind_by_distinct_or_aborted_requests(gateway):

@@ -92,7 +92,7 @@ def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -
                 track.add(tokens, sampled, _alternatives(logprobs) if needs.alternatives else None)
             if text := message.content if message else choice.text:
                 track.add_text(text)
-            if needs.text and message:
+            if needs.text and message and (message.reasoning or message.reasoning_content or message.tool_calls):
                 _keep_other_texts(message, track)
             if choice.delta:
                 _follow_parts(choice.delta, len(tokens or ()), track)

@@ -177,11 +177,14 @@ class Writer:
 
     def _keep_sending(self) -> None:
         while not self._stopping.is_set():
+            had_news = self._appended.is_set()
             self._appended.clear()
-            if not self._guarded("sending", self._deliver):
-                self._stopping.wait(BETWEEN_DELIVERIES)
-                if self.redis_up and not self._faults:
-                    self._appended.wait(0.3)
+            busy = self._guarded("sending", self._deliver)
+            if not self.redis_up or self._faults:
+                self._stopping.wait(0.25)
+            elif not busy:
+                self._stopping.wait(BETWEEN_DELIVERIES * had_news)
+                self._appended.wait(0.5)
 
     def _deliver(self) -> bool:
         """Whether there may be more to do. One line is logged for each change of state, not for each failure."""

@@ -18,7 +18,7 @@ from dandyroll_gateway.routes.audit import ask_ledger
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-_PATIENCE = 1.0
+_PATIENCE = 2.0
 
 routes = web.RouteTableDef()
 

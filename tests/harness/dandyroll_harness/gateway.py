@@ -3,7 +3,6 @@
 import json
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -73,10 +72,20 @@ class RunningGateway:
             return http.get(f"/v1/receipts/{request_id}").raise_for_status().json()
 
     def records(self):
-        time.sleep(0.2)
+        """Those that have arrived."""
         return [
             json.loads(line) for line in dandyroll("audit", "--config", self.folder, "--records").stdout.splitlines()
         ]
+
+    def records_of(self, ids):
+        """Once each of these requests has one."""
+
+        def arrived():
+            found = [record for record in self.records() if record["id"] in wanted]
+            return found if {record["id"] for record in found} == wanted else None
+
+        wanted = set(ids)
+        return wait_until(arrived)
 
     def logged(self, message=None):
         lines = [json.loads(line) for line in self.log.read_text().splitlines() if line.endswith("}")]
