@@ -92,7 +92,8 @@ def tenant_files(folder: Path) -> list[Path]:
 def load_settings(folder: Path) -> Settings:
     """For commands that read records only, and so need no key."""
     if not (folder / SETTINGS_FILE).exists():
-        raise ConfigError(f"{folder / SETTINGS_FILE}: not found; `dandyroll init {folder}` writes one")
+        remedy = f"name your config folder with --config, or write one with `dandyroll init {folder}`"
+        raise ConfigError(f"{folder / SETTINGS_FILE}: not found; {remedy}")
     settings = read_section(folder / SETTINGS_FILE, Settings)
     if url := os.environ.get(REDIS_VARIABLE):
         try:

@@ -71,7 +71,7 @@ def _changes(text: str, node: Any, old: Any, new: Any) -> Iterator[_Splice]:
                     yield _Splice(place := _after(r" *:( *&\S+)?", text, key.end_mark.index), place, " []")
                 yield from _changes(text, child, old[name], value)
             elif name not in old or old[name] != value:
-                yield _addition(text, node, f"{_flow(name)}: {_flow(value)}")
+                yield _addition(text, node, _field(name, value, may_span_lines=_is_block(node)))
     elif isinstance(node, yaml.SequenceNode) and node.value and isinstance(new, list) and _spans_lines(node):
         kept = 0
         for child, value in zip(node.value, old, strict=True):
@@ -88,14 +88,21 @@ def _changes(text: str, node: Any, old: Any, new: Any) -> Iterator[_Splice]:
         yield _Splice(_after(r"&\S+\s+", text, node.start_mark.index), _end(node), _flow(new))  # its anchor stays
 
 
+def _field(name: str, value: Any, *, may_span_lines: bool) -> str:
+    if may_span_lines and isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return f"{_flow(name)}:" + "".join(f"\n  - {_flow(item)}" for item in value)
+    return f"{_flow(name)}: {_flow(value)}"
+
+
 def _addition(text: str, collection: Any, entry: str) -> _Splice:
     last = collection.value[-1]
     if collection.flow_style:
         return _Splice(end := _end(last[1]), end, f", {entry}")
     first = last[0].start_mark.index if isinstance(last, tuple) else _dash(text, last)
     indent = first - max(text.rfind("\n", 0, first), text.rfind("\ufeff", 0, first)) - 1
-    end = _line_end(text, _end(collection))
-    return _Splice(end, end, ("\r\n" if "\r\n" in text else "\n") + " " * indent + entry)
+    # Comments that are indented further belong to the last entry, and may be fields of it that wait to be turned on.
+    end = _after(rf"(\r?\n {{{indent + 1},}}#[^\r\n]*)*", text, _line_end(text, _end(collection)))
+    return _Splice(end, end, f"\n{entry}".replace("\n", ("\r\n" if "\r\n" in text else "\n") + " " * indent))
 
 
 def _removal(text: str, sequence: Any, item: Any) -> _Splice:

@@ -38,7 +38,7 @@ def check(path, pem):
     for line in map(json.loads, bundle.read("records.jsonl").splitlines()):
         stored = base64.b64decode(line["stored"])
         assert (line["id"], line["status"]) == ("req_" + stored[:16].hex(), STATUSES[stored[19]])
-        writer, number = struct.unpack_from("<QI", stored, 249)
+        writer, number = struct.unpack_from("<QI", stored, 249) if stored[18] > 1 else (0, 0)
         minute = int.from_bytes(stored[:8]) // 60_000
         leaves[line["tenant"], f"{writer:016x}", number, minute].append(hashlib.sha256(stored).digest())
         statuses[line["status"]] += 1
@@ -55,8 +55,9 @@ def check(path, pem):
                     sha256(b"".join(sorted(leaves.pop((*chain, seal["number"], part["minute"]), [])))) == part["sha256"]
                 )
 
-    assert not leaves, "some records have no seal"
-    assert statuses == Counter(json.loads(bundle.read("report.json"))["total"]["statuses"])
+    report = json.loads(bundle.read("report.json"))
+    assert sum(map(len, leaves.values())) == report["seals"]["unsealed"]
+    assert statuses == Counter(report["total"]["statuses"])
     return statuses.total()
 
 

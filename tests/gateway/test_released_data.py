@@ -15,6 +15,7 @@ from dandyroll_gateway.ledger.signing import rotate_signing_key
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
+from tests.audit import outsider
 from tests.audit.recount import check_report, report_and_records
 
 RELEASED = Path(__file__).parents[1] / "data/released-0.1.0"
@@ -62,10 +63,10 @@ def test_a_gateway_takes_over_its_spool_and_ledger_and_seals_from_then_on(folder
     assert not (folder / "state/spool-1.sqlite").exists()
 
     dandyroll("audit", "--config", folder, "--bundle", folder / "all.zip")
-    assert (
-        "Unsealed: 7 records"
-        in dandyroll("verify", folder / "all.zip", "--public-key", folder / "keys/signing.pub").stdout
-    )
+    files = folder / "all.zip", folder / "keys/signing.pub"
+    verified = dandyroll("verify", files[0], "--public-key", files[1])
+    assert "Unsealed: 7 records" in verified.stdout and "no seal covers 7 of them" in verified.stderr
+    assert outsider.check(files[0], files[1].read_bytes()) == 10
 
 
 def test_its_signed_result_verifies_even_after_a_rotation(folder):

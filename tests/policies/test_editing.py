@@ -36,3 +36,12 @@ def test_an_edit_keeps_comments_line_ends_and_encoding(tmp_path_factory, layout,
     assert yaml.safe_load(text) == yaml.safe_load(layout) | change
     assert all(comment in text for comment in ("# top", "# beside", "# end"))
     assert text.count("\n") == text.count(newline)
+
+
+def test_a_new_list_has_a_line_for_each_entry_and_leaves_a_commented_field_in_its_place(tmp_path):
+    before = "backends:\n  - url: a\n    # api_key_file: b\n"
+    (path := tmp_path / "settings.yaml").write_text(before)
+    for name in ("legal", "press"):
+        with editing(path) as fields:
+            fields.setdefault("auditors", []).append({"name": name})
+    assert path.read_text() == before + "auditors:\n  - {name: legal}\n  - {name: press}\n"

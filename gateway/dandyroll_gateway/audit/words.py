@@ -167,6 +167,13 @@ def sealing(report: Report) -> list[str]:
     return lines
 
 
+def verified(report: Report) -> str:
+    """What the check of a good bundle has shown."""
+    if unsealed := report.seals and report.seals.unsealed:
+        return f"its records add up to its report, but no seal covers {unsealed:,} of them"
+    return "its records match their seals, and add up to its report"
+
+
 def findings(report: Report) -> list[Finding]:
     return [
         *(Finding(tampering(found), found.filter) for found in report.tampering),

@@ -49,6 +49,7 @@ def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> N
 def _verify_bundle(file: BinaryIO, keys: Any) -> None:
     from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
     from dandyroll_gateway.audit.table import as_table
+    from dandyroll_gateway.audit.words import verified
 
     try:
         report = verify_bundle(file, keys)
@@ -59,4 +60,4 @@ def _verify_bundle(file: BinaryIO, keys: Any) -> None:
     if report.tampering:
         click.echo("The bundle is as it was signed, but its ledger had been tampered with.", err=True)
         sys.exit(TAMPERED)
-    click.echo("Good bundle: its records match their seals, and add up to its report.", err=True)
+    click.echo(f"Good bundle: {verified(report)}.", err=True)

@@ -26,7 +26,7 @@ def facts(answer: Answer) -> Iterator[str]:
         windows = f" and {answer['windows']:,} windows" if answer["windows"] else ""
         yield (
             f"p = {_chance(answer['p_value'])} from {_TESTS[answer['test']]}, on {answer['scored_tokens']:,} scored "
-            f"tokens. Trying {count:,} candidate{'s' * (count > 1)}{windows} cost a factor of "
+            f"tokens. Allowing for every test on {count:,} candidate{'s' * (count > 1)}{windows} cost a factor of "
             f"{answer['correction']:,.1f}{', with calibration' * answer['calibrated']}."
         )
     if answer["restored"]:
