@@ -86,6 +86,13 @@ def test_marked_text_is_not_called_missing(name):
 
 
 @every_scheme
+def test_the_odds_against_marked_text_average_about_one_at_most(name):
+    """The report calls an incident on their mean."""
+    for case in [(30, STORY), (100, CODE), (60, RIGID), (100, STORY, 2)]:
+        assert np.mean([np.exp(-summary.log_ratio) for summary in marked_summaries(name, *case)]) < 1.5
+
+
+@every_scheme
 def test_a_story_is_marked_under_its_key_and_missing_under_another(name):
     rng, mark = np.random.default_rng(0), MARKS[name]
     texts = [toy_model.marked(rng, 400, STORY, mark, key) for key in range(20)]

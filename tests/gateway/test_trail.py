@@ -61,6 +61,11 @@ def test_a_stream_that_is_cut_leaves_a_record_of_the_pieces_that_came(running):
     )
 
 
+def test_a_piece_whose_numbers_do_not_pair_off_is_the_backends_failure(running):
+    reply = chat(running, script={"replace": [['"ends":"', '"ends":"AAAA']]})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (502, "backend_failed")
+
+
 def test_one_reply_without_its_trail_does_not_end_the_trail(running):
     spoilt = {"replace": [[trail.COMMENT.decode(), ": other "]]}
     assert receipt(running, chat(running, stream=True, script=spoilt))["status"] == "unchecked"

@@ -116,7 +116,6 @@ def receipt_anywhere(
 
 def as_csv(records: Iterable[Record]) -> Iterator[bytes]:
     """The header, then a line for each."""
-
     paths, lines = [column.split(".") for column in CSV_COLUMNS], csv.writer(_Echo())
     yield lines.writerow(CSV_COLUMNS)
     for record in records:

@@ -107,7 +107,7 @@ class Facts(NamedTuple):
     """A pseudonym of sixteen hex digits."""
     fingerprinted: Annotated[bool, Column("?", since=2)] = False
     """For served match."""
-    missing_nats: Annotated[float, Column("u1", since=2, stored=lambda nats: min(int(nats), 255))] = 0
+    missing_nats: Annotated[float, Column("u1", since=2, stored=lambda nats: int(min(nats, 255)))] = 0
     """Of a `missing` choice: the log of how many times likelier its tokens are without the mark."""
 
 
