@@ -134,4 +134,4 @@ async def test_no_record_is_lost_or_doubled(tmp_path, stack):
     assert "does not mark with acme-1" in str(running.logged("a backend failed its probe"))
     true_time = dandyroll("audit", "--config", tmp_path, "--since", "1h", "--until", "0.1s").stdout
     assert f"Backend 127.0.0.1:{forgetful.port} failed to mark" in true_time
-    assert memory[1] - memory[0] < 10 * 10**6
+    assert memory[1] - memory[0] < 15 * 10**6  # some 3 MB are the spool that stood in for the full disk
