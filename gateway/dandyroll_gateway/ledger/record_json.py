@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES
+from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES, TESTS
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.record import (
     COLUMNS,
@@ -47,8 +47,7 @@ def as_json(tenant: str, field: bytes, value: bytes, *, scores: bool) -> dict[st
         return {"tokens": tokens, "scored_tokens": scored, "carrier_nats": nats, **p_values(row["evidence"][index])}
 
     def forecast(index: int) -> dict[str, Any]:
-        text, informed = row["forecasts"][index]
-        return {"text": text, "informed": informed}
+        return dict(zip(TESTS, row["forecasts"][index], strict=True))
 
     def usage(name: str) -> int | None:
         """The first choice has the whole request's, so that records add up."""
