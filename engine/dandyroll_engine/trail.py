@@ -16,6 +16,9 @@ TOKENS, WITH_PROMPT = "tokens", "tokens, prompt"
 
 COMMENT = b": dandyroll "
 
+FIRST_PIECE_TOKENS, PIECE_TOKENS = 4, 32
+"""A stream that is cut loses the tokens since the last piece."""
+
 
 class Piece(msgspec.Struct, omit_defaults=True, gc=False):
     """The next tokens of one choice. Lists of numbers are packed, four bytes to each, since parsing them costs more."""

@@ -302,3 +302,17 @@ def test_check_fails_near_ties_on_a_backend_that_refuses_min_p(tmp_path, stock):
     result = check(write_config(tmp_path, [declared(backend, OLD)], tenants))
     assert result.stdout.count("FAIL") == result.returncode == 1
     assert "tenant coder: near_ties needs min_p" in result.stdout
+
+
+def test_near_ties_go_only_to_backends_that_take_min_p(tmp_path, stock):
+    refusing, taking = stock(OLD), stock(OLD)
+    refusing.change(refuses=["min_p"])
+    backends = [declared(refusing, OLD), declared(taking, OLD)]
+    with gateway(write_config(tmp_path, backends, {"acme": {"watermark": OLD, "unmarkable": "near_ties"}})) as running:
+        assert {chat(running, temperature=0, messages=[number]).status_code for number in range(20)} == {200}
+        assert (refusing.seen()["served"], taking.seen()["served"]) == (0, 20)
+
+        taking.process.kill()
+        wait_until(lambda: chat(running, temperature=0).status_code == 503)
+        assert chat(running, temperature=0).json()["error"]["code"] == "no_backend_for_policy"
+        assert chat(running, temperature=1).status_code == 200

@@ -1,5 +1,7 @@
 """With the plugin's trail, a reply passes as the backend sent it, and its record is the same as without."""
 
+from itertools import islice
+
 import httpx
 import pytest
 
@@ -8,12 +10,14 @@ from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
 from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
 
+MARK = {"key": "acme-1", "scheme": "gumbel"}
 SAME = ("status", "tokens", "complete", "ending", "workload", "carrier_nats", "usage", "token_fates", "answer")
 
 
 @pytest.fixture(scope="module")
 def running(plugin_gateway):
-    with plugin_gateway(backend_flags=["--trail", "--responses"]) as gateway:
+    tenants = {"acme": {"watermark": MARK}, "metered": {"watermark": MARK, "limits": {"tokens_per_minute": 10**6}}}
+    with plugin_gateway(tenants, backend_flags=["--trail", "--responses"]) as gateway:
         yield gateway
 
 
@@ -59,6 +63,16 @@ def test_a_stream_that_is_cut_leaves_a_record_of_the_pieces_that_came(running):
         68,
         False,
     )
+
+
+def test_cutting_a_stream_between_pieces_gains_a_client_no_free_tokens(running):
+    request = body(stream=True, max_tokens=200, script={"hold_after": 40})
+    with httpx.stream("POST", running.url + CHAT, json=request, headers=headers("metered"), timeout=60) as reply:
+        assert len(list(islice(filter(None, reply.iter_lines()), 41))) == 41
+    record = running.records_of([reply.headers["x-request-id"]])[0]
+    assert (record["ending"], record["tokens"]) == ("client_left", 36)
+    charged = 10**6 - int(chat(running, "metered").headers["x-ratelimit-remaining-tokens"])
+    assert 100 + 40 <= charged <= 100 + 36 + trail.PIECE_TOKENS  # it fades as the minute turns
 
 
 def test_a_piece_whose_numbers_do_not_pair_off_is_the_backends_failure(running):

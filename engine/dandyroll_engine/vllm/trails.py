@@ -14,10 +14,8 @@ from typing import Any
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
-from dandyroll_engine.trail import Piece
+from dandyroll_engine.trail import FIRST_PIECE_TOKENS, PIECE_TOKENS, Piece
 
-_FIRST_PIECE, _PIECE = 4, 32
-"""In tokens. A stream that is cut loses those since the last piece."""
 _PROMPT_TAIL = 8192 + 16  # as far back as dedup looks, and the widest context
 
 
@@ -45,7 +43,7 @@ class _Follower:
         self._tokens, self._logprobs = array("i"), array("f")
         self._ends = array("i", [0])
         """Where the text ended before the first token, and after each."""
-        self._sent, self._due_at = 0, _FIRST_PIECE
+        self._sent, self._due_at = 0, FIRST_PIECE_TOKENS
         self._news: dict[str, Any] = {"prompt_tokens": state.prompt_len}
         if trail.with_prompt:
             self._news["prompt"] = array("i", (state.prompt_token_ids or [])[-_PROMPT_TAIL:]).tobytes()
@@ -78,7 +76,7 @@ class _Follower:
         start, news = self._sent, self._news
         if start == len(self._tokens) and not (start and "closing_tokens" in news):
             return None
-        self._sent, self._due_at, self._news = len(self._tokens), len(self._tokens) + _PIECE, {}
+        self._sent, self._due_at, self._news = len(self._tokens), len(self._tokens) + PIECE_TOKENS, {}
         tokens, logprobs, ends = self._tokens[start:], self._logprobs[start:], self._ends[start + 1 :]
         text = getattr(self._detokenizer, "output_text", "")[self._ends[start] : self._ends[-1]]
         return Piece(self._index, tokens.tobytes(), logprobs.tobytes(), text, ends.tobytes(), **news)

@@ -18,15 +18,13 @@ from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.compare.prompts import CompareError, Prompt
 from dandyroll_gateway.ledger.record import Status, new_request_id
-from dandyroll_gateway.outcome import Outcome
-from dandyroll_gateway.proxy.call import Call
+from dandyroll_gateway.proxy.call import Call, read_request
+from dandyroll_gateway.proxy.conclusion import outcome_of
 from dandyroll_gateway.proxy.plan import Plan, plan_for
 from dandyroll_gateway.proxy.records import records_of
 from dandyroll_gateway.proxy.routing import route
-from dandyroll_gateway.vllm.fields import tenant_fields
-from dandyroll_gateway.wire.body import split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import UNREADABLE, Tap
+from dandyroll_gateway.wire.tap import UNREADABLE
 from dandyroll_gateway.wire.track import Choice
 from dandyroll_policies.config import Caller, Config
 from dandyroll_policies.decision import Decision
@@ -70,22 +68,19 @@ class Asker:
             tap.close()
         except (*UNREADABLE, ApiError):
             raise CompareError(f"{backend.name} sent a reply that cannot be read") from None
-        outcome = _outcome(call, plan, backend, tap)
+        outcome = outcome_of(call, plan, backend, tap, "other")
         return Reply(outcome.choices[0], records_of(outcome)[0].facts.status, plan.decision, tap.has_ids)
 
     def _call(self, model: str, prompt: Prompt) -> tuple[Call, GenerationRequest]:
         try:
-            body = split_body(msgspec.json.encode(prompt.body | {"model": model}))
+            data = msgspec.json.encode(prompt.body | {"model": model})
         except UnicodeEncodeError:
             raise RefusedError("it holds half of a surrogate pair, which is no text") from None
-        request = APIS[prompt.path].read(body.fields)
+        read = read_request(APIS[prompt.path], data, self._caller.name)
+        call = Call(new_request_id(), time.monotonic(), self.config, self._caller, model, None, *read)
+        request = call.request
         assert isinstance(request, GenerationRequest)
         request.check()
-        fields = tenant_fields(body, request, self._caller.name)
-        call = Call(
-            new_request_id(), time.monotonic(), self.config, self._caller, model, None, request, fields, 1,
-            body.estimated_tokens,
-        )  # fmt: skip
         return call, request
 
     async def _post(self, backend: Backend, path: str, plan: Plan) -> bytes:
@@ -104,17 +99,6 @@ class Asker:
             kind = RefusedError if response.status_code in (400, 404, 413, 422) else CompareError
             raise kind(f"{backend.name} answered {path} with status {response.status_code}")
         return response.content
-
-
-def _outcome(call: Call, plan: Plan, backend: Backend, tap: Tap) -> Outcome:
-    return Outcome(
-        id=call.id, config=call.config, caller=call.caller, pseudonym=None, api=plan.request.api,
-        operation=plan.request.operation, model=call.model, workload=None, stream=False,
-        max_tokens=plan.request.longest_reply, policy=plan.policy, decision=plan.decision, backend=backend.settings,
-        tokenizer=backend.tokenizer(call.model), entropy=plan.entropy, choices=(tap.tracks[0].ended(),),
-        has_ids=tap.has_ids, usage=tap.usage, failed=False, interruption="other",
-        seconds=time.monotonic() - call.started, seconds_to_first_chunk=None,
-    )  # fmt: skip
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -62,17 +63,19 @@ async def parse(http: web.Request, api: type[ModelRequest], ticket: Ticket) -> C
     gateway, caller, started = http.app[GATEWAY], ticket.caller, time.monotonic()
     config, workload = gateway.config, _workload(http)
     data = await ticket.read_body(config.settings.limits.body)
-
-    def read() -> tuple[ModelRequest, dict[str, Any], int, int]:
-        request = api.read((body := api.for_the_backend(split_body(data))).fields)
-        return request, tenant_fields(body, request, caller.name), request.choices(body.fields), body.estimated_tokens
-
+    read = partial(read_request, api, data, caller.name)
     request, fields, choices, tokens = await asyncio.to_thread(read) if len(data) > api.quick_bytes else read()
     model = request.model or await _only_model(gateway.fleet, caller)
     if not caller.tenant.allows(model):
         raise model_not_found()
     fields["model"] = model
     return Call(http[REQUEST_ID], started, config, caller, model, workload, request, fields, choices, tokens)
+
+
+def read_request(api: type[ModelRequest], data: bytes, tenant: str) -> tuple[ModelRequest, dict[str, Any], int, int]:
+    """The last four fields of a `Call`."""
+    request = api.read((body := api.for_the_backend(split_body(data))).fields)
+    return request, tenant_fields(body, request, tenant), request.choices(body.fields), body.estimated_tokens
 
 
 def _workload(http: web.Request) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +10,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.identity.pseudonyms import pseudonym
 from dandyroll_gateway.ledger.record import Ending
 from dandyroll_gateway.outcome import Outcome
 from dandyroll_gateway.proxy.admission import Ticket
 from dandyroll_gateway.proxy.call import Call
+from dandyroll_gateway.proxy.conclusion import outcome_of, tokens_to_charge
 from dandyroll_gateway.proxy.event_stream import EVENT_STREAM, EventStream
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.proxy.large_replies import Method, tapped_elsewhere
@@ -197,33 +196,8 @@ class Generating(Relay):
             backend.suspect(plan.decision.mark.key)
         if not self._generated or (tap.ended and tap.failed and not tap.tracks):  # vLLM refuses a stream with an event
             return None
-        count = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
-        outcome = Outcome(
-            id=call.id,
-            config=call.config,
-            caller=call.caller,
-            pseudonym=pseudonym(call.config, call.caller.name, plan.request.end_user or ""),
-            api=plan.request.api,
-            operation=plan.request.operation,
-            model=call.model,
-            workload=call.workload,
-            stream=bool(plan.request.stream),
-            max_tokens=plan.request.longest_reply,
-            policy=plan.policy,
-            decision=plan.decision,
-            backend=backend.settings,
-            tokenizer=backend.tokenizer(call.model),
-            entropy=plan.entropy,
-            choices=tuple([tap.tracks[index].ended() for index in range(count)]),
-            has_ids=tap.has_ids,
-            usage=tap.usage,
-            failed=tap.failed,
-            interruption=self._interruption(),
-            seconds=time.monotonic() - call.started,
-            seconds_to_first_chunk=self._first_chunk_at and self._first_chunk_at - call.started,
-        )
-        prompt_tokens = call.prompt_tokens if tap.usage.prompt_tokens < 0 else tap.usage.prompt_tokens
-        self._ticket.used_tokens = prompt_tokens + outcome.completion_tokens
+        outcome = outcome_of(call, plan, backend, tap, self._interruption(), self._first_chunk_at)
+        self._ticket.used_tokens = tokens_to_charge(call, plan, outcome)
         return outcome
 
     def _interruption(self) -> Ending:

@@ -5,14 +5,17 @@ import time
 from collections import Counter
 
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.apis.request import GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import PATIENCE, Fleet, balanced
 from dandyroll_gateway.proxy.call import Call, model_not_found
 from dandyroll_gateway.proxy.upstream import Failure
 from dandyroll_gateway.vllm.fields import home_of
+from dandyroll_gateway.vllm.probe import Traits
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_policies.decision import acceptable_marks
+from dandyroll_policies.decision import acceptable_marks, decide
 from dandyroll_policies.tenant import Policy
+from dandyroll_policies.warning_flags import Warnings
 
 _MOST_BACKENDS = 3
 
@@ -64,7 +67,17 @@ def _choose(fleet: Fleet, call: Call, policy: Policy, but: set[Backend]) -> tupl
             message = "You have no stored response with this id."
             raise ApiError(404, "previous_response_not_found", message, param="previous_response_id")
         but = but | elsewhere
-    return fleet.choose(call.model, acceptable_marks(policy, request.watermarking is False), call.affinity, but)
+    marks = acceptable_marks(policy, request.watermarking is False)
+    if policy.unmarkable == "near_ties":
+        but = but | {each for each in fleet.backends if _refuses_ties(each.traits, request, policy, marks[0])}
+    return fleet.choose(call.model, marks, call.affinity, but)
+
+
+def _refuses_ties(traits: Traits | None, request: GenerationRequest, policy: Policy, mark: Watermark | None) -> bool:
+    """Its refusal would blame the client for a `min_p` that the policy added."""
+    if traits is None or traits.takes_min_p:
+        return False
+    return Warnings.NEAR_TIES in decide(policy, mark, request.intent(traits.defaults)).warnings
 
 
 def _why_none(fleet: Fleet, model: str, failures: list[Failure]) -> ApiError:

@@ -84,7 +84,8 @@ def trail_of(drawn, choices, stream, prompt_tokens=100):
     tokens, logprobs = zip(*(step[0] for step in generate(*drawn)), strict=True)
     texts, pieces = [*map(word, tokens)], {}
     numbers = array("i", tokens), array("f", logprobs), array("i", accumulate(map(len, texts)))
-    for start, end in pairwise([0, *range(4, len(tokens) * stream, 32), len(tokens)]):
+    cuts = range(trail.FIRST_PIECE_TOKENS, len(tokens) * stream, trail.PIECE_TOKENS)
+    for start, end in pairwise([0, *cuts, len(tokens)]):
         ids, values, ends = (each[start:end].tobytes() for each in numbers)
         news = {"prompt_tokens": None if start else prompt_tokens, "closing_tokens": 0 if end == len(tokens) else None}
         each = (trail.Piece(index, ids, values, "".join(texts[start:end]), ends, **news) for index in range(choices))
