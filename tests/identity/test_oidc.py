@@ -52,7 +52,7 @@ def call(running, token):
 
 def signed(issuer, key=None, algorithm="RS256", kid="one", **changes):
     claims = {"iss": issuer.url, "aud": AUDIENCE, "exp": time.time() + 600, **CLAIMS["billing"]} | changes
-    key = None if algorithm == "none" else key or issuer.keys["one"]
+    key = None if algorithm == "none" else jwt.Key.load(key or issuer.keys["one"], algorithm)
     return jwt.encode({name: value for name, value in claims.items() if value}, key, algorithm, {"kid": kid})
 
 

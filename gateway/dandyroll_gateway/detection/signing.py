@@ -9,7 +9,7 @@ from typing import Any
 import jwt
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, for_jwt
 
 VERSION = 1
 
@@ -17,7 +17,7 @@ VERSION = 1
 def sign(result: dict[str, Any], sha256: str, key: Ed25519PrivateKey) -> str:
     detector = f"dandyroll {version('dandyroll')}"
     claims = {"version": VERSION, "iat": int(time.time()), "detector": detector, "sha256": sha256, "result": result}
-    return jwt.encode(claims, key, "EdDSA")
+    return jwt.encode(claims, for_jwt(key))
 
 
 def verify(signed: str, keys: PublicKeys) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def verify(signed: str, keys: PublicKeys) -> dict[str, Any]:
     try:
         for key in keys.values():
             with suppress(jwt.InvalidSignatureError):
-                return jwt.decode(signed, key, ["EdDSA"], {"require": required, "verify_iat": False})
+                return jwt.decode(signed, for_jwt(key), options={"require": required, "verify_iat": False})
     except (jwt.InvalidTokenError, UnicodeError, RecursionError):
         raise SigningError("not a signed detection result") from None
     raise SigningError("the signature does not match: the result was changed, or another key signed it")

@@ -165,5 +165,7 @@ def _key_id(token: str) -> str | None:
 def _verified(token: str, key: jwt.PyJWK, issuer: str, audience: str) -> Claims:
     """All but the expiry, which is the one thing that changes."""
     options: Any = {"require": ["exp"], "verify_exp": False}
-    algorithms = _ALGORITHMS[str(key.key_type)]
-    return jwt.decode(token, key.key, algorithms, options, issuer=issuer, audience=audience, leeway=CLOCK_SKEW)
+    if (algorithm := jwt.get_unverified_header(token).get("alg")) not in _ALGORITHMS[str(key.key_type)]:
+        raise jwt.InvalidAlgorithmError
+    bound = jwt.Key.load(key.key, algorithm)
+    return jwt.decode(token, bound, options=options, issuer=issuer, audience=audience, leeway=CLOCK_SKEW)

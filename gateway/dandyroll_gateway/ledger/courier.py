@@ -16,7 +16,7 @@ from dandyroll_gateway.ledger.checkpoint import Checkpoint, stored_checkpoints
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.record import minute_of, time_of
 from dandyroll_gateway.ledger.seals import Part, PartInMaking, Seal, Stamp, stamped
-from dandyroll_gateway.ledger.spool import Batch, Spool
+from dandyroll_gateway.ledger.spool import SENT_AT_ONCE, Batch, Spool
 from dandyroll_gateway.ledger.store import Entry
 from dandyroll_policies.settings import Settings
 
@@ -24,7 +24,7 @@ MOST_IN_A_SEAL = 20_000
 """Records, give or take a delivery. Sealing them holds up the streams for a few milliseconds."""
 
 _CHORES_EVERY = 0.5
-_SENT_AT_ONCE, _CONFIRMED_AT_ONCE = 20, 100
+_CONFIRMED_AT_ONCE = 100
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Courier:
 
     def _send(self, client: Client, now: float) -> bool:
         """Whether more may be waiting."""
-        if not (batches := self._spool.unsent_batches(_SENT_AT_ONCE)):
+        if not (batches := self._spool.unsent_batches()):
             return False
         fresh = [batch for batch in batches if self._key and batch.is_fresh and any(_sealable(batch))]
         if fresh:
@@ -89,7 +89,7 @@ class Courier:
         store.write(client, entries, now)
         self._spool.mark_sent(batches, fresh)
         self._last_sent = entries[-1:]
-        return len(batches) >= _SENT_AT_ONCE
+        return len(batches) >= SENT_AT_ONCE
 
     def _seal(self, client: Client, now: float, *, closing: bool) -> bool:
         """From the spool's own copies, and only while Redis has them all. Whether there is something to send."""

@@ -104,6 +104,11 @@ def key_id(key: Ed25519PublicKey) -> str:
     return hashlib.sha256(key.public_bytes_raw()).hexdigest()[:16]
 
 
+def for_jwt(key: Ed25519PrivateKey | Ed25519PublicKey) -> jwt.Key:
+    """Bound to its algorithm, so that a token cannot name another."""
+    return jwt.Key.load(key, "EdDSA")
+
+
 def _type_of(kind: type) -> str:
     """In the signed header, so that no statement can pass for one of another kind."""
     return f"dandyroll-{kind.__name__.lower()}"
@@ -113,7 +118,7 @@ def sign(statement: msgspec.Struct, key: Ed25519PrivateKey | None) -> bytes:
     """Without a key it has the same form, and the algorithm `none`."""
     headers = {"typ": _type_of(type(statement))} | ({"kid": key_id(key.public_key())} if key else {})
     payload = msgspec.json.encode(statement)
-    return jwt.api_jws.encode(payload, key or "", "EdDSA" if key else "none", headers).encode()
+    return jwt.api_jws.encode(payload, for_jwt(key) if key else "", "EdDSA" if key else "none", headers).encode()
 
 
 def is_signed(token: bytes) -> bool:
@@ -133,6 +138,6 @@ def read_verified(token: bytes, kind: type[Statement], keys: PublicKeys) -> Stat
     with suppress(jwt.InvalidTokenError, RecursionError):
         header = jwt.get_unverified_header(token)
         if header.get("typ") == _type_of(kind) and (key := keys.get(header.get("kid", ""))):
-            jwt.api_jws.decode(token, key, ["EdDSA"])
+            jwt.api_jws.decode(token, for_jwt(key))
             return statement
     raise SigningError("the signature does not match: it was changed, or another key signed it")

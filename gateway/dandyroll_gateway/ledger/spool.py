@@ -30,6 +30,9 @@ from dandyroll_gateway.ledger.spool_file import (
 )
 from dandyroll_gateway.ledger.store import UNKNOWN_TENANT, Entry
 
+SENT_AT_ONCE = 20
+"""Batches."""
+
 log = logging.getLogger(__name__)
 
 
@@ -100,8 +103,8 @@ class Spool:
         with self._database() as database:
             insert(database, entries)
 
-    def unsent_batches(self, most: int = 20) -> list[Batch]:
-        return self._batches("sent = false", most=most)
+    def unsent_batches(self) -> list[Batch]:
+        return self._batches("sent = false", most=SENT_AT_ONCE)
 
     def sent_batches(self) -> Iterator[list[Batch]]:
         return self._in_pages("sent = true")
