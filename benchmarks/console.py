@@ -44,6 +44,8 @@ def time_pages(running):
             "Requests": "/console/requests",
             "Requests of one cause": "/console/requests?cause=missing",
             "Requests, where none fits": "/console/requests?workload=none",
+            "Requests with a warning that none has": "/console/requests?warning=previous-key",
+            "Requests of a user who has none": f"/console/requests?pseudonym={'f' * 16}",
             "A receipt": receipt,
         }.items():
             wall, used = map(statistics.median, zip(*(timed(path) for _ in range(3)), strict=True))

@@ -24,3 +24,5 @@ class Warnings(IntFlag):
 
 
 NO_WARNINGS = Warnings(0)
+WARNING_LABELS = tuple((~NO_WARNINGS).labels)
+"""Of all, in the order of their bits."""

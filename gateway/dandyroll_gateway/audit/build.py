@@ -18,11 +18,9 @@ from dandyroll_gateway.audit.tally import Tally
 from dandyroll_gateway.audit.totals import LONG, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
 from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.warning_flags import WARNING_LABELS
 
 Name = TypeVar("Name")
-
-_WARNINGS = tuple(flag.labels[0] for flag in Warnings)
 
 
 def build_report(counted: Tally, state: report.LedgerState) -> report.Report:
@@ -96,14 +94,14 @@ def _figures(totals: Totals) -> report.Figures:
         detectable_tokens=tokens["detectable"],
         outcomes=totals.counts("outcomes", OUTCOMES),
         token_fates={cause: tokens[cause] for cause in (*UNMARKED, "unchecked")} | totals.counts("fates", FATES),
-        warnings=totals.counts("warnings", _WARNINGS),
+        warnings=totals.counts("warnings", WARNING_LABELS),
         long_unmarked={cause: long[cause] for cause in UNMARKED},
         long_weak=int(totals["long_weak"]),
         incomplete=int(totals["incomplete"]),
         estimated=int(totals["estimated"]),
         skewed=int(totals["skewed"]),
         matchable=int(totals["matchable"]),
-        near_ties=totals.counts("warnings", _WARNINGS)["near-ties"],
+        near_ties=totals.counts("warnings", WARNING_LABELS)["near-ties"],
         entropy=report.Entropy(
             responses=measured,
             nats_per_token=share(nats, totals["carrier_tokens"]),
@@ -138,7 +136,7 @@ def scope_of(selection: Selection) -> report.Scope:
 def _filters(scope: report.Scope) -> dict[str, str]:
     return {
         **{cause: filter_for(scope, cause=cause) for cause in OUTCOMES},
-        **{warning: filter_for(scope, warning=warning) for warning in _WARNINGS},
+        **{warning: filter_for(scope, warning=warning) for warning in WARNING_LABELS},
         "long_unmarked": filter_for(scope, cause=UNMARKED, min_tokens=LONG + 1),
         "incomplete": filter_for(scope, complete="false"),
         "estimated": filter_for(scope, entropy=("estimated", "skewed")),

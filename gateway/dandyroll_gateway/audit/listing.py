@@ -10,19 +10,23 @@ from operator import getitem
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
+from dandyroll_engine.arrays import Floats
 from dandyroll_gateway.audit import sums
 from dandyroll_gateway.audit.table import inert
-from dandyroll_gateway.audit.totals import named
+from dandyroll_gateway.audit.totals import LONG, named
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.book import Book, Site
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.record import FIELD, field_of, minute_of, time_of
+from dandyroll_gateway.ledger.record import FIELD, STATUSES, field_of, minute_of, time_of
 from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_policies.warning_flags import WARNING_LABELS
 
 Record = dict[str, Any]
 
@@ -73,9 +77,23 @@ def _holds_none(selection: Selection, tenant: str, totals: bytes, start: int, se
     """Then the records of that day or hour need not be read."""
     if not (stored := sums.decode(totals)):
         return False
+    may_hold = np.all(list(_upper_bounds(selection, named(stored.vectors))), axis=0)
+    return not any(map(selection.has_labels, compress(stored.labels, may_hold.tolist())))
+
+
+def _upper_bounds(selection: Selection, totals: NDArray[np.void]) -> Iterator[Floats]:
+    """On the number of selected records under each label."""
     causes = selection.causes if selection.causes and selection.alpha == ALPHA else OUTCOMES
-    outcomes = named(stored.vectors)["outcomes"][:, [OUTCOMES.index(cause) for cause in causes]]
-    return not any(map(selection.has_labels, compress(stored.labels, outcomes.sum(axis=1).tolist())))
+    only_long = (selection.min_tokens or 0) > LONG
+    yield totals["long" if only_long else "outcomes"][:, [OUTCOMES.index(cause) for cause in causes]].sum(axis=1)
+    if selection.warnings:
+        yield totals["warnings"][:, [WARNING_LABELS.index(label) for label in selection.warnings]].sum(axis=1)
+    if selection.complete is False:
+        yield totals["incomplete"]
+    if selection.entropies and "exact" not in selection.entropies:
+        yield totals["estimated"]
+    if selection.entropies == ("skewed",) and set(selection.statuses or STATUSES) <= {"marked", "weak"}:
+        yield totals["skewed"]
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:

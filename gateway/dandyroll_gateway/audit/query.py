@@ -12,7 +12,7 @@ from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, field_of, request_id_in
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 from dandyroll_policies.fields import parse_duration
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.warning_flags import WARNING_LABELS
 
 Parameters = Mapping[str, Sequence[str]]
 """Each with all the values that it was given."""
@@ -74,7 +74,7 @@ _FILTERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "pseudonym": ("pseudonyms", _matching("[0-9a-f]{16}", "sixteen hex digits", str)),
     "status": ("statuses", _one_of(STATUSES)),
     "cause": ("causes", _one_of(OUTCOMES)),
-    "warning": ("warnings", _one_of([flag.labels[0] for flag in Warnings])),
+    "warning": ("warnings", _one_of(WARNING_LABELS)),
     "entropy": ("entropies", _one_of(ENTROPIES)),
     "complete": ("complete", _matching("true|false", "true or false", "true".__eq__)),
     "min_tokens": ("min_tokens", _count),
