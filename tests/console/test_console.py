@@ -206,6 +206,24 @@ def test_dropped_files_each_get_a_result_and_stay_text(site, page):
     assert barriers(page) == []
 
 
+def test_each_row_of_json_lines_gets_a_result_under_its_own_hints(site, page, tmp_path):
+    rows = [{"text": site.story}, {"text": HUMAN, "other": 1}, {"text": site.story, "tenant": "globex"}]
+    (path := tmp_path / "rows.jsonl").write_text("\r\n".join([*map(json.dumps, rows), "", "{"]), "utf-8-sig")
+    sign_in(page, path="/console/check")
+    page.set_input_files("#files", path)
+    press(page, "Check")
+    assert page.locator(".result h2").all_inner_texts() == [f"rows.jsonl:{line}" for line in (1, 2, 3, 5)]
+    ours, human, foreign, broken = page.locator(".verdict").all_inner_texts()
+    assert "This text carries" in ours and "This text carries" not in human
+    assert "only its own tenant" in foreign and "expected a JSON object" in broken
+
+    path.write_text('{"text": "Hi"}\n' * 501)
+    page.goto("/console/check")
+    page.set_input_files("#files", path)
+    press(page, "Check")
+    assert "The limit is 500" in page.inner_text("main")
+
+
 def test_a_paste_keeps_its_formatting_until_it_is_edited(site, page):
     page.set_content("<ul><li>One <b>böld</b> word</li><li>Two</li></ul>")
     page.keyboard.press("Control+A")

@@ -15,8 +15,7 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.cli._detecting import open_search
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.inputs import Input
-from dandyroll_gateway.detection.question import Question
-from dandyroll_gateway.detection.search import Examined, File, Search, unexamined
+from dandyroll_gateway.detection.search import Examined, Search, unexamined
 from dandyroll_gateway.ledger.signing import read_signing_key
 from dandyroll_gateway.proxy.jobs import end_with_parent
 from dandyroll_gateway.vllm.scorer import BackendScorer
@@ -44,17 +43,14 @@ class Examiner:
         self._signing_key = read_signing_key(search.catalogue.keys_folder) if task.sign else None
 
     def one(self, found: Input) -> Examined:
-        source, _, content = found
         try:
-            if isinstance(content, str):
-                raise DetectionError(content)
-            question, file = (Question(), File(source, content)) if isinstance(content, bytes) else (content, None)
+            question, file = found.opened()
             answer, text = self._search.examine(question.with_defaults(self._task.defaults), file)
             if self._signing_key:
                 answer["signed"] = signing.sign(answer, (file or question).sha256, self._signing_key)
         except DetectionError as error:
             answer, text = unexamined(error)
-        return Examined({"source": source} | answer, text)
+        return Examined({"source": found.source} | answer, text)
 
     def all(self, inputs: Iterator[Input], *, may_spread: bool) -> Iterator[Examined]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -36,11 +36,11 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
             click.echo(f"Not calibrated: {problem}", err=True)
         if not (samples := samples_for(candidates, tokens, search.options)):
             raise DetectionError("there is no key to calibrate")
-        for source, _, found in inputs_with_progress(given):
+        for found in inputs_with_progress(given):
+            source = found.source
             try:
-                if isinstance(found, str):
-                    raise DetectionError(found)
-                content = read_document(source, found).text if isinstance(found, bytes) else found.content
+                question, file = found.opened()
+                content = read_document(*file).text if file else question.content
             except DetectionError as error:
                 click.echo(printable(f"Skipped {source}: {error}"), err=True)
                 continue

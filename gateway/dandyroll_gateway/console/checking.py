@@ -1,20 +1,25 @@
 """Check a text: in full for an auditor, and for the verdict alone on a tenant's public page."""
 
+import asyncio
 import base64
+import io
+from itertools import islice
 from pathlib import PurePath
 
 import msgspec
 from aiohttp import web
 from markupsafe import Markup
 
+from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
 from dandyroll_gateway.console.forms import MAX_FILES, Form, Upload, read_form
 from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.detection import remote
 from dandyroll_gateway.detection.display import chance_finds
+from dandyroll_gateway.detection.inputs import Input, Row, inputs_in
 from dandyroll_gateway.detection.page import as_section
-from dandyroll_gateway.detection.search import Answer
+from dandyroll_gateway.detection.search import Examined, unexamined
 from dandyroll_gateway.detection.shared_keys import Uses
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE
 from dandyroll_gateway.proxy.admission import Ticket
@@ -24,6 +29,8 @@ from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 
 MAX_BYTES, MAX_PUBLIC_BYTES = remote.MAX_FILE_BODY_BYTES, 10**6
+MAX_TEXTS = 500
+"""Each row of JSON Lines is one."""
 _MOST_SHOWN = 200_000
 """Characters of a text. A small file can unpack to millions."""
 _PASTED = "Pasted text"
@@ -46,11 +53,20 @@ async def check(request: web.Request, caller: Caller) -> web.StreamResponse:
         sent = await read_form(request, MAX_BYTES, ticket.hold)
         if not (uploads := [*_pasted(sent), *sent.files.get("files", ())]):
             raise ApiError(400, "invalid_detection", "Paste a text, or choose a file.")
-        hints = _hints(sent)
-        results = [await ask_detector(request, caller, _section, upload, hints) for upload in uploads]
+        hints, inputs = _hints(sent), await asyncio.to_thread(_inputs, uploads)
+        results = [await ask_detector(request, caller, _section, found, hints) for found in inputs]
     verdicts = [verdict for verdict, _ in results if verdict]
     summary = verdicts[1:] and chance_finds(len(verdicts), verdicts.count("watermarked"), hints.alpha or DEFAULT_ALPHA)
     return await page(request, "The result", "results.html", sections=[html for _, html in results], summary=summary)
+
+
+def _inputs(uploads: list[Upload]) -> list[Input]:
+    each = (found for name, content in uploads for found in inputs_in(name, io.BytesIO(content)))
+    if len(inputs := list(islice(each, MAX_TEXTS + 1))) > MAX_TEXTS:
+        raise ApiError(413, "too_many_texts", f"That is too many texts at once. The limit is {MAX_TEXTS}.")
+    if not inputs:
+        raise ApiError(400, "invalid_detection", "That file has no rows.")
+    return inputs
 
 
 def _hints(sent: Form) -> remote.Body:
@@ -77,7 +93,7 @@ async def public(request: web.Request) -> web.StreamResponse:
             async with Ticket(request, visitor) as ticket:
                 if not (uploads := _pasted(await read_form(request, MAX_PUBLIC_BYTES, ticket.hold))):
                     raise ApiError(400, "invalid_detection", "Paste a text first.")
-                verdict = await ask_detector(request, visitor, _verdict, uploads[0])
+                verdict = await ask_detector(request, visitor, _verdict, _inputs(uploads)[0])
             if not verdict:
                 raise ApiError(503, "not_examined", "This text could not be examined. Try again later.")
         except ApiError as error:
@@ -97,32 +113,33 @@ def _pasted(sent: Form) -> list[Upload]:
     return [Upload(f"{_PASTED}.txt", text.encode())]
 
 
-def _section(
-    config: Config, uses: Uses, redis_url: str, upload: Upload, body: remote.Body
-) -> tuple[str | None, Markup]:
+def _section(config: Config, uses: Uses, redis_url: str, found: Input, hints: remote.Body) -> tuple[str | None, Markup]:
     """The verdict, and the result as HTML."""
-    body.sign = (config.folder / "keys" / PRIVATE_FILE).exists()
-    answer, text = _examine(config, uses, redis_url, True, upload, body)
-    stem, links = PurePath(upload.name).stem, []
+    hints.sign = (config.folder / "keys" / PRIVATE_FILE).exists()
+    answer, text = _examine(config, uses, redis_url, True, found, hints)
+    name, stem, links = found.source, PurePath(found.source).stem, []
     if "signed" in answer:
-        links.append(("Download the signed result", f"{stem}.signed.json", msgspec.json.encode(answer)))
-        if stem == _PASTED:
-            links.append(("Download the text that it is signed for", upload.name, upload.content))
+        row = f"-{name.rpartition(':')[2]}" if isinstance(found.content, Row) else ""
+        links.append(("Download the signed result", f"{stem}{row}.signed.json", msgspec.json.encode(answer)))
+        if stem == _PASTED and isinstance(found.content, bytes):
+            links.append(("Download the text that it is signed for", name, found.content))
     more = render("saving.html", links=[(words, name, base64.b64encode(data).decode()) for words, name, data in links])
-    source = _PASTED if stem == _PASTED else upload.name
+    source = _PASTED if stem == _PASTED else name
     return answer["verdict"], as_section({"source": source} | answer, text, more=more, most_shown=_MOST_SHOWN)
 
 
-def _verdict(config: Config, uses: Uses, redis_url: str, upload: Upload) -> str | None:
-    verdict: str | None = _examine(config, uses, redis_url, False, upload, remote.Body())[0]["verdict"]
+def _verdict(config: Config, uses: Uses, redis_url: str, found: Input) -> str | None:
+    verdict: str | None = _examine(config, uses, redis_url, False, found, remote.Body())[0]["verdict"]
     return verdict
 
 
-def _examine(
-    config: Config, uses: Uses, redis_url: str, auditor: bool, upload: Upload, body: remote.Body
-) -> tuple[Answer, str | None]:
-    body.file_name, body.file = upload
+def _examine(config: Config, uses: Uses, redis_url: str, auditor: bool, found: Input, hints: remote.Body) -> Examined:
+    """A row's own hints override the form's."""
     try:
-        return remote.answers(config, uses, redis_url, auditor, [body])[0]
-    except ApiError as error:
-        return {"verdict": None, "error": str(error)}, None
+        question, file = found.opened()
+        own = {name: value for name, value in msgspec.structs.asdict(question).items() if value is not None}
+        body = msgspec.structs.replace(hints, **own)
+        body.file_name, body.file = file or (None, None)
+        return remote.answer(config, uses, redis_url, auditor, body)
+    except (ApiError, DetectionError) as error:
+        return unexamined(error)

@@ -8,19 +8,41 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from dandyroll_gateway.detection.documents import MAX_BYTES
+from dandyroll_engine.detect import DetectionError
+from dandyroll_gateway.detection.documents import MAX_BYTES, File, has_rows
 from dandyroll_gateway.detection.question import Question
 
 STANDARD_INPUT = Path("-")
 _decode = msgspec.json.Decoder(Question, strict=False).decode
 
 
+class Row(NamedTuple):
+    """A line of JSON Lines. It is parsed where it is examined, which may be in another process."""
+
+    json: bytes
+
+    def question(self) -> Question:
+        try:
+            return _decode(self.json.decode())
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DetectionError(f"expected a JSON object on each line: {error}") from None
+        except UnicodeDecodeError:
+            raise DetectionError("not UTF-8 text; save it as UTF-8") from None
+
+
 class Input(NamedTuple):
     source: str
     size: int
     """In bytes, for showing progress."""
-    content: bytes | Question | str
-    """A whole file, a row of JSON Lines, or what is wrong."""
+    content: bytes | Row | str
+    """A whole file, a row, or what is wrong."""
+
+    def opened(self) -> tuple[Question, File | None]:
+        if isinstance(self.content, str):
+            raise DetectionError(self.content)
+        if isinstance(self.content, Row):
+            return self.content.question(), None
+        return Question(), File(self.source, self.content)
 
 
 def files_under(paths: Iterable[Path]) -> list[Path]:
@@ -40,13 +62,17 @@ def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
             if path == STANDARD_INPUT and not sys.stdin:
                 raise OSError(errno.EBADF, "standard input is closed")
             with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
-                if jsonl or path.suffix.lower() in (".jsonl", ".ndjson"):
-                    yield from _rows(source, file)
-                else:
-                    data = file.read(MAX_BYTES + 1)
-                    yield Input(source, len(data), data)
+                yield from inputs_in(source, file, jsonl=jsonl)
         except OSError as error:
             yield Input(source, 0, error.strerror or "cannot be read")
+
+
+def inputs_in(source: str, file: BinaryIO, *, jsonl: bool = False) -> Iterator[Input]:
+    if jsonl or has_rows(source):
+        yield from _rows(source, file)
+    else:
+        data = file.read(MAX_BYTES + 1)
+        yield Input(source, len(data), data)
 
 
 def _rows(source: str, file: BinaryIO) -> Iterator[Input]:
@@ -60,13 +86,4 @@ def _rows(source: str, file: BinaryIO) -> Iterator[Input]:
             yield Input(f"{source}:{number}", len(line), f"larger than {MAX_BYTES // 10**6} MB; split it")
             return
         if row:
-            yield Input(f"{source}:{number}", len(line), _question(row))
-
-
-def _question(row: bytes) -> Question | str:
-    try:
-        return _decode(row.decode())
-    except (msgspec.DecodeError, RecursionError) as error:
-        return f"expected a JSON object on each line: {error}"
-    except UnicodeDecodeError:
-        return "not UTF-8 text; save it as UTF-8"
+            yield Input(f"{source}:{number}", len(line), Row(row))

@@ -10,9 +10,9 @@ from msgspec import Meta
 from dandyroll_engine.detect import DetectionError, Scorer
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.catalogue import Catalogue
-from dandyroll_gateway.detection.documents import UnreadableError
+from dandyroll_gateway.detection.documents import File, UnreadableError
 from dandyroll_gateway.detection.question import Question
-from dandyroll_gateway.detection.search import Examined, File, Search, unexamined
+from dandyroll_gateway.detection.search import Examined, Search, unexamined
 from dandyroll_gateway.detection.shared_keys import Uses
 from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, read_signing_key
@@ -48,15 +48,15 @@ _known_scorers: dict[object, dict[str, BackendScorer]] = {}
 def respond(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body: bytes) -> tuple[int, bytes]:
     """The status and the JSON to send."""
     try:
-        ((answer, _),) = answers(config, all_uses, redis_url, auditor, [_parse(body)])
-        if not answer["verdict"]:
-            raise ApiError(400, "invalid_detection", answer["error"])
-        return 200, msgspec.json.encode(answer)
+        found, _ = answer(config, all_uses, redis_url, auditor, _parse(body))
+        if not found["verdict"]:
+            raise ApiError(400, "invalid_detection", found["error"])
+        return 200, msgspec.json.encode(found)
     except ApiError as error:
         return error.status, error.body
 
 
-def answers(config: Config, all_uses: Uses, redis_url: str, auditor: bool, bodies: list[Body]) -> list[Examined]:
+def answer(config: Config, all_uses: Uses, redis_url: str, auditor: bool, body: Body) -> Examined:
     """`config` has only the caller's tenants, and `all_uses` is of all. It raises only ApiError."""
     try:
         client, scorers = _client(redis_url, timeout=5), _scorers(config)
@@ -64,7 +64,7 @@ def answers(config: Config, all_uses: Uses, redis_url: str, auditor: bool, bodie
         catalogue = Catalogue.of_config(config, client, tokenizers, all_uses=all_uses)
         tenants = {name: auditor and tenant.served_match for name, tenant in config.tenants.items()}
         allowed = {name: scorer for name, scorer in scorers.items() if _may_use(config, name)}
-        return [_examined(config, Search(catalogue, {}, client, tenants, allowed), auditor, body) for body in bodies]
+        return _examined(config, Search(catalogue, {}, client, tenants, allowed), auditor, body)
     except ScorerError as error:
         raise ApiError(502, "scorer_failed", str(error)) from None
     except SigningError:
@@ -80,9 +80,9 @@ def no_signing_key() -> ApiError:
 def _examined(config: Config, search: Search, auditor: bool, body: Body) -> Examined:
     given = [field for field in body.__struct_fields__ if getattr(body, field) is not None]
     if not auditor and (refused := [field for field in given if field not in _CALLER_FIELDS]):
-        raise ApiError(403, "auditor_key_required", f"{refused[0]} needs an auditor key", param=refused[0])
+        raise ApiError(403, "auditor_key_required", f"{refused[0]} needs an auditor's token", param=refused[0])
     if body.tenant not in (None, *config.tenants):
-        raise ApiError(403, "other_tenant", "an auditor key tests only its own tenant's keys", param="tenant")
+        raise ApiError(403, "other_tenant", "an auditor's token tests only its own tenant's keys", param="tenant")
     signing_key = read_signing_key(config.folder / "keys") if body.sign else None
     search.options = {field: getattr(body, field) for field in given if field in ("alpha", "spans", "min_entropy")}
     if body.scorer is False:

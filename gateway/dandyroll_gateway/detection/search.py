@@ -1,6 +1,5 @@
 """Answer questions from a catalogue. The command and the HTTP route both come here."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from dandyroll_engine.detect import Candidate, Detection, DetectionError, Detect
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
 from dandyroll_gateway.audit.query import QueryError, parse_selection
 from dandyroll_gateway.detection.catalogue import Catalogue
-from dandyroll_gateway.detection.documents import read_document
+from dandyroll_gateway.detection.documents import File, read_document
 from dandyroll_gateway.detection.question import Question
 from dandyroll_gateway.detection.served_match import find_matches
 from dandyroll_gateway.ledger.connection import Client
@@ -25,22 +24,13 @@ Answer = dict[str, Any]
 _SHARED = " Several tenants have this key, so the text is credited to none of them."
 
 
-class File(NamedTuple):
-    name: str
-    data: bytes
-
-    @property
-    def sha256(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()
-
-
 class Examined(NamedTuple):
     answer: Answer
     text: str | None
     """What its spans point into."""
 
 
-def unexamined(error: DetectionError) -> Examined:
+def unexamined(error: Exception) -> Examined:
     return Examined({"verdict": None, "error": str(error)}, None)
 
 

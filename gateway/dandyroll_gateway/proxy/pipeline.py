@@ -23,7 +23,7 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
 
     caller = await authenticate(http)
     if not caller.may_generate:
-        raise ApiError(403, "auditor_key", "An auditor key reads records; it cannot call a model.")
+        raise ApiError(403, "auditor_key", "An auditor's token reads records; it cannot call a model.")
 
     async with Ticket(http, caller, caller.tenant.limits) as ticket:
         call = await parse(http, api, ticket)

@@ -91,12 +91,12 @@ def _choice(parameters: Parameters, name: str, choices: Sequence[str]) -> str:
 def selection_of(request: web.Request, caller: Caller, parameters: Parameters, others: Sequence[str]) -> Selection:
     """Within the caller's tenants. `others` are the parameters that are allowed and no filters."""
     if not caller.may_audit:
-        raise ApiError(403, "auditor_key_required", "The audit needs an auditor key.")
+        raise ApiError(403, "auditor_key_required", "The audit needs an auditor's token.")
     if parameters.keys() - {*others, *FILTERS}:  # a misspelt filter must not pass for a report of everything
         raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join((*others, *FILTERS))}.")
     tenants = parameters.get("tenant") or list(caller.tenants)
     if not tenants or set(tenants) - caller.tenants.keys():
-        raise ApiError(403, "other_tenant", "An auditor key sees its own tenants only.", param="tenant")
+        raise ApiError(403, "other_tenant", "An auditor's token sees its own tenants only.", param="tenant")
     with naming_mistakes():
         return parse_filters({**parameters, "tenant": tenants}, partial(pseudonym, request.app[GATEWAY].config), ())
 

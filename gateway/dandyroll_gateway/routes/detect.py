@@ -32,7 +32,7 @@ async def detect(request: web.Request) -> web.Response:
     caller = await authenticate(request)
     if not caller.may_audit:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
-            raise ApiError(403, "auditor_key_required", "Detection needs an auditor key.")
+            raise ApiError(403, "auditor_key_required", "Detection needs an auditor's token.")
         await gateway.limiter.take(f"{caller.name}:detections", per_minute)
     async with Ticket(request, caller) as ticket:
         body = await ticket.read_body(remote.MAX_FILE_BODY_BYTES)
