@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_engine.copies.versions import versions_of
+from dandyroll_engine.copies.versions import versions_of, worth_reading
 from dandyroll_engine.copies.words import words_of
 from dandyroll_engine.detect import Candidate, Detector, Watermark, repair
 from dandyroll_engine.detect.tokens import Tokens
@@ -118,11 +118,32 @@ def test_passages_of_fifty_words_keep_their_blocks_in_every_copy(texts):
     assert np.mean(matched) >= 0.95
 
 
-def test_a_scorer_puts_replaced_words_back(monkeypatch):
+@pytest.fixture(scope="module")
+def scorer():
     from dandyroll_engine.detect.local_scorer import LocalScorer
 
-    scorer = LocalScorer(MODEL)
+    return LocalScorer(MODEL)
 
+
+def test_a_scorer_reads_code_without_the_class_that_it_was_pasted_into(scorer):
+    for answer in ANSWERS["python"][:2]:
+        code, detect = copies.code_blocks(answer["text"]), detector(answer, scorer=scorer, spans=False).detect
+        alone, pasted = detect(code), detect(copies.in_a_class(code))
+        assert alone.test == pasted.test == "rescored"
+        assert np.log(pasted.p_value) == pytest.approx(np.log(alone.p_value), rel=0.03)
+
+
+def test_a_scorers_choice_of_layout_adds_no_false_positives(scorer):
+    code = copies.in_a_class(
+        copies.formatted("\n".join(copies.code_blocks(each["text"]) for each in ANSWERS["python"][:2]))
+    )
+    assert len(worth_reading(versions_of(code))) > 1
+    wrong = [Candidate(Watermark(key="k", scheme="gumbel"), key, MODEL) for key in range(5000)]
+    p_values = Detector(wrong, scorer=scorer, spans=False).p_values(code)
+    assert 0.005 * len(wrong) < (p_values <= 0.01).sum() <= stats.binom.isf(0.001, len(wrong), 0.01)
+
+
+def test_a_scorer_puts_replaced_words_back(scorer, monkeypatch):
     def evidence():
         results = (
             detector(answer, scorer=scorer).detect(copies.edited(answer["text"])) for answer in ANSWERS["python"]

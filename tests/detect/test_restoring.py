@@ -1,6 +1,8 @@
 """Undoing what copying did, on plain strings."""
 
 # ruff: noqa: RUF001
+import textwrap
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from dandyroll_engine.copies.characters import undisguised
 from dandyroll_engine.copies.places import places_in
-from dandyroll_engine.copies.versions import versions_of
+from dandyroll_engine.copies.versions import versions_of, worth_reading
 from dandyroll_engine.detect.pairs import distinct_pairs, one_a_context
 
 _PIECES = [
@@ -79,6 +81,22 @@ def test_a_list_gets_its_markdown_back(copy):
 )
 def test_code_gets_its_layout_back(copy):
     assert PYTHON in guesses(copy)[:2]
+
+
+@pytest.mark.parametrize("indents_line", [str.strip, bool], ids=["spaces left alone", "every line"])
+@pytest.mark.parametrize("gap", ["", "    "])
+def test_a_gap_within_a_block_survives_indenting(indents_line, gap):
+    code = PYTHON.replace("\n    return os", f"\n{gap}\n    return os")
+    assert guesses(textwrap.indent(code, "    ", indents_line))[0] == code
+
+
+@pytest.mark.parametrize("copy", [PYTHON.replace("'", '"'), "class Files:\n" + textwrap.indent(PYTHON, "    ")])
+def test_a_scorer_is_offered_a_layout_of_which_the_text_has_no_trace(copy):
+    assert PYTHON not in guesses(copy) and PYTHON in worth_reading(versions_of(copy))
+
+
+def test_a_scorer_reads_once_what_no_formatter_has_touched():
+    assert worth_reading(versions_of(PYTHON)) == [PYTHON]
 
 
 @pytest.mark.parametrize(

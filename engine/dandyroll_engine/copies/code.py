@@ -11,6 +11,9 @@ _TOP_LEVEL = r"(?:import |from \w|class |if __name__|print\(|(?:async )?def \w+\
 _EXPLODED = re.compile(r"([(\[{])\n((?: [^\n]*[^\n(\[{:]\n){1,40}?) *(?=[)\]}])")
 _DOUBLE_QUOTED = re.compile(r'"""(?s:.*?)(?:"""|\Z)|#.*|\'[^\'\n]*\'|"([^"\'\n]*)"')
 _FORMATTED = re.compile(r"\n\n\n(?:def|class|if|@)|\(\n [^\n]*\n *\)")
+_UNFORMATTED = re.compile(r" \n|[(\[=,] ?'[^'\"\n]*'")
+_EMPTIED_BLOCK = re.compile(r"^(?:class|def|if|try|with)\b.*:\n+(?=\S)", re.MULTILINE)
+"""What is left of a block that code was pasted into, once that code is back at the margin."""
 
 
 def is_code(line: str) -> bool:
@@ -46,7 +49,15 @@ def dedented(code: str) -> str:
     margin = min(indents, default=0)
     if not margin and inner and tops.count(0) <= 1 and not code.lstrip().startswith(("def ", "import ", "from ")):
         margin = min(map(len, inner))
-    return re.sub(rf"(?m)^ {{{margin}}}", "", code) if margin else code
+    return _without_margin(code, margin) if margin else code
+
+
+def _without_margin(code: str, width: int) -> str:
+    """Most tools leave a line of spaces alone, and it then stands a margin short of the line after it."""
+    margin = f" {{{width}}}"
+    indented_every_line = re.search(rf"\n{margin}\n{margin}\S", code)
+    left_alone = "" if indented_every_line else rf"(?!( +)\n\1{margin}\S)"
+    return re.sub(rf"(?m)^{left_alone}{margin}", "", code)
 
 
 def looks_formatted(code: str) -> bool:
@@ -64,3 +75,10 @@ def unformatted(code: str) -> str:
 
 def single_quoted(code: str) -> str:
     return _DOUBLE_QUOTED.sub(lambda match: match[0] if match[1] is None else f"'{match[1]}'", code)
+
+
+def layouts(code: str) -> list[str]:
+    """Guesses for which the text itself gives no ground, so that only a scorer can weigh them."""
+    inner = _EMPTIED_BLOCK.sub("", code)
+    may_be_formatted = not _UNFORMATTED.search(code)
+    return [inner, single_quoted(inner)] if may_be_formatted else [inner]

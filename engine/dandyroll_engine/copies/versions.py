@@ -12,6 +12,7 @@ _QUOTED = re.compile(r"^(?:> ?)+", re.MULTILINE)
 _BEFORE_A_QUOTE = re.compile(r"^([^>\n].*):\n+(?=>)", re.MULTILINE)
 """Who wrote it. With its colon, it would seem to open a list."""
 _AS_GIVEN = 0.1
+_WORTH_READING = 0.3
 _GUESSES_UP_TO = 30_000
 """Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
 
@@ -32,6 +33,15 @@ def versions_of(text: str) -> list[Version]:
     chances[text.strip()] += _AS_GIVEN * sum(chances.values())
     total = sum(chances.values())
     return sorted((Version(guess, chance / total) for guess, chance in chances.items()), key=lambda each: -each.chance)
+
+
+def worth_reading(versions: list[Version]) -> list[str]:
+    """The likeliest version, and the other texts that are worth a scorer's time."""
+    likeliest = versions[0].text
+    texts = [likeliest, *(version.text for version in versions if version.chance >= _WORTH_READING)]
+    if len(likeliest) <= _GUESSES_UP_TO and code.is_mostly_code(likeliest):
+        texts += code.layouts(likeliest)
+    return list(dict.fromkeys(texts))
 
 
 def _guesses(text: str) -> Iterator[tuple[str, float]]:

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.copies.code import fence_for
-from dandyroll_engine.copies.versions import Version
+from dandyroll_engine.copies.versions import Version, worth_reading
 from dandyroll_engine.detect import repair, rescoring, ties
 from dandyroll_engine.detect.copy_test import free_shares
 from dandyroll_engine.detect.rescoring import ReadVersion
@@ -18,8 +19,8 @@ from dandyroll_engine.detect.tokenizer_files import load_tokenizer, same_vocabul
 from dandyroll_engine.detect.tokens import Content, Tokens
 from dandyroll_engine.sampling import Sampling
 
-_WORTH_READING = 0.3
-"""The chance from which a version other than the likeliest is worth a scorer's time."""
+_LEAST_CHANCE = 0.05
+"""Of a version that was read. The scorer lacks the prompt, and a text can mix two layouts."""
 
 
 class Hints(NamedTuple):
@@ -53,9 +54,9 @@ class Exhibit:
         return rescoring.WITH_PROMPT if informed else rescoring.WITHOUT_PROMPT
 
     def read_by(self, scorer: Scorer, tie_margin: float | None) -> list[ReadVersion]:
-        """The last is the likeliest version, or the only one."""
+        """In the order in which they count. `likeliest` is among them."""
         if (scorer, tie_margin) not in self._read:
-            self._read[scorer, tie_margin] = list(self._readings(scorer, tie_margin))[::-1]
+            self._read[scorer, tie_margin] = list(self._readings(scorer, tie_margin))
         return self._read[scorer, tie_margin]
 
     def _readings(self, scorer: Scorer, tie_margin: float | None) -> Iterator[ReadVersion]:
@@ -83,14 +84,16 @@ class Exhibit:
             draws = rescoring.transferred(sampled(read(own.ids)), own.edges(), self.likeliest.edges())
             yield ReadVersion(ids, draws, 1, np.ones(len(ids)))
             return
-        others = [each for each in zip(self.versions[1:], self.chances[1:], strict=True) if each[1] >= _WORTH_READING]
-        total = self.chances[0] + sum(chance for _, chance in others)
-        yield version(ids, reading := read(ids), self.chances[0] / total)
-        for other, chance in others:
-            yield version(other.ids, read(other.ids), chance / total)
-        if not others and repair.looks_edited(reading):
-            ids, guesses = repair.repaired(ids, reading, scorer.tokenizer)
-            yield version(ids, read(ids), 1, guesses)
+        others = worth_reading(self._texts)[1:] if self._texts else []
+        choices = [ids, *(Tokens(text, self._tokenizer, text).ids for text in others)]
+        # The scorer knows no key, so its choice among them adds no false positives.
+        chances = special.softmax([read(each).logprobs.sum() for each in choices]).clip(_LEAST_CHANCE)
+        best = choices[chances.argmax()]
+        if repair.looks_edited(read(best)):
+            mended, guesses = repair.repaired(best, read(best), scorer.tokenizer)
+            yield version(mended, read(mended), 1, guesses)
+        for index in np.argsort(-chances, kind="stable"):
+            yield version(choices[index], read(choices[index]), chances[index])
 
     def _shares_vocabulary(self, scorer: Scorer) -> bool:
         return not self._tokenizer or same_vocabulary(self._tokenizer, scorer.tokenizer)

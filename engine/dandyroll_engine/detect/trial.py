@@ -51,7 +51,9 @@ class Trial:
             versions = self.exhibit.read_by(self.scorer, self.group.tie_margin)
             trust = self.exhibit.trust_in(self.scorer)
             self.rescored = RescoredTest(self.group, versions, trust)
-            self._outliner = RescoredTest(self.group, versions[-1:], trust) if versions[1:] else self.rescored
+            # Spans are places in the likeliest version.
+            whole = next(each for each in versions if each.ids is self.exhibit.likeliest.ids)._replace(chance=1)
+            self._outliner = RescoredTest(self.group, [whole], trust) if versions[1:] else self.rescored
             self._run(self._with_scorer, trust.test, "rescored_spans", _SCORER_SHARE)
 
     def _run(self, tests: Callable[[Keys], list[Floats]], whole: Test, parts: Test, share: float) -> None:
