@@ -84,7 +84,6 @@ def test_a_mail_gives_its_body_and_attachments_and_names_what_it_could_not_read(
         ("bomb.docx", lambda: zipped("word/document.xml", " " * (documents.MAX_MARKUP_BYTES + 1)), "unpacked"),
         ("other.zip", lambda: zipped("a.txt", "text"), "not what its name says"),
         ("old.doc", lambda: b"\xd0\xcf\x11\xe0" + bytes(100), "save it as .docx"),
-        ("rows.JSONL", lambda: b'{"text": "One"}\n{"text": "Two"}', "each of its rows"),
         ("deep.html", lambda: b"<div>" * 5000, "damaged"),
         ("photo.png", lambda: saved(lambda file: Image.new("L", (40, 40)).save(file, "PNG")), "not text"),
     ],

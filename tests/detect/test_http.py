@@ -106,3 +106,9 @@ def test_a_file_is_read_and_the_signature_is_of_its_bytes(running, texts):
     )
     refused = post(running, token, {"file": base64.b64encode(word[:500]).decode()})
     assert refused.status_code == 400 and "damaged" in refused.json()["error"]["message"]
+
+
+def test_json_lines_is_not_taken_for_one_text(running):
+    rows = base64.b64encode(b'{"text": "One"}\n{"text": "Two"}').decode()
+    refused = post(running, auditor_token("acme"), {"file": rows, "file_name": "rows.JSONL"})
+    assert refused.status_code == 400 and "a row at a time" in refused.json()["error"]["message"]

@@ -46,16 +46,10 @@ class Document(NamedTuple):
     """Its parts that could hold text and could not be read, each with the reason."""
 
 
-def has_rows(name: str) -> bool:
-    return PurePath(name).suffix.lower() in (".jsonl", ".ndjson")
-
-
 def read_document(name: str, data: bytes, nesting: int = 0) -> Document:
     """The content decides the format, and for HTML and mail the name does too."""
     suffix = PurePath(name).suffix.lower()
     _limit(len(data), MAX_BYTES, "it is")
-    if has_rows(name):
-        raise UnreadableError("JSON Lines holds many texts, and each of its rows has to be examined by itself")
     for start, kind in _UNREADABLE.items():
         if data.startswith(start):
             raise UnreadableError(f"{kind} cannot be read; save it as .docx or .eml")

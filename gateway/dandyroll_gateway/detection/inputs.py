@@ -3,13 +3,13 @@
 import errno
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 
 from dandyroll_engine.detect import DetectionError
-from dandyroll_gateway.detection.documents import MAX_BYTES, File, has_rows
+from dandyroll_gateway.detection.documents import MAX_BYTES, File
 from dandyroll_gateway.detection.question import Question
 
 STANDARD_INPUT = Path("-")
@@ -65,6 +65,10 @@ def read_inputs(files: Iterable[Path], *, jsonl: bool) -> Iterator[Input]:
                 yield from inputs_in(source, file, jsonl=jsonl)
         except OSError as error:
             yield Input(source, 0, error.strerror or "cannot be read")
+
+
+def has_rows(name: str) -> bool:
+    return PurePath(name).suffix.lower() in (".jsonl", ".ndjson")
 
 
 def inputs_in(source: str, file: BinaryIO, *, jsonl: bool = False) -> Iterator[Input]:

@@ -11,6 +11,7 @@ from dandyroll_engine.detect import DetectionError, Scorer
 from dandyroll_gateway.detection import signing
 from dandyroll_gateway.detection.catalogue import Catalogue
 from dandyroll_gateway.detection.documents import File, UnreadableError
+from dandyroll_gateway.detection.inputs import has_rows
 from dandyroll_gateway.detection.question import Question
 from dandyroll_gateway.detection.search import Examined, Search, unexamined
 from dandyroll_gateway.detection.shared_keys import Uses
@@ -143,6 +144,8 @@ def _parse(body: bytes) -> Body:
         raise ApiError(400, "invalid_json", str(error)[:200]) from None
     if [question.text, question.token_ids, question.file].count(None) != 2:
         raise ApiError(400, "invalid_detection", "expected one of `text`, `token_ids` and `file`", param="text")
+    if has_rows(question.file_name or ""):
+        raise ApiError(400, "invalid_detection", "JSON Lines holds many texts; send a row at a time", param="file")
     if len(body) - len(question.file or b"") * 4 // 3 > MAX_BODY_BYTES:
         raise too_large
     return question
