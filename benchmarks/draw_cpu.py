@@ -59,8 +59,6 @@ def main():
 
         python, env = vllm_python()
         env |= {"OMP_NUM_THREADS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
-        # Keep freed memory, as tcmalloc would, so that vLLM does not pay for page faults.
-        env |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
         sys.exit(subprocess.call([*python, "-m", __spec__.name], env=os.environ | env))
     rng = np.random.default_rng(0)
     print("| Truncation | Batch | vLLM, gumbel |", " | ".join(PARAMETERS), "|")

@@ -13,7 +13,7 @@ _LONGEST = (
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files first, so that the workers end together. One installs vLLM while the other needs none."""
+    """The longest files first, so that the workers end together. One installs vLLM while the others need none."""
     places = {f"tests/{name}": place for place, name in enumerate(_LONGEST)}
     items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 

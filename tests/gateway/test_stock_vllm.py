@@ -16,7 +16,7 @@ from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.installs import Install
 from dandyroll_harness.near_ties import AS_JSON, assert_marked_and_repeatable
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.processes import dandyroll, redis_server
 from dandyroll_harness.vllm import MODEL, vllm_server
 from dandyroll_policies.settings import Timeouts
 
@@ -41,8 +41,16 @@ def configure(vllm, mark, **settings):
     return write_config(vllm.folder, [{"url": vllm.url, "watermark": mark}], {"acme": {"watermark": mark}}, **settings)
 
 
-def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both(vllm, redis_url):
-    with gateway(configure(vllm, MARK, redis=redis_url)) as running:
+@pytest.fixture(scope="class")
+def running(vllm):
+    with redis_server(vllm.folder / "redis") as redis, gateway(configure(vllm, MARK, redis=redis.url)) as running:
+        yield running
+
+
+class TestThroughOneGateway:
+    """Its probe takes this engine half a minute. It is stopped before the others, whose logits a probe could change."""
+
+    def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both(self, running):
         create = running.client("acme").chat.completions.with_raw_response.create
         story = create(
             model=MODEL,
@@ -78,10 +86,29 @@ def test_a_story_is_marked_temperature_zero_is_bypassed_and_the_audit_shows_both
         )
         assert running.receipt("acme", reply.headers["x-request-id"])["status"] == "marked"
 
-    table = dandyroll("audit", "--config", vllm.folder).stdout.splitlines()
-    header, *rows = (line.split() for line in table if line.startswith(("tenant", "acme")))
-    counts = {name: sum(int(row[header.index(name)]) for row in rows) for name in ("responses", "marked", "bypassed")}
-    assert counts == {"responses": 3, "marked": 2, "bypassed": 1}
+        table = dandyroll("audit", "--config", running.folder).stdout.splitlines()
+        header, *rows = (line.split() for line in table if line.startswith(("tenant", "acme")))
+        counts = {
+            name: sum(int(row[header.index(name)]) for row in rows) for name in ("responses", "marked", "bypassed")
+        }
+        assert counts == {"responses": 3, "marked": 2, "bypassed": 1}
+
+    def test_a_reply_copied_out_of_a_browser_and_saved_is_attributed_with_only_the_config(self, running, tmp_path):
+        question = [{"role": "user", "content": "Give me five tips for sleeping better, as a numbered list."}]
+        reply = running.client("acme").chat.completions.create(
+            model=MODEL, messages=question, temperature=0.9, max_tokens=80, seed=1, extra_body={"min_tokens": 80}
+        )
+        running.stop()
+        html = copies.rendered(reply.choices[0].message.content, curly=True)
+        assert "<li>" in html
+        with chromium() as browser:
+            pasted = copies.copied(page := browser.new_page(), html)
+            files = {"a.txt": pasted.encode(), "b.docx": copies.word(html), "c.pdf": copies.pdf(page, html)}
+        (folder := tmp_path / "copies").mkdir()
+        for name, data in (files | {"d.eml": copies.mail(pasted)}).items():
+            (folder / name).write_bytes(data)
+        shown = dandyroll("detect", folder, "--config", running.folder).stdout
+        assert shown.count(": watermarked") == shown.count("; tenant acme") == 4, shown
 
 
 def test_check_catches_a_backend_that_was_started_with_another_key(vllm):
@@ -105,25 +132,6 @@ def test_the_readmes_production_steps_work_from_its_own_install(vllm, tmp_path):
     shutil.copy(vllm.folder / "keys/acme-1.key", install.config / "keys")  # the engine is already running with it
     request = {"temperature": 1, "max_tokens": 48, "seed": 1, "extra_body": {"min_tokens": 48}}
     install.follow_the_readme(model=MODEL, messages=STORY, **request)
-
-
-def test_a_reply_copied_out_of_a_browser_and_saved_is_attributed_with_only_the_config(vllm, redis_url, tmp_path):
-    with gateway(configure(vllm, MARK, redis=redis_url)) as running:
-        question = [{"role": "user", "content": "Give me five tips for sleeping better, as a numbered list."}]
-        reply = running.client("acme").chat.completions.create(
-            model=MODEL, messages=question, temperature=0.9, max_tokens=80, seed=1, extra_body={"min_tokens": 80}
-        )
-        running.stop()
-    html = copies.rendered(reply.choices[0].message.content, curly=True)
-    assert "<li>" in html
-    with chromium() as browser:
-        pasted = copies.copied(page := browser.new_page(), html)
-        files = {"a.txt": pasted.encode(), "b.docx": copies.word(html), "c.pdf": copies.pdf(page, html)}
-    (folder := tmp_path / "copies").mkdir()
-    for name, data in (files | {"d.eml": copies.mail(pasted)}).items():
-        (folder / name).write_bytes(data)
-    shown = dandyroll("detect", folder, "--config", vllm.folder).stdout
-    assert shown.count(": watermarked") == shown.count("; tenant acme") == 4, shown
 
 
 def test_near_ties_marks_temperature_zero_repeatably_also_under_a_grammar(vllm, tmp_path, redis_url):

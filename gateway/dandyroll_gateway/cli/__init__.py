@@ -3,6 +3,7 @@
 Those modules import what is heavy inside their functions, so that `--help` stays quick.
 """
 
+import gc
 import importlib
 import pkgutil
 from typing import Any
@@ -14,6 +15,7 @@ from dandyroll_gateway.cli._failures import explaining_failures
 
 class _Commands(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
+        gc.set_threshold(20_000, 20, 20)  # imports make many objects and no garbage
         with explaining_failures():
             return super().main(*arguments, **options)
 

@@ -1,5 +1,6 @@
 """Holds the listening sockets, replaces workers that end, and answers scrapes for all of them."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -33,6 +34,7 @@ class StartError(RuntimeError):
 
 def _run_worker(config: Config, url: str, listener: socket.socket, pipe: Connection, log_level: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all of us; the supervisor decides
+    gc.set_threshold(20_000, 20, 20)  # imports and requests allocate thousands of objects, and leave few cycles
     configure_logs(log_level)
     try:
         from dandyroll_gateway.server.worker import work  # here, to keep the compiler out of the supervisor

@@ -80,7 +80,6 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
         loop.add_reader(supervisor.fileno(), answer_supervisor)
         report()
         gc.freeze()
-        gc.set_threshold(20_000, 20, 20)  # a request allocates a thousand objects and leaves few cycles
 
         await stop.wait()
         gateway.draining = True

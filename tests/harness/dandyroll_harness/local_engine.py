@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from dandyroll_engine.local import DEFAULT_MODEL as MODEL
-from dandyroll_harness.processes import free_port, running, wait_until
+from dandyroll_harness.processes import KEEP_FREED_MEMORY, free_port, running, wait_until
 
 __all__ = ["MODEL", "local_engine"]
 
@@ -28,6 +28,6 @@ def local_engine(keys, *flags, port=None, log=None):
     with tempfile.TemporaryDirectory() as folder, httpx.Client(trust_env=False) as client:
         log = log or Path(folder, "engine.log")
         # One thread: a second would spin on the core that the gateway and the test need.
-        with running(command, log, {"OMP_NUM_THREADS": "1"}) as process:
+        with running(command, log, {"OMP_NUM_THREADS": "1"} | KEEP_FREED_MEMORY) as process:
             wait_until(healthy, timeout=600, interval=0.2)
             yield url

@@ -18,6 +18,8 @@ from dandyroll_gateway.ledger.embedded import server_binary
 DANDYROLL = shlex.split(os.environ.get("DANDYROLL_COMMAND", "")) or [sys.executable, "-m", "dandyroll_gateway.cli"]
 """Set DANDYROLL_COMMAND to test or time another install, such as an earlier release."""
 
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+"""For a model's process, as tcmalloc would have it. Each step's tensors would otherwise pay for page faults."""
 
 # Below the range from which outgoing connections take theirs, and apart for each of pytest's workers.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw7").removeprefix("gw")) % 8

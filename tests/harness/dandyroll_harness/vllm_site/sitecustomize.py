@@ -1,10 +1,13 @@
 """Loaded by every process of a test vLLM: lets its GPU model runner work under Triton's interpreter."""
 
 import dataclasses
+import gc
 import importlib.abc
 import importlib.machinery
 import os
 import sys
+
+gc.set_threshold(50_000)  # the imports and the interpreter make millions of objects
 
 
 def claim_triton(importing):
