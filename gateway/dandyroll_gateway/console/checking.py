@@ -12,11 +12,12 @@ from markupsafe import Markup
 
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
-from dandyroll_gateway.console.forms import MAX_FILES, Form, Upload, read_form
+from dandyroll_gateway.console.forms import MAX_FILES, Form, read_form
 from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.detection import remote
 from dandyroll_gateway.detection.display import chance_finds
+from dandyroll_gateway.detection.documents import File
 from dandyroll_gateway.detection.inputs import Input, Row, inputs_in
 from dandyroll_gateway.detection.page import as_section
 from dandyroll_gateway.detection.search import Examined, unexamined
@@ -60,7 +61,7 @@ async def check(request: web.Request, caller: Caller) -> web.StreamResponse:
     return await page(request, "The result", "results.html", sections=[html for _, html in results], summary=summary)
 
 
-def _inputs(uploads: list[Upload]) -> list[Input]:
+def _inputs(uploads: list[File]) -> list[Input]:
     each = (found for name, content in uploads for found in inputs_in(name, io.BytesIO(content)))
     if len(inputs := list(islice(each, MAX_TEXTS + 1))) > MAX_TEXTS:
         raise ApiError(413, "too_many_texts", f"That is too many texts at once. The limit is {MAX_TEXTS}.")
@@ -104,13 +105,13 @@ async def public(request: web.Request) -> web.StreamResponse:
     return await page(request, "Check a text", "public.html", status, verdict=verdict, problem=problem, **values)
 
 
-def _pasted(sent: Form) -> list[Upload]:
+def _pasted(sent: Form) -> list[File]:
     """As the clipboard's HTML if the page kept that, since it still has the lists and bold type."""
     if not (text := sent.text("text")).strip():
         return []
     if html := sent.text("html"):
-        return [Upload(f"{_PASTED}.html", html.encode("utf-8-sig"))]  # the BOM outranks any charset that it declares
-    return [Upload(f"{_PASTED}.txt", text.encode())]
+        return [File(f"{_PASTED}.html", html.encode("utf-8-sig"))]  # the BOM outranks any charset that it declares
+    return [File(f"{_PASTED}.txt", text.encode())]
 
 
 def _section(config: Config, uses: Uses, redis_url: str, found: Input, hints: remote.Body) -> tuple[str | None, Markup]:

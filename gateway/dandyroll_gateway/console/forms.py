@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
+from dandyroll_gateway.detection.documents import File
 from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 
@@ -15,21 +15,16 @@ MAX_FILES = 50
 _MAX_PARTS, _PIECE = MAX_FILES + 20, 2**16
 
 
-class Upload(NamedTuple):
-    name: str
-    content: bytes
-
-
 @dataclass
 class Form:
     fields: dict[str, bytes] = field(default_factory=dict)
-    files: dict[str, list[Upload]] = field(default_factory=dict)
+    files: dict[str, list[File]] = field(default_factory=dict)
 
     def text(self, name: str) -> str:
         """A browser sends every line end as CRLF, whatever was typed."""
         return self.fields.get(name, b"").decode(errors="replace").replace("\r\n", "\n")
 
-    def file(self, name: str) -> Upload | None:
+    def file(self, name: str) -> File | None:
         return next(iter(self.files.get(name, ())), None)
 
 
@@ -56,7 +51,7 @@ async def read_form(request: web.Request, limit: int, hold: Callable[[int], None
                     hold(len(piece))
                 if part.filename:
                     name = part.filename.encode(errors="replace").decode()
-                    form.files.setdefault(part.name, []).append(Upload(name, bytes(content)))
+                    form.files.setdefault(part.name, []).append(File(name, bytes(content)))
                 elif part.filename is None:  # an empty name is a file field with nothing chosen
                     form.fields[part.name] = bytes(content)
     except TimeoutError:

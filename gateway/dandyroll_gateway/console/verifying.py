@@ -1,6 +1,5 @@
 """Check a signed result or a bundle that someone brings."""
 
-import hashlib
 import io
 from contextlib import suppress
 from pathlib import Path
@@ -47,16 +46,16 @@ def _finding(brought: Form, keys_folder: Path) -> Markup:
     signed, text, public_key = map(brought.file, ("signed", "original", "public_key"))
     signer = "the holder of the key that you gave" if public_key else "this gateway"
     try:
-        keys = read_public_keys(public_key.content) if public_key else _own_keys(keys_folder)
-        if signed and signed.content.startswith(b"PK"):
-            report = verify_bundle(io.BytesIO(signed.content), keys)
+        keys = read_public_keys(public_key.data) if public_key else _own_keys(keys_folder)
+        if signed and signed.data.startswith(b"PK"):
+            report = verify_bundle(io.BytesIO(signed.data), keys)
             return render("verified.html", signer=signer, results=None, engineers_link=None, **report_values(report))
-        if not signed or len(signed.content) > _MAX_RESULT_BYTES:
+        if not signed or len(signed.data) > _MAX_RESULT_BYTES:
             raise SigningError("expected a bundle, or a file of signed results of at most 10 MB")
-        if not (results := [signing.verify_saved(saved, keys) for saved in signing.saved_results(signed.content)]):
+        if not (results := [signing.verify_saved(saved, keys) for saved in signing.saved_results(signed.data)]):
             raise SigningError("the file holds no signed result")
         if text:
-            digest = hashlib.sha256(text.content).hexdigest()
+            digest = text.sha256
             if not (results := [claims for claims in results if claims["sha256"] == digest]):
                 raise SigningError("the signature is good, but it is for another text")
         shown = [as_section(claims["result"], None, claims["iat"]) for claims in results[:_MOST_SHOWN]]

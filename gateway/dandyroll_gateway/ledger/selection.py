@@ -19,7 +19,7 @@ from dandyroll_gateway.ledger.record import (
     stored_model,
     stored_workload,
 )
-from dandyroll_policies.warning_flags import WARNING_LABELS
+from dandyroll_policies.warning_flags import Warnings
 
 
 class Selection(NamedTuple):
@@ -74,7 +74,7 @@ class Selection(NamedTuple):
         if self.causes:
             wanted &= np.isin(outcomes_of(rows, self.alpha), [OUTCOMES.index(cause) for cause in self.causes])
         if self.warnings:
-            wanted &= rows["warnings"] & sum({1 << WARNING_LABELS.index(label) for label in self.warnings}) > 0
+            wanted &= rows["warnings"] & sum(one.value for one in Warnings if one.labels[0] in self.warnings) > 0
         if self.pseudonyms:
             wanted &= np.isin(rows["user"], np.array([int(digits, 16) for digits in self.pseudonyms], np.uint64))
         if self.complete is not None:
