@@ -69,7 +69,7 @@ def test_cutting_a_stream_between_pieces_gains_a_client_no_free_tokens(running):
     request = body(stream=True, max_tokens=200, script={"hold_after": 40})
     with httpx.stream("POST", running.url + CHAT, json=request, headers=headers("metered"), timeout=60) as reply:
         assert len(list(islice(filter(None, reply.iter_lines()), 41))) == 41
-    record = running.records_of([reply.headers["x-request-id"]])[0]
+    record = receipt(running, reply, "metered")
     assert (record["ending"], record["tokens"]) == ("client_left", 36)
     charged = 10**6 - int(chat(running, "metered").headers["x-ratelimit-remaining-tokens"])
     assert 100 + 40 <= charged <= 100 + 36 + trail.PIECE_TOKENS  # it fades as the minute turns
