@@ -27,7 +27,7 @@ from dandyroll_harness.processes import DANDYROLL, redis_server
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.traffic import DAY, deliver, keep_up, mixed_entries, sealing_folder
 from dandyroll_policies.config import load_settings
-from dandyroll_policies.ledger_settings import SealSettings
+from dandyroll_policies.settings import SealSettings
 
 # It fetches every record and drops it: large hashes by scanning, small ones in pipelines.
 MERELY_READ = """

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from benchmarks.detect_corpus import CACHE, engine_for, secret_of
 from dandyroll_engine.local.choice import Request
 from dandyroll_engine.sampling import Sampling
-from dandyroll_policies.decision import Intent, decide
+from dandyroll_policies.decision import Intent, Warnings, decide
 from dandyroll_policies.tenant import Policy
-from dandyroll_policies.warning_flags import Warnings
 
 _BATCH = 128
 

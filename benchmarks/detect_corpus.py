@@ -12,8 +12,7 @@ import numpy as np
 
 from benchmarks.detect_prompts import ABROAD, CHAT, PYTHON
 from dandyroll_engine.detect import Reading, Sampling, Watermark
-from dandyroll_engine.detect.bfloat16 import multiply_in_bfloat16
-from dandyroll_engine.detect.local_scorer import LocalScorer
+from dandyroll_engine.detect.local_scorer import LocalScorer, multiply_in_bfloat16
 from dandyroll_engine.local.choice import Request
 from dandyroll_engine.local.engine import Engine
 

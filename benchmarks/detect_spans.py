@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.detect_corpus import LARGE, CachedScorer, chat_answers
 from benchmarks.detect_human import passages
 from dandyroll_engine.detect import Candidate, Detector, Watermark
-from dandyroll_engine.detect.tokenizer_files import load_tokenizer
+from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.watermark import SchemeName
 
 

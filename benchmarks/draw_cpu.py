@@ -13,8 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from dandyroll_engine.kernels.cpu import Row, draw
-from dandyroll_engine.kernels.cpu_truncation import truncated
+from dandyroll_engine.kernels.cpu import Row, draw, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
 

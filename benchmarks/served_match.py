@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.detect_copying import CHAT_COPIES, CODE_COPIES
 from benchmarks.detect_corpus import LARGE, chat_answers, python_answers
-from dandyroll_gateway.detection.catalogue import Catalogue
-from dandyroll_gateway.detection.served_match import find_matches
+from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import fingerprint_words, queue_writes
 from dandyroll_gateway.ledger.reader import EVERYTHING

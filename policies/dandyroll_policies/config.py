@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from dandyroll_engine.keys import KeyFileError, read_key
-from dandyroll_policies.fields import Token
-from dandyroll_policies.files import ConfigError, read_section
+from dandyroll_policies.files import ConfigError, Token, read_section
 from dandyroll_policies.settings import Settings
 from dandyroll_policies.tenant import Tenant
 

@@ -1,12 +1,38 @@
-"""A policy and a request become a decision."""
+"""A policy and a request become a decision, with a warning for each way in which it falls short."""
 
+from enum import IntFlag
 from typing import Any, Literal, NamedTuple
 
 from dandyroll_engine import near_ties
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_policies.tenant import Policy
-from dandyroll_policies.warning_flags import NO_WARNINGS, Warnings
+
+
+class Warnings(IntFlag):
+    """Records store these bits: add to them, never renumber."""
+
+    TEMPERATURE_ZERO = 1
+    BEAM_SEARCH = 2
+    TOP_K_ONE = 4
+    NEAR_GREEDY = 8
+    TEMPERATURE_RAISED = 16
+    IDENTICAL_CHOICES = 32
+    OPTED_OUT = 64
+    OPT_OUT_DENIED = 128
+    PREVIOUS_KEY = 256
+    NEAR_TIES = 512
+
+    @property
+    def labels(self) -> list[str]:
+        """As they stand in headers, logs and receipts: `temperature-zero`."""
+        return [str(flag.name).lower().replace("_", "-") for flag in self]
+
+
+NO_WARNINGS = Warnings(0)
+WARNING_LABELS = tuple((~NO_WARNINGS).labels)
+"""Of all, in the order of their bits."""
+
 
 # Past these, nearly every token is the likeliest one, whatever the key says.
 LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.9

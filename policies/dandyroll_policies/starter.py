@@ -10,9 +10,9 @@ from typing import NamedTuple
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
 from dandyroll_policies.config import SETTINGS_FILE, TENANT_NAME_PATTERN, TENANT_NAME_RULE, tenant_files, token_digest
+from dandyroll_policies.editing import new_token
 from dandyroll_policies.files import ConfigError
 from dandyroll_policies.settings import Settings
-from dandyroll_policies.tokens import new_token
 
 _SETTINGS = """\
 listen: {listen}

@@ -11,7 +11,7 @@ from dandyroll_harness import toy_model
 from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.traffic import entry, marked, row
 from dandyroll_policies.config import load_config
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 
 def report_of(folder):

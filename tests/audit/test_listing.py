@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, marked, row, sealing_folder
 from dandyroll_policies.config import load_settings
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 HOURS = 40
 RARE = {

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_engine.copies.versions import versions_of, worth_reading
-from dandyroll_engine.copies.words import words_of
-from dandyroll_engine.detect import Candidate, Detector, Watermark, repair
+from dandyroll_engine.detect import Candidate, Detector, Watermark, rescoring
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.detection.documents import read_document
+from dandyroll_engine.normalization.characters import words_of
+from dandyroll_engine.normalization.versions import versions_of, worth_reading
+from dandyroll_gateway.attribution.documents import read_document
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.local_engine import MODEL
@@ -151,5 +151,5 @@ def test_a_scorer_puts_replaced_words_back(scorer, monkeypatch):
         return -sum(np.log(result.p_value) for result in results)
 
     repaired = evidence()
-    monkeypatch.setattr(repair, "looks_edited", lambda _: False)
+    monkeypatch.setattr(rescoring, "looks_edited", lambda _: False)
     assert repaired > evidence()

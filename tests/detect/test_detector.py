@@ -15,13 +15,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_engine.copies.characters import tidied
 from dandyroll_engine.detect import DetectionError, Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.calibration import measure, read_calibrations, store_calibration
 from dandyroll_engine.detect.detector import MOST_TOKENS_ON_CALL
 from dandyroll_engine.detect.rescoring import sampled
 from dandyroll_engine.detect.scorer import Reading
 from dandyroll_engine.detect.tokens import MAX_CHARACTERS
+from dandyroll_engine.normalization.characters import tidied
 
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 GUMBEL = Watermark(key="k", scheme="gumbel")
@@ -194,7 +194,7 @@ def test_calibration_never_loosens_a_threshold():
 
 def test_text_only_detection_imports_no_torch(model):
     code = (
-        "import sys; from dandyroll_engine.detect import *; import dandyroll_gateway.detection.remote;"
+        "import sys; from dandyroll_engine.detect import *; import dandyroll_gateway.attribution.remote;"
         "Detector([Candidate(Watermark(key='k'), 1, sys.argv[1])]).detect('some words ' * 600);"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

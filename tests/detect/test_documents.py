@@ -9,8 +9,8 @@ import pypdf
 import pytest
 from PIL import Image
 
-from dandyroll_gateway.detection import documents
-from dandyroll_gateway.detection.documents import UnreadableError, read_document
+from dandyroll_gateway.attribution import documents
+from dandyroll_gateway.attribution.documents import UnreadableError, read_document
 from dandyroll_harness import copies
 
 TEXT = "“It\u2019s a café,” she said – and ordered the soup of the day, with bread and a glass of water."

@@ -9,8 +9,8 @@ import pytest
 
 from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
-from dandyroll_gateway.detection import signing
-from dandyroll_gateway.detection.remote import MAX_BODY_BYTES
+from dandyroll_gateway.attribution import signing
+from dandyroll_gateway.attribution.remote import MAX_BODY_BYTES
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys
 from dandyroll_harness import copies

@@ -8,9 +8,8 @@ import pytest
 from dandyroll_engine import near_ties
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
-from dandyroll_engine.kernels.cpu import Row, draw
-from dandyroll_engine.kernels.cpu_truncation import truncated
-from dandyroll_gateway.detection.catalogue import Catalogue
+from dandyroll_engine.kernels.cpu import Row, draw, truncated
+from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_harness.gateway import write_config
 from dandyroll_policies.config import load_config

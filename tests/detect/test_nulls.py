@@ -5,11 +5,10 @@ import pytest
 from scipy import integrate, stats
 
 from dandyroll_engine.carrier import summarise
-from dandyroll_engine.carrier.informed_test import BINS
-from dandyroll_engine.carrier.text_test import text_test
+from dandyroll_engine.carrier.p_values import BINS, text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
-from dandyroll_engine.detect.lattice import Null, Terms
-from dandyroll_engine.detect.race import race_probabilities
+from dandyroll_engine.detect.evidence import Null, Terms
+from dandyroll_engine.detect.rescoring import race_probabilities
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_harness.toy_model import as_generation

@@ -10,7 +10,7 @@ import pytest
 import sentencepiece
 
 from dandyroll_engine.detect import Watermark
-from dandyroll_engine.detect.tokenizer_files import load_tokenizer
+from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.keys import read_key
 from dandyroll_gateway.ledger import key_history
 from dandyroll_gateway.ledger.connection import connect

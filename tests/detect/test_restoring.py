@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_engine.copies.characters import undisguised
-from dandyroll_engine.copies.places import places_in
-from dandyroll_engine.copies.versions import versions_of, worth_reading
-from dandyroll_engine.detect.pairs import distinct_pairs, one_a_context
+from dandyroll_engine.detect.evidence import distinct_pairs, one_a_context
+from dandyroll_engine.normalization.characters import places_in, undisguised
+from dandyroll_engine.normalization.versions import versions_of, worth_reading
 
 _PIECES = [
     "\n",

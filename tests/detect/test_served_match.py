@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.detection.catalogue import Catalogue
-from dandyroll_gateway.detection.served_match import find_matches
+from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import fingerprint_words, in_use, queue_writes
 from dandyroll_gateway.ledger.reader import EVERYTHING

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 from dandyroll_engine.carrier import summarise
-from dandyroll_engine.carrier.text_test import text_test
+from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS
 from dandyroll_engine.watermark import PARAMETERS, Watermark

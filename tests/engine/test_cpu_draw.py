@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from dandyroll_engine.kernels.cpu import Row, draw
-from dandyroll_engine.kernels.cpu_tournament import tournament
-from dandyroll_engine.kernels.cpu_truncation import truncated
+from dandyroll_engine.kernels.cpu import Row, draw, tournament, truncated
 from dandyroll_engine.prf import dual_keys, text_words, uniforms
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_engine.carrier.text_test import text_test
+from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.prf import PADDING, context_state, text_words, token_word, uniforms
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark

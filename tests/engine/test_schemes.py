@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
+from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.greenlist import Greenlist
 from dandyroll_engine.schemes.synthid import SynthID

@@ -22,7 +22,7 @@ from dandyroll_harness import toy_model
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, free_port, redis_server, running, wait_until
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 DOWN = "records are not reaching Redis; spooling"
 AOF = ("--appendonly", "yes")

@@ -9,11 +9,8 @@ import pytest
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
-from dandyroll_gateway.backends.evidence import Evidence
-from dandyroll_gateway.vllm.probe.client import Choice, Completion
-from dandyroll_gateway.vllm.probe.dedup import applied_dedup
-from dandyroll_gateway.vllm.probe.defaults import roundest
-from dandyroll_gateway.vllm.probe.marks import bears, identify, still_bears
+from dandyroll_gateway.backends.backend import Evidence
+from dandyroll_gateway.vllm.probe import Choice, Completion, applied_dedup, bears, identify, roundest, still_bears
 from dandyroll_harness.scripted_backend import coin_tosses
 from dandyroll_harness.toy_model import marked
 

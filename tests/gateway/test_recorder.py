@@ -5,7 +5,7 @@ import json
 import os
 import textwrap
 
-from dandyroll_gateway.proxy.gateway import open_gateway
+from dandyroll_gateway.gateway import open_gateway
 from dandyroll_harness.calls import chat, metric, receipt
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import dandyroll, free_port, wait_until

@@ -9,8 +9,7 @@ from dandyroll_engine.keys import read_key
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.command_line import serve_line
-from dandyroll_gateway.vllm.probe import ProbeClient
-from dandyroll_gateway.vllm.probe.dedup import applied_dedup
+from dandyroll_gateway.vllm.probe import ProbeClient, applied_dedup
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config

@@ -12,7 +12,7 @@ import pytest
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends import backend as backend_module
-from dandyroll_gateway.backends import examiner, watch
+from dandyroll_gateway.backends import monitor
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_harness.calls import chat, receipt
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
@@ -43,7 +43,7 @@ def test_short_replies_together_get_a_backend_probed(tmp_path, start):
         backend.change(mark="off")
         replies = [chat(running, max_tokens=7, seed=seed) for seed in range(40)]
         assert {receipt(running, reply)["status"] for reply in replies if reply.is_success} == {"weak"}
-        wait_until(lambda: running.logged(FAILED), watch.ROUTINE_INTERVAL / 2)
+        wait_until(lambda: running.logged(FAILED), monitor.ROUTINE_INTERVAL / 2)
         assert chat(running).status_code == 503
 
 
@@ -81,8 +81,8 @@ def test_the_watch_outlives_a_reply_that_it_cannot_read(tmp_path, start, garbage
 def hasty(monkeypatch):
     """The watch in this process, with its minute cut to two seconds."""
     monkeypatch.setattr(backend_module, "PROOF_LASTS", 2.0)
-    monkeypatch.setattr(watch, "ROUTINE_INTERVAL", 0.5)
-    monkeypatch.setattr(watch, "HEALTH_INTERVAL", 0.05)
+    monkeypatch.setattr(monitor, "ROUTINE_INTERVAL", 0.5)
+    monkeypatch.setattr(monitor, "HEALTH_INTERVAL", 0.05)
 
     @asynccontextmanager
     async def watching(folder):
@@ -131,7 +131,7 @@ def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
         "from dandyroll_gateway.backends import backend, fleet, watch\n"
-        "backend.PROOF_LASTS, watch.ROUTINE_INTERVAL, fleet.PATIENCE = 3, 0.5, 0.1\n"
+        "backend.PROOF_LASTS, monitor.ROUTINE_INTERVAL, fleet.PATIENCE = 3, 0.5, 0.1\n"
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])}
     with gateway(configure(tmp_path, backend), env=env) as running, ThreadPoolExecutor() as pool:
@@ -148,7 +148,7 @@ def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start):
 async def test_a_bug_in_a_probe_is_logged_and_the_watch_goes_on(tmp_path, start, hasty, monkeypatch, caplog):
     async with hasty(configure(tmp_path, start())) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(examiner, "still_bears", lambda *_: 1 / 0)
+            patch.setattr(monitor, "still_bears", lambda *_: 1 / 0)
             await until(lambda: not chosen(fleet))
             assert "its probe broke with ZeroDivisionError" in fleet.backends[0].problems
             assert not fleet.awaits_probe(MODEL)
@@ -164,7 +164,7 @@ async def test_the_cost_of_watching_does_not_grow_with_the_keys(tmp_path, start,
         assert len(backend.verified) == 200
         before, started = engine.seen()["probes"], time.monotonic()
         await until(lambda: engine.seen()["probes"] >= before + 4)
-        assert engine.seen()["probes"] - before <= 3 * (1 + (time.monotonic() - started) / watch.ROUTINE_INTERVAL)
+        assert engine.seen()["probes"] - before <= 3 * (1 + (time.monotonic() - started) / monitor.ROUTINE_INTERVAL)
 
         before = engine.seen()["probes"]
         engine.change(mark="off")

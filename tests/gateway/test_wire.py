@@ -12,11 +12,10 @@ from dandyroll_gateway.apis.completions import CompletionsRequest
 from dandyroll_gateway.apis.request import Audit
 from dandyroll_gateway.apis.responses import ResponsesRequest
 from dandyroll_gateway.wire import sse
-from dandyroll_gateway.wire.body import MAX_NESTING, encode_in_pieces, split_body
+from dandyroll_gateway.wire.body import MAX_NESTING, MEDIA_RUN, encode_in_pieces, shape_of, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.json_scan import MEDIA_RUN, shape_of
 from dandyroll_gateway.wire.tap import Needs
-from dandyroll_gateway.wire.workload import observed_workload
+from dandyroll_gateway.wire.track import observed_workload
 
 # Text that looks like the patterns which the tap searches for.
 PIECES = ['"logprobs":{', '},"finish_reason":null,', '"token_ids":[1]}]}', '"delta":{},', "\\", '"', "\n\n", "中", "a"]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from dandyroll_gateway.identity.pseudonyms import pseudonym
+from dandyroll_gateway.identity import pseudonym
 from dandyroll_harness.calls import CHAT, body
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, free_port, wait_until

@@ -11,9 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dandyroll_engine.kernels.gpu import BLOCK, RACE_OPTIONS, TOURNAMENT_OPTIONS
-from dandyroll_engine.kernels.gpu_race import race_kernel
-from dandyroll_engine.kernels.gpu_tournament import tournament_kernel
+from dandyroll_engine.kernels.gpu import BLOCK, RACE_OPTIONS, TOURNAMENT_OPTIONS, race_kernel, tournament_kernel
 
 TYPES = {
     **dict.fromkeys(["drawn", "slots", "positions", "marks", "seeds", "boards"], "*i64"),

@@ -16,11 +16,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from dandyroll_engine import trail
-from dandyroll_engine.carrier.text_test import text_test
+from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import XARG, Watermark
-from dandyroll_gateway.wire.trail import Trail
+from dandyroll_gateway.wire.track import Trail
 from dandyroll_harness.gateway import api_token, gateway, write_config
 from dandyroll_harness.near_ties import AS_TOOL_CALL, assert_marked_and_repeatable, margins
 from dandyroll_harness.plugin_engine import (

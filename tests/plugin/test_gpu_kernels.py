@@ -52,10 +52,10 @@ def test_kernels_on_a_gpu():
 
 
 def test_a_scheme_that_a_kernel_does_not_know_is_not_drawn_as_another():
-    from dandyroll_engine.kernels import cpu, gpu_rows
+    from dandyroll_engine.kernels import cpu, gpu
 
     fifth = Watermark(key="a").model_copy(update={"scheme": "fifth"})
     with pytest.raises(AssertionError, match="fifth"):
-        gpu_rows.table_row(fifth, 1, False)
+        gpu.table_row(fifth, 1, False)
     with pytest.raises(AssertionError, match="fifth"):
         cpu.draw(np.zeros((1, 8), np.float32), [cpu.Row(0, 0, fifth, 1, np.arange(4))])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_harness.gateway import ensure_key
-from dandyroll_policies import rotation
+from dandyroll_policies import editing
 from dandyroll_policies.config import load_config
 from dandyroll_policies.files import ConfigError, read_section
 from dandyroll_policies.settings import Settings
@@ -185,8 +185,8 @@ def test_the_examples_are_valid(folder):
 
 
 def test_rotation_keeps_comments_permissions_and_every_key(folder):
-    assert rotation.rotate(load_config(folder), "acme") == ("acme-1", "acme-2")
-    assert rotation.rotate(load_config(folder), "acme") == ("acme-2", "acme-3")
+    assert editing.rotate(load_config(folder), "acme") == ("acme-1", "acme-2")
+    assert editing.rotate(load_config(folder), "acme") == ("acme-2", "acme-3")
     config = load_config(folder)
     assert [mark.key for mark in config.tenants["acme"].marks] == ["acme-3", "acme-2", "acme-1"]
     assert len(set(config.keys.values())) == 3
@@ -194,10 +194,10 @@ def test_rotation_keeps_comments_permissions_and_every_key(folder):
     assert stat.S_IMODE((folder / TENANT).stat().st_mode) == 0o600
 
     with pytest.raises(ConfigError, match="current key"):
-        rotation.retire(config, "acme-3")
+        editing.retire(config, "acme-3")
     with pytest.raises(ConfigError, match="would have no backend"):
-        rotation.retire(config, "acme-1")
-    rotation.retire(config, "acme-2")
+        editing.retire(config, "acme-1")
+    editing.retire(config, "acme-2")
     config = load_config(folder)
     assert config.tenants["acme"].previous_keys == ("acme-1",)
     assert "acme-2" in config.keys

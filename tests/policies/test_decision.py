@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_policies.decision import Intent, UnmarkableError, acceptable_marks, decide
+from dandyroll_policies.decision import Intent, UnmarkableError, Warnings, acceptable_marks, decide
 from dandyroll_policies.tenant import Policy
-from dandyroll_policies.warning_flags import Warnings
 
 samplings = st.builds(
     Sampling,

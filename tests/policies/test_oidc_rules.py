@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from dandyroll_policies.oidc import Oidc
+from dandyroll_policies.settings import Oidc
 
 RULES = [
     {"when": {"scope": "generate", "email_verified": True}, "role": "caller", "tenant_claim": "https://x.example/team"},

@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_policies.quota import SILENCE, Usage, allowances, total
-from dandyroll_policies.tenant import Limits
+from dandyroll_policies.tenant import SILENCE, Limits, Usage, allowances, total
 
 
 @given(st.integers(1, 50), st.integers(0, 80), st.integers(0, 80), st.floats(0, 59.9))

@@ -8,15 +8,14 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.copies.code import fence_for
-from dandyroll_engine.copies.versions import Version, worth_reading
-from dandyroll_engine.detect import repair, rescoring, ties
-from dandyroll_engine.detect.copy_test import free_shares
+from dandyroll_engine.detect import rescoring
+from dandyroll_engine.detect.evidence import free_shares
 from dandyroll_engine.detect.rescoring import ReadVersion
 from dandyroll_engine.detect.result import DetectionError
 from dandyroll_engine.detect.scorer import Prompt, Reading, Scorer
-from dandyroll_engine.detect.tokenizer_files import load_tokenizer, same_vocabulary
-from dandyroll_engine.detect.tokens import Content, Tokens
+from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, same_vocabulary
+from dandyroll_engine.normalization.layout import fence_for
+from dandyroll_engine.normalization.versions import Version, worth_reading
 from dandyroll_engine.sampling import Sampling
 
 _LEAST_CHANCE = 0.05
@@ -73,10 +72,10 @@ class Exhibit:
             return self._raw[name]
 
         def sampled(reading: Reading) -> rescoring.Draws:
-            return rescoring.sampled(reading, ties.likely_sampling(reading, self._hints.sampling, tie_margin))
+            return rescoring.sampled(reading, rescoring.likely_sampling(reading, self._hints.sampling, tie_margin))
 
         def version(ids: Ints, reading: Reading, chance: float, guesses: Floats | None = None) -> ReadVersion:
-            return ReadVersion(ids, sampled(reading), chance, 1 - repair.edit_chances(reading.logprobs), guesses)
+            return ReadVersion(ids, sampled(reading), chance, 1 - rescoring.edit_chances(reading.logprobs), guesses)
 
         ids = self.likeliest.ids
         if not self._shares_vocabulary(scorer):
@@ -89,8 +88,8 @@ class Exhibit:
         # The scorer knows no key, so its choice among them adds no false positives.
         chances = special.softmax([read(each).logprobs.sum() for each in choices]).clip(_LEAST_CHANCE)
         best = choices[chances.argmax()]
-        if repair.looks_edited(read(best)):
-            mended, guesses = repair.repaired(best, read(best), scorer.tokenizer)
+        if rescoring.looks_edited(read(best)):
+            mended, guesses = rescoring.repaired(best, read(best), scorer.tokenizer)
             yield version(mended, read(mended), 1, guesses)
         for index in np.argsort(-chances, kind="stable"):
             yield version(choices[index], read(choices[index]), chances[index])

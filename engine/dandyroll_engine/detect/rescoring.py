@@ -1,29 +1,84 @@
-"""The test that weighs each token by how free the model was, given a scorer's reading of the text.
+"""The test that weighs each token by how free the model was, given a scorer's log-probabilities."""
 
-It is the likelihood ratio of `carrier.informed_test`, with the scorer's probabilities in place of recorded ones.
-They depend on the text alone, so a poor scorer or a wrong prompt costs power, never false positives.
-"""
-
-from functools import lru_cache
+import math
+from collections import Counter
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
+from dandyroll_engine import near_ties
 from dandyroll_engine.arrays import Floats, Ints, Keys
 from dandyroll_engine.carrier.forecast import power
-from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES, BINS, surprisal_bins
+from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES, BINS, surprisal_bins
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.detect.candidates import Group, words_at
-from dandyroll_engine.detect.lattice import Null, Terms
-from dandyroll_engine.detect.pairs import distinct_pairs, one_a_context
-from dandyroll_engine.detect.race import race_outcomes, race_probabilities
+from dandyroll_engine.detect.evidence import Null, Terms, distinct_pairs, one_a_context
 from dandyroll_engine.detect.result import Test
 from dandyroll_engine.detect.scorer import Reading
+from dandyroll_engine.detect.tokens import piece_of
+from dandyroll_engine.jit import compiled
+from dandyroll_engine.prf import context_state, token_word, uniform
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import Scheme
 from dandyroll_engine.schemes.base import cumulants
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_engine.schemes.gumbel import Gumbel
+
+# Replay a Gumbel-max draw against the tokens that it beat.
+#
+# Gumbel-max is a race: token j finishes at -ln(u_j) / p_j, and the first wins. Take the drawn token's
+# -ln u, and the best of its rivals' times, scaled to be Exp(1) too. On unmarked text the log of their
+# ratio, the lag, is logistic whatever the probabilities are. On marked text the token won, so its lag
+# is below its log-odds against those rivals. That is worth up to -ln p nats of evidence, where the
+# token's own u is worth -ln p - (1 - p): at p = 0.9, twenty times as much.
+
+_FIRST_EDGE, _STEP, _CLASSES = -9.0, 1 / 3, 44
+_EDGES = _FIRST_EDGE + _STEP * np.arange(_CLASSES - 1)
+
+
+@compiled
+def race_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, rivals: Ints, shares: Floats) -> Ints:
+    """The class of the lag, joint over a candidate's subkeys: (candidates, positions).
+
+    `rivals` and their `shares`, which sum to 1, have a row for each of `positions`.
+    """
+    outcomes = np.zeros((len(subkeys), len(positions)), np.int64)
+    for candidate in range(len(subkeys)):
+        for key in subkeys[candidate]:
+            for index, position in enumerate(positions):
+                state, best = context_state(key, tokens[position - width : position]), np.inf
+                for rival in range(rivals.shape[1]):
+                    if shares[index, rival] > 0:
+                        time = -math.log(np.float64(uniform(token_word(key, state, rivals[index, rival]))))
+                        best = min(best, time / shares[index, rival])
+                own = -math.log(np.float64(uniform(token_word(key, state, tokens[position]))))
+                lag_class = min(max((math.log(own / best) - _FIRST_EDGE) / _STEP + 1, 0), _CLASSES - 1)
+                outcomes[candidate, index] = outcomes[candidate, index] * _CLASSES + int(lag_class)
+    return outcomes
+
+
+def race_probabilities(blur: float, second_share: float | None) -> Floats:
+    """How a marked token falls into those classes, for each bin of its chance against its rivals.
+
+    The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
+    """
+    noise = np.linspace(-12, 12, 97)
+    weights = special.expit(noise) * special.expit(-noise)
+    chances = special.expit(special.logit(BIN_PROBABILITIES)[:, None] + blur * noise)
+    below = np.minimum(1, special.expit(_EDGES)[:, None] / chances[:, None, :]) @ (weights / weights.sum())
+    single: Floats = np.maximum(0, np.diff(below, prepend=0, append=1))
+    if second_share is None:
+        return single
+    first = single[:, :, None] * single[0]
+    return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)
+
+
+# The test that weighs each token by how free the model was, given a scorer's reading of the text.
+#
+# It is the likelihood ratio of `carrier.informed_test`, with the scorer's probabilities in place of recorded ones.
+# They depend on the text alone, so a poor scorer or a wrong prompt costs power, never false positives.
 
 USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
 """Assumed where none is given."""
@@ -156,3 +211,101 @@ def _tables(scheme: Scheme, races: bool, trust: ScorerTrust) -> tuple[Terms, Flo
     shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])
     terms = Terms(marked[0] + trust.share * shifts)
     return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * shifts)
+
+
+# How a text was sampled, where its tenant marks near-greedy requests among near ties.
+#
+# The choice rests on the text and the hints, never on a key, so it costs no false positives.
+
+_COOL = 0.5
+"""A request below this temperature was sampled among near ties, or else carries too little for a mistake to matter."""
+
+_SCORER_ERROR, _MOST_OUTSIDE = 0.2, 0.06
+"""A scorer that lacks the prompt puts about 3% of a tied text's tokens outside the margin by more than that error."""
+
+
+def likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
+    if margin and (_is_cool(asked) if asked else _looks_tied(reading, margin)):
+        return near_ties.sampling(margin)
+    return USUAL_SAMPLING if asked is None or asked.greedy else asked
+
+
+def least_temperature(asked: Sampling | None, margin: float | None) -> float | None:
+    """One that leaves no more entropy than the text may have had: 0 for greedy, and None if nothing is known."""
+    if margin and (asked is None or _is_cool(asked)):
+        return margin / 3  # a margin of 1.4 leaves code as much as a temperature of 0.7, and prose half as much
+    return asked and (0 if asked.greedy else asked.temperature)
+
+
+def _is_cool(asked: Sampling) -> bool:
+    return asked.greedy or asked.temperature < _COOL
+
+
+def _looks_tied(reading: Reading, margin: float) -> bool:
+    return bool(np.mean(reading.rival_logprobs[:, 0] - reading.logprobs > margin + _SCORER_ERROR) <= _MOST_OUTSIDE)
+
+
+# Words that somebody replaced, put back as the scorer expects them. One wrong token spoils the next four too.
+#
+# It works where text is predictable, as code is, which is also where every token's evidence is needed.
+
+_CHANCE_OF_AN_EDIT = 3e-3
+"""What the scorer is taken to give a token, on average, that somebody put in."""
+
+_LEAST_EDITS, _PREDICTABLE = 0.025, 0.6
+"""Repairs are tried from this share of tokens out of place, in a text with this share that the scorer foresaw."""
+
+
+def edit_chances(logprobs: Floats) -> Floats:
+    """From raw log-probabilities. The more tokens of a text look out of place, the sooner each is taken for an edit."""
+    chances, rate = np.exp(logprobs), 0.05
+    for _ in range(5):
+        edited = rate * _CHANCE_OF_AN_EDIT / (rate * _CHANCE_OF_AN_EDIT + (1 - rate) * chances)
+        rate = min(0.1, edited.sum() / (len(edited) + 1) + 1e-4)
+    return edited
+
+
+def looks_edited(reading: Reading) -> bool:
+    foreseen = reading.logprobs > reading.rival_logprobs[:, 0]
+    return bool(np.mean(edit_chances(reading.logprobs) > 0.5) >= _LEAST_EDITS and foreseen.mean() >= _PREDICTABLE)
+
+
+def repaired(ids: Ints, reading: Reading, tokenizer: str) -> tuple[Ints, Floats]:
+    """From each token that is out of place to the end of its word, the likeliest word takes over.
+
+    With the ids come their chances of being right, which are below 1 at the start of each such word.
+    """
+    tokens, edited = ids.tolist(), edit_chances(reading.logprobs) > 0.5
+
+    @cache
+    def is_word(token: int) -> bool:
+        return piece_of(tokenizer, token).lstrip(" ").replace("_", "a").isalnum()
+
+    def word_end(start: int) -> int:
+        end = start + 1
+        while end < len(tokens) and is_word(tokens[end]) and piece_of(tokenizer, tokens[end])[0] != " ":
+            end += 1
+        return end
+
+    def completed(first: int, before: list[int]) -> tuple[int, ...]:
+        """As the text goes on from that token elsewhere, most of all after the same token."""
+        words: Counter[tuple[int, ...]] = Counter()
+        for place in np.flatnonzero((ids == first) & ~edited).tolist():
+            words[tuple(tokens[place : word_end(place)])] += 1 + 3 * (tokens[place - 1 : place] == before)
+        return max(words, key=words.__getitem__, default=(first,))
+
+    result: list[int] = []
+    guesses: dict[int, float] = {}
+    done = settled = 0
+    for place in np.flatnonzero(edited).tolist():
+        rivals = zip(reading.rivals[place, :3].tolist(), np.exp(reading.rival_logprobs[place]), strict=False)
+        rival, chance = next((pair for pair in rivals if is_word(pair[0])), (0, 0))
+        if place >= settled and chance and is_word(tokens[place]):
+            result += tokens[done:place]
+            guesses[len(result)] = min(chance, 0.99)
+            result += completed(rival, result[-1:])
+            done = word_end(place)
+            settled = done + 1  # the token after an edit is out of place too
+    chances = np.ones(len(result := result + tokens[done:]))
+    chances[list(guesses)] = list(guesses.values())
+    return np.array(result, np.int64), chances

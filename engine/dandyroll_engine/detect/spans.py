@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
-from dandyroll_engine.carrier.informed_test import BIN_PROBABILITIES
-from dandyroll_engine.detect.power import FREE_TOKENS
+from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
+from dandyroll_engine.detect.evidence import FREE_TOKENS
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
 

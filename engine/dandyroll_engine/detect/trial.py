@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Keys
-from dandyroll_engine.carrier.text_test import text_p_values
+from dandyroll_engine.carrier.p_values import text_p_values
 from dandyroll_engine.detect.candidates import Group, first_uses, words_at
-from dandyroll_engine.detect.copy_test import CopyTest
+from dandyroll_engine.detect.evidence import CopyTest, distinct_pairs
 from dandyroll_engine.detect.exhibit import Exhibit
-from dandyroll_engine.detect.pairs import distinct_pairs
 from dandyroll_engine.detect.rescoring import RescoredTest
 from dandyroll_engine.detect.result import Span, Test
 from dandyroll_engine.detect.scorer import Scorer

@@ -11,9 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.contexts import is_keyed
-from dandyroll_engine.kernels.cpu import Row
-from dandyroll_engine.kernels.cpu_chunks import Logits
-from dandyroll_engine.kernels.cpu_truncation import truncated
+from dandyroll_engine.kernels.cpu import Logits, Row, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 

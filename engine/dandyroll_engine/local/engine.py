@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from dandyroll_engine.kernels.cpu import draw
-from dandyroll_engine.kernels.cpu_chunks import Logits
+from dandyroll_engine.kernels.cpu import Logits, draw
 from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_engine.local.choice import Choice, Request, odds_of
 from dandyroll_engine.local.model import Feed, Model

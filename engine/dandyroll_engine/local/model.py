@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from dandyroll_engine.kernels.cpu_chunks import Logits, f32
+from dandyroll_engine.kernels.cpu import Logits, f32
 
 _ATTENTION = "dandyroll_packed"
 

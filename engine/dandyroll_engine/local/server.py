@@ -16,10 +16,20 @@ from jinja2 import TemplateError
 from pydantic import ValidationError
 
 from dandyroll_engine.keys import read_key
-from dandyroll_engine.local.bodies import Body, ChatBody, ChatPrompt, CompletionBody, Prompted, TextPrompt
+from dandyroll_engine.local.api import (
+    Body,
+    ChatBody,
+    ChatPrompt,
+    ChatReply,
+    CompletionBody,
+    CompletionReply,
+    Json,
+    Prompted,
+    Reply,
+    TextPrompt,
+)
 from dandyroll_engine.local.choice import Choice, Request
 from dandyroll_engine.local.engine import Engine
-from dandyroll_engine.local.replies import ChatReply, CompletionReply, Json, Reply
 from dandyroll_engine.watermark import Watermark
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.contexts import is_keyed
-from dandyroll_engine.kernels import cpu, gpu_rows
+from dandyroll_engine.kernels import cpu, gpu
 from dandyroll_engine.kernels.batch import Batch, Requests
 from dandyroll_engine.kernels.gpu import GpuDraw
 
@@ -33,12 +33,12 @@ class GpuMarker:
     kernels = "Triton"
 
     def __init__(self, slots: int, device: torch.device) -> None:
-        self._table = UvaBackedTensor((slots, gpu_rows.COLUMNS.value), dtype=torch.int64)
+        self._table = UvaBackedTensor((slots, gpu.COLUMNS.value), dtype=torch.int64)
         self._synthid = np.zeros(slots, bool)
         self._draw = GpuDraw(device)
 
     def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
-        self._table.np[slot] = 0 if mark is None else gpu_rows.table_row(mark, key, near_ties)
+        self._table.np[slot] = 0 if mark is None else gpu.table_row(mark, key, near_ties)
         self._synthid[slot] = mark is not None and mark.scheme == "synthid"
 
     def upload(self) -> None:

@@ -1,6 +1,6 @@
 """The APIs that clients speak. Each is a class of request, which brings its own tap and error shape. No I/O."""
 
-from dandyroll_gateway.apis import passed_through
+from dandyroll_gateway.apis import request
 from dandyroll_gateway.apis.chat import BatchRequest, ChatRequest
 from dandyroll_gateway.apis.completions import CompletionsRequest
 from dandyroll_gateway.apis.messages import CountTokensRequest, MessagesRequest
@@ -14,10 +14,10 @@ APIS: dict[str, type[ModelRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": CountTokensRequest,
-    "/v1/embeddings": passed_through.EmbeddingsRequest,
-    "/classify": passed_through.ClassifyRequest,
-    "/tokenize": passed_through.TokenizeRequest,
-    "/detokenize": passed_through.DetokenizeRequest,
-    **dict.fromkeys(("/score", "/v1/score"), passed_through.ScoreRequest),
-    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), passed_through.RerankRequest),
+    "/v1/embeddings": request.EmbeddingsRequest,
+    "/classify": request.ClassifyRequest,
+    "/tokenize": request.TokenizeRequest,
+    "/detokenize": request.DetokenizeRequest,
+    **dict.fromkeys(("/score", "/v1/score"), request.ScoreRequest),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), request.RerankRequest),
 }

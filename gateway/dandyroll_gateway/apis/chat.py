@@ -5,13 +5,11 @@ from typing import Any
 from msgspec import Raw
 from pydantic import Field
 
-from dandyroll_gateway.apis.choices import ChoicesRequest
-from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, PassiveTap, blank
+from dandyroll_gateway.apis.choices import NULL, ChoicesRequest, ChoicesTap, PassiveTap, blank
 from dandyroll_gateway.apis.logprobs import first_alternatives
 from dandyroll_gateway.apis.request import Audit
-from dandyroll_gateway.wire.body import Fields, decode_fields, raw
+from dandyroll_gateway.wire.body import Fields, decode_fields, raw, shape_of
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.json_scan import shape_of
 from dandyroll_gateway.wire.tap import Tap
 
 

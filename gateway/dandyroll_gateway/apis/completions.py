@@ -13,12 +13,10 @@ from msgspec import Raw
 from pydantic import Field
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_gateway.apis.choices import ChoicesRequest
-from dandyroll_gateway.apis.choices_tap import NULL, ChoicesTap, PassiveTap
+from dandyroll_gateway.apis.choices import NULL, ChoicesRequest, ChoicesTap, PassiveTap
 from dandyroll_gateway.apis.logprobs import each_entry
 from dandyroll_gateway.apis.request import Audit, GenerationRequest
-from dandyroll_gateway.wire.body import Fields, decode_fields, raw
-from dandyroll_gateway.wire.json_scan import shape_of
+from dandyroll_gateway.wire.body import Fields, decode_fields, raw, shape_of
 from dandyroll_gateway.wire.tap import Tap
 from dandyroll_policies.decision import Intent
 

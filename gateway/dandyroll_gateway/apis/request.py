@@ -1,8 +1,4 @@
-"""What a client asked for: the fields that bear on the mark or the audit.
-
-They are read with pydantic's lax rules, as vLLM reads them, so that "0", "off" and false mean here
-what they would mean there. All other fields pass through unread.
-"""
+"""What a client asked for: the fields that bear on the mark or the audit."""
 
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -16,6 +12,11 @@ from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.sse import DATA, END
 from dandyroll_gateway.wire.tap import Needs, Tap
 from dandyroll_policies.decision import Intent
+
+# What a client asked for: the fields that bear on the mark or the audit.
+#
+# They are read with pydantic's lax rules, as vLLM reads them, so that "0", "off" and false mean here
+# what they would mean there. All other fields pass through unread.
 
 MAX_READ_BYTES = 64_000
 """Of a field that is read here. None of them holds a prompt."""
@@ -205,3 +206,31 @@ def _value(name: str, json: msgspec.Raw) -> Any:
     if len(json) > MAX_READ_BYTES:
         raise ApiError(400, "field_too_large", f"`{name}` is larger than {MAX_READ_BYTES:,} bytes.", param=name)
     return msgspec.json.decode(json)
+
+
+class EmbeddingsRequest(ModelRequest):
+    operation = "embeddings"
+    prompt_fields = ("input", "messages")
+
+
+class ClassifyRequest(EmbeddingsRequest):
+    operation = "classify"
+
+
+class ScoreRequest(ModelRequest):
+    operation = "score"
+    prompt_fields = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
+
+
+class RerankRequest(ScoreRequest):
+    operation = "rerank"
+
+
+class TokenizeRequest(ModelRequest):
+    operation = "tokenize"
+    prompt_fields = ("prompt", "messages")
+
+
+class DetokenizeRequest(ModelRequest):
+    operation = "detokenize"
+    prompt_fields = ("tokens",)

@@ -18,7 +18,7 @@ from dandyroll_gateway.audit.tally import Tally
 from dandyroll_gateway.audit.totals import LONG, OUTCOMES, RESPONSE_NATS_EDGES, UNMARKED, Totals, combined, share, utc
 from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_policies.warning_flags import WARNING_LABELS
+from dandyroll_policies.decision import WARNING_LABELS
 
 Name = TypeVar("Name")
 

@@ -26,7 +26,7 @@ from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.record import FIELD, STATUSES, field_of, minute_of, time_of
 from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_policies.warning_flags import WARNING_LABELS
+from dandyroll_policies.decision import WARNING_LABELS
 
 Record = dict[str, Any]
 

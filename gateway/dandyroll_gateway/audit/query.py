@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, field_of, request_id_in
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
-from dandyroll_policies.fields import parse_duration
-from dandyroll_policies.warning_flags import WARNING_LABELS
+from dandyroll_policies.decision import WARNING_LABELS
+from dandyroll_policies.files import parse_duration
 
 Parameters = Mapping[str, Sequence[str]]
 """Each with all the values that it was given."""

@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.causes import OUTCOMES as OUTCOMES
 from dandyroll_gateway.ledger.causes import SHORT as SHORT
 from dandyroll_gateway.ledger.causes import UNMARKED as UNMARKED
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 LONG = 200
 """Tokens of the answer, above which the EU code of practice asks for a watermark."""

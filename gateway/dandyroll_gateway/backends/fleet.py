@@ -7,8 +7,7 @@ from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.examiner import Examiner
-from dandyroll_gateway.backends.watch import Watch
+from dandyroll_gateway.backends.monitor import Examiner, Watch
 from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.probe import Card
 from dandyroll_policies.config import Config

@@ -12,8 +12,8 @@ from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
 
 if TYPE_CHECKING:
     from dandyroll_engine.detect import Scorer
-    from dandyroll_gateway.detection.inputs import Input
-    from dandyroll_gateway.detection.search import Search
+    from dandyroll_gateway.attribution.inputs import Input
+    from dandyroll_gateway.attribution.search import Search
     from dandyroll_policies.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -48,8 +48,8 @@ def search_options(command: Command) -> Command:
 def open_search(given: dict[str, Any], *, use_backends: bool = False, **options: Any) -> Iterator["Search"]:
     """`given` holds the values of `search_options`; `options` go to the detector."""
     from dandyroll_engine.detect import DetectionError
-    from dandyroll_gateway.detection.catalogue import Catalogue
-    from dandyroll_gateway.detection.search import Search
+    from dandyroll_gateway.attribution.catalogue import Catalogue
+    from dandyroll_gateway.attribution.search import Search
     from dandyroll_gateway.ledger.signing import SigningError
     from dandyroll_gateway.vllm.scorer import scorers_of
     from dandyroll_policies.config import load_config
@@ -113,7 +113,7 @@ def inputs_with_progress(given: dict[str, Any]) -> Iterator["Input"]:
     from rich.console import Console
     from rich.progress import Progress
 
-    from dandyroll_gateway.detection.inputs import STANDARD_INPUT, files_under, read_inputs
+    from dandyroll_gateway.attribution.inputs import STANDARD_INPUT, files_under, read_inputs
 
     if not given["paths"] and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")

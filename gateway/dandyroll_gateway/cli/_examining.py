@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from dandyroll_engine.detect import DetectionError
+from dandyroll_gateway.attribution import signing
+from dandyroll_gateway.attribution.inputs import Input
+from dandyroll_gateway.attribution.search import Examined, Search, unexamined
 from dandyroll_gateway.cli._detecting import open_search
-from dandyroll_gateway.detection import signing
-from dandyroll_gateway.detection.inputs import Input
-from dandyroll_gateway.detection.search import Examined, Search, unexamined
+from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.ledger.signing import read_signing_key
-from dandyroll_gateway.proxy.jobs import end_with_parent
 from dandyroll_gateway.vllm.scorer import BackendScorer
 
 _ALONE_SECONDS = 2

@@ -174,7 +174,7 @@ def _question(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tup
     """The ledger's Source, and the Selection."""
     from dandyroll_gateway.audit.query import QueryError, parse_filters
     from dandyroll_gateway.audit.service import LedgerError, Source
-    from dandyroll_gateway.identity.pseudonyms import pseudonym
+    from dandyroll_gateway.identity import pseudonym
     from dandyroll_gateway.ledger.connection import redis_url
     from dandyroll_gateway.ledger.embedded import EmbeddedServerError
     from dandyroll_policies.config import load_config, load_settings, tenant_files

@@ -24,10 +24,10 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.detect.calibration import store_calibration
+    from dandyroll_gateway.attribution.documents import read_document
+    from dandyroll_gateway.attribution.passages import samples_for
+    from dandyroll_gateway.attribution.question import Question
     from dandyroll_gateway.audit.words import printable
-    from dandyroll_gateway.detection.documents import read_document
-    from dandyroll_gateway.detection.passages import samples_for
-    from dandyroll_gateway.detection.question import Question
 
     with open_search(given) as search:
         selection = search.selection(Question(**{name: given[name] for name in ("tenant", "key", "model")}))

@@ -20,7 +20,7 @@ def command(folder: Path, offline: bool) -> None:
     if offline:
         return
 
-    from dandyroll_gateway.server.diagnosis import diagnose
+    from dandyroll_gateway.check import diagnose
 
     failed = False
     for level, text in diagnose(config):

@@ -50,6 +50,7 @@ def command(
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.files import atomic_write
+    from dandyroll_gateway.attribution.documents import MAX_BYTES, read_document
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.compare import display
     from dandyroll_gateway.compare.comparison import Job, compare
@@ -57,7 +58,6 @@ def command(
     from dandyroll_gateway.compare.prompts import CompareError, read_prompts
     from dandyroll_gateway.compare.trial import Method
     from dandyroll_gateway.compare.variants import read_variant
-    from dandyroll_gateway.detection.documents import MAX_BYTES, read_document
     from dandyroll_policies.config import load_config
 
     journal_path = journal_path or source.with_name(f"{source.name}.journal")

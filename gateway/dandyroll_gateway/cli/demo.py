@@ -21,12 +21,12 @@ def command(exit_when_done: bool, port: int | None, folder: Path | None, report:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise click.ClickException("the demo needs Dandyroll's `demo` extra: in a checkout, pip install '.[demo]'")
 
-    from dandyroll_gateway.demo import tour
-    from dandyroll_gateway.demo.services import ServiceError, free_port
+    from dandyroll_gateway import demo
+    from dandyroll_gateway.demo import ServiceError, free_port
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="dandyroll-demo-") as scratch, suppress(KeyboardInterrupt):
-            tour.run(folder or Path(scratch), port or free_port(8080), report, stay=not exit_when_done)
+            demo.run(folder or Path(scratch), port or free_port(8080), report, stay=not exit_when_done)
     except ServiceError as error:
         raise click.ClickException(str(error)) from None

@@ -47,11 +47,11 @@ def command(
     import msgspec
 
     from dandyroll_engine.files import atomic_write
+    from dandyroll_gateway.attribution import display, page
+    from dandyroll_gateway.attribution.question import Question
+    from dandyroll_gateway.attribution.search import Examined
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.cli._examining import Examiner, Task
-    from dandyroll_gateway.detection import display, page
-    from dandyroll_gateway.detection.question import Question
-    from dandyroll_gateway.detection.search import Examined
 
     output = None if output == Path("-") else output
     form = _format(form, output, sign)

@@ -37,7 +37,7 @@ def list_keys(folder: Path, form: str) -> None:
     """Show each key's state, and every configuration that was served under it. Never the secret."""
     from dandyroll_gateway.ledger.store import read_served
     from dandyroll_policies.config import load_config
-    from dandyroll_policies.rotation import key_users
+    from dandyroll_policies.editing import key_users
 
     config = load_config(folder)
     with open_ledger(folder) as client:
@@ -76,11 +76,11 @@ def _as_json(use: "Served") -> dict[str, Any]:
 def rotate(tenant: str, folder: Path, model: str | None) -> None:
     """Give a tenant a new key. The old one serves until a backend has the new."""
     from dandyroll_gateway.vllm.command_line import serve_line
-    from dandyroll_policies import rotation
+    from dandyroll_policies import editing
     from dandyroll_policies.config import load_config
 
     with config_to_edit(folder) as config:
-        old, key_id = rotation.rotate(config, tenant, model)
+        old, key_id = editing.rotate(config, tenant, model)
     config = load_config(folder)
     click.echo(f"{tenant} now marks with {key_id}, and with {old} only where no backend has {key_id}.")
     mark = config.tenants[tenant].policy_for(model or "").watermark
@@ -96,10 +96,10 @@ def rotate(tenant: str, folder: Path, model: str | None) -> None:
 @config_option
 def retire(key_id: str, folder: Path) -> None:
     """Stop marking with a previous key. Its file stays, for detection."""
-    from dandyroll_policies import rotation
+    from dandyroll_policies import editing
 
     with config_to_edit(folder) as config:
-        rotation.retire(config, key_id)
+        editing.retire(config, key_id)
     click.echo(f"{key_id} marks nothing more. Keep its file: detection needs it.")
 
 

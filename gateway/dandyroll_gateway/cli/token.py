@@ -27,8 +27,8 @@ def command(
         return
 
     from dandyroll_policies.config import token_digest
-    from dandyroll_policies.fields import token_name
-    from dandyroll_policies.tokens import issue, new_token
+    from dandyroll_policies.editing import issue, new_token
+    from dandyroll_policies.files import token_name
 
     token, tenants = new_token(), tuple(dict.fromkeys(tenants))
     if not (tenants or all_tenants or name or auditor):
@@ -55,7 +55,7 @@ def command(
 def list_tokens(folder: Path, tenant: str | None, form: str) -> None:
     """Show each token's name, role, tenants and the start of its digest."""
     from dandyroll_policies.config import load_config
-    from dandyroll_policies.tokens import SHORT_DIGEST, listed_tokens
+    from dandyroll_policies.editing import SHORT_DIGEST, listed_tokens
 
     config = load_config(folder)
     if tenant:
@@ -79,8 +79,8 @@ def list_tokens(folder: Path, tenant: str | None, form: str) -> None:
 @click.option("--tenant", metavar="NAME", help="Needed if several tenants have a token of that name.")
 def revoke(name: str, folder: Path, tenant: str | None) -> None:
     """Remove a token, by its NAME or by its digest as `list` shows it."""
-    from dandyroll_policies import tokens
+    from dandyroll_policies import editing
 
     with config_to_edit(folder) as config:
-        token, tenants, _ = tokens.revoke(config, name, tenant)
+        token, tenants, _ = editing.revoke(config, name, tenant)
     click.echo(f"Revoked {token.name or 'a token'} of {', '.join(tenants or ['all tenants'])}.")

@@ -22,7 +22,7 @@ def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> N
     """
     import json
 
-    from dandyroll_gateway.detection import signing
+    from dandyroll_gateway.attribution import signing
     from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
 
     try:

@@ -18,11 +18,10 @@ from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.compare.prompts import CompareError, Prompt
 from dandyroll_gateway.ledger.record import Status, new_request_id
-from dandyroll_gateway.proxy.call import Call, read_request
-from dandyroll_gateway.proxy.conclusion import outcome_of
-from dandyroll_gateway.proxy.plan import Plan, plan_for
-from dandyroll_gateway.proxy.records import records_of
-from dandyroll_gateway.proxy.routing import route
+from dandyroll_gateway.proxy.admission import Call, read_request
+from dandyroll_gateway.proxy.relay import outcome_of
+from dandyroll_gateway.proxy.routing import Plan, plan_for, route
+from dandyroll_gateway.recorder import records_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.tap import UNREADABLE
 from dandyroll_gateway.wire.track import Choice

@@ -8,7 +8,7 @@ from aiohttp import web
 from dandyroll_gateway.console.pages import for_anyone
 
 _SOURCES = {
-    "css": ("audit/templates/report.css", "detection/templates/result.css", "console/static/console.css"),
+    "css": ("audit/templates/report.css", "attribution/templates/result.css", "console/static/console.css"),
     "js": ("console/static/console.js",),
 }
 _MEDIA_TYPES = {"css": "text/css", "js": "text/javascript"}

@@ -12,19 +12,19 @@ from markupsafe import Markup
 
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.detector import DEFAULT_ALPHA
+from dandyroll_gateway.attribution import remote
+from dandyroll_gateway.attribution.catalogue import Uses
+from dandyroll_gateway.attribution.display import chance_finds
+from dandyroll_gateway.attribution.documents import File
+from dandyroll_gateway.attribution.inputs import Input, Row, inputs_in
+from dandyroll_gateway.attribution.page import as_section
+from dandyroll_gateway.attribution.search import Examined, unexamined
 from dandyroll_gateway.console.forms import MAX_FILES, Form, read_form
 from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
 from dandyroll_gateway.console.rendering import render
-from dandyroll_gateway.detection import remote
-from dandyroll_gateway.detection.display import chance_finds
-from dandyroll_gateway.detection.documents import File
-from dandyroll_gateway.detection.inputs import Input, Row, inputs_in
-from dandyroll_gateway.detection.page import as_section
-from dandyroll_gateway.detection.search import Examined, unexamined
-from dandyroll_gateway.detection.shared_keys import Uses
+from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE
 from dandyroll_gateway.proxy.admission import Ticket
-from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.routes.detect import ask_detector
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config

@@ -10,7 +10,7 @@ from aiohttp import web
 from dandyroll_gateway.console.pages import for_auditors
 from dandyroll_gateway.console.records import selected
 from dandyroll_gateway.console.rendering import write_download
-from dandyroll_gateway.proxy.transfer import write
+from dandyroll_gateway.proxy.transport import write
 from dandyroll_gateway.routes.audit import ask_ledger
 from dandyroll_policies.config import Caller
 

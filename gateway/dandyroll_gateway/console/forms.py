@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from dandyroll_gateway.detection.documents import File
-from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.attribution.documents import File
+from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 
 MAX_FILES = 50

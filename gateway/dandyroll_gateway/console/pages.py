@@ -11,9 +11,9 @@ from aiohttp.typedefs import Handler
 
 from dandyroll_gateway.console import sessions
 from dandyroll_gateway.console.rendering import render
+from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.connection import FAILURES
-from dandyroll_gateway.proxy.gateway import GATEWAY
-from dandyroll_gateway.proxy.transfer import REPLY_HEADERS
+from dandyroll_gateway.proxy.transport import REPLY_HEADERS
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 

@@ -15,10 +15,10 @@ from dandyroll_gateway.audit.words import TERMS
 from dandyroll_gateway.console import wording
 from dandyroll_gateway.console.pages import for_auditors, page, redirect
 from dandyroll_gateway.console.rendering import LIST_PATH, report_html
+from dandyroll_gateway.gateway import GATEWAY, Gateway
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
 from dandyroll_gateway.routes.audit import ask_ledger, naming_mistakes, selection_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller

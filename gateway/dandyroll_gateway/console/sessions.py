@@ -13,9 +13,9 @@ import msgspec
 from aiohttp import web
 from cryptography.fernet import Fernet, InvalidToken
 
-from dandyroll_gateway.identity.callers import caller_of, caller_of_claims, issuer_of
+from dandyroll_gateway.gateway import GATEWAY
+from dandyroll_gateway.identity import caller_of, caller_of_claims, issuer_of
 from dandyroll_gateway.ledger.connection import Client, connect
-from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 

@@ -10,17 +10,16 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from dandyroll_gateway import identity
 from dandyroll_gateway.console import sessions
 from dandyroll_gateway.console.forms import read_form
 from dandyroll_gateway.console.pages import for_anyone, local_path, redirect, sign_in_page
 from dandyroll_gateway.console.sessions import Credential
-from dandyroll_gateway.identity import issuer
-from dandyroll_gateway.identity.callers import issuer_of
-from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.gateway import GATEWAY
+from dandyroll_gateway.identity import issuer_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
-from dandyroll_policies.oidc import Oidc, secure_url
-from dandyroll_policies.settings import ConsoleSettings
+from dandyroll_policies.settings import ConsoleSettings, Oidc, secure_url
 
 _ATTEMPT_COOKIE, _ATTEMPT_SECONDS = "dandyroll-sign-in", 600
 _CALLBACK = "/console/callback"
@@ -112,14 +111,14 @@ async def _redeem(config: Config, code: str, verifier: str) -> str:
     endpoint = (await own.endpoints()).token_endpoint
     try:
         async with _redeeming, own.client() as client:
-            client.auth = issuer.client_authentication(client_id, config.console_secret)
+            client.auth = identity.client_authentication(client_id, config.console_secret)
             reply = await client.post(secure_url(endpoint), data=form)
         token = msgspec.json.decode(reply.raise_for_status().content, type=_Tokens).id_token
-    except issuer.FAILURES:
+    except identity.FAILURES:
         message = "Your company's sign-in did not confirm this. Try again, or have the console's client checked."
         raise ApiError(502, "sign_in_failed", message) from None
     if (await own.claims(token, client_id)).get("nonce") != _derived("nonce", verifier):
-        raise issuer.invalid_token("This answer belongs to another sign-in. Try again.")
+        raise identity.invalid_token("This answer belongs to another sign-in. Try again.")
     return token
 
 

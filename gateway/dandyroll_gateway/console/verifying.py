@@ -8,16 +8,16 @@ from aiohttp import web
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
+from dandyroll_gateway.attribution import signing
+from dandyroll_gateway.attribution.page import as_section
 from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
 from dandyroll_gateway.audit.page import report_values
 from dandyroll_gateway.console.forms import Form, read_form
 from dandyroll_gateway.console.pages import for_auditors, page
 from dandyroll_gateway.console.rendering import render
-from dandyroll_gateway.detection import signing
-from dandyroll_gateway.detection.page import as_section
+from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, trusted_keys
 from dandyroll_gateway.proxy.admission import Ticket
-from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_policies.config import Caller
 
 MAX_BYTES = 100 * 10**6

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.summary import PARTS, TESTS
 from dandyroll_gateway.ledger.record import STATUSES
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
 OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)

@@ -22,7 +22,7 @@ import msgspec
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.copies.words import words_of
+from dandyroll_engine.normalization.characters import words_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.record import time_of
 from dandyroll_policies.config import Config

@@ -17,8 +17,8 @@ import numpy as np
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
 from dandyroll_engine.watermark import PARAMETERS, Dedup, SchemeName, Watermark
+from dandyroll_policies.decision import Warnings
 from dandyroll_policies.tenant import Unmarkable
-from dandyroll_policies.warning_flags import Warnings
 
 VERSION = 2
 

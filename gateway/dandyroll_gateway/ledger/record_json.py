@@ -20,7 +20,7 @@ from dandyroll_gateway.ledger.record import (
     request_id_of,
     time_of,
 )
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 _SHARES = np.array([round(step / 255, 3) for step in range(256)])
 _ARRAYS = [name for name, column in COLUMNS.items() if column.shape]

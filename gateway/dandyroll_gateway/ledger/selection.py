@@ -19,7 +19,7 @@ from dandyroll_gateway.ledger.record import (
     stored_model,
     stored_workload,
 )
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Warnings
 
 
 class Selection(NamedTuple):

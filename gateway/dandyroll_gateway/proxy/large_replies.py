@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from dandyroll_gateway.proxy.jobs import Jobs
+from dandyroll_gateway.jobs import Jobs
 from dandyroll_gateway.wire.tap import Tap
 
 Method = Literal["whole", "events"]

@@ -4,16 +4,11 @@ from aiohttp import web
 
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.proxy.admission import Ticket
-from dandyroll_gateway.proxy.authentication import authenticate
-from dandyroll_gateway.proxy.call import Call, parse
-from dandyroll_gateway.proxy.event_stream import kept_alive
-from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
-from dandyroll_gateway.proxy.plan import plan_for
+from dandyroll_gateway.gateway import GATEWAY, Gateway, authenticate
+from dandyroll_gateway.proxy.admission import Call, Ticket, parse
 from dandyroll_gateway.proxy.relay import Generating, PassingThrough, Relay
-from dandyroll_gateway.proxy.routing import policy_for, route
-from dandyroll_gateway.proxy.transfer import ERROR_BODY, deliver
-from dandyroll_gateway.proxy.upstream import Failure, NotTakenError
+from dandyroll_gateway.proxy.routing import plan_for, policy_for, route
+from dandyroll_gateway.proxy.transport import ERROR_BODY, Failure, NotTakenError, deliver, kept_alive
 from dandyroll_gateway.wire.errors import ApiError
 
 

@@ -1,7 +1,8 @@
-"""One try at one backend: send the request, and bring the reply to the client."""
+"""One try at one backend: send the request, bring the reply to the client, and say how it ended."""
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -9,22 +10,70 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from dandyroll_engine.trail import PIECE_TOKENS
 from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.gateway import GATEWAY
+from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger.record import Ending
 from dandyroll_gateway.outcome import Outcome
-from dandyroll_gateway.proxy.admission import Ticket
-from dandyroll_gateway.proxy.call import Call
-from dandyroll_gateway.proxy.conclusion import outcome_of, tokens_to_charge
-from dandyroll_gateway.proxy.event_stream import EVENT_STREAM, EventStream
-from dandyroll_gateway.proxy.gateway import GATEWAY
+from dandyroll_gateway.proxy.admission import Call, Ticket
 from dandyroll_gateway.proxy.large_replies import Method, tapped_elsewhere
-from dandyroll_gateway.proxy.plan import Plan, our_fault
+from dandyroll_gateway.proxy.routing import Plan, our_fault
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
-from dandyroll_gateway.proxy.transfer import joined, read_pieces, write
-from dandyroll_gateway.proxy.upstream import NotTakenError, post, stopped
+from dandyroll_gateway.proxy.transport import (
+    EVENT_STREAM,
+    EventStream,
+    NotTakenError,
+    joined,
+    post,
+    read_pieces,
+    stopped,
+    write,
+)
 from dandyroll_gateway.wire.body import PIECE
 from dandyroll_gateway.wire.errors import ApiError, backend_error
 from dandyroll_gateway.wire.tap import LARGE, UNREADABLE, LargeEventError, Tap
+
+
+def outcome_of(
+    call: Call, plan: Plan, backend: Backend, tap: Tap, interruption: Ending, first_chunk_at: float | None = None
+) -> Outcome:
+    """`tap` has been closed."""
+    count = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
+    return Outcome(
+        id=call.id,
+        config=call.config,
+        caller=call.caller,
+        pseudonym=pseudonym(call.config, call.caller.name, plan.request.end_user or ""),
+        api=plan.request.api,
+        operation=plan.request.operation,
+        model=call.model,
+        workload=call.workload,
+        stream=bool(plan.request.stream),
+        max_tokens=plan.request.longest_reply,
+        policy=plan.policy,
+        decision=plan.decision,
+        backend=backend.settings,
+        tokenizer=backend.tokenizer(call.model),
+        entropy=plan.entropy,
+        choices=tuple([tap.tracks[index].ended() for index in range(count)]),
+        has_ids=tap.has_ids,
+        usage=tap.usage,
+        failed=tap.failed,
+        interruption=interruption,
+        seconds=time.monotonic() - call.started,
+        seconds_to_first_chunk=first_chunk_at and first_chunk_at - call.started,
+    )
+
+
+def tokens_to_charge(call: Call, plan: Plan, outcome: Outcome) -> int:
+    """A client that cuts its stream has read up to a piece of the trail more than we have seen."""
+    prompt_tokens = call.prompt_tokens if outcome.usage.prompt_tokens < 0 else outcome.usage.prompt_tokens
+    used = prompt_tokens + outcome.completion_tokens
+    if plan.audit.needs.trail and outcome.interruption == "client_left":
+        used += sum(PIECE_TOKENS for choice in outcome.choices if choice.tokens and not choice.finish_reason)
+    return used
+
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The routes, and what every reply has in common. Any other path is closed, whatever the backends offer."""
+"""The table of routes, the status routes, and what every reply has in common. Any other path is closed."""
 
 import logging
 from functools import partial
@@ -7,14 +7,72 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from dandyroll_gateway.apis import APIS
+from dandyroll_gateway.gateway import GATEWAY, Gateway, authenticate
 from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.proxy import pipeline
-from dandyroll_gateway.proxy.event_stream import EVENT_STREAM
-from dandyroll_gateway.proxy.gateway import GATEWAY, Gateway
-from dandyroll_gateway.proxy.transfer import ERROR_BODY, REPLY_HEADERS, REQUEST_ID, deliver
-from dandyroll_gateway.routes import audit, detect, receipts, status
-from dandyroll_gateway.routes.cors import cors_headers, preflight
+from dandyroll_gateway.proxy.admission import model_not_found
+from dandyroll_gateway.proxy.transport import ERROR_BODY, EVENT_STREAM, REPLY_HEADERS, REQUEST_ID, deliver
+from dandyroll_gateway.routes import audit, detect
 from dandyroll_gateway.wire.errors import ApiError
+
+_EXPOSED = ", ".join(
+    (
+        *("x-request-id", "x-dandyroll-watermark", "x-dandyroll-warning"),
+        *("retry-after", "retry-after-ms", "x-should-retry"),
+        *(f"x-ratelimit-{what}-{kind}" for what in ("limit", "remaining", "reset") for kind in ("requests", "tokens")),
+    )
+)
+
+
+def cors_headers(request: web.Request) -> dict[str, str]:
+    origins = request.app[GATEWAY].config.settings.cors_origins
+    if not origins or not (request.path.startswith("/v1/") or request.path in APIS):
+        return {}
+    if (origin := request.headers.get("Origin", "")) not in origins:
+        return {"Vary": "Origin"}
+    return {"Vary": "Origin", "Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
+
+
+def preflight(request: web.Request) -> web.Response | None:
+    """The answer to a browser's question whether it may send a request, if this is one."""
+    if request.method != "OPTIONS" or "Access-Control-Allow-Origin" not in cors_headers(request):
+        return None
+    # The wildcard does not cover Authorization.
+    allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": "Authorization, *"}
+    return web.Response(status=204, headers=allowed | {"Access-Control-Max-Age": "600"})
+
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/v1/models")
+@routes.get("/v1/models/{model:.+}")
+async def models(request: web.Request) -> web.Response:
+    tenant = (await authenticate(request)).tenant
+    known = await request.app[GATEWAY].fleet.known_models()
+    cards = {name: card for name, card in known.items() if tenant.allows(name)}
+    if "model" not in request.match_info:
+        return web.json_response({"object": "list", "data": list(cards.values())})
+    if card := cards.get(request.match_info["model"]):
+        return web.json_response(card)
+    raise model_not_found()
+
+
+@routes.get("/livez")
+async def alive(request: web.Request) -> web.Response:
+    return web.json_response({"status": "alive"})
+
+
+@routes.get("/readyz")
+@routes.get("/health")
+async def ready(request: web.Request) -> web.Response:
+    gateway = request.app[GATEWAY]
+    if problem := "Draining." if gateway.draining else gateway.writer.problem:
+        raise ApiError(503, "not_ready", problem)
+    if not gateway.fleet.started:
+        raise ApiError(503, "not_ready", "Probing the backends.")
+    return web.json_response({"status": "ready"})
+
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +82,8 @@ def build_app(gateway: Gateway) -> web.Application:
     app[GATEWAY] = gateway
     app.on_response_prepare.append(_add_headers)
     app.add_routes([web.post(path, partial(pipeline.serve, api)) for path, api in APIS.items()])
-    for subject in (status, receipts, detect, audit):
-        app.add_routes(subject.routes)
+    for table in (routes, detect.routes, audit.routes):
+        app.add_routes(table)
     return app
 
 

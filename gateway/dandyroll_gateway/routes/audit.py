@@ -1,22 +1,28 @@
-"""Reports and lists of records, for an auditor and their tenants only; and the public key, for anyone."""
+"""Reports, records and receipts for those who may read them, and the public key for anyone."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
+import msgspec
 from aiohttp import web
 
-from dandyroll_gateway.audit import answers
+from dandyroll_gateway.audit import answers, service
 from dandyroll_gateway.audit.formats import MEDIA_TYPES
+from dandyroll_gateway.audit.listing import Record, receipt_in_redis
 from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging
 from dandyroll_gateway.audit.service import LedgerError, Source
-from dandyroll_gateway.identity.pseudonyms import pseudonym
+from dandyroll_gateway.gateway import GATEWAY, authenticate
+from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.book import MovedError
+from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.proxy.authentication import authenticate
-from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
@@ -109,3 +115,43 @@ def naming_mistakes() -> Iterator[None]:
         raise ApiError(400, "invalid_value", f"{error.parameter}: {error}.", param=error.parameter) from None
     except LedgerError as error:
         raise ApiError(*error.args[:3]) from None
+
+
+_PATIENCE = 2.0
+
+
+@routes.get("/v1/receipts/{id}")
+async def receipt(request: web.Request) -> web.Response:
+    caller = await authenticate(request)
+    if (request_id := request_id_in(request.match_info["id"])) and (
+        choices := await _find(request, caller, request_id)
+    ):
+        body = msgspec.json.encode({"object": "receipt", "id": request_id, **choices[0], "records": choices})
+        return web.Response(body=body, content_type="application/json")
+    message = "You have no receipt with this id. Use the reply's id or x-request-id header, once the reply has ended."
+    raise ApiError(404, "receipt_not_found", message)
+
+
+async def _find(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
+    gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
+
+    def read() -> list[Record]:
+        client = _reader(gateway.redis_url)
+        found = (receipt_in_redis(client, tenant, request_id, scores=caller.may_audit) for tenant in caller.tenants)
+        return next(filter(None, found), [])
+
+    # A record is written just after its reply, perhaps by another replica.
+    deadline = time.monotonic() + _PATIENCE * (age < 3600)
+    try:
+        while not (choices := await asyncio.to_thread(read)) and time.monotonic() < deadline:
+            await asyncio.sleep(0.04)
+    except (*FAILURES, MovedError):
+        raise ApiError(503, "ledger_unavailable", "Records cannot be read at present. None is lost.") from None
+    if gateway.config.settings.archive and (not choices or len(choices) < choices[0]["choices"]):
+        return await ask_ledger(request, caller, service.receipt, list(caller.tenants), request_id, caller.may_audit)
+    return choices
+
+
+@lru_cache(maxsize=1)
+def _reader(url: str) -> Client:
+    return connect(url, timeout=2)

@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from dandyroll_gateway.detection import remote
-from dandyroll_gateway.detection.shared_keys import configured_uses
+from dandyroll_gateway.attribution import remote
+from dandyroll_gateway.attribution.catalogue import configured_uses
+from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.proxy.admission import Ticket
-from dandyroll_gateway.proxy.authentication import authenticate
-from dandyroll_gateway.proxy.gateway import GATEWAY
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 

@@ -8,7 +8,7 @@ from dandyroll_engine.detect.warm import warm_detection
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.wire.json_scan import shape_of
+from dandyroll_gateway.wire.body import shape_of
 from dandyroll_policies.config import Config
 
 

@@ -1,29 +1,123 @@
-"""One worker: an event loop that serves the supervisor's socket until it is told to drain."""
+"""One worker: an event loop that serves the supervisor's socket and follows the config until told to drain."""
 
 import asyncio
 import gc
 import logging
+import os
 import resource
+import select
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import prometheus_client
 import uvloop
 from aiohttp import web
 
 from dandyroll_gateway.console import routes as console
-from dandyroll_gateway.proxy.gateway import Gateway, open_gateway
+from dandyroll_gateway.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
-from dandyroll_gateway.server.acceptor import accept_forever
-from dandyroll_gateway.server.reload import follow
 from dandyroll_gateway.server.warm import warm
-from dandyroll_policies.config import Config
+from dandyroll_policies.config import SETTINGS_FILE, Config, load_config
+from dandyroll_policies.files import ConfigError
+
+# Take connections from the socket that all workers share.
+#
+# The event loop by itself takes one in each turn, and a saturated worker's turns are long. Here the
+# number grows for as long as some are left waiting. It starts at one, so that idle workers get equal shares.
+
+_GROWTH, _MOST_AT_ONCE = 16, 4096
+
+
+async def accept_forever(listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    loop, waiting, count = asyncio.get_running_loop(), asyncio.Event(), 1
+    opening: set[asyncio.Task[None]] = set()
+
+    async def open_one(connection: socket.socket) -> None:
+        with suppress(OSError):  # the client has left already
+            await loop.connect_accepted_socket(protocol, connection)
+
+    (backlog := select.poll()).register(listener, select.POLLIN)
+    listener.setblocking(False)
+    loop.add_reader(listener.fileno(), waiting.set)
+    try:
+        while True:
+            await waiting.wait()
+            waiting.clear()
+            with suppress(BlockingIOError):  # none is left, or another worker was quicker
+                for _ in range(count):
+                    with suppress(ConnectionAbortedError):
+                        opening.add(task := loop.create_task(open_one(listener.accept()[0])))
+                        task.add_done_callback(opening.discard)
+            count = min(count * _GROWTH, _MOST_AT_ONCE) if backlog.poll(0) else 1
+    finally:
+        loop.remove_reader(listener.fileno())
+
+
+INTERVAL = 1.0
+_NEED_A_RESTART = ("listen", "metrics_listen", "redis", "state", "spool", "seals")
 
 log = logging.getLogger(__name__)
+
+Stamps = dict[str, tuple[int, int, int]]
+
+
+def stamps(config: Config) -> Stamps:
+    """Of the files themselves, behind any links, as Kubernetes swaps them."""
+    folder = config.folder
+    paths: list[Path | os.DirEntry[str]] = [folder / SETTINGS_FILE]
+    paths += config.other_files
+    for name in ("tenants", "keys"):
+        with suppress(OSError), os.scandir(folder / name) as entries:
+            paths += entries
+    found = {}
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            found[os.fspath(path)] = status.st_mtime_ns, status.st_size, status.st_ino
+    return found
+
+
+def _load(folder: Path) -> Config:
+    config = load_config(folder)
+    warm(config)
+    return config
+
+
+async def follow(gateway: Gateway) -> None:
+    loaded: Stamps = {}  # the folder may have changed since the supervisor read it
+    while True:
+        await asyncio.sleep(INTERVAL)
+        running = gateway.config
+        if (seen := await asyncio.to_thread(stamps, running)) == loaded:
+            continue
+        await asyncio.sleep(0.1)
+        try:
+            config = await asyncio.to_thread(_load, running.folder)
+            if await asyncio.to_thread(stamps, running) != seen:
+                continue  # it is still being written
+            if config == running and not loaded:
+                loaded = seen
+                continue
+            gateway.adopt(config)
+        except Exception as error:  # whatever it is, later edits must still be followed
+            gateway.metrics.count_reload(applied=False)
+            problems = error.problems[:20] if isinstance(error, ConfigError) else [type(error).__name__]
+            log.error("the config was not reloaded", extra={"fields": {"problems": problems}})
+        else:
+            gateway.metrics.count_reload(applied=True)
+            waiting = [
+                name for name in _NEED_A_RESTART if getattr(config.settings, name) != getattr(running.settings, name)
+            ]
+            log.info(
+                "the config was reloaded", extra={"fields": {"tenants": len(config.tenants), "needs_restart": waiting}}
+            )
+        loaded = seen
+
 
 _HEAD_START = 5.0
 """For this long, a new worker leaves connections to the others while it probes the backends."""

@@ -1,9 +1,15 @@
 """Metrics by the GenAI conventions, and our own under `dandyroll.`. No label takes a value that a caller chose."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.metrics import CallbackT, Meter, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import View
+from prometheus_client import Metric
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
@@ -11,8 +17,40 @@ from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.telemetry import otlp
-from dandyroll_gateway.telemetry.instruments import Instruments, Labels
 from dandyroll_gateway.wire.errors import ApiError
+
+Labels = tuple[str, ...]
+Read = Callable[[], Mapping[Labels, float]]
+
+
+class Instruments:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def counter(self, name: str, unit: str, about: str, *labels: str) -> Counter[Labels]:
+        """A plain dictionary that the SDK reads when it collects, so that a request makes no SDK call."""
+        counts: Counter[Labels] = Counter()
+        self.total(name, unit, about, counts.copy, *labels)  # copied, as another thread collects
+        return counts
+
+    def total(self, name: str, unit: str, about: str, read: Read, *labels: str) -> None:
+        self._meter.create_observable_counter(name, [_callback(read, labels)], unit, about)
+
+    def gauge(self, name: str, unit: str, about: str, read: Read, *labels: str) -> None:
+        self._meter.create_observable_gauge(name, [_callback(read, labels)], unit, about)
+
+    def histogram(
+        self, name: str, unit: str, about: str, bounds: Sequence[float], *labels: str
+    ) -> Callable[[float, Labels], None]:
+        """Labels at the end may be left out."""
+        histogram = self._meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=bounds)
+        attributes = cache(lambda key: dict(zip(labels, key, strict=False)))
+        return lambda value, key: histogram.record(value, attributes(key))
+
+
+def _callback(read: Read, labels: Labels) -> CallbackT:
+    return lambda _: [Observation(value, dict(zip(labels, key, strict=True))) for key, value in read().items()]
+
 
 _SECONDS = [0.01 * 2**power for power in range(17)]
 _NATS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
@@ -110,3 +148,22 @@ def _watch_fleet(make: Instruments, fleet: Fleet) -> None:
 
     make.gauge("dandyroll.backend.failing", "", "1 while it fails a probe", failing, _BACKEND)
     make.gauge("dandyroll.backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
+
+
+_SUMMED_GAUGES = ("dandyroll_backend_in_flight",)
+"""The other gauges describe something that the workers share, so the worst reading stands."""
+
+
+def merged(reports: Iterable[list[Metric]], *, gauges: bool) -> list[Metric]:
+    families: dict[str, Metric] = {}
+    values: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
+    for family in (family for report in reports for family in report if gauges or family.type != "gauge"):
+        families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+        summed = family.type != "gauge" or family.name in _SUMMED_GAUGES
+        for sample in family.samples:
+            labels = tuple((name, value) for name, value in sample.labels.items() if not name.startswith("otel_scope"))
+            key = family.name, sample.name, labels
+            values[key] = values.get(key, 0) + sample.value if summed else max(values.get(key, 0), sample.value)
+    for (family_name, name, labels), value in values.items():
+        families[family_name].add_sample(name, dict(labels), value)
+    return list(families.values())

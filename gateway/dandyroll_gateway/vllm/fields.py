@@ -11,11 +11,9 @@ from dandyroll_engine import near_ties
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
-from dandyroll_gateway.wire.body import Body, in_pieces
+from dandyroll_gateway.wire.body import Body, in_pieces, uuid_members
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.json_scan import uuid_members
-from dandyroll_policies.decision import Decision
-from dandyroll_policies.warning_flags import Warnings
+from dandyroll_policies.decision import Decision, Warnings
 
 MAX_UUIDS = 10_000
 

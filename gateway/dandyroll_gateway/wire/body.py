@@ -1,13 +1,130 @@
-"""A request's JSON body, split into its top-level fields. What we do not touch stays bytes."""
+"""A request's JSON body, measured and then split into its top-level fields. What we do not touch stays bytes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Raw
+from numpy.typing import NDArray
 
+from dandyroll_engine.arrays import Ints
+from dandyroll_engine.jit import compiled, inlined
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.json_scan import Shape, shape_of
+
+MEDIA_RUN = 4096
+"""A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
+
+_QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON = b'"\\/,:'
+_OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
+_BLOCK = 128
+_UUID = np.frombuffer(b"uuid", np.uint8)
+_UUID_ESCAPED = np.frombuffer(rb"\u0075\u0075\u0069\u0064", np.uint8).reshape(4, 6)
+_NOWHERE = np.empty((0, 2), np.int64)
+
+u8 = np.uint8
+Bytes = NDArray[u8]
+
+
+class Shape(msgspec.Struct, frozen=True, gc=False):
+    depth: int
+    values: int
+    """At any depth. An empty list or object counts as if it held one."""
+    children: int
+    """The outermost value's own."""
+    longest_name: int
+    """Among the outermost object's, in bytes."""
+    text_bytes: int
+    """All but what media take beyond MEDIA_RUN."""
+    uuids: int
+    """Members named `uuid`, in any spelling."""
+
+
+def shape_of(json: bytes | memoryview | msgspec.Raw) -> Shape:
+    return Shape(*_scan(np.frombuffer(json, np.uint8), _NOWHERE))
+
+
+def uuid_members(json: msgspec.Raw, most: int) -> list[tuple[int, int]]:
+    """The depth of each member named `uuid`, and the offset that follows its colon."""
+    found = np.empty((most, 2), np.int64)
+    count = Shape(*_scan(np.frombuffer(json, np.uint8), found)).uuids
+    return [(depth, offset) for depth, offset in found[:count].tolist()]
+
+
+@compiled
+def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]:
+    depth = deepest = values = children = longest_name = media = uuids = 0
+    position = string_start = string_end = 0
+    while position < len(json):
+        byte = json[position]
+        position += 1
+        if byte == _QUOTE:
+            string_start = position
+            string_end, surplus = _string_end(json, position)
+            position, media = string_end + 1, media + surplus
+        elif byte == _COLON:
+            if depth == 1:
+                longest_name = max(longest_name, string_end - string_start)
+            if _spells_uuid(json, string_start, string_end):
+                if uuids < len(uuid_places):
+                    uuid_places[uuids] = depth, position
+                uuids += 1
+        elif byte == _COMMA or byte in _OPENERS:
+            depth += byte != _COMMA
+            deepest, values, children = max(deepest, depth), values + 1, children + (depth == 1)
+        elif byte in _CLOSERS:
+            depth -= 1
+    return deepest, values, children, longest_name, len(json) - media, uuids
+
+
+@compiled
+def _string_end(json: Bytes, start: int) -> tuple[int, int]:
+    """Where its closing quote is, and the bytes by which its runs of base64 exceed MEDIA_RUN, to within a block."""
+    position, run, surplus = start, 0, 0
+    while position < len(json):
+        end = min(position + _BLOCK, len(json))
+        may_end, is_base64 = _look_at(json[position - 2 : end]) if position > start else (True, False)
+        for place in range(position, end if may_end else 0):
+            if json[place] == _QUOTE and not _is_escaped(json, place):
+                return place, surplus
+        run = (run + end - position) * is_base64
+        position, surplus = end, surplus + (end - position) * (run > MEDIA_RUN)
+    return position, surplus
+
+
+@inlined
+def _look_at(block: Bytes) -> tuple[bool, bool]:
+    """Whether a string may end in it, and whether it is all base64, past two bytes of context. It vectorises."""
+    may_end, is_base64 = False, True
+    for index in range(len(block) - 2):
+        earlier, before, byte = block[index], block[index + 1], block[index + 2]
+        may_end |= (byte == _QUOTE) & ((before != _BACKSLASH) | (earlier == _BACKSLASH))
+        letter = u8(u8(byte | 32) - ord("a")) < 26
+        sign = (u8(byte - _SLASH) <= 10) | (byte == ord("+")) | (byte == ord("="))  # the digits follow the slash
+        is_base64 &= (letter | sign | (byte == _BACKSLASH)) & ((before != _BACKSLASH) | (byte == _SLASH))
+    return may_end, is_base64
+
+
+@inlined
+def _is_escaped(json: Bytes, place: int) -> bool:
+    first = place
+    while json[first - 1] == _BACKSLASH:  # the opening quote ends this
+        first -= 1
+    return (place - first) % 2 == 1
+
+
+@compiled
+def _spells_uuid(json: Bytes, position: int, end: int) -> bool:
+    for index in range(len(_UUID)):
+        if position < end and json[position] == _UUID[index]:
+            position += 1
+            continue
+        for byte in _UUID_ESCAPED[index]:
+            if position >= end or json[position] != byte:
+                return False
+            position += 1
+    return position == end
+
 
 # vLLM has about 70 fields, and the longest prompt of token ids has a million items.
 MAX_NESTING, MAX_FIELDS, MAX_NAME_BYTES, MAX_VALUES = 128, 256, 256, 2_000_000

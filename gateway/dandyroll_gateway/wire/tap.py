@@ -10,8 +10,7 @@ import msgspec
 
 from dandyroll_engine.trail import COMMENT
 from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
-from dandyroll_gateway.wire.track import Track
-from dandyroll_gateway.wire.trail import Trail
+from dandyroll_gateway.wire.track import Track, Trail
 
 Decoded = TypeVar("Decoded")
 

@@ -1,5 +1,6 @@
-"""What has been seen of one choice."""
+"""What has been seen of each choice: its tokens, from the reply or the plugin's trail, and its kind of output."""
 
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,8 +12,27 @@ import numpy as np
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
-from dandyroll_engine.trail import Piece
-from dandyroll_gateway.wire.workload import SAMPLE_CHARACTERS, observed_workload
+from dandyroll_engine.trail import COMMENT, Piece
+from dandyroll_gateway.wire.sse import END
+
+SAMPLE_CHARACTERS = 2000
+
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))|[^`]*```json')
+_CODE_LINE = re.compile(r"\s*(def |class |import |from \S+ import |return\b|#include|SELECT |[\w.\[\]]+ [+-]?= )")
+_CODE_ENDINGS = (";", "{", "}", "):")
+
+
+def observed_workload(answer: str, called_tool: bool) -> str:
+    if called_tool:
+        return "tool_call"
+    if _JSON.match(answer):
+        return "json"
+    if "```" in answer:
+        return "code"
+    lines = [line for line in answer.split("\n") if line.strip()]
+    code = sum(line.rstrip().endswith(_CODE_ENDINGS) or bool(_CODE_LINE.match(line)) for line in lines)
+    return "code" if code >= 2 and code >= 0.3 * len(lines) else "prose"
+
 
 NO_VALUE = -9999.0
 """vLLM's floor, which also stands for a missing entry."""
@@ -136,3 +156,39 @@ def _known(values: Sequence[float]) -> Floats:
     known = np.array(values, np.float64)
     known[known <= NO_VALUE] = np.nan
     return known
+
+
+_decode = msgspec.json.Decoder(Piece).decode
+
+
+class Trail:
+    def __init__(self) -> None:
+        self._pieces: dict[int, list[Piece]] = {}
+
+    def add(self, comment: bytes | memoryview) -> None:
+        piece = _decode(comment[len(COMMENT) :])
+        self._pieces.setdefault(piece.index, []).append(piece)
+
+    def taken_from(self, body: bytes) -> bytes:
+        """A reply that is not streamed, without the comments in front of it."""
+        start = 0
+        while body.startswith(COMMENT, start) and (end := body.find(b"\n", start)) > 0:
+            self.add(memoryview(body)[start:end])
+            start = end + len(END)
+        return body[start:]
+
+    def take(self) -> list[Piece]:
+        """One for each choice, with all that has come of it."""
+        choices, self._pieces = self._pieces.values(), {}
+        return [_joined(pieces) if len(pieces) > 1 else pieces[0] for pieces in choices]
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    return msgspec.structs.replace(
+        pieces[0],
+        tokens=b"".join([piece.tokens for piece in pieces]),
+        logprobs=b"".join([piece.logprobs for piece in pieces]),
+        text="".join([piece.text for piece in pieces]),
+        ends=b"".join([piece.ends for piece in pieces]),
+        closing_tokens=pieces[-1].closing_tokens,
+    )

@@ -5,7 +5,7 @@ import numpy as np
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS
-from dandyroll_engine.detect.tokenizer_files import load_tokenizer
+from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.kernels.cpu import Row, draw
 
 _UNSEEN = -12.0

@@ -13,8 +13,7 @@ import torch
 from dandyroll_engine.contexts import MAX_HISTORY, is_keyed
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.batch import Batch, Requests
-from dandyroll_engine.kernels.gpu import BLOCK, GpuDraw
-from dandyroll_engine.kernels.gpu_rows import COLUMNS, table_row
+from dandyroll_engine.kernels.gpu import BLOCK, COLUMNS, GpuDraw, table_row
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

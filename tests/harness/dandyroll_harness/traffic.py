@@ -22,8 +22,8 @@ from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness import toy_model
 from dandyroll_harness.gateway import write_config
 from dandyroll_policies.config import load_config, load_settings
-from dandyroll_policies.ledger_settings import SealSettings
-from dandyroll_policies.warning_flags import NO_WARNINGS, Warnings
+from dandyroll_policies.decision import NO_WARNINGS, Warnings
+from dandyroll_policies.settings import SealSettings
 
 KEY = 0x5EED5EED5EED
 MARK = Watermark(key="acme-1", scheme="gumbel")

@@ -1,0 +1,231 @@
+"""Undo what editors, formatters, pages and mail programs do to the layout of code and prose."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+_CODE = re.compile(
+    r"\s*(?:(?:def|class|import|return|elif|except|raise|func|fn|const|let|var|public|private)\b.*[^.,\w ]"
+    r"|(?:import|from) [\w., ]+$|return\b[^.]*$|(?:if|for|while|with|try|else)\b.*[:{]$|#include|//|\"\"\"|@\w"
+    r"|[\w.\[\]'\", ]{1,60} [-+*]?= |[\w.]+\(.*[(),]$|[\])}]+[,;:]?$)|.*[{}]$|.*\);$"
+)
+_TOP_LEVEL = r"(?:import |from \w|class |if __name__|print\(|(?:async )?def \w+\((?!\s*(?:self|cls)\b))"
+_EXPLODED = re.compile(r"([(\[{])\n((?: [^\n]*[^\n(\[{:]\n){1,40}?) *(?=[)\]}])")
+_DOUBLE_QUOTED = re.compile(r'"""(?s:.*?)(?:"""|\Z)|#.*|\'[^\'\n]*\'|"([^"\'\n]*)"')
+_FORMATTED = re.compile(r"\n\n\n(?:def|class|if|@)|\(\n [^\n]*\n *\)")
+_UNFORMATTED = re.compile(r" \n|[(\[=,] ?'[^'\"\n]*'")
+_EMPTIED_BLOCK = re.compile(r"^(?:class|def|if|try|with)\b.*:\n+(?=\S)", re.MULTILINE)
+"""What is left of a block that code was pasted into, once that code is back at the margin."""
+
+
+def is_code(line: str) -> bool:
+    return bool(_CODE.match(line[:300]))
+
+
+def is_mostly_code(text: str) -> bool:
+    """Judged by lines from all over it."""
+    lines = [] if "```" in text else [line for line in text.split("\n") if line.strip()]
+    sample = lines[:: len(lines) // 40 + 1]
+    return sum(map(is_code, sample)) >= max(2, 0.3 * len(sample))
+
+
+def fence_for(text: str) -> str:
+    """What a model writes before code, and nothing for any other text."""
+    if not is_mostly_code(text):
+        return ""
+    return "```python\n" if re.search(r"(?m)^ *(?:def \w+\(.*:|class \w.*:|import \w+)$", text) else "```\n"
+
+
+def with_spaces(code: str) -> str:
+    """Tabs become four spaces. If every line has an empty one after it, as paragraphs do, those go."""
+    if "\n\n" in code and not re.search(r"[^\n]\n[^\n]", code):
+        code = code.replace("\n\n", "\n")
+    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), code) if "\t" in code else code
+
+
+def dedented(code: str) -> str:
+    """The margin is that of the least indented line, or of most that belong at the top of a Python file."""
+    indents = [len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", code)]
+    tops = [len(indent) for indent in re.findall(rf"(?m)^( *){_TOP_LEVEL}", code)]
+    inner = re.findall(r"(?m)^( +)(?:import |from \w|class |(?:async )?def \w+\((?!\s*(?:self|cls)\b))", code)
+    margin = min(indents, default=0)
+    if not margin and inner and tops.count(0) <= 1 and not code.lstrip().startswith(("def ", "import ", "from ")):
+        margin = min(map(len, inner))
+    return _without_margin(code, margin) if margin else code
+
+
+def _without_margin(code: str, width: int) -> str:
+    """Most tools leave a line of spaces alone, and it then stands a margin short of the line after it."""
+    margin = f" {{{width}}}"
+    indented_every_line = re.search(rf"\n{margin}\n{margin}\S", code)
+    left_alone = "" if indented_every_line else rf"(?!( +)\n\1{margin}\S)"
+    return re.sub(rf"(?m)^{left_alone}{margin}", "", code)
+
+
+def looks_formatted(code: str) -> bool:
+    return bool(_FORMATTED.search(code))
+
+
+def unformatted(code: str) -> str:
+    """With one empty line between definitions, and long calls on one line again."""
+
+    def joined(match: re.Match[str]) -> str:
+        return match[1] + " ".join(match[2].split()).removesuffix(",")
+
+    return _EXPLODED.sub(joined, _EXPLODED.sub(joined, code.replace("\n\n\n", "\n\n")))
+
+
+def single_quoted(code: str) -> str:
+    return _DOUBLE_QUOTED.sub(lambda match: match[0] if match[1] is None else f"'{match[1]}'", code)
+
+
+def layouts(code: str) -> list[str]:
+    """Guesses for which the text itself gives no ground, so that only a scorer can weigh them."""
+    inner = _EMPTIED_BLOCK.sub("", code)
+    may_be_formatted = not _UNFORMATTED.search(code)
+    return [inner, single_quoted(inner)] if may_be_formatted else [inner]
+
+
+_BULLETS = "•◦▪■●○‣·\uf0b7\uf0a7"
+_MARKER = re.compile(rf"([ \t]*)(\d{{1,3}}\.|[-*+{_BULLETS}])[ \t]+")
+_WORD_PROCESSOR = re.compile(rf"^[ \t]*(?:[{_BULLETS}]|\d{{1,3}}\.\t)", re.MULTILINE)
+_MARKDOWN = re.compile(r"^(?:#{1,6}|[-*+]|\d{1,3}\.) |^```|\*\*", re.MULTILINE)
+_TITLED = re.compile(r"([^\s*.:][^*.:]{1,60}):(?= |$)")
+_SENTENCE_END = re.compile(r"[.:!?][\"'*)\u201d\u2019]*$")
+_WRAP = re.compile(r"\n(?<=[^\n]{31}\n) *[a-z]")
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_LONGEST_HEADING = 60
+
+
+class Style(NamedTuple):
+    """One way in which models write lists."""
+
+    chance: float
+    numbered: bool
+    bullet: str
+    title: str
+    heading: str
+    gap: str | None
+    """Between the items of a list. None keeps what the copy has."""
+
+
+STYLES = (
+    Style(0.28, True, "-", "{}:", "{}", None),
+    Style(0.26, True, "-", "**{}**:", "## {}", None),
+    Style(0.12, True, "*", "**{}:**", "**{}**", "\n\n"),
+    Style(0.12, False, "-", "{}:", "### {}", "\n"),
+    Style(0.12, False, "*", "**{}**:", "**{}**", "\n"),
+)
+
+
+class Line(NamedTuple):
+    kind: Literal["heading", "item", "other"]
+    text: str
+    marker: str
+    """What the copy still has of an item's: its indent, and a number or a bullet."""
+    gap: str
+    """Before it."""
+
+
+def straightened(text: str) -> str:
+    return text if text.isascii() else text.translate(_STRAIGHT).replace("\u2026", "...")
+
+
+def is_as_written(text: str) -> bool:
+    """It has Markdown, and none of what a word processor puts in its place."""
+    return bool(_MARKDOWN.search(text)) and not _WORD_PROCESSOR.search(text)
+
+
+def unwrapped(text: str) -> str:
+    """A line goes on in the next if that begins in lower case, or if the line is full and its sentence is not over."""
+    if not _WRAP.search(text):
+        return text
+    lines = text.split("\n")
+    plain = [
+        bool(line.strip()) and not fenced and not is_code(line)
+        for line, fenced in zip(lines, _fenced(lines), strict=True)
+    ]
+    joints = [at for at in range(1, len(lines)) if plain[at - 1] and plain[at] and not _MARKER.match(lines[at])]
+    sure = {at for at in joints if len(lines[at - 1]) > 30 and lines[at].lstrip()[0].islower()}
+    if not sure:
+        return text
+    full = 0.85 * sorted(len(lines[at - 1]) for at in sure)[len(sure) // 2]
+    sentences = sum(bool(_SENTENCE_END.search(lines[at - 1])) for at in joints) > len(joints) / 8
+    for at in set(joints) - sure:
+        before, after = lines[at - 1].rstrip(), lines[at].lstrip()
+        if len(before) + len(after.split()[0]) >= full and not _TITLED.match(after) and after[0] != "#":
+            # Where items have no full stops, a capital is the only sign of the next one.
+            goes_on = not _SENTENCE_END.search(before) if sentences else not after[0].isupper()
+            sure |= {at} if goes_on else set()
+    pieces = [lines[0]]
+    for at, line in enumerate(lines[1:], start=1):
+        if at in sure:
+            pieces[-1] = pieces[-1].rstrip()
+            pieces.append(line.lstrip() if re.search(r"\w-$", pieces[-1][-2:]) else " " + line.lstrip())
+        else:
+            pieces.append("\n" + line)
+    return "".join(pieces)
+
+
+def outline(text: str) -> list[Line]:
+    """What each line probably was."""
+    lines = text.split("\n")
+    rows, blank = [], 0
+    for line, fenced in zip(lines, _fenced(lines), strict=True):
+        if line.strip() or fenced:
+            rows.append((line, "\n" * (blank + 1), fenced or is_code(line)))
+        blank = 0 if line.strip() or fenced else blank + 1
+    found: list[Line] = []
+    for index, (line, gap, code) in enumerate(rows):
+        last, previous = index + 1 == len(rows), found[-1] if found else Line("other", "", "", "")
+        in_list = (previous.kind == "item" and gap == "\n") or previous.text.endswith((":", ":**"))
+        short = len(line) < _LONGEST_HEADING and not _SENTENCE_END.search(line) and not last
+        crowded = (not last and rows[index + 1][1] == "\n") or (index and gap == "\n")
+        following = "" if last else rows[index + 1][0]
+        opens_a_list = line.endswith(":") and (len(line) > 40 or _TITLED.match(following) or following[:1].isdigit())
+        if code or (opens_a_list and not _MARKER.match(line)) or line[0] in "#|" or line.startswith("**"):
+            found.append(Line("other", line, "", gap))
+        elif marker := _MARKER.match(line):
+            found.append(Line("item", line[marker.end() :], marker[1] + marker[2], gap))
+        elif in_list or _TITLED.match(line):
+            found.append(Line("item", line.strip(), "", gap))
+        elif short and (gap != "\n" or not index or _SENTENCE_END.search(previous.text)):
+            found.append(Line("heading", line.strip(), "", gap))
+        else:
+            found.append(Line("item" if crowded and line[-1] != ":" else "other", line, "", gap))
+    return found
+
+
+def in_style(lines: list[Line], style: Style) -> str:
+    """Numbers go to the items with titles. Other items among those, or among numbers that were kept, get bullets."""
+    has_numbers = any(line.marker[-1:] == "." for line in lines)
+    has_titles = any(line.kind == "item" and _TITLED.match(line.text) for line in lines)
+    keeps_bold = any("**" in line.text for line in lines)
+    pieces, number, previous = [], 0, "other"
+    for kind, text, marker, gap in lines:
+        titled = _TITLED.match(text) if kind == "item" else None
+        if titled and not keeps_bold:
+            text = style.title.format(titled[1]) + text[titled.end() :]
+        if kind == "item":
+            if not marker and style.numbered and not has_numbers and (titled or not has_titles):
+                marker = f"{(number := number + 1)}."
+            elif marker.strip() in _BULLETS:
+                marker = marker[:-1] + style.bullet
+            text = f"{marker} {text}"
+        else:
+            text, number = style.heading.format(text) if kind == "heading" else text, 0
+        if kind == previous == "item":
+            gap = style.gap or gap
+        elif "heading" in (kind, previous) or (gap == "\n" and kind != previous and style.gap != "\n"):
+            gap = "\n\n"
+        pieces.append(gap + text)
+        previous = kind
+    return "".join(pieces)
+
+
+def _fenced(lines: list[str]) -> Iterator[bool]:
+    inside = False
+    for line in lines:
+        fence = line.lstrip().startswith("```")
+        yield inside or fence
+        inside ^= fence

@@ -1,0 +1,64 @@
+"""What a model may have written, given a copy of it: undo what can be undone, and guess the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dandyroll_engine.normalization import layout
+from dandyroll_engine.normalization.characters import undisguised
+
+_QUOTED = re.compile(r"^(?:> ?)+", re.MULTILINE)
+_BEFORE_A_QUOTE = re.compile(r"^([^>\n].*):\n+(?=>)", re.MULTILINE)
+"""Who wrote it. With its colon, it would seem to open a list."""
+_AS_GIVEN = 0.1
+_WORTH_READING = 0.3
+_GUESSES_UP_TO = 30_000
+"""Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
+
+
+class Version(NamedTuple):
+    text: str
+    chance: float
+
+
+def versions_of(text: str) -> list[Version]:
+    """The likeliest first. A text with no trace of copying has only itself."""
+    text = undisguised(text)
+    chances: dict[str, float] = defaultdict(float)
+    for guess, chance in _guesses(text):
+        chances[guess.strip()] += chance
+        if len(text) > _GUESSES_UP_TO:
+            break
+    chances[text.strip()] += _AS_GIVEN * sum(chances.values())
+    total = sum(chances.values())
+    return sorted((Version(guess, chance / total) for guess, chance in chances.items()), key=lambda each: -each.chance)
+
+
+def worth_reading(versions: list[Version]) -> list[str]:
+    """The likeliest version, and the other texts that are worth a scorer's time."""
+    likeliest = versions[0].text
+    texts = [likeliest, *(version.text for version in versions if version.chance >= _WORTH_READING)]
+    if len(likeliest) <= _GUESSES_UP_TO and layout.is_mostly_code(likeliest):
+        texts += layout.layouts(likeliest)
+    return list(dict.fromkeys(texts))
+
+
+def _guesses(text: str) -> Iterator[tuple[str, float]]:
+    is_reply = text.count("\n>") >= 2 and ">>> " not in text
+    bare = _QUOTED.sub("", _BEFORE_A_QUOTE.sub(r"\1.\n\n", text)) if is_reply else text
+    if layout.is_mostly_code(bare):
+        bare = layout.dedented(layout.with_spaces(layout.straightened(bare)))
+        if layout.looks_formatted(bare):
+            yield (unformatted := layout.unformatted(bare)), 0.45
+            yield layout.single_quoted(unformatted), 0.4
+        yield bare, 0.15
+        return
+    bare = layout.unwrapped(bare)
+    if bare == text and layout.is_as_written(text):
+        yield text, 1
+        return
+    lines = layout.outline(bare := layout.straightened(bare))
+    if sum(line.kind == "item" for line in lines) >= 2:
+        yield from ((layout.in_style(lines, style), style.chance) for style in layout.STYLES)
+    yield bare, 0.1

@@ -1,0 +1,141 @@
+"""Look a text up among a tenant's fingerprints. A match is a fact about the ledger, not a watermark."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+
+from dandyroll_engine.detect import DetectionError
+from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, token_array
+from dandyroll_engine.normalization.characters import places_of_words, words_of
+from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.ledger import fingerprints
+from dandyroll_gateway.ledger.connection import Client
+from dandyroll_gateway.ledger.fingerprints import BLOCK_TOKENS, BLOCK_WORDS, LEAST_BLOCKS, SLOTS
+from dandyroll_gateway.ledger.reader import Selection
+from dandyroll_gateway.ledger.record import request_id_of, time_of
+
+MOST_MATCHES = 100
+_DIGESTS_AT_ONCE = 500
+"""Redis serves nobody else during one command."""
+
+
+class Match(msgspec.Struct):
+    request: str
+    choice: int
+    tenant: str
+    time: datetime
+    words: int | None
+    """At least this many words of the text were served in that request. None for a fingerprint of version 1."""
+    tokens: int
+    """About as many tokens."""
+    nats: float
+    """Their surprisal to the model. With little, anyone who asked the same might have got them."""
+    start: int | None
+    end: int | None
+    """The characters between which they lie."""
+
+
+class _Cut(NamedTuple):
+    """A text in the units of one version of the fingerprints."""
+
+    block: int
+    digests: Callable[[int, str], dict[bytes, int]]
+    """From a secret and a tenant: each block's, with the first place where it starts."""
+    characters: Callable[[list[tuple[int, int]]], list[tuple[int, int]] | list[tuple[None, None]]]
+
+
+def find_matches(
+    client: Client, catalogue: Catalogue, tenants: list[str], content: Content, selection: Selection
+) -> tuple[list[Match], list[str]]:
+    """The longest first, and why any fingerprints could not be tried."""
+
+    @cache
+    def cut(version: int, tokenizer: str) -> _Cut:
+        return _in_tokens(content, tokenizer) if version == 1 else _in_words(content, tokenizer)
+
+    matches, problems = [], []
+    for tenant in tenants:
+        for version in (1, 2):
+            needs_tokenizer = isinstance(content, str) == (version == 1)
+            in_use = fingerprints.in_use(client, tenant, version)
+            for key_id, tokenizer in {(key, (catalogue.tokenizer or name) * needs_tokenizer) for key, name in in_use}:
+                try:
+                    if key_id not in catalogue.keys:
+                        raise DetectionError(f"served match needs {key_id}.key, which is not there")
+                    matches += _matches(client, tenant, catalogue.keys[key_id], cut(version, tokenizer), selection)
+                except DetectionError as error:
+                    problems.append(str(error))
+    return sorted(matches, key=lambda match: (-match.tokens, match.time))[:MOST_MATCHES], problems
+
+
+def _in_tokens(content: Content, tokenizer: str) -> _Cut:
+    tokens = Tokens(content, tokenizer)
+    starts = range(len(tokens.ids) - BLOCK_TOKENS, -1, -1)
+
+    def digests(secret: int, tenant: str) -> dict[bytes, int]:
+        return dict(zip(fingerprints.token_digests(secret, tenant, tokens.ids, starts), starts, strict=True))
+
+    return _Cut(BLOCK_TOKENS, digests, tokens.characters)
+
+
+def _in_words(content: Content, tokenizer: str) -> _Cut:
+    if isinstance(content, str):
+        words = words_of(content)
+    else:
+        ids, loaded = token_array(content), load_tokenizer(tokenizer)
+        words = words_of(loaded.decode(ids[ids < loaded.full_size].tolist()))
+    starts = range(len(words) - BLOCK_WORDS, -1, -1)
+
+    def digests(secret: int, tenant: str) -> dict[bytes, int]:
+        return dict(zip(fingerprints.word_digests(secret, tenant, words, starts), starts, strict=True))
+
+    def characters(bounds: list[tuple[int, int]]) -> list[tuple[int, int]] | list[tuple[None, None]]:
+        return places_of_words(content, words, bounds) if isinstance(content, str) else [(None, None)] * len(bounds)
+
+    return _Cut(BLOCK_WORDS, digests, characters)
+
+
+def _matches(client: Client, tenant: str, secret: int, cut: _Cut, selection: Selection) -> list[Match]:
+    places = cut.digests(secret, tenant)
+    holders = _holders(client, tenant, list(places))
+    hits = Counter(field for field in holders if selection.since <= time_of(field) < selection.until)
+    fields = [field for field, _ in hits.most_common(MOST_MATCHES)]
+    values = _get(client, [fingerprints.choice_key(tenant, field) for field in fields])
+    matches, bounds = [], []
+    for field, value in zip(fields, values, strict=True):
+        if value is None:
+            continue
+        stored = fingerprints.decode(value)
+        blocks = zip(stored.digests, stored.centinats, strict=True)
+        matched = {places[digest]: centinats for digest, centinats in blocks if digest in places}
+        covered = {position for start in matched for position in range(start, start + cut.block)}
+        if (length := len(covered)) >= LEAST_BLOCKS * cut.block:
+            nats = sum(matched.values()) / 100 * length / (cut.block * len(matched))  # in a loop, blocks overlap
+            served = (
+                request_id_of(field),
+                int.from_bytes(field[16:]),
+                tenant,
+                datetime.fromtimestamp(time_of(field), UTC),
+            )
+            words, tokens = length if stored.version > 1 else None, max(length, int(length * stored.tokens_a_word))
+            matches.append(Match(*served, words, tokens, round(nats, 2), None, None))
+            bounds.append((min(covered), max(covered) + 1))
+    for match, (start, end) in zip(matches, cut.characters(bounds) if bounds else (), strict=True):
+        match.start, match.end = start, end
+    return matches
+
+
+def _holders(client: Client, tenant: str, digests: list[bytes]) -> Iterator[bytes]:
+    prefix, slots = fingerprints.index_prefix(tenant), [b"%d" % slot for slot in range(SLOTS)]
+    for start in range(0, len(digests), _DIGESTS_AT_ONCE):
+        names = [prefix + digest + slot for digest in digests[start : start + _DIGESTS_AT_ONCE] for slot in slots]
+        yield from filter(None, _get(client, names))
+
+
+def _get(client: Client, names: list[bytes]) -> list[bytes | None]:
+    get_many = getattr(client, "mget_nonatomic", client.mget)  # a cluster spreads the names over its nodes
+    return list(get_many(names)) if names else []

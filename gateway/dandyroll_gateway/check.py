@@ -1,0 +1,196 @@
+"""What `dandyroll check` finds about keys, storage and backends. docs/check.md says what to do about each."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+from redis.exceptions import ResponseError
+
+from dandyroll_engine.sampling import Sampling
+from dandyroll_gateway.attribution.catalogue import configured_uses, shared_keys
+from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.backends.monitor import Examiner
+from dandyroll_gateway.ledger import spool_file
+from dandyroll_gateway.ledger.archive import Archive, ArchiveError
+from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
+from dandyroll_gateway.ledger.embedded import EmbeddedServerError, server_binary
+from dandyroll_gateway.ledger.key_history import changed_keys
+from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
+from dandyroll_gateway.vllm.command_line import serve_line
+from dandyroll_gateway.vllm.probe import ProbeError, Traits, identify, sampler
+from dandyroll_policies.config import Config
+
+Line = tuple[Literal["ok", "note", "FAIL"], str]
+
+
+def check_storage(config: Config) -> Iterator[Line]:
+    yield from _keys(config)
+    yield from _signing(config)
+    yield from _redis(config)
+    for problem in spool_file.problems(config.state_folder):
+        yield "FAIL", f"spool: {problem}"
+    if archive := config.settings.archive:
+        try:
+            Archive(archive.url, config.folder).check_reachable()
+            yield "ok", "archive: can be reached"
+        except ArchiveError as error:
+            yield "FAIL", str(error)
+
+
+def _signing(config: Config) -> Iterator[Line]:
+    try:
+        trusted_keys(config.folder / "keys")
+        if signing_key(config.folder / "keys") is None:
+            cause = f"there is no keys/{PRIVATE_FILE}, so records are not sealed"
+            yield (
+                "FAIL" if config.settings.archive else "note",
+                f"signing: {cause}; `dandyroll keys rotate-signing` makes one",
+            )
+    except SigningError as error:
+        yield "FAIL", f"signing: {error}"
+
+
+def _keys(config: Config) -> Iterator[Line]:
+    for path in sorted((config.folder / "keys").glob("*.key")):
+        if path.stat().st_mode & 0o004:
+            yield "note", f"{path} can be read by every user; chmod 600 it"
+    for key_ids, tenants in shared_keys(configured_uses(config), config.keys):
+        sharing = f"tenants {', '.join(tenants)} share the key {' = '.join(key_ids)}"
+        yield "note", f"{sharing}, so a detection can credit its text to none of them"
+
+
+def _redis(config: Config) -> Iterator[Line]:
+    embedded = config.settings.redis is None
+    try:
+        if embedded:
+            yield "ok", f"redis: embedded, with {server_binary()}"
+            if not config.state_folder.exists():
+                return
+        with redis_url(config.folder, config.settings) as url, connect(url, timeout=5) as client:
+            if not embedded:
+                yield from _own_redis(client)
+            yield from _changed_keys(config, client)
+    except (*FAILURES, EmbeddedServerError) as error:
+        yield "FAIL", f"redis: {describe(error)}"
+
+
+def _own_redis(client: Client) -> Iterator[Line]:
+    client.ping()
+    yield "ok", "redis: answers"
+    with suppress(ResponseError):  # a restricted user may not ask
+        if client.config_get("appendonly").get("appendonly") == "no":
+            yield "note", "redis: appendonly is off, so a crash loses the records since the last snapshot"
+        if client.config_get("maxmemory-policy").get("maxmemory-policy", "noeviction") != "noeviction":
+            yield "note", "redis: when full it would evict records; set maxmemory-policy to noeviction"
+
+
+def _changed_keys(config: Config, client: Client) -> Iterator[Line]:
+    in_use = {key_id for _, key_id in configured_uses(config)}
+    for key_id, *times in changed_keys(client, config.keys):
+        first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M}" for time in times)
+        yield (
+            "FAIL" if key_id in in_use else "note",
+            f"key {key_id}: its value has changed, so the text that it marked from {first} to {last} UTC cannot be "
+            "detected. Restore the file from a backup; a new value needs a new id",
+        )
+
+
+async def check_backends(config: Config) -> list[Line]:
+    fleet = Fleet()
+    fleet.backends = [Backend(config, settings) for settings in config.settings.backends]
+    lines = await asyncio.gather(*(_backend(config, backend) for backend in fleet.backends))
+    return [*(line for found in lines for line in found), *_tenants(config, fleet)]
+
+
+async def _backend(config: Config, backend: Backend) -> list[Line]:
+    settings, mark = backend.settings, backend.settings.watermark
+    problems = await _problems(config, backend)
+    models = ", ".join(backend.models)
+    if backend.embeds_only:
+        return [("ok", f"{settings.url}: generates nothing; serves {models}")]
+    if problems or not backend.traits:
+        model = backend.tokenizer(next(iter(backend.models), "MODEL"))
+        line = serve_line(model, config.folder / "keys", mark, plugin=settings.plugin)
+        return [("FAIL", "\n".join([f"{settings.url}: {'; '.join(problems)}", "Start it with:", f"  {line}"]))]
+
+    marks = f"marks with {', '.join(sorted(backend.verified))}" if backend.verified else "marks nothing"
+    kind = "plugin" if settings.plugin else f"{mark.scheme}, context width {mark.context_width}" if mark else "off"
+    lines: list[Line] = [("ok", f"{settings.url}: {marks} ({kind}); {backend.traits.logprobs_mode}; serves {models}")]
+    lines += [("note", f"{settings.url}: {note}") for note in _notes(backend, backend.traits)]
+    return lines
+
+
+async def _problems(config: Config, backend: Backend) -> list[str]:
+    examiner, mark = Examiner(backend, config.settings.timeouts), backend.settings.watermark
+    try:
+        await examiner.check_health()
+        if backend.up:
+            await examiner.examine()
+        problems = [*backend.faults.values(), *sorted(backend.failed.values())]
+        if mark and mark.key in backend.failed:
+            with suppress(ProbeError):
+                found = await identify(sampler(examiner.client, examiner.model), mark, config.keys)
+                if found is None:
+                    problems.append("it marks with none of the keys in this config")
+                elif found != mark:
+                    problems.append(f"it marks with {found.key} ({found.scheme}, context width {found.context_width})")
+        return problems
+    finally:
+        await examiner.client.close()
+
+
+def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
+    if traits.logprobs_mode == "raw_logprobs":
+        unseen = " or ".join(traits.unseen_defaults)
+        how = f"skewed where a request leaves {unseen} to the model" if unseen else "estimated"
+        yield f"entropy will be {how}; --logprobs-mode processed_logprobs makes it exact"
+        own = {name: value for name, value in traits.defaults._asdict().items() if value != getattr(Sampling(), name)}
+        if own:
+            yield f"the model's defaults are taken as {', '.join(f'{name} {value:g}' for name, value in own.items())}"
+    if traits.defaults.greedy:
+        yield "the model's default is greedy, so requests that rely on it are unmarkable"
+    if (mark := backend.settings.watermark) and not backend.dedup_confirmed:
+        yield f"its dedup scope could not be confirmed, and is taken to be {mark.dedup}"
+    if "enable_response_messages" in traits.responses_refuses:
+        yield "its /v1/responses gives no token ids, so those records have no entropy; set VLLM_USE_RUST_FRONTEND=0"
+
+
+def _tenants(config: Config, fleet: Fleet) -> Iterator[Line]:
+    models = {model for backend in fleet.backends if not backend.embeds_only for model in backend.models}
+    aliases = {model: fleet.aliases(model) for model in models}
+    for name, tenant in config.tenants.items():
+        offered = {model for model in models if tenant.allows(model)}
+        unserved = [
+            model
+            for model in sorted(offered)
+            if not any(
+                backend.was_seen_to_apply(mark)
+                for backend in fleet.serving(model)
+                for mark in tenant.policy_for(model, aliases[model]).marks or (None,)
+            )
+        ]
+        if len(unserved) == len(offered):
+            yield "FAIL", f"tenant {name}: no backend can apply its policy, so its requests would get a 503"
+        elif unserved:
+            yield "note", f"tenant {name}: no backend can apply its policy for {', '.join(unserved)}"
+        tied = [model for model in offered if tenant.policy_for(model, aliases[model]).unmarkable == "near_ties"]
+        for url in sorted({each.settings.url for model in tied for each in _refusing_min_p(fleet.serving(model))}):
+            yield (
+                "FAIL",
+                f"tenant {name}: near_ties needs min_p, which {url} refuses, as vLLM before 0.36 does under "
+                "speculative decoding. Upgrade it, drop speculation, or use raise_temperature",
+            )
+        for model in sorted(tenant.models.keys() - {alias for each in offered for alias in aliases[each]}):
+            yield "note", f"tenant {name}: it has an override for {model}, which it is not offered"
+
+
+def _refusing_min_p(backends: list[Backend]) -> list[Backend]:
+    return [backend for backend in backends if backend.traits and not backend.traits.takes_min_p]
+
+
+def diagnose(config: Config) -> Iterator[Line]:
+    yield from check_storage(config)
+    yield from asyncio.run(check_backends(config))

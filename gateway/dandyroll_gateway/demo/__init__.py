@@ -1,1 +1,0 @@
-"""`dandyroll demo`: the whole product on one CPU."""

@@ -1,0 +1,129 @@
+"""What the routes of one worker share, and the authentication of their callers."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+
+import aiohttp
+from aiohttp import web
+from aiohttp.web import RequestHandler
+
+from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.identity import identify
+from dandyroll_gateway.jobs import Jobs
+from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.limiter import Limiter
+from dandyroll_gateway.recorder import Recorder
+from dandyroll_gateway.telemetry.metrics import Metrics
+from dandyroll_gateway.telemetry.traces import Traces
+from dandyroll_policies.config import Caller, Config
+
+
+class Connections:
+    def __init__(self) -> None:
+        self._trusted: set[RequestHandler] = set()
+        self._silent_since: dict[RequestHandler, float] = {}
+
+    def trust(self, connection: RequestHandler) -> None:
+        self._trusted.add(connection)
+
+    def note(self, connection: RequestHandler, *, busy: bool) -> None:
+        self._silent_since[connection] = math.inf if busy else time.monotonic()
+
+    def close_silent(self, connections: Iterable[RequestHandler], patience: float) -> int:
+        """Forgets those that are not among `connections`, and returns how many it closed."""
+        now, still_open = time.monotonic(), set(connections)
+        self._trusted &= still_open
+        self._silent_since = {each: self._silent_since.get(each, now) for each in still_open - self._trusted}
+        overdue = [each.transport for each, since in self._silent_since.items() if now - since > patience]
+        for transport in filter(None, overdue):
+            transport.abort()
+        return len(overdue)
+
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(self, config: Config, redis_url: str) -> None:
+        settings = config.settings
+        self.config, self.redis_url = config, redis_url
+        self.draining = False
+        self.in_flight = 0
+        self.held_bytes: Counter[str] = Counter()
+        """By tenant."""
+        self.connections, self.fleet, self.limiter = Connections(), Fleet(), Limiter(redis_url)
+        self.jobs = Jobs(niceness=10, most_of_a_tenant=32)
+        self.taps = Jobs()
+        """For large replies, which must not wait behind a report."""
+        self.writer = Writer(redis_url, config.folder, settings)
+        self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
+        self.recorder = Recorder(self.writer, self.metrics)
+        self.session = aiohttp.ClientSession(
+            # vLLM closes an idle connection after 5 s.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=settings.timeouts.connect),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "User-Agent"),
+            headers={"Accept-Encoding": "identity", "Content-Type": "application/json"},
+            read_bufsize=64 * 1024,
+        )
+        self.traces = Traces(self.fleet, stopped=lambda: self.session.closed)
+        self._tasks: list[asyncio.Task[None]] = []
+        self.adopt(config)
+
+    def adopt(self, config: Config) -> None:
+        """Requests in flight finish under the config that they began with."""
+        self.fleet.adopt(config)
+        self.config = config
+
+    def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Until the gateway closes. If it fails, that is logged and counted, and it starts again."""
+
+        async def restarting() -> None:
+            while True:
+                try:
+                    await loop()
+                except Exception:
+                    log.exception("a background task failed", extra={"fields": {"task": name}})
+                    self.metrics.count_error("internal_error")
+                await asyncio.sleep(1)
+
+        self._tasks.append(asyncio.create_task(restarting()))
+        return self._tasks[-1]
+
+    async def close(self) -> None:
+        await self.recorder.close()
+        await self.limiter.exchange()
+        for task in self._tasks:
+            task.cancel()
+        self.jobs.close()
+        self.taps.close()
+        await asyncio.gather(*self._tasks, self.fleet.close(), self.session.close(), return_exceptions=True)
+        self.writer.close()
+        self.metrics.close()
+        self.traces.close()
+
+
+GATEWAY = web.AppKey("gateway", Gateway)
+
+
+@asynccontextmanager
+async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]:
+    gateway = Gateway(config, redis_url)
+    gateway.keep_running("limits", gateway.limiter.run)
+    try:
+        yield gateway
+    finally:
+        await gateway.close()
+
+
+async def authenticate(http: web.Request) -> Caller:
+    gateway = http.app[GATEWAY]
+    caller = await identify(gateway.config, http.headers)
+    gateway.connections.trust(http.protocol)
+    return caller

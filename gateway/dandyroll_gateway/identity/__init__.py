@@ -1,1 +1,0 @@
-"""Who is calling: a bearer token in, a caller out."""

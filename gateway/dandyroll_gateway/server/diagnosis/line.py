@@ -1,3 +1,0 @@
-from typing import Literal
-
-Line = tuple[Literal["ok", "note", "FAIL"], str]
