@@ -13,8 +13,8 @@ from benchmarks.cost_prompts import PYTHON
 from benchmarks.detect_corpus import LARGE, SMALL
 from benchmarks.detect_prompts import CHAT
 from dandyroll_engine.detect import Candidate, Detector, Sampling
-from dandyroll_gateway.compare import edits, quality
 from dandyroll_gateway.compare.measures import mean_of, share_of
+from dandyroll_gateway.compare.replies import PARAPHRASE, repetition, replaced, wording_kept
 
 TOKENS, ALPHA, SAMPLING = 100, 0.001, Sampling(temperature=0.7)
 PROMPTS = CHAT[:48] + PYTHON[-48:]
@@ -40,7 +40,7 @@ def answers_under(setups):
 
 
 def paraphrases(answers):
-    jobs = [(GREEDY, edits.PARAPHRASE.format(answer["text"])) for answer in answers]
+    jobs = [(GREEDY, PARAPHRASE.format(answer["text"])) for answer in answers]
     return [row["text"] for row in replies("paraphrases", LARGE, jobs, max_tokens=TOKENS + 30)]
 
 
@@ -96,9 +96,9 @@ def main():
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for (scheme, width), each in SETUPS.items():
         own = answers[each.name]
-        plain, edited = (found(each, own, [edit(row["text"]) for row in own]) for edit in (str, edits.replaced))
+        plain, edited = (found(each, own, [edit(row["text"]) for row in own]) for edit in (str, replaced))
         cost = change(lambda row: fmean(row["logprobs"]), own, unmarked)
-        repeats = change(lambda row: quality.repetition(row["token_ids"]), own, unmarked)
+        repeats = change(lambda row: repetition(row["token_ids"]), own, unmarked)
         points[scheme, width] = cost, share_of(plain)
         print(
             f"| {scheme} | {width} | {percent(share_of(plain))} | {fmean(plain[:half]):.0%} | {fmean(plain[half:]):.0%}"
@@ -115,7 +115,7 @@ def main():
 
 def print_paraphrase(each, answers):
     texts, rewritten = [row["text"] for row in answers], paraphrases(answers)
-    kept, after = list(map(quality.wording_kept, texts, rewritten)), found(each, answers, rewritten)
+    kept, after = list(map(wording_kept, texts, rewritten)), found(each, answers, rewritten)
     thorough = [still for still, share in zip(after, kept, strict=True) if share < 0.5]
     print(
         f"Of {len(answers)} chat answers under {each.name}, {sum(found(each, answers, texts))} are found, and "

@@ -6,8 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_gateway.compare.prompts import CHAT, COMPLETIONS, RESPONSES, CompareError, read_prompts
-from dandyroll_gateway.compare.variants import policies_to_compare, read_variant
+from dandyroll_gateway.compare.inputs import (
+    CHAT,
+    COMPLETIONS,
+    RESPONSES,
+    CompareError,
+    policies_to_compare,
+    read_prompts,
+    read_variant,
+)
 from dandyroll_policies.tenant import Policy
 
 MESSAGES = [{"role": "user", "content": "Why?"}]

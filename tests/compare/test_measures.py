@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from dandyroll_gateway.compare import edits, quality
-from dandyroll_gateway.compare.journal import Journal, Trial
-from dandyroll_gateway.compare.measures import change_of_share, estimates, mean_of
-from dandyroll_gateway.compare.prompts import CompareError
+from dandyroll_gateway.compare import replies
+from dandyroll_gateway.compare.comparison import Journal, Trial
+from dandyroll_gateway.compare.inputs import CompareError
+from dandyroll_gateway.compare.measures import change_of_share, estimates, mean_of, recommend
 
 WORDS = " ".join(f"peace{number}" for number in range(120))
 
@@ -44,25 +44,25 @@ def test_a_cost_is_paired_by_prompt_and_a_refused_prompt_drops_out():
     ],
 )
 def test_an_expected_answer_is_whole_words_or_the_last_number(reply, expected, right):
-    assert quality.is_right(reply, expected) == right
+    assert replies.is_right(reply, expected) == right
 
 
 def test_repetition_and_variety_run_from_none_to_all():
     fresh = list(range(100))
-    assert quality.repetition(fresh) == quality.repetition([1]) == quality.variety([fresh, fresh]) == 0
-    assert quality.repetition([1, 2] * 50) > 0.95 and quality.variety([fresh, fresh[::-1]]) == 1
+    assert replies.repetition(fresh) == replies.repetition([1]) == replies.variety([fresh, fresh]) == 0
+    assert replies.repetition([1, 2] * 50) > 0.95 and replies.variety([fresh, fresh[::-1]]) == 1
 
 
-@pytest.mark.parametrize(("edit", "count"), [(edits.replaced, 12), (edits.with_look_alikes, 40)])
+@pytest.mark.parametrize(("edit", "count"), [(replies.replaced, 12), (replies.with_look_alikes, 40)])
 def test_an_edit_changes_its_share_of_the_words(edit, count):
     assert sum(map(str.__ne__, WORDS.split(), edit(WORDS).split())) == count
     assert edit("") == "" and edit("a a a a a a a a a a")
 
 
 def test_a_cut_keeps_the_middle_and_a_copy_loses_its_markdown():
-    assert edits.cut(WORDS).split() == WORDS.split()[30:90]
+    assert replies.cut(WORDS).split() == WORDS.split()[30:90]
     page = "## It's **so**\n1. \"one\"\n```python\nx = '**'\n```\nEnd"
-    assert edits.copied(page) == "It\u2019s so\n\u201cone\u201d\nx = '**'\n\nEnd"
+    assert replies.copied(page) == "It\u2019s so\n\u201cone\u201d\nx = '**'\n\nEnd"
 
 
 def test_a_journal_survives_half_a_line_and_overwrites_no_other_file(tmp_path):
@@ -75,3 +75,42 @@ def test_a_journal_survives_half_a_line_and_overwrites_no_other_file(tmp_path):
     with pytest.raises(CompareError, match="not a journal"):
         Journal(path, fresh=True)
     assert path.read_text() == "my notes"
+
+
+def trials(count, found, **values):
+    """Trials in which the first `found` share of the replies is found."""
+    return [{"found": float(index < found * count), "refused": 0.0} | values for index in range(count)]
+
+
+def recommended(count, present, **variants):
+    unmarked = trials(count, 0, right=1.0, logprob=-0.5, logprob_hotter=-0.9)
+    return recommend({"unmarked": unmarked, "present policy": present} | variants, ["present policy", *variants])
+
+
+def test_the_policy_that_traces_most_is_recommended_unless_it_does_harm():
+    advice = recommended(
+        40,
+        trials(40, 0.1, right=1.0, logprob=-0.5),
+        gentle=trials(40, 0.7, right=1.0, logprob=-0.7),
+        wrong=trials(40, 1, right=0.0, logprob=-0.7),
+        odd=trials(40, 1, right=1.0, logprob=-2.0),
+        refusing=[{"refused": 1.0}] * 40,
+    )
+    assert (advice.policy, advice.rival, advice.prompts_needed) == ("gentle", "present policy", None)
+    assert advice.harms == {"wrong": ["right"], "odd": ["logprob"], "refusing": ["refused"]}
+
+
+def test_a_gain_within_chance_keeps_the_present_policy_and_the_prompts_asked_for_settle_it():
+    few = recommended(10, trials(10, 0.4), better=trials(10, 0.6))
+    assert few.policy == "present policy" and few.prompts_needed > 10
+    more = recommended(count := few.prompts_needed, trials(count, 0.4), better=trials(count, 0.6))
+    assert (more.policy, more.prompts_needed) == ("better", None)
+
+
+def test_a_policy_that_is_no_better_is_seldom_recommended():
+    rng = np.random.default_rng(0)
+
+    def drawn():
+        return [{"found": float(found)} for found in rng.random(30) < 0.5]
+
+    assert np.mean([recommended(30, drawn(), same=drawn()).policy == "same" for _ in range(200)]) < 0.06

@@ -78,7 +78,7 @@ def test_a_run_resumes_and_keeps_no_text(folder, first_run):
 
 def test_the_table_and_the_page_show_the_same_figures(folder, first_run):
     table = compare(folder, "--variant", TIES).stdout.splitlines()
-    assert next(line for line in table if "Verified" in line).endswith("100% (34 to 100)")
+    assert next(line for line in table if "Verified by" in line).endswith("100% (34 to 100)")
     compare(folder, "--variant", TIES, "-o", folder / "comparison.html")
     with chromium() as browser:
         for viewport in (DESKTOP, PHONE):
@@ -86,6 +86,15 @@ def test_the_table_and_the_page_show_the_same_figures(folder, first_run):
             assert page.locator("tr", has_text="Verified").inner_text().split()[-4:] == ["100%", "34", "to", "100"]
             assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
             assert len(page.fetched) == 1 and not page.complaints
+
+
+def test_the_page_says_what_was_run_what_to_choose_and_whether_the_prompts_were_enough(folder, first_run):
+    page = compare(folder, "--variant", TIES, "--format", "html").stdout
+    summary = page.partition("For engineers")[0]
+    assert "at temperature 0." in summary and "limited to 48 tokens" in summary and "100% were cut off" in summary
+    assert "Keep the present policy for now." in summary and "against 100% under" in summary
+    assert "No: run about" in summary and "raising the temperature to 0.7 with no mark" in summary
+    assert summary.count("Can be traced") == 1 and "probability" not in summary
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ _FORMATS = ("table", "json", "html")
 @click.option("--robustness/--no-robustness", default=True, help="Edit and rewrite each reply, which is the slow part.")
 @click.option("--languages", nargs=2, default=("English", "German"), show_default=True, metavar="OWN OTHER",
               help="For the translation there and back.")  # fmt: skip
-@click.option("--alpha", type=click.FloatRange(1e-30, 1, max_open=True), default=0.001, show_default=True,
+@click.option("--alpha", type=click.FloatRange(1e-30, 0.05), default=0.001, show_default=True,
               help="The false-positive rate.")  # fmt: skip
 @click.option("--concurrency", type=click.IntRange(1, 64), default=8, show_default=True, help="Trials at once.")
 @click.option(
@@ -39,7 +39,7 @@ def command(
     max_tokens: int, repeats: int, robustness: bool, languages: tuple[str, str], alpha: float, concurrency: int,
     journal_path: Path | None, fresh: bool, form: str | None, output: Path | None,
 ) -> None:  # fmt: skip
-    """Show what each policy gains and costs, on your own prompts and backend.
+    """Recommend a policy, and show what each gains and costs, on your own prompts and backend.
 
     PROMPTS has one on each line, or OpenAI request bodies, or is a batch file. Each runs unmarked, under the tenant's
     present policy, and under each --variant, such as unmarkable=near_ties or scheme=synthid,layers=20.
@@ -53,11 +53,9 @@ def command(
     from dandyroll_gateway.attribution.documents import MAX_BYTES, read_document
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.compare import display
-    from dandyroll_gateway.compare.comparison import Job, compare
-    from dandyroll_gateway.compare.journal import Journal
-    from dandyroll_gateway.compare.prompts import CompareError, read_prompts
-    from dandyroll_gateway.compare.trial import Method
-    from dandyroll_gateway.compare.variants import read_variant
+    from dandyroll_gateway.compare.comparison import Job, Journal, compare
+    from dandyroll_gateway.compare.inputs import CompareError, read_prompts, read_variant
+    from dandyroll_gateway.compare.trials import Options
     from dandyroll_policies.config import load_config
 
     journal_path = journal_path or source.with_name(f"{source.name}.journal")
@@ -71,7 +69,7 @@ def command(
     try:
         job = Job(
             load_config(folder), tenant, model, [prompt.with_defaults(max_tokens, temperature) for prompt in prompts],
-            [read_variant(text) for text in variants], Method(repeats, alpha, robustness, languages), concurrency,
+            [read_variant(text) for text in variants], Options(repeats, alpha, robustness, languages), concurrency,
         )  # fmt: skip
         with _progress() as progress:
             comparison = asyncio.run(compare(job, Journal(journal_path, fresh=fresh), progress))
@@ -95,7 +93,7 @@ def command(
 
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
-    """On standard error: a bar on a terminal, and else a line for each tenth."""
+    """Report progress on standard error: as a bar on a terminal, otherwise as a line for each tenth."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

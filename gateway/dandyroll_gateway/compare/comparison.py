@@ -1,28 +1,64 @@
-"""Every prompt under every policy."""
+"""Run every prompt under every policy. A journal of finished trials lets a run resume."""
 
 import asyncio
 import dataclasses
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from dandyroll_engine.detect import DetectionError, Scorer
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.compare.asking import RefusedError, asker_for
-from dandyroll_gateway.compare.journal import Journal, Trial, name_of
-from dandyroll_gateway.compare.measures import Estimate, estimates
-from dandyroll_gateway.compare.prompts import CompareError, Prompt
-from dandyroll_gateway.compare.trial import Method, Trials
-from dandyroll_gateway.compare.variants import UNMARKED, Variant, policies_to_compare
+from dandyroll_gateway.compare.inputs import UNMARKED, CompareError, Prompt, Variant, policies_to_compare
+from dandyroll_gateway.compare.measures import Estimate, Recommendation, Values, estimates, recommend
+from dandyroll_gateway.compare.trials import Options, RefusedError, TrialRunner, open_client
 from dandyroll_gateway.ledger.key_history import key_fingerprint
 from dandyroll_gateway.vllm.scorer import scorers_at
 from dandyroll_policies.config import Config
 from dandyroll_policies.tenant import Policy, Tenant
 
+_FIRST_LINE = b'{"dandyroll_compare":1}\n'
 
-class Column(msgspec.Struct):
+
+class Trial(msgspec.Struct):
+    name: str
+    values: Values
+    refusal: str | None = None
+
+
+def _trial_name(*inputs: object) -> str:
+    return hashlib.sha256(repr(inputs).encode(errors="replace")).hexdigest()[:32]
+
+
+class Journal:
+    """Finished trials on disk, each named by a hash of its inputs. It holds no text."""
+
+    def __init__(self, path: Path, *, fresh: bool) -> None:
+        stored = path.read_bytes() if path.exists() else b""
+        if stored and not stored.startswith(_FIRST_LINE):
+            raise CompareError(f"{path} is not a journal of `compare`; name another with --journal")
+        if fresh or not stored:
+            path.write_bytes(stored := _FIRST_LINE)
+        self._path = path
+        self.trials: dict[str, Trial] = {}
+        for line in stored.splitlines():
+            with suppress(msgspec.DecodeError):  # a run that was killed may have left half a line
+                trial = msgspec.json.decode(line, type=Trial)
+                self.trials[trial.name] = trial
+
+    def add(self, trial: Trial) -> None:
+        """Keep the trial. A refusal is not written to disk, since its cause may be fixed before the next run."""
+        self.trials[trial.name] = trial
+        if trial.refusal is None:
+            with self._path.open("ab") as file:
+                file.write(b"\n" + msgspec.json.encode(trial))
+
+
+class PolicyResult(msgspec.Struct):
     name: str
     policy: dict[str, Any]
     measures: dict[str, Estimate]
@@ -34,7 +70,11 @@ class Comparison(msgspec.Struct):
     prompts: int
     repeats: int
     alpha: float
-    policies: list[Column]
+    temperatures: list[float]
+    """Those at which the unmarked replies were sampled."""
+    max_tokens: list[int]
+    recommendation: Recommendation
+    policies: list[PolicyResult]
     notes: list[str]
 
 
@@ -45,15 +85,15 @@ class Job:
     model: str | None
     prompts: Sequence[Prompt]
     variants: Sequence[Variant]
-    method: Method
+    options: Options
     concurrency: int
 
 
 async def compare(job: Job, journal: Journal, progress: Callable[[int, int], None]) -> Comparison:
-    """`progress` is told how many trials are done, of how many."""
+    """Run the trials that the journal lacks, calling `progress(done, total)` after each."""
     config = _with_only_the_keys_needed(job)
-    async with asker_for(config, job.tenant) as asker:
-        fleet, tenant = asker.fleet, config.tenants[job.tenant]
+    async with open_client(config, job.tenant) as client:
+        fleet, tenant = client.fleet, config.tenants[job.tenant]
         model = _model(job, fleet, tenant)
         policies = policies_to_compare(tenant.policy_for(model, fleet.aliases(model)), job.variants)
         _check_that_backends_apply(policies, fleet, model)
@@ -62,14 +102,14 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
 
         backend = fleet.serving(model)[0]
         scorer, notes = await asyncio.to_thread(_scorer, config, backend.settings.url, model)
-        trials = Trials(asker, model, backend.tokenizer(model), scorer, job.method)
+        runner = TrialRunner(client, model, backend.tokenizer(model), scorer, job.options)
         work = {}
         for title, policy in policies.items():
             mark, seen = policy.watermark or sought, Counter[str]()
             key = key_fingerprint(mark.key, config.keys[mark.key])
-            shared = backend.weights(model), scorer is None, job.method, _settings(policy), mark, key
+            shared = backend.weights(model), scorer is None, job.options, _settings(policy), mark, key
             for number, prompt in enumerate(job.prompts):
-                seen[name := name_of(shared, prompt.path, prompt.body, prompt.expected)] += 1
+                seen[name := _trial_name(shared, prompt.path, prompt.body, prompt.expected)] += 1
                 work[number, title] = f"{name}-{seen[name]}", prompt, policy
 
         # Prompt by prompt, so that the backend has each one cached for all the policies.
@@ -77,12 +117,12 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
         waiting = [name for name in reversed(by_name) if name not in journal.trials]
         done = len(by_name) - len(waiting)
 
-        async def take_turns() -> None:
+        async def work_through() -> None:
             nonlocal done
             while waiting:
                 name = waiting.pop()
                 try:
-                    journal.add(Trial(name, await trials.run(*by_name[name], sought)))
+                    journal.add(Trial(name, await runner.run(*by_name[name], sought)))
                 except RefusedError as error:
                     journal.add(Trial(name, {"refused": 1.0}, str(error)))
                 progress(done := done + 1, len(by_name))
@@ -91,7 +131,7 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(job.concurrency):
-                    group.create_task(take_turns())
+                    group.create_task(work_through())
         except* (CompareError, DetectionError) as errors:
             message = f"{errors.exceptions[0]}. {done} of {len(by_name)} trials are done; run again to resume."
             raise CompareError(message.replace("..", ".")) from None
@@ -99,14 +139,19 @@ async def compare(job: Job, journal: Journal, progress: Callable[[int, int], Non
     results = {title: [journal.trials[work[n, title][0]] for n in range(len(job.prompts))] for title in policies}
     if all(trial.refusal for trial in results[UNMARKED]):
         raise CompareError(f"every prompt was refused; {job.prompts[0].where}: {results[UNMARKED][0].refusal}")
-    measured = estimates({title: [trial.values for trial in own] for title, own in results.items()})
-    columns = [Column(title, _settings(policy), measured[title]) for title, policy in policies.items()]
+    values = {title: [trial.values for trial in own] for title, own in results.items()}
+    measured, marking = estimates(values), [title for title, policy in policies.items() if policy.watermark]
+    columns = [PolicyResult(title, _settings(policy), measured[title]) for title, policy in policies.items()]
     notes += _refusals(job.prompts, results)
-    return Comparison(job.tenant, model, len(job.prompts), job.method.repeats, job.method.alpha, columns, notes)
+    temperatures = sorted({own["temperature"] for own in values[UNMARKED] if "temperature" in own})
+    return Comparison(
+        job.tenant, model, len(job.prompts), job.options.repeats, job.options.alpha, temperatures,
+        sorted({prompt.max_tokens for prompt in job.prompts} - {0}), recommend(values, marking), columns, notes,
+    )  # fmt: skip
 
 
 def _with_only_the_keys_needed(job: Job) -> Config:
-    """A plugin is probed for the key of each tenant in the config."""
+    """Return a config with only the keys to compare, since a plugin is probed once for each key in it."""
     if job.tenant not in job.config.tenants:
         raise CompareError(f"there is no tenant {job.tenant}; `dandyroll tenants list` names them")
     tenants = {job.tenant: job.config.tenants[job.tenant]}
@@ -151,7 +196,7 @@ def _settings(policy: Policy) -> dict[str, Any]:
 
 
 def _refusals(prompts: Sequence[Prompt], results: Mapping[str, Sequence[Trial]]) -> list[str]:
-    """What several policies have in common is said once."""
+    """Return one note for each distinct refusal, naming the policies under which it came."""
     notes = defaultdict(list)
     for title, trials in results.items():
         if refused := [
