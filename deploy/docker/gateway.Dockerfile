@@ -11,7 +11,7 @@ ENV PATH=/opt/dandyroll/bin:$PATH \
 FROM base AS build
 COPY . /opt/source
 RUN python3 -m venv /opt/dandyroll \
- && pip install --no-cache-dir "/opt/source[archive]"
+ && pip install --no-cache-dir /opt/source
 RUN NUMBA_CACHE_DIR=/opt/numba python /opt/source/deploy/docker/warm_cache.py
 
 FROM base

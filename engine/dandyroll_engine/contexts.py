@@ -31,11 +31,13 @@ def _same_context(tokens: Ints, first: int, second: int, width: int) -> bool:
 @compiled
 def repeat_distances(tokens: Ints, width: int) -> Ints:
     """For each position, how far back the same full context last stood, or NEVER."""
-    distances = np.full(len(tokens), NEVER, np.int64)
+    distances = np.zeros(len(tokens), np.int64)
+    for position in range(len(tokens)):
+        distances[position] = NEVER
     bits = 4
     while 1 << bits < 2 * len(tokens):
         bits += 1
-    latest = np.zeros(1 << bits, np.int32)  # open addressing; 0 is free, as no full context ends there
+    latest = np.zeros(1 << bits, np.int64)  # open addressing; 0 is free, as no full context ends there
     for position in range(width, len(tokens)):
         digest = np.uint64(0)
         for token in tokens[position - width : position]:

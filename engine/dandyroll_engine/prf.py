@@ -57,7 +57,7 @@ def _absorb(state: Block, group: Block, key: np.uint64, offset: int) -> Block:
     return philox(counter, u32(u32(key) ^ offset), u32(key >> 32))
 
 
-@compiled
+@inlined
 def _first_state(width: int) -> Block:
     return u32(CONTEXT_DOMAIN), u32(width), u32(0), u32(0)
 
@@ -101,13 +101,16 @@ def uniform(word: u32) -> np.float32:
     return np.float32(((word >> 8) + 1) / (2**24 + 1))
 
 
-@compiled
 def uniforms(words: Words) -> Floats:
     result = np.empty(words.shape)
-    source, target = words.ravel(), result.ravel()
-    for index in range(source.size):
-        target[index] = uniform(source[index])
+    _fill_uniforms(words.ravel(), result.ravel())
     return result
+
+
+@compiled
+def _fill_uniforms(words: Words, result: Floats) -> None:
+    for index in range(len(words)):
+        result[index] = uniform(words[index])
 
 
 @compiled
@@ -117,13 +120,16 @@ def text_words(keys: Keys, tokens: Ints, width: int) -> Words:
     The loops run over positions innermost so that they vectorise.
     """
     count = len(tokens)
-    padded = np.full(count + width + 3, PADDING, np.int64)
-    padded[width : width + count] = tokens
+    padded = np.empty(count + width + 3, np.int64)
+    for i in range(len(padded)):
+        padded[i] = tokens[i - width] if width <= i < width + count else PADDING
     words = np.empty((len(keys), count), np.uint32)
     states = np.empty((4, count), np.uint32)
     a, b, c, d = states[0], states[1], states[2], states[3]
-    for row, key in enumerate(keys):
-        a[:], b[:], c[:], d[:] = _first_state(width)
+    for row in range(len(keys)):
+        key = keys[row]
+        for i in range(count):
+            a[i], b[i], c[i], d[i] = _first_state(width)
         for offset in range(0, width, 4):
             shifted, lanes = padded[offset:], width - offset
             for i in range(count):

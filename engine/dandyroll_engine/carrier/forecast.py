@@ -13,7 +13,7 @@ from dandyroll_engine.jit import compiled
 
 @compiled
 def interpolate(x: float, xs: Floats, ys: Floats) -> float:
-    """np.interp for one value; numba's allocates arrays, which would double the cost of a record."""
+    """Interpolate one value. numba's np.interp allocates arrays, which would double the cost of a record."""
     above = 0
     while above < len(xs) and xs[above] <= x:
         above += 1
@@ -24,12 +24,17 @@ def interpolate(x: float, xs: Floats, ys: Floats) -> float:
 
 @compiled
 def _summed(counts: Ints, cumulants: Floats) -> tuple[float, float, float]:
-    """Mean, standard deviation and skewness."""
+    """Return the mean, standard deviation and skewness of the sum over tokens with these bin counts."""
     mean = variance = third = 0.0
-    for index, count in enumerate(counts):
-        mean += count * cumulants[index, 0]
-        variance += count * cumulants[index, 1]
-        third += count * cumulants[index, 2]
+    for index in range(len(counts)):
+        mean += counts[index] * cumulants[index, 0]
+        variance += counts[index] * cumulants[index, 1]
+        third += counts[index] * cumulants[index, 2]
+    return _standardised(mean, variance, third)
+
+
+@compiled
+def _standardised(mean: float, variance: float, third: float) -> tuple[float, float, float]:
     deviation = math.sqrt(max(variance, 1e-18))
     skew = third / deviation**3
     return mean, deviation, math.copysign(min(max(abs(skew), 1e-6), 3.0), skew)
@@ -46,16 +51,19 @@ def power(counts: Ints, cumulants: Floats, threshold: float) -> float:
 @compiled
 def text_power(counts: Ints, score_cumulants: Floats, score_step: float, z: float) -> float:
     """The power of the text-only test at the false-positive rate whose z-score is `z`."""
-    scored = counts.sum()
+    scored = 0
+    for count in counts:
+        scored += count
     if scored == 0:
         return 0.0
-    mean, deviation, skew = _summed(np.full(1, scored), score_cumulants)
+    null = score_cumulants[0]
+    mean, deviation, skew = _standardised(scored * null[0], scored * null[1], scored * null[2])
     quantile = 2 / skew * ((1 + skew * z / 6 - skew**2 / 36) ** 3 - 1)
     return power(counts, score_cumulants, mean + deviation * quantile + score_step / 2)
 
 
 @compiled
 def informed_power(counts: Ints, marked_cumulants: Floats, curve: tuple[Floats, Floats], z: float) -> float:
-    """The same for the informed test, given its `null_curve`."""
+    """The power of the informed test, given its `null_curve`, at the rate whose z-score is `z`."""
     statistics, z_scores = curve
     return power(counts, marked_cumulants, interpolate(z, z_scores, statistics)) if z < z_scores[-1] else 0.0

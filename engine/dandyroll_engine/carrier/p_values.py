@@ -24,7 +24,7 @@ class TextTest(NamedTuple):
 
 
 def text_test(tokens: Ints, scheme: Scheme, secret: int, width: int, *, padded: bool = False) -> TextTest:
-    """With `padded`, the score is that of vLLM's detector."""
+    """Test token ids for a mark under one key. With `padded`, the score is that of vLLM's detector."""
     scored = scored_positions(tokens, width, padded=padded)
     score = scheme.scores(text_words(scheme.subkeys(secret), tokens, width)) @ scored
     count = np.count_nonzero(scored)
@@ -32,7 +32,7 @@ def text_test(tokens: Ints, scheme: Scheme, secret: int, width: int, *, padded: 
 
 
 def text_p_values(scheme: Scheme, words: Words) -> Floats:
-    """One for each key of `words`, (keys, subkeys, tokens), all of whose tokens count."""
+    """Return a p-value for each key of `words`, (keys, subkeys, tokens). Every token is scored."""
     scored = words.shape[2]
     if not scored:
         return np.ones(len(words))
@@ -82,7 +82,7 @@ _TILTS = np.concatenate((-np.geomspace(20, 0.02, 10), np.geomspace(0.02, 100, 38
 
 @compiled
 def surprisal_bins(logprobs: Floats) -> Ints:
-    """NaN, for a token that is unkeyed or of unknown probability, falls into bin 0."""
+    """Return each token's bin. NaN, for a token that is unkeyed or of unknown probability, falls into bin 0."""
     bins = np.zeros(len(logprobs), np.int64)
     for position, logprob in enumerate(logprobs):
         if -logprob >= _LEAST_SURPRISAL:
@@ -94,7 +94,7 @@ class Tables(NamedTuple):
     log_ratios: Floats
     """(bins, outcomes): a token's term in the statistic."""
     null_cgf: Floats
-    """(bins, 3, tilts): that term's cumulant generating function and its first two derivatives."""
+    """(bins, 3 * tilts): that term's cumulant generating function, then its first two derivatives."""
     marked_cumulants: Floats
     """(bins, 3): its mean, variance and third central moment on marked text."""
     score_cumulants: Floats
@@ -103,9 +103,10 @@ class Tables(NamedTuple):
 
 @lru_cache(maxsize=256)
 def tables(scheme: Scheme, trust: float) -> Tables:
-    """`trust` is the chance that a token is keyed and its probability right.
+    """Precompute the informed test of a scheme for each surprisal bin.
 
-    Below 1, a single edited or unkeyed token cannot sink the result.
+    `trust` is the chance that a token is keyed and its probability right. Below 1,
+    a single edited or unkeyed token cannot sink the result.
     """
     marked = scheme.outcome_probabilities(np.maximum(BIN_PROBABILITIES, _LEAST_PROBABILITY))
     unmarked = marked[0]
@@ -125,20 +126,20 @@ def _cgf(values: Floats, chances: Floats) -> Floats:
     total = weights.sum(axis=1)
     mean = weights @ values / total
     variance = (weights * (values - mean[:, None]) ** 2).sum(axis=1) / total
-    return np.stack([peak + np.log(total), mean, variance])
+    return np.concatenate([peak + np.log(total), mean, variance])
 
 
 @compiled
 def null_curve(counts: Ints, null_cgf: Floats) -> tuple[Floats, Floats]:
     """Rising values of the statistic, and the z-score of each on unmarked text (Barndorff-Nielsen's r*)."""
-    sums = np.zeros(null_cgf.shape[1:])
+    tilts = len(_TILTS)
+    sums, z_scores = np.zeros(3 * tilts), np.zeros(tilts)
     for index in range(1, BINS):
         if counts[index]:
-            row, flat = null_cgf[index].ravel(), sums.ravel()
-            for column in range(flat.size):
-                flat[column] += counts[index] * row[column]
-    cgf, statistics, variances = sums[0], sums[1], sums[2]
-    z_scores = np.empty(len(_TILTS))
+            row = null_cgf[index]
+            for column in range(len(row)):
+                sums[column] += counts[index] * row[column]
+    cgf, statistics, variances = sums[:tilts], sums[tilts : 2 * tilts], sums[2 * tilts :]
     highest = -40.0
     for index, tilt in enumerate(_TILTS):
         w = math.copysign(math.sqrt(2 * max(0.0, tilt * statistics[index] - cgf[index])), tilt)

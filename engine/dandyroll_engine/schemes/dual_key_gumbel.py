@@ -29,7 +29,7 @@ class DualKeyGumbel(Scheme):
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
         # vLLM takes the Gamma with the sum's mean and variance, which is too small in the far tail.
-        return two_key_tails(np.atleast_1d(score), scored, self.second_share).reshape(np.shape(score))
+        return two_key_tails(score, scored, self.second_share)
 
     def score_cumulants(self, p: Floats) -> Floats:
         marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(_UNMARKED)
@@ -51,16 +51,19 @@ class DualKeyGumbel(Scheme):
         return both.reshape(len(p), -1)
 
 
-@compiled
 def two_key_tails(scores: Floats, scored: Ints | int, second_share: float) -> Floats:
-    """`scored` is the same for each row of `scores`."""
-    counts, tails = (np.zeros(scores.shape, np.int64) + scored).ravel(), np.ones(scores.size)
-    for index, score in enumerate(scores.ravel()):
-        if counts[index] and score > 0:
-            tails[index] = 0.5 * math.erfc(
-                _two_key_z_score(score / counts[index], counts[index], second_share) / math.sqrt(2)
-            )
-    return tails.reshape(scores.shape)
+    """Return the p-value of each score. `scored` holds one count, or one for each column of `scores`."""
+    tails = np.array(scores, np.float64, order="C")
+    _to_tails(tails.reshape(-1), np.asarray(scored, np.int64).ravel(), second_share)
+    return tails
+
+
+@compiled
+def _to_tails(scores: Floats, counts: Ints, second_share: float) -> None:
+    for index in range(len(scores)):
+        score, count = scores[index], counts[index % len(counts)]
+        z = _two_key_z_score(score / count, count, second_share) if count and score > 0 else -math.inf
+        scores[index] = 0.5 * math.erfc(z / math.sqrt(2))
 
 
 @compiled

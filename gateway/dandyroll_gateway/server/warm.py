@@ -1,24 +1,58 @@
-"""Compile and precompute before serving, so that no request waits for it."""
+"""Compile and precompute before serving, so that no request waits for it.
+
+Only the first start on a machine has to compile. A second process then takes half of that work, and goes on to
+compile the detector while the gateway serves. The two meet in numba's cache.
+"""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
 
 import numpy as np
 
 from dandyroll_engine.carrier import Generation, summarise
+from dandyroll_engine.carrier.generation import compile_forecasts
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
-from dandyroll_engine.detect.warm import warm_detection
+from dandyroll_engine.contexts import repeat_distances
+from dandyroll_engine.jit import was_cached
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.wire.body import shape_of
 from dandyroll_policies.config import Config
 
+log = logging.getLogger(__name__)
+
+_TOKENS, _LOGPROBS = np.arange(40), np.full(40, -1.0)
+
+
+def warm_at_start(config: Config) -> None:
+    repeat_distances(_TOKENS, 4)
+    if not was_cached(repeat_distances):
+        log.info("compiling the watermark's kernels for this CPU; later starts find them in the cache")
+        helper = subprocess.Popen([sys.executable, "-c", f"import {__name__} as warm; warm.compile_second_half()"])
+        threading.Thread(target=helper.wait, daemon=True).start()
+    warm(config)
+
 
 def warm(config: Config) -> None:
-    tokens, logprobs = np.arange(40), np.full(40, -1.0)
-    shape_of(b"{}")
-    warm_detection()
-    sampled_logprobs(logprobs, np.full((40, 2), -1.0), Sampling(temperature=0.7))
+    """Prepare all that requests under this config need."""
     marks = [mark for tenant in config.tenants.values() for policy in tenant.policies for mark in policy.marks]
     modes = {False, *(not backend.plugin and backend.speculative is not False for backend in config.settings.backends)}
     for mark in {scheme_of(mark): mark for mark in (Watermark(key="any", scheme="gumbel"), *marks)}.values():
         for speculative in modes:
-            summarise(Generation(tokens, logprobs, 0, len(tokens), tokens[:0]), mark, 0, speculative=speculative)
+            summarise(Generation(_TOKENS, _LOGPROBS, 0, len(_TOKENS), _TOKENS[:0]), mark, 0, speculative=speculative)
+    sampled_logprobs(_LOGPROBS, np.full((40, 2), -1.0), Sampling(temperature=0.7))
+    shape_of(b"{}")
+
+
+def compile_second_half() -> None:
+    """Compile the kernels that `warm` comes to last, and then those of the detector."""
+    compile_forecasts()
+    shape_of(b"{}")
+    os.nice(10)
+    from dandyroll_engine.detect.warm import warm_detection
+
+    warm_detection()

@@ -21,7 +21,7 @@ from aiohttp import web
 from dandyroll_gateway.console import routes as console
 from dandyroll_gateway.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
-from dandyroll_gateway.server.warm import warm
+from dandyroll_gateway.server.warm import warm, warm_at_start
 from dandyroll_policies.config import SETTINGS_FILE, Config, load_config
 from dandyroll_policies.files import ConfigError
 
@@ -135,7 +135,7 @@ def work(config: Config, redis_url: str, listener: socket.socket, supervisor: Co
         prometheus_client.PROCESS_COLLECTOR,
     ):
         prometheus_client.REGISTRY.unregister(collector)
-    warm(config)
+    warm_at_start(config)
     uvloop.run(_serve(config, redis_url, listener, supervisor))
 
 

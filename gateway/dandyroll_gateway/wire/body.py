@@ -15,7 +15,7 @@ from dandyroll_gateway.wire.errors import ApiError
 MEDIA_RUN = 4096
 """A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
 
-_QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON = b'"\\/,:'
+_QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON, _PLUS, _EQUALS, _LETTER_A = b'"\\/,:+=a'
 _OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
 _BLOCK = 128
 _UUID = np.frombuffer(b"uuid", np.uint8)
@@ -67,7 +67,7 @@ def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]
                 longest_name = max(longest_name, string_end - string_start)
             if _spells_uuid(json, string_start, string_end):
                 if uuids < len(uuid_places):
-                    uuid_places[uuids] = depth, position
+                    uuid_places[uuids, 0], uuid_places[uuids, 1] = depth, position
                 uuids += 1
         elif byte == _COMMA or byte in _OPENERS:
             depth += byte != _COMMA
@@ -99,8 +99,8 @@ def _look_at(block: Bytes) -> tuple[bool, bool]:
     for index in range(len(block) - 2):
         earlier, before, byte = block[index], block[index + 1], block[index + 2]
         may_end |= (byte == _QUOTE) & ((before != _BACKSLASH) | (earlier == _BACKSLASH))
-        letter = u8(u8(byte | 32) - ord("a")) < 26
-        sign = (u8(byte - _SLASH) <= 10) | (byte == ord("+")) | (byte == ord("="))  # the digits follow the slash
+        letter = u8(u8(byte | 32) - _LETTER_A) < 26
+        sign = (u8(byte - _SLASH) <= 10) | (byte == _PLUS) | (byte == _EQUALS)  # the digits follow the slash
         is_base64 &= (letter | sign | (byte == _BACKSLASH)) & ((before != _BACKSLASH) | (byte == _SLASH))
     return may_end, is_base64
 
