@@ -10,7 +10,7 @@ from benchmarks.detect_corpus import CACHE, LARGE, SAMPLING, SMALL, secret_of
 from benchmarks.detect_prompts import CHAT, PYTHON, STORIES
 from dandyroll_engine import near_ties
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
-from dandyroll_engine.detect.bfloat16 import multiply_in_bfloat16
+from dandyroll_engine.detect.local_scorer import multiply_in_bfloat16
 from dandyroll_engine.local.choice import Request, odds_of
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.watermark import Watermark

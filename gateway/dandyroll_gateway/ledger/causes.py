@@ -1,15 +1,20 @@
-"""What became of a response, and so why it cannot be attributed where it cannot."""
+"""Whether a response can be traced from its text, why not, and the chance that it would be under other conditions.
+
+Everything here works on arrays of records, and needs neither scipy nor a compiler.
+"""
 
 import math
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dandyroll_engine.arrays import Ints
+from dandyroll_engine.arrays import Floats, Ints, Mask
 from dandyroll_engine.summary import PARTS, TESTS
-from dandyroll_gateway.ledger.record import STATUSES
-from dandyroll_policies.decision import Warnings
+from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
+from dandyroll_policies.decision import HIGHEST_MIN_P, LOWEST_TOP_P, Warnings
+from dandyroll_policies.tenant import Policy
 
 UNMARKED = ("off", "opted_out", "temperature_zero", "other_bypass", "missing")
 OUTCOMES = ("detectable", "short", "predictable", "unchecked", *UNMARKED)
@@ -21,17 +26,26 @@ ALPHA = 0.001
 SHORT = 50
 """Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
 
-_ANSWER, _TOOL = PARTS.index("answer"), PARTS.index("tool")
+NEAR_TIES_NATS = (0.17, 0.45)
+"""The nats that `near_ties` leaves in a scored token of code, and of prose. A greedy reply's record cannot tell."""
+
+SCORER_FIT = (-0.5, 0.8, 0.2)
+SCORER_FORECAST_FIT = (-0.5, 0.8)
+"""Probit coefficients for detection with a scorer. `python -m benchmarks.audit_estimates --fit` prints them."""
+
+_ALL, _ANSWER, _TOOL = (PARTS.index(name) for name in ("all", "answer", "tool"))
 _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("missing", "bypassed", "off"))
 
 
+def visible(rows: NDArray[np.void], column: str) -> NDArray[Any]:
+    """A column's values for what a reader is given: the answer, or the tool call where that is longer."""
+    values, tool_call = rows[column], rows["tokens"][:, _TOOL] > rows["tokens"][:, _ANSWER]
+    return np.where(tool_call, values[:, _TOOL].T, values[:, _ANSWER].T).T
+
+
 def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
-    status, warnings, tokens = rows["status"].copy(), rows["warnings"].copy(), rows["tokens"]
-    tool_call = tokens[:, _TOOL] > tokens[:, _ANSWER]
-
-    def visible(parts: NDArray[Any]) -> NDArray[Any]:
-        return np.where(tool_call, parts[:, _TOOL], parts[:, _ANSWER])
-
+    """Each record's position in OUTCOMES."""
+    status, warnings = rows["status"].copy(), rows["warnings"].copy()
     first_that_holds = {
         "unchecked": status == STATUSES.index("unchecked"),
         "opted_out": (status >= _BYPASSED) & (warnings & Warnings.OPTED_OUT.value > 0),
@@ -39,8 +53,60 @@ def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
         "temperature_zero": (status == _BYPASSED) & (warnings & Warnings.TEMPERATURE_ZERO.value > 0),
         "other_bypass": status == _BYPASSED,
         "missing": status == _MISSING,
-        "detectable": visible(rows["evidence"][:, :, TESTS.index("text")]) >= round(-math.log10(alpha), 6),
-        "short": visible(rows["scored"]) < SHORT,
+        "detectable": visible(rows, "evidence")[:, TESTS.index("text")] >= round(-math.log10(alpha), 6),
+        "short": visible(rows, "scored") < SHORT,
     }
     numbers = [OUTCOMES.index(name) for name in first_that_holds]
     return np.select(list(first_that_holds.values()), numbers, OUTCOMES.index("predictable"))
+
+
+def is_skewed(rows: NDArray[np.void]) -> Mask:
+    return np.asarray(rows["entropy"] == ENTROPIES.index("skewed"))
+
+
+def is_greedy(rows: NDArray[np.void]) -> Mask:
+    """Whether a policy found the request unmarkable, or the default policy would have."""
+    temperature, top_p, top_k, min_p = rows["sampling"].T
+    cold = temperature < Policy.model_fields["unmarkable_below"].default
+    return np.asarray(
+        (rows["status"] == _BYPASSED) | cold | (top_p <= LOWEST_TOP_P) | (top_k == 1) | (min_p >= HIGHEST_MIN_P)
+    )
+
+
+def has_unknown_entropy(rows: NDArray[np.void]) -> Mask:
+    """Whether its log-probabilities were skewed, or mostly absent."""
+    return np.asarray(is_skewed(rows) | (rows["histogram"].sum(axis=1) < rows["tokens"][:, _ALL] / 2))
+
+
+def chances_if_marked(scored: NDArray[Any], nats: NDArray[Any], alpha: float) -> Floats:
+    """The chance that the default scheme would be found in such texts: a row for the text alone, and one with a scorer.
+
+    The first is a normal approximation, corrected for skew, of `dual_key_gumbel`'s score. An unmarked token adds 1
+    to it, with a variance of 0.82. Each nat of a marked one adds about 0.66 more, and 0.28 to the variance.
+    """
+    z = _z_score(alpha)
+    margin = 0.66 * nats - z * np.sqrt(0.82 * scored) - 0.3 * z**2
+    alone = _normal_cdf(margin / np.sqrt(0.82 * scored + 0.28 * nats + 1e-9))
+    intercept, slope = SCORER_FORECAST_FIT
+    with_scorer = _normal_cdf(intercept + slope * np.sqrt(nats) - z)
+    return np.stack((alone, np.maximum(alone, with_scorer)))
+
+
+def chance_with_scorer(rows: NDArray[np.void], alpha: float) -> Floats:
+    """The chance that a scorer finds the mark in responses where the text alone does not.
+
+    The gateway's informed test had the true probabilities. A scorer lacks the prompt, but replays each draw.
+    """
+    intercept, per_evidence, per_nat = SCORER_FIT
+    evidence, nats = visible(rows, "evidence")[:, TESTS.index("informed")], visible(rows, "nats")
+    roots = np.sqrt(np.nan_to_num([evidence, nats * ~is_skewed(rows)]).clip(0))
+    return _normal_cdf(intercept + per_evidence * roots[0] + per_nat * roots[1] - _z_score(alpha))
+
+
+def _z_score(alpha: float) -> float:
+    return -NormalDist().inv_cdf(alpha)
+
+
+def _normal_cdf(z: Floats) -> Floats:
+    """Within 0.0002. numpy has no error function."""
+    return np.asarray(0.5 + 0.5 * np.tanh(0.7988 * z * (1 + 0.04417 * z**2)), np.float64)
