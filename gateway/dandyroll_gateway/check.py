@@ -12,7 +12,7 @@ from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.attribution.catalogue import configured_uses, shared_keys
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.backends.monitor import Examiner
+from dandyroll_gateway.backends.monitor import Prober
 from dandyroll_gateway.ledger import spool_file
 from dandyroll_gateway.ledger.archive import Archive, ArchiveError
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
@@ -124,22 +124,22 @@ async def _backend(config: Config, backend: Backend) -> list[Line]:
 
 
 async def _problems(config: Config, backend: Backend) -> list[str]:
-    examiner, mark = Examiner(backend, config.settings.timeouts), backend.settings.watermark
+    prober, mark = Prober(backend, config.settings.timeouts), backend.settings.watermark
     try:
-        await examiner.check_health()
+        await prober.check_health()
         if backend.up:
-            await examiner.examine()
+            await prober.probe_new()
         problems = [*backend.faults.values(), *sorted(backend.failed.values())]
         if mark and mark.key in backend.failed:
             with suppress(ProbeError):
-                found = await identify(sampler(examiner.client, examiner.model), mark, config.keys)
+                found = await identify(sampler(prober.client, prober.model), mark, config.keys)
                 if found is None:
                     problems.append("it marks with none of the keys in this config")
                 elif found != mark:
                     problems.append(f"it marks with {found.key} ({found.scheme}, context width {found.context_width})")
         return problems
     finally:
-        await examiner.client.close()
+        await prober.client.close()
 
 
 def _notes(backend: Backend, traits: Traits) -> Iterator[str]:

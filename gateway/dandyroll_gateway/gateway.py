@@ -20,6 +20,7 @@ from dandyroll_gateway.limiter import Limiter
 from dandyroll_gateway.recorder import Recorder
 from dandyroll_gateway.telemetry.metrics import Metrics
 from dandyroll_gateway.telemetry.traces import Traces
+from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 
 
@@ -110,6 +111,8 @@ class Gateway:
 
 
 GATEWAY = web.AppKey("gateway", Gateway)
+ERROR_PAGE: web.AppKey[Callable[[web.Request, ApiError], Awaitable[web.Response | None]]] = web.AppKey("error_page")
+"""Optional: renders an error for a browser, or returns None to leave it as JSON."""
 
 
 @asynccontextmanager

@@ -6,8 +6,8 @@ from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger.record import Ending, Entropy, Facts
 from dandyroll_gateway.ledger.store import Entry
-from dandyroll_gateway.wire.tap import Usage
-from dandyroll_gateway.wire.track import Choice
+from dandyroll_gateway.wire.filter import Usage
+from dandyroll_gateway.wire.tokens import Choice
 from dandyroll_policies.config import Caller, Config
 from dandyroll_policies.decision import Decision
 from dandyroll_policies.settings import BackendSettings

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.messages import MessagesRequest
-from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.apis.request import Capture
 from dandyroll_gateway.wire.body import encode, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import Needs
+from dandyroll_gateway.wire.filter import RecordNeeds
 from dandyroll_harness.calls import CHAT, body, headers
 from dandyroll_harness.gateway import api_token
 from dandyroll_harness.processes import wait_until
@@ -133,7 +133,9 @@ def test_text_that_comes_during_a_tool_call_follows_its_block():
     deltas = [{"tool_calls": calls[0]}, {"content": "Done"}, {"tool_calls": calls[1]}]
     chunks = [*({"choices": [{"delta": delta}]} for delta in deltas), {"usage": {"completion_tokens": 3}}]
     passed = (
-        MessagesRequest(stream=True).tap(Audit(Needs(), 0)).feed(b"".join(b"data: %b\n\n" % encode(c) for c in chunks))
+        MessagesRequest(stream=True)
+        .response_filter(Capture(RecordNeeds(), 0))
+        .feed(b"".join(b"data: %b\n\n" % encode(c) for c in chunks))
     )
     events = [json.loads(line[6:]) for line in passed.split(b"\n") if line.startswith(b"data: ")]
     assert [

@@ -10,7 +10,7 @@ import pytest
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 from dandyroll_gateway.backends.backend import Evidence
-from dandyroll_gateway.vllm.probe import Choice, Completion, applied_dedup, bears, identify, roundest, still_bears
+from dandyroll_gateway.vllm.probe import Completion, Sample, applied_dedup, bears, identify, roundest, still_bears
 from dandyroll_harness.scripted_backend import coin_tosses
 from dandyroll_harness.toy_model import marked
 
@@ -49,7 +49,7 @@ class CoinTosser:
         self.tossing = mark, key, raw, np.random.default_rng(key)
 
     async def complete(self, model, tokens, fields):
-        return Choice(prompt_token_ids=[7, 100, 101])
+        return Sample(prompt_token_ids=[7, 100, 101])
 
     async def completion(self, model, tokens, fields):
         choices = [coin_tosses(fields | {"max_tokens": tokens}, *self.tossing) for _ in range(fields["n"])]

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.chat import ChatRequest
 from dandyroll_gateway.apis.completions import CompletionsRequest
-from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.apis.request import Capture
 from dandyroll_gateway.apis.responses import ResponsesRequest
 from dandyroll_gateway.wire import sse
 from dandyroll_gateway.wire.body import MAX_NESTING, MEDIA_RUN, encode_in_pieces, shape_of, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import Needs
-from dandyroll_gateway.wire.track import observed_workload
+from dandyroll_gateway.wire.filter import RecordNeeds
+from dandyroll_gateway.wire.tokens import observed_workload
 
 # Text that looks like the patterns which the tap searches for.
 PIECES = ['"logprobs":{', '},"finish_reason":null,', '"token_ids":[1]}]}', '"delta":{},', "\\", '"', "\n\n", "中", "a"]
@@ -119,7 +119,7 @@ def test_choices_are_prompts_times_n(prompt, count):
 
 
 def tap(**fields):
-    return ChatRequest(**fields).tap(Audit(Needs(), 0))
+    return ChatRequest(**fields).response_filter(Capture(RecordNeeds(), 0))
 
 
 def choice(part, text, token, audited, finish=None):
@@ -138,8 +138,8 @@ def test_a_stream_loses_our_fields_and_nothing_else(contents, cuts, spell):
     passed = b"".join(map(streaming.feed, pieces(stream, cuts)))
     assert [json.loads(event[6:]) for event in passed.split(b"\n\n")[:-1]] == chunks(False)
     streaming.settle()
-    assert list(streaming.tracks[0].tokens) == list(range(len(contents)))
-    assert list(streaming.tracks[0].logprobs) == [-0.5] * len(contents)
+    assert list(streaming.buffers[0].tokens) == list(range(len(contents)))
+    assert list(streaming.buffers[0].logprobs) == [-0.5] * len(contents)
 
 
 @given(texts, values)
@@ -174,9 +174,9 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     events = [{"type": "response.output_text.delta", "delta": text, "logprobs": [{"logprob": -1}]} for text in deltas]
     ids = [{"tokens": list(range(100, 100 + count))}]
     response = {"status": "completed", "output": [{"type": "message"}], "output_messages": ids}
-    streaming = ResponsesRequest(stream=True).tap(Audit(Needs(), 0))
+    streaming = ResponsesRequest(stream=True).response_filter(Capture(RecordNeeds(), 0))
     for event in (*events, {"type": "response.completed", "response": response}):
         streaming.feed(b"data: %b\n\n" % compact(event))
-    generation = streaming.tracks[0].ended().generation()
+    generation = streaming.buffers[0].ended().generation()
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

@@ -20,7 +20,7 @@ from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import XARG, Watermark
-from dandyroll_gateway.wire.track import Trail
+from dandyroll_gateway.wire.tokens import SideChannel
 from dandyroll_harness.gateway import api_token, gateway, write_config
 from dandyroll_harness.near_ties import AS_TOOL_CALL, assert_marked_and_repeatable, margins
 from dandyroll_harness.plugin_engine import (
@@ -157,7 +157,7 @@ def test_the_trail_has_the_ids_and_logprobs_that_vllm_would_have_put_in_the_repl
     reply = httpx.post(
         f"{engine.url}/v1/completions", json=bare, headers={trail.HEADER: trail.WITH_PROMPT}, timeout=800
     )
-    found = Trail()
+    found = SideChannel()
     for event in reply.content.split(b"\n\n"):
         if event.startswith(trail.COMMENT):
             found.add(event)

@@ -5,12 +5,12 @@ from typing import Any
 from msgspec import Raw
 from pydantic import Field
 
-from dandyroll_gateway.apis.choices import NULL, ChoicesRequest, ChoicesTap, PassiveTap, blank
+from dandyroll_gateway.apis.choices import NULL, ChoicesFilter, ChoicesRequest, PassiveFilter, blank
 from dandyroll_gateway.apis.logprobs import first_alternatives
-from dandyroll_gateway.apis.request import Audit
+from dandyroll_gateway.apis.request import Capture
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw, shape_of
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import Tap
+from dandyroll_gateway.wire.filter import ResponseFilter
 
 
 class ChatRequest(ChoicesRequest):
@@ -31,12 +31,12 @@ class ChatRequest(ChoicesRequest):
     def longest_reply(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
         own: dict[str, Any] = {"logprobs": alternatives is not None, "top_logprobs": alternatives or 0}
         own["include_reasoning"] = True
         if self.echo and self.prompt_logprobs is None and not self.stream:
             own["prompt_logprobs"] = self.top_logprobs  # vLLM's default with echo, which ours would replace
-        return super().audit_fields(alternatives) | own
+        return super().capture_fields(alternatives) | own
 
     def check(self) -> None:
         super().check()
@@ -44,10 +44,10 @@ class ChatRequest(ChoicesRequest):
             message = "when using `top_logprobs`, `logprobs` must be set to true."
             raise ApiError(400, "invalid_value", message, param="top_logprobs")
 
-    def tap(self, audit: Audit) -> Tap:
-        if audit.needs.trail:
-            return PassiveTap(audit.needs)
-        return ChatTap(self, audit, hides_reasoning=not self.include_reasoning)
+    def response_filter(self, capture: Capture) -> ResponseFilter:
+        if capture.needs.side_channel:
+            return PassiveFilter(capture.needs)
+        return ChatFilter(self, capture, hides_reasoning=not self.include_reasoning)
 
 
 class BatchRequest(ChatRequest):
@@ -58,7 +58,7 @@ class BatchRequest(ChatRequest):
     def choices(self, fields: Fields) -> int:
         return shape_of(fields.get("messages", NULL)).children or 1
 
-    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
         return None
 
     def check(self) -> None:
@@ -67,7 +67,7 @@ class BatchRequest(ChatRequest):
             raise ApiError(400, "invalid_value", "A batch cannot be streamed.", param="stream")
 
 
-class ChatTap(ChoicesTap):
+class ChatFilter(ChoicesFilter):
     def _trimmed(self, logprobs: Fields, count: int) -> Fields:
         return logprobs | {"content": first_alternatives(logprobs.get("content", NULL), count)}
 

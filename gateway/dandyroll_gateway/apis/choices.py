@@ -10,12 +10,12 @@ from pydantic import Field
 from dandyroll_engine.contexts import MAX_HISTORY
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.logprobs import Scored, Spelt, alternatives_of, decode_entries
-from dandyroll_gateway.apis.request import Audit, GenerationRequest, Lax
+from dandyroll_gateway.apis.request import Capture, GenerationRequest, Lax
 from dandyroll_gateway.wire.body import Fields, decode_fields, encode, raw
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter, Usage, leniently
 from dandyroll_gateway.wire.sse import DATA, END, payload
-from dandyroll_gateway.wire.tap import Needs, Tap, Usage, leniently
-from dandyroll_gateway.wire.track import Track, Values, padded
+from dandyroll_gateway.wire.tokens import TokenBuffer, Values, padded
 from dandyroll_policies.decision import Intent
 
 
@@ -53,12 +53,12 @@ class ChoicesRequest(GenerationRequest):
         plain = super().intent(defaults)
         return Intent(plain.sampling, self.n or 1, self.use_beam_search, plain.opt_out)
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
         if self.stream and not self.wants_usage_chunk:
             return {"return_token_ids": True, "stream_options": {"include_usage": True}}
         return {"return_token_ids": True}
 
-    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
         # The trail numbers the choices of one prompt, and its parts are found by the text that the client gets.
         plain = self.include_reasoning and not (self.echo or self.use_beam_search)
         return {} if plain and choices == (self.n or 1) else None
@@ -98,7 +98,7 @@ class Message(Struct, gc=False):
     tool_calls: list[ToolCall] | None = None
 
 
-class Choice(Struct, gc=False):
+class _ChoiceJson(Struct, gc=False):
     index: int = 0
     delta: Message | None = None
     message: Message | None = None
@@ -111,7 +111,7 @@ class Choice(Struct, gc=False):
 
 
 class Reply(Struct, gc=False):
-    choices: list[Choice] = []
+    choices: list[_ChoiceJson] = []
     usage: Usage | None = None
     prompt_token_ids: Raw = Raw()
 
@@ -137,35 +137,35 @@ _decode_ids = msgspec.json.Decoder(list[int] | None).decode
 _decode_ranks = msgspec.json.Decoder(dict[str, float | None] | None).decode
 
 
-def read(payloads: list[bytes], tracks: defaultdict[int, Track], needs: Needs) -> Usage | None:
+def read(payloads: list[bytes], buffers: defaultdict[int, TokenBuffer], needs: RecordNeeds) -> Usage | None:
     """Returns the last usage among them, if any."""
     replies = leniently(_decode_replies, payloads[0] if len(payloads) == 1 else b"[%b]" % b",".join(payloads))
     usage, token_texts = None, _TokenTexts(payloads)
     for reply in replies if isinstance(replies, list) else [replies]:
         usage = reply.usage or usage
         for choice in reply.choices:
-            track, tokens, message = tracks[choice.index], choice.token_ids, choice.delta or choice.message
+            buffer, tokens, message = buffers[choice.index], choice.token_ids, choice.delta or choice.message
             if needs.prompt and (prompt := _decode_ids(choice.prompt_token_ids or reply.prompt_token_ids or b"null")):
-                track.prompt = prompt[-_PROMPT_TAIL:]
+                buffer.prompt = prompt[-_PROMPT_TAIL:]
             if tokens:
                 logprobs = choice.logprobs or _NO_LOGPROBS
                 sampled = [entry.logprob for entry in logprobs.content or ()] or logprobs.token_logprobs or []
-                track.add(tokens, sampled, _alternatives(logprobs) if needs.alternatives else None)
+                buffer.add(tokens, sampled, _alternatives(logprobs) if needs.alternatives else None)
             if text := message.content if message else choice.text:
-                track.add_text(text)
+                buffer.add_text(text)
             if needs.text and message and (message.reasoning or message.reasoning_content or message.tool_calls):
-                _keep_other_texts(message, track)
+                _keep_other_texts(message, buffer)
             if choice.delta:
-                _follow_parts(choice.delta, len(tokens or ()), track)
+                _follow_parts(choice.delta, len(tokens or ()), buffer)
             elif message and ((reasoning := message.reasoning or message.reasoning_content) or message.tool_calls):
                 texts = token_texts.of(choice.index)
-                track.find_parts(texts, reasoning or "", text or "", called_tool=bool(message.tool_calls))
+                buffer.find_parts(texts, reasoning or "", text or "", called_tool=bool(message.tool_calls))
             if choice.finish_reason:
-                track.finish_reason, stop = choice.finish_reason, choice.stop_reason
+                buffer.finish_reason, stop = choice.finish_reason, choice.stop_reason
                 if isinstance(stop, str):
-                    track.closing_tokens = _tokens_that_spell(stop, token_texts.of(choice.index))
+                    buffer.closing_tokens = _tokens_that_spell(stop, token_texts.of(choice.index))
                 else:
-                    track.closing_tokens = int(choice.finish_reason in ("stop", "tool_calls"))
+                    buffer.closing_tokens = int(choice.finish_reason in ("stop", "tool_calls"))
     return usage
 
 
@@ -176,22 +176,22 @@ def _alternatives(logprobs: Logprobs) -> Values:
     return padded([list((_decode_ranks(entry) or {}).values()) for entry in entries])
 
 
-def _keep_other_texts(message: Message, track: Track) -> None:
-    track.reasoning_texts.append(message.reasoning or message.reasoning_content or "")
-    track.tool_texts += (call.function.arguments or "" for call in message.tool_calls or () if call.function)
+def _keep_other_texts(message: Message, buffer: TokenBuffer) -> None:
+    buffer.reasoning_texts.append(message.reasoning or message.reasoning_content or "")
+    buffer.tool_texts += (call.function.arguments or "" for call in message.tool_calls or () if call.function)
 
 
-def _follow_parts(delta: Message, count: int, track: Track) -> None:
+def _follow_parts(delta: Message, count: int, buffer: TokenBuffer) -> None:
     """`count` tokens came with this delta. A parser holds back the tokens that open and close a part."""
-    seen = len(track.tokens)
+    seen = len(buffer.tokens)
     if delta.reasoning or delta.reasoning_content:
-        track.answer_start = seen
-    if delta.tool_calls and track.answer_end is None:
-        track.answer_end = max(track.answer_start, track.visible_end)
+        buffer.answer_start = seen
+    if delta.tool_calls and buffer.answer_end is None:
+        buffer.answer_end = max(buffer.answer_start, buffer.visible_end)
     if delta.content and count:
-        if track.visible_end < track.answer_start:
-            track.answer_start = max(track.answer_start, seen - count)
-        track.visible_end = seen
+        if buffer.visible_end < buffer.answer_start:
+            buffer.answer_start = max(buffer.answer_start, seen - count)
+        buffer.visible_end = seen
 
 
 class _TokenTexts:
@@ -227,10 +227,10 @@ _IDS, _PROMPT_IDS = b'"token_ids":[', b'"prompt_token_ids":['
 _decode_choices = msgspec.json.Decoder(list[Fields]).decode
 
 
-class PassiveTap(Tap):
+class PassiveFilter(ResponseFilter):
     """Beside the trail, a reply is as the client asked for it. It passes unchanged, and its text is read in bulk."""
 
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, needs: RecordNeeds) -> None:
         super().__init__(needs)
         self._unread: list[bytes] = []
         self._unread_bytes = 0
@@ -238,7 +238,7 @@ class PassiveTap(Tap):
     def settle(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         if unread:
-            self.usage = read(unread, self.tracks, self.needs) or self.usage
+            self.usage = read(unread, self.buffers, self.needs) or self.usage
 
     def _whole(self, body: bytes) -> bytes:
         self._keep(body)
@@ -263,17 +263,17 @@ class PassiveTap(Tap):
             self.settle()
 
 
-class ChoicesTap(PassiveTap):
+class ChoicesFilter(PassiveFilter):
     """Takes out of a reply what the audit's fields put into it."""
 
-    def __init__(self, request: ChoicesRequest, audit: Audit, *, hides_reasoning: bool = False) -> None:
-        super().__init__(audit.needs)
-        self._request, self._fingerprint, self._hides_reasoning = request, audit.fingerprint, hides_reasoning
+    def __init__(self, request: ChoicesRequest, capture: Capture, *, hides_reasoning: bool = False) -> None:
+        super().__init__(capture.needs)
+        self._request, self._fingerprint, self._hides_reasoning = request, capture.fingerprint, hides_reasoning
         # Ids and log-probabilities would spell out the reasoning.
         self._keeps_ids = bool(request.return_token_ids) and not hides_reasoning
         self._own_alternatives = None if hides_reasoning else request.own_alternatives
         self._streams_prompt_ids = False
-        self._trims = self._own_alternatives != audit.alternatives and not request.logprob_token_ids
+        self._trims = self._own_alternatives != capture.alternatives and not request.logprob_token_ids
         self._wants_text_only = self._own_alternatives is None and not (
             self._keeps_ids or hides_reasoning or request.echo
         )
@@ -287,7 +287,7 @@ class ChoicesTap(PassiveTap):
 
     def _whole(self, body: bytes) -> bytes:
         body = super()._whole(self._without_prompt(body))
-        if self._wants_text_only and len(self.tracks) == 1:
+        if self._wants_text_only and len(self.buffers) == 1:
             body = _nulled(body, b'"logprobs":{', body.rfind(b'},"finish_reason":'))
             start = body.rfind(_IDS)
             plain = _nulled(body, _IDS, body.find(b"]", start), start)

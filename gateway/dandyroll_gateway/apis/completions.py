@@ -13,11 +13,11 @@ from msgspec import Raw
 from pydantic import Field
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_gateway.apis.choices import NULL, ChoicesRequest, ChoicesTap, PassiveTap
+from dandyroll_gateway.apis.choices import NULL, ChoicesFilter, ChoicesRequest, PassiveFilter
 from dandyroll_gateway.apis.logprobs import each_entry
-from dandyroll_gateway.apis.request import Audit, GenerationRequest
+from dandyroll_gateway.apis.request import Capture, GenerationRequest
 from dandyroll_gateway.wire.body import Fields, decode_fields, raw, shape_of
-from dandyroll_gateway.wire.tap import Tap
+from dandyroll_gateway.wire.filter import ResponseFilter
 from dandyroll_policies.decision import Intent
 
 _ONLY_SCORES = {"echo": True, "max_tokens": 0}
@@ -55,16 +55,16 @@ class CompletionsRequest(ChoicesRequest):
                 prompts += shape_of(prompt).children if re.match(rb'\[\s*["\[]', memoryview(prompt)) else 1
         return max(prompts, 1) * (self.n or 1)
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
-        return super().audit_fields(alternatives) | {"logprobs": alternatives, "echo": False}
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
+        return super().capture_fields(alternatives) | {"logprobs": alternatives, "echo": False}
 
     def prelude(self, fields: dict[str, Any]) -> dict[str, Any] | None:
         if not self.echo or self.return_token_ids:
             return None
         return {name: fields[name] for name in _SHAPES_THE_ECHO if name in fields} | _ONLY_SCORES
 
-    def tap(self, audit: Audit) -> Tap:
-        return PassiveTap(audit.needs) if audit.needs.trail else CompletionsTap(self, audit)
+    def response_filter(self, capture: Capture) -> ResponseFilter:
+        return PassiveFilter(capture.needs) if capture.needs.side_channel else CompletionsFilter(self, capture)
 
 
 class _Echo(msgspec.Struct):
@@ -77,10 +77,10 @@ class _Echoes(msgspec.Struct):
     choices: list[_Echo]
 
 
-class CompletionsTap(ChoicesTap):
-    def __init__(self, request: CompletionsRequest, audit: Audit) -> None:
-        super().__init__(request, audit)
-        self._echoes = msgspec.json.decode(audit.prelude, type=_Echoes).choices if audit.prelude else []
+class CompletionsFilter(ChoicesFilter):
+    def __init__(self, request: CompletionsRequest, capture: Capture) -> None:
+        super().__init__(request, capture)
+        self._echoes = msgspec.json.decode(capture.prelude, type=_Echoes).choices if capture.prelude else []
         self._streams_prompt_ids = bool(self._echoes and request.stream)  # as vLLM does with an echo
         self._echo_lengths: dict[int, int] = {}
         """For each choice that has begun."""

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_gateway.wire.body import raw
-from dandyroll_gateway.wire.track import Values, padded
+from dandyroll_gateway.wire.tokens import Values, padded
 
 
 class Alternative(Struct, gc=False):

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from dandyroll_gateway.apis.chat import ChatRequest
-from dandyroll_gateway.apis.choices import ChoicesRequest, ChoicesTap, Message
-from dandyroll_gateway.apis.request import Audit, ModelRequest
+from dandyroll_gateway.apis.choices import ChoicesFilter, ChoicesRequest, Message
+from dandyroll_gateway.apis.request import Capture, ModelRequest
 from dandyroll_gateway.wire.body import Body, Fields, decode_fields, encode, raw
 from dandyroll_gateway.wire.errors import ApiError, backend_error
+from dandyroll_gateway.wire.filter import ResponseFilter, leniently
 from dandyroll_gateway.wire.sse import END, named_event, payload
-from dandyroll_gateway.wire.tap import Tap, leniently
 
 _TYPES = {
     401: "authentication_error",
@@ -296,7 +296,7 @@ class _Usage(Struct, gc=False):
     prompt_tokens_details: _Cached | None = None
 
 
-class _Choice(Struct, gc=False):
+class _ChatChoice(Struct, gc=False):
     delta: Message | None = None
     message: Message | None = None
     finish_reason: str | None = None
@@ -310,7 +310,7 @@ class _Error(Struct, gc=False):
 class _Reply(Struct, gc=False):
     id: str = ""
     model: str = ""
-    choices: list[_Choice] = []
+    choices: list[_ChatChoice] = []
     usage: _Usage | None = None
     error: _Error | None = None
 
@@ -318,9 +318,9 @@ class _Reply(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
-class MessagesTap(ChoicesTap):
-    def __init__(self, request: ChoicesRequest, audit: Audit) -> None:
-        super().__init__(request, audit)
+class MessagesFilter(ChoicesFilter):
+    def __init__(self, request: ChoicesRequest, capture: Capture) -> None:
+        super().__init__(request, capture)
         self._begun, self._blocks = False, 0
         self._open: str | int | None = None
         """The block under way: `thinking`, `text`, or a tool call's index."""
@@ -328,13 +328,13 @@ class MessagesTap(ChoicesTap):
         """What came during a tool call, whose block cannot be interrupted."""
         self._arguments: list[str] | None = None
         """Of the latest tool call."""
-        self._last = _Choice()
+        self._last = _ChatChoice()
 
     def _whole(self, body: bytes) -> bytes:
         self._keep(body := self._without_prompt(body))
         self.settle()
         self.ended, reply = True, leniently(_decode, body)
-        choice = reply.choices[0] if reply.choices else _Choice()
+        choice = reply.choices[0] if reply.choices else _ChatChoice()
         message, content = choice.message or Message(), list[Json]()
         if thinking := message.reasoning or message.reasoning_content:
             content.append({"type": "thinking", "thinking": thinking, "signature": uuid.uuid4().hex})
@@ -419,7 +419,7 @@ class MessagesTap(ChoicesTap):
         except msgspec.DecodeError:
             return None
 
-    def _ending(self, choice: _Choice) -> Json:
+    def _ending(self, choice: _ChatChoice) -> Json:
         """A tool call that a stop string cut short must not be run."""
         if choice.finish_reason == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
@@ -476,10 +476,10 @@ class MessagesRequest(ChatRequest):
     def error_event(error: ApiError) -> bytes:
         return named_event("error", error_body(error))
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
-        return super().audit_fields(alternatives) | self._usage_fields
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
+        return super().capture_fields(alternatives) | self._usage_fields
 
-    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
         return self._usage_fields | {"include_reasoning": True}
 
     @property
@@ -490,8 +490,8 @@ class MessagesRequest(ChatRequest):
     def reworded(self, fields: dict[str, Any]) -> dict[str, Any]:
         return for_a_strict_template(fields)
 
-    def tap(self, audit: Audit) -> Tap:
-        return MessagesTap(self, audit)
+    def response_filter(self, capture: Capture) -> ResponseFilter:
+        return MessagesFilter(self, capture)
 
 
 class CountTokensRequest(ModelRequest):

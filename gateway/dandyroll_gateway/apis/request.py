@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.wire.body import Body, Fields
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter
 from dandyroll_gateway.wire.sse import DATA, END
-from dandyroll_gateway.wire.tap import Needs, Tap
 from dandyroll_policies.decision import Intent
 
 # What a client asked for: the fields that bear on the mark or the audit.
@@ -83,10 +83,10 @@ class ModelRequest(Lax):
         return {}
 
 
-class Audit(NamedTuple):
+class Capture(NamedTuple):
     """What a tap has to know of the request that the backend got."""
 
-    needs: Needs
+    needs: RecordNeeds
     alternatives: int | None
     """How many came with each log-probability; None for no log-probabilities."""
     fingerprint: str | None = None
@@ -150,7 +150,7 @@ class GenerationRequest(ModelRequest):
         raise NotImplementedError
 
     @property
-    def home(self) -> str | None:
+    def previous_backend_tag(self) -> str | None:
         """Where this continues a stored reply, the one that was put in that reply's name."""
         return None
 
@@ -167,16 +167,16 @@ class GenerationRequest(ModelRequest):
         )
         return Intent(sampling, opt_out=self.watermarking is False)
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
         """The fields that make the backend send token ids, and log-probabilities with this many alternatives."""
         raise NotImplementedError
 
-    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
         """Those to send instead where the backend has the plugin's trail; None if this request cannot use it."""
         return None
 
-    def naming_fields(self, request_id: str, home: str) -> dict[str, Any]:
-        """Where the backend stores a reply, those that name it. `home` stands for the tenant and the backend."""
+    def naming_fields(self, request_id: str, tag: str) -> dict[str, Any]:
+        """Where the backend stores a reply, those that name it. `tag` stands for the tenant and the backend."""
         return {}
 
     def chunking_fields(self, tokens: int) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class GenerationRequest(ModelRequest):
         """A request that generates nothing and goes first, for what the audit's fields take out of a reply."""
         return None
 
-    def tap(self, audit: Audit) -> Tap:
+    def response_filter(self, capture: Capture) -> ResponseFilter:
         raise NotImplementedError
 
 

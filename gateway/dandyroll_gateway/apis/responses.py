@@ -10,14 +10,14 @@ from pydantic import Field
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.contexts import MAX_HISTORY
 from dandyroll_gateway.apis.logprobs import Scored, Spelt, alternatives_of, decode_entries, first_alternatives
-from dandyroll_gateway.apis.request import Audit, GenerationRequest
+from dandyroll_gateway.apis.request import Capture, GenerationRequest
 from dandyroll_gateway.wire.body import decode_fields, encode
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter, Usage, leniently
 from dandyroll_gateway.wire.sse import END, named_event, payload
-from dandyroll_gateway.wire.tap import Needs, Tap, Usage, leniently
-from dandyroll_gateway.wire.track import Track
+from dandyroll_gateway.wire.tokens import TokenBuffer
 
-# A response, or an event of its stream, into a track.
+# A response, or an event of its stream, into a buffer.
 #
 # vLLM sends the ids only with the finished response. Its streams carry log-probabilities for visible
 # text alone, and a reply with no text has none. What cannot be paired with its token counts as unknown.
@@ -67,8 +67,8 @@ def text_parts(items: Iterable[Json]) -> list[Json]:
 
 
 class Reader:
-    def __init__(self, needs: Needs, *, streamed: bool) -> None:
-        self.seen = Track(needs.text)
+    def __init__(self, needs: RecordNeeds, *, streamed: bool) -> None:
+        self.seen = TokenBuffer(needs.text)
         """The log-probabilities so far, under stand-in ids."""
         self._needs, self._streamed = needs, streamed
         self._first_gap: int | None = None
@@ -85,8 +85,8 @@ class Reader:
         stand_ins, sampled = list(range(count, count + len(entries))), [entry.logprob for entry in entries]
         self.seen.add(stand_ins, sampled, alternatives_of(entries) if self._needs.alternatives else None)
 
-    def read_response(self, response: Json, track: Track) -> bool:
-        """Returns whether it had the tokens' ids. If not, the track has stand-ins."""
+    def read_response(self, response: Json, buffer: TokenBuffer) -> bool:
+        """Returns whether it had the tokens' ids. If not, the buffer has stand-ins."""
         output, usage = listed(response, "output"), response.get("usage") or {}
         parts, kinds = text_parts(output), {item.get("type") for item in output}
         for part in () if self._streamed else parts:
@@ -97,24 +97,24 @@ class Reader:
         stopped = response.get("status") == "completed"
 
         paired = self._paired(len(tokens), only_text=kinds == {"message"}, stopped=stopped)
-        track.tokens.fromlist(tokens[:paired])
-        track.logprobs = self.seen.logprobs[:paired]
-        track.alternatives = self.seen.alternatives[: paired * ALTERNATIVES]
-        track.add(tokens[paired:], [], [] if self._needs.alternatives else None)
-        track.add_text(answer := "".join(part.get("text", "") for part in parts))
+        buffer.tokens.fromlist(tokens[:paired])
+        buffer.logprobs = self.seen.logprobs[:paired]
+        buffer.alternatives = self.seen.alternatives[: paired * ALTERNATIVES]
+        buffer.add(tokens[paired:], [], [] if self._needs.alternatives else None)
+        buffer.add_text(answer := "".join(part.get("text", "") for part in parts))
         for item in output if self._needs.text else ():
             if item.get("type") == "reasoning":
-                track.reasoning_texts += (part.get("text", "") for part in listed(item, "content"))
-            track.tool_texts += (str(msgspec.json.decode(item[name])) for name in item.keys() & {"arguments", "input"})
+                buffer.reasoning_texts += (part.get("text", "") for part in listed(item, "content"))
+            buffer.tool_texts += (str(msgspec.json.decode(item[name])) for name in item.keys() & {"arguments", "input"})
         if self._needs.prompt:
             prompts = _decode_messages(response.get("input_messages", b"null")) or ()
-            track.prompt = [token for message in prompts for token in message.tokens or ()][-2 * MAX_HISTORY :]
+            buffer.prompt = [token for message in prompts for token in message.tokens or ()][-2 * MAX_HISTORY :]
 
-        track.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
+        buffer.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
         if called_tool := bool(kinds - {"message", "reasoning"}):
-            track.answer_end = track.answer_start + self._answer_tokens(track, parts, answer, messages)
-        track.finish_reason = "length" if not stopped else "tool_calls" if called_tool else "stop"
-        track.closing_tokens = int(stopped)
+            buffer.answer_end = buffer.answer_start + self._answer_tokens(buffer, parts, answer, messages)
+        buffer.finish_reason = "length" if not stopped else "tool_calls" if called_tool else "stop"
+        buffer.closing_tokens = int(stopped)
         return bool(ids)
 
     def _paired(self, count: int, *, only_text: bool, stopped: bool) -> int:
@@ -128,19 +128,19 @@ class Reader:
             return self._first_gap
         return seen if stopped and count == seen + 1 else 0  # a stream says nothing of the end-of-text token
 
-    def _answer_tokens(self, track: Track, parts: list[Json], answer: str, messages: list[_RawMessage]) -> int:
+    def _answer_tokens(self, buffer: TokenBuffer, parts: list[Json], answer: str, messages: list[_RawMessage]) -> int:
         """Of the text that stands before a tool call. Without log-probabilities, its share of the characters."""
         if not answer:
             return 0
         if self._streamed and self.seen.tokens:
             return len(self.seen.tokens)
         texts = [entry.text for part in parts for entry in _decode_spelt(part.get("logprobs", b"null")) or ()]
-        if len(texts) == len(track.tokens):
-            located = Track()
-            located.find_parts(texts[track.answer_start :], "", answer, called_tool=True)
+        if len(texts) == len(buffer.tokens):
+            located = TokenBuffer()
+            located.find_parts(texts[buffer.answer_start :], "", answer, called_tool=True)
             return located.answer_end or 0
         characters = sum(len(message.message) for message in messages)
-        return len(track.tokens) * len(answer) // characters if characters else len(texts)
+        return len(buffer.tokens) * len(answer) // characters if characters else len(texts)
 
 
 _FINISHED, _FAILED = ("response.completed", "response.incomplete"), ("response.failed", "error")
@@ -155,8 +155,8 @@ class Wanted(NamedTuple):
     alternatives: int | None = None
 
 
-class ResponsesTap(Tap):
-    def __init__(self, wanted: Wanted, needs: Needs) -> None:
+class ResponsesFilter(ResponseFilter):
+    def __init__(self, wanted: Wanted, needs: RecordNeeds) -> None:
         super().__init__(needs)
         self._wanted, self._reader = wanted, Reader(needs, streamed=wanted.stream)
         self._own_alternatives = wanted.alternatives if wanted.reasoning else None
@@ -169,8 +169,8 @@ class ResponsesTap(Tap):
         return encode(response)
 
     def settle(self) -> None:
-        if not self.tracks and self._reader.seen.tokens:
-            self.tracks[0], self.has_ids = self._reader.seen, False
+        if not self.buffers and self._reader.seen.tokens:
+            self.buffers[0], self.has_ids = self._reader.seen, False
 
     def error_event(self, event: bytes) -> bytes:
         return self._event(event.removesuffix(END))  # for its place in the sequence
@@ -191,7 +191,7 @@ class ResponsesTap(Tap):
     def _read(self, response: Json) -> None:
         usage = response.get("usage") or {}
         self.usage, self.ended = Usage(usage.get("input_tokens", -1), usage.get("output_tokens")), True
-        self.has_ids = self._reader.read_response(response, self.tracks[0])
+        self.has_ids = self._reader.read_response(response, self.buffers[0])
 
     def _framed(self, fields: Json) -> bytes:
         fields["sequence_number"], self._sent = self._sent, self._sent + 1
@@ -261,19 +261,19 @@ class ResponsesRequest(GenerationRequest):
         return self.max_output_tokens
 
     @property
-    def home(self) -> str | None:
+    def previous_backend_tag(self) -> str | None:
         return None if self.previous_response_id is None else self.previous_response_id.rpartition("_")[2]
 
-    def naming_fields(self, request_id: str, home: str) -> dict[str, Any]:
-        return {"request_id": f"{self.request_id or f'resp_{request_id}'}_{home}"}
+    def naming_fields(self, request_id: str, tag: str) -> dict[str, Any]:
+        return {"request_id": f"{self.request_id or f'resp_{request_id}'}_{tag}"}
 
-    def audit_fields(self, alternatives: int | None) -> dict[str, Any]:
+    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
         fields: dict[str, Any] = {"enable_response_messages": True, "include_reasoning": True}
         if alternatives is not None:
             fields |= {"include": sorted({*(self.include or ()), _LOGPROBS}), "top_logprobs": alternatives}
         return fields
 
-    def trail_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
         return {"include_reasoning": True}
 
     def check(self) -> None:
@@ -281,6 +281,6 @@ class ResponsesRequest(GenerationRequest):
             message = "Background responses are not served: their output could not be audited."
             raise ApiError(400, "unsupported_parameter", message, param="background")
 
-    def tap(self, audit: Audit) -> Tap:
+    def response_filter(self, capture: Capture) -> ResponseFilter:
         wanted = Wanted(bool(self.stream), self.include_reasoning, self.enable_response_messages, self.own_alternatives)
-        return ResponsesTap(wanted, audit.needs)
+        return ResponsesFilter(wanted, capture.needs)

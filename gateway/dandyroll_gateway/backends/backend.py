@@ -79,7 +79,7 @@ class Backend:
         self.models: dict[str, Card] = {}
         """As last seen."""
         self.up = False
-        self.examined = False
+        self.probed = False
         """Each of its keys has been probed since it came up, with whatever result."""
         self.changed = asyncio.Event()
         """Set when the watch has something new to do."""
@@ -94,7 +94,7 @@ class Backend:
         self.embeds_only = False
         self.leaves_unmarked = False
         """It does not force its own mark on a request that is to have none."""
-        self.dedup_confirmed = self.trail_in_doubt = False
+        self.dedup_confirmed = self.side_channel_in_doubt = False
         self.verified: set[str] = set()
         """Ids of the keys that it was seen to mark with."""
         self.failed: dict[str, str] = {}
@@ -117,7 +117,7 @@ class Backend:
         same = {name for name, key in keys.items() if self.keys.get(name) == key}
         self.verified &= same
         self.failed = {name: problem for name, problem in self.failed.items() if name in same}
-        self.examined &= same == names
+        self.probed &= same == names
         self.keys = keys
         self.changed.set()
 
@@ -176,10 +176,10 @@ class Backend:
             self.evidence.suspects[key_id] = None
         self.changed.set()
 
-    def lacks_trail(self) -> None:
+    def lacks_side_channel(self) -> None:
         """A reply ended without one, so an older engine may have taken its place. The next probe looks again."""
-        self.trail_in_doubt = True
-        self.traits = self.traits and self.traits._replace(has_trail=False)
+        self.side_channel_in_doubt = True
+        self.traits = self.traits and self.traits._replace(has_side_channel=False)
 
     def want(self, key_id: str) -> None:
         """A request needs this key, so it is the next to be tried again."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.monitor import Examiner, Watch
+from dandyroll_gateway.backends.monitor import HealthMonitor, Prober
 from dandyroll_gateway.vllm.access import Access
 from dandyroll_gateway.vllm.probe import Card
 from dandyroll_policies.config import Config
@@ -23,7 +23,7 @@ class Fleet:
     def __init__(self) -> None:
         self.backends: list[Backend] = []
         self._started, self._since = False, time.monotonic()
-        self._watches: dict[Backend, asyncio.Task[None]] = {}
+        self._monitors: dict[Backend, asyncio.Task[None]] = {}
 
     def adopt(self, config: Config) -> None:
         """A backend whose settings did not change keeps what is known of it."""
@@ -35,26 +35,28 @@ class Fleet:
                 backend.adopt(config)
             else:
                 backend = Backend(config, settings)
-                self._watches[backend] = asyncio.create_task(Watch(Examiner(backend, config.settings.timeouts)).run())
+                self._monitors[backend] = asyncio.create_task(
+                    HealthMonitor(Prober(backend, config.settings.timeouts)).run()
+                )
             backends.append(backend)
         self.backends = backends
-        for gone in self._watches.keys() - self.backends:
-            self._watches.pop(gone).cancel()
+        for gone in self._monitors.keys() - self.backends:
+            self._monitors.pop(gone).cancel()
 
     async def close(self) -> None:
-        for watch in self._watches.values():
+        for watch in self._monitors.values():
             watch.cancel()
-        await asyncio.gather(*self._watches.values(), return_exceptions=True)
+        await asyncio.gather(*self._monitors.values(), return_exceptions=True)
 
     @property
-    def examined(self) -> bool:
-        return all(backend.examined for backend in self.backends)
+    def probed(self) -> bool:
+        return all(backend.probed for backend in self.backends)
 
     @property
     def started(self) -> bool:
-        """Unlike `examined`, it stays true while a backend that a reload brought is probed."""
+        """Unlike `probed`, it stays true while a backend that a reload brought is probed."""
         impatient = time.monotonic() > self._since + PATIENCE and any(backend.traits for backend in self.backends)
-        self._started = self._started or self.examined or impatient
+        self._started = self._started or self.probed or impatient
         return self._started
 
     @property
@@ -67,7 +69,7 @@ class Fleet:
         return {name for backend in self.backends for name in backend.models if backend.weights(name) in weights}
 
     async def known_models(self) -> dict[str, Card]:
-        while not self.started and not all(backend.models or backend.examined for backend in self.backends):
+        while not self.started and not all(backend.models or backend.probed for backend in self.backends):
             await asyncio.sleep(0.05)
         return self.models
 

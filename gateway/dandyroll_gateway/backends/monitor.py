@@ -19,7 +19,7 @@ from dandyroll_gateway.vllm.probe import (
     SilenceError,
     applied_dedup,
     bears,
-    has_trail,
+    has_side_channel,
     learn_traits,
     plugin_test_mark,
     sampler,
@@ -35,7 +35,7 @@ _WITNESSES = 2
 _LEAST_TRUST, _TRUST_PER_SECOND_OF_DOUBT = 5.0, 9
 
 
-class Examiner:
+class Prober:
     def __init__(self, backend: Backend, timeouts: Timeouts) -> None:
         self.backend, self.client = backend, ProbeClient(backend.access, timeouts)
 
@@ -54,12 +54,12 @@ class Examiner:
         except ProbeError as error:
             if not isinstance(error, SilenceError):  # one that is merely swamped is still the same engine
                 backend.forget()
-            backend.up, backend.faults["health"], backend.examined = False, str(error), True
+            backend.up, backend.faults["health"], backend.probed = False, str(error), True
         else:
             backend.faults.pop("health", None)
-            backend.examined, backend.up = backend.examined and backend.up, True
+            backend.probed, backend.up = backend.probed and backend.up, True
 
-    async def examine(self, *, retry: bool = False) -> None:
+    async def probe_new(self, *, retry: bool = False) -> None:
         """Learn what is not known yet. A retry takes only a few of the failed keys, unless one of those passes."""
         backend = self.backend
         learning = asyncio.create_task(self._learn_traits())
@@ -67,7 +67,7 @@ class Examiner:
             if backend.settings.watermark:
                 await learning
                 if backend.traits is None:  # the probe of the dedup scope needs them
-                    backend.examined = True
+                    backend.probed = True
                     return
             if retry and await self._verify_all(islice(backend.failed, KEYS_AT_ONCE)):
                 await self._verify_all(backend.failed)
@@ -76,7 +76,7 @@ class Examiner:
             await learning
         finally:
             learning.cancel()
-        backend.examined = not self.untried
+        backend.probed = not self.untried
 
     async def confirm(self) -> bool:
         """Probe the suspected keys, or else one other. True if any passes; ProbeError if the backend cannot say."""
@@ -97,9 +97,9 @@ class Examiner:
                 for name in list(backend.verified):
                     self._record(name, self._does_not_mark(name))
         backend.evidence.alarming &= bool(backend.evidence.suspects)
-        if backend.trail_in_doubt and backend.traits:
-            found = await has_trail(self.client, self.model)
-            backend.traits, backend.trail_in_doubt = backend.traits._replace(has_trail=found), False
+        if backend.side_channel_in_doubt and backend.traits:
+            found = await has_side_channel(self.client, self.model)
+            backend.traits, backend.side_channel_in_doubt = backend.traits._replace(has_side_channel=found), False
         return True in outcomes
 
     def _some_verified(self, count: int) -> list[str]:
@@ -205,9 +205,9 @@ _MOST_UNANSWERED = 3
 log = logging.getLogger(__name__)
 
 
-class Watch:
-    def __init__(self, examiner: Examiner) -> None:
-        self._examiner, self._backend = examiner, examiner.backend
+class HealthMonitor:
+    def __init__(self, prober: Prober) -> None:
+        self._prober, self._backend = prober, prober.backend
         self._examining: set[asyncio.Task[None]] = set()
         self._confirming: set[asyncio.Task[None]] = set()
         self._next_routine = self._next_retry = 0.0
@@ -225,17 +225,17 @@ class Watch:
                     await asyncio.wait_for(backend.changed.wait(), HEALTH_INTERVAL)
         finally:
             self._abandon_probes()
-            await self._examiner.client.close()
+            await self._prober.client.close()
 
     async def _step(self) -> None:
         backend = self._backend
-        await self._examiner.check_health()
+        await self._prober.check_health()
         if not backend.up:
             self._abandon_probes()
             return
         now = time.monotonic()
         retry = now >= self._next_retry and bool(backend.failed or backend.faults.keys() & {"traits", "examine"})
-        if not self._examining and (retry or not backend.examined):
+        if not self._examining and (retry or not backend.probed):
             self._start(self._examining, "examine", partial(self._examine, retry))
         suspected = backend.evidence.suspects and now >= backend.trusted_until and not self._confirming
         if not backend.verified:
@@ -248,9 +248,9 @@ class Watch:
     async def _examine(self, retry: bool) -> None:
         self._retry_interval = min(2 * self._retry_interval, _LONGEST_RETRY) if retry else _FIRST_RETRY
         try:
-            await self._examiner.examine(retry=retry)
+            await self._prober.probe_new(retry=retry)
         except Exception:
-            self._backend.examined = True
+            self._backend.probed = True
             raise
         finally:
             self._next_retry = time.monotonic() + self._retry_interval
@@ -260,7 +260,7 @@ class Watch:
     async def _confirm(self) -> None:
         proved = False
         try:
-            proved = await self._examiner.confirm()
+            proved = await self._prober.confirm()
         finally:
             if not proved:  # a busy or dying backend is not failed, but its last proof is running out
                 self._next_routine = min(self._next_routine, time.monotonic() + HEALTH_INTERVAL)
@@ -291,7 +291,7 @@ class Watch:
 
     def _report(self) -> None:
         backend, problems = self._backend, self._backend.problems
-        if problems != self._reported and (backend.examined or "watch" in backend.faults):
+        if problems != self._reported and (backend.probed or "watch" in backend.faults):
             self._reported = problems
             level, message = (logging.ERROR, "failed") if problems else (logging.INFO, "passed")
             fields = {"backend": backend.name, "problems": problems[:10]}

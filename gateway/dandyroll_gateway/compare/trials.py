@@ -27,8 +27,8 @@ from dandyroll_gateway.proxy.relay import outcome_of
 from dandyroll_gateway.proxy.routing import Plan, plan_for, route
 from dandyroll_gateway.recorder import records_of
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import UNREADABLE
-from dandyroll_gateway.wire.track import Choice
+from dandyroll_gateway.wire.filter import UNREADABLE
+from dandyroll_gateway.wire.tokens import Choice
 from dandyroll_policies.config import Caller, Config
 from dandyroll_policies.decision import Decision
 from dandyroll_policies.tenant import Policy
@@ -66,8 +66,8 @@ class ModelClient:
             plan = plan_for(call, request, policy, backend, mark, [])
         except ApiError as error:
             raise (RefusedError if error.status < 500 else CompareError)(str(error)) from None
-        plan = plan._replace(audit=plan.audit._replace(needs=plan.audit.needs._replace(prompt=True, text=True)))
-        tap = request.tap(plan.audit)
+        plan = plan._replace(capture=plan.capture._replace(needs=plan.capture.needs._replace(prompt=True, text=True)))
+        tap = request.response_filter(plan.capture)
         try:
             tap.whole(await self._post(backend, prompt.path, plan))
             tap.close()
@@ -118,7 +118,7 @@ async def open_client(config: Config, tenant: str) -> AsyncIterator[ModelClient]
             backend: await stack.enter_async_context(httpx.AsyncClient(**backend.access.httpx_options, timeout=timeout))
             for backend in fleet.backends
         }
-        while not fleet.examined:
+        while not fleet.probed:
             await asyncio.sleep(0.05)
         yield ModelClient(config, tenant, fleet, clients)
 

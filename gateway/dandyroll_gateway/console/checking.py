@@ -24,7 +24,7 @@ from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE
-from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.routes.detect import ask_detector
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
@@ -50,8 +50,8 @@ async def form(request: web.Request, caller: Caller) -> web.StreamResponse:
 @routes.post("/console/check")
 @for_auditors
 async def check(request: web.Request, caller: Caller) -> web.StreamResponse:
-    async with Ticket(request, caller) as ticket:
-        sent = await read_form(request, MAX_BYTES, ticket.hold)
+    async with Reservation(request, caller) as reservation:
+        sent = await read_form(request, MAX_BYTES, reservation.hold)
         if not (uploads := [*_pasted(sent), *sent.files.get("files", ())]):
             raise ApiError(400, "invalid_detection", "Paste a text, or choose a file.")
         hints, inputs = _hints(sent), await asyncio.to_thread(_inputs, uploads)
@@ -91,8 +91,8 @@ async def public(request: web.Request) -> web.StreamResponse:
         visitor = Caller("", {name: tenant}, may_generate=False, may_audit=False)
         try:
             await gateway.limiter.take(f"{name}:public", tenant.public_detections_per_minute)
-            async with Ticket(request, visitor) as ticket:
-                if not (uploads := _pasted(await read_form(request, MAX_PUBLIC_BYTES, ticket.hold))):
+            async with Reservation(request, visitor) as reservation:
+                if not (uploads := _pasted(await read_form(request, MAX_PUBLIC_BYTES, reservation.hold))):
                     raise ApiError(400, "invalid_detection", "Paste a text first.")
                 verdict = await ask_detector(request, visitor, _verdict, _inputs(uploads)[0])
             if not verdict:

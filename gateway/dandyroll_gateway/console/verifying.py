@@ -17,7 +17,7 @@ from dandyroll_gateway.console.pages import for_auditors, page
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, trusted_keys
-from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_policies.config import Caller
 
 MAX_BYTES = 100 * 10**6
@@ -36,8 +36,8 @@ async def form(request: web.Request, caller: Caller) -> web.StreamResponse:
 @for_auditors
 async def verify(request: web.Request, caller: Caller) -> web.StreamResponse:
     gateway = request.app[GATEWAY]
-    async with Ticket(request, caller) as ticket:
-        brought = await read_form(request, MAX_BYTES, ticket.hold)
+    async with Reservation(request, caller) as reservation:
+        brought = await read_form(request, MAX_BYTES, reservation.hold)
         finding = await gateway.jobs.run(caller.name, _finding, brought, gateway.config.folder / "keys")
     return await page(request, "Verify", "verify.html", finding=finding, megabytes=MAX_BYTES // 10**6)
 

@@ -25,7 +25,7 @@ _OPEN_REQUEST_BYTES = 64_000
 """About what a request takes with no body. Counting it bounds their number too."""
 
 
-class Ticket:
+class Reservation:
     """`async with` admits the request, or raises a 429."""
 
     def __init__(self, http: web.Request, caller: Caller, limits: Limits | None = None) -> None:
@@ -129,10 +129,10 @@ class Call(msgspec.Struct, frozen=True):
                 raise ApiError(503, "audit_unavailable", message)
 
 
-async def parse(http: web.Request, api: type[ModelRequest], ticket: Ticket) -> Call:
-    gateway, caller, started = http.app[GATEWAY], ticket.caller, time.monotonic()
+async def parse(http: web.Request, api: type[ModelRequest], reservation: Reservation) -> Call:
+    gateway, caller, started = http.app[GATEWAY], reservation.caller, time.monotonic()
     config, workload = gateway.config, _workload(http)
-    data = await ticket.read_body(config.settings.limits.body)
+    data = await reservation.read_body(config.settings.limits.body)
     read = partial(read_request, api, data, caller.name)
     request, fields, choices, tokens = await asyncio.to_thread(read) if len(data) > api.quick_bytes else read()
     model = request.model or await _only_model(gateway.fleet, caller)

@@ -1,4 +1,4 @@
-"""Tap a large reply in another process. Its bytes go there and back in a file that exists in memory only."""
+"""ResponseFilter a large reply in another process. Its bytes go there and back in a file that exists in memory only."""
 
 import asyncio
 import os
@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from dandyroll_gateway.jobs import Jobs
-from dandyroll_gateway.wire.tap import Tap
+from dandyroll_gateway.wire.filter import ResponseFilter
 
 Method = Literal["whole", "events"]
 
 
-async def tapped_elsewhere(jobs: Jobs, tenant: str, tap: Tap, method: Method, pieces: list[bytes]) -> bytes:
+async def tapped_elsewhere(jobs: Jobs, tenant: str, tap: ResponseFilter, method: Method, pieces: list[bytes]) -> bytes:
     """What that method of `tap` returns for the joined pieces, with the same effect on `tap`. Empties `pieces`."""
     with os.fdopen(os.memfd_create("reply"), "r+b") as file:
         await asyncio.to_thread(file.writelines, pieces)
@@ -22,7 +22,7 @@ async def tapped_elsewhere(jobs: Jobs, tenant: str, tap: Tap, method: Method, pi
         return await asyncio.to_thread(path.read_bytes)
 
 
-def _tap_file(tap: Tap, method: Method, path: Path) -> Tap:
+def _tap_file(tap: ResponseFilter, method: Method, path: Path) -> ResponseFilter:
     path.write_bytes(getattr(tap, method)(_taken(path)))
     return tap
 

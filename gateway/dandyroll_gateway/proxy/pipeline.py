@@ -5,7 +5,7 @@ from aiohttp import web
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.gateway import GATEWAY, Gateway, authenticate
-from dandyroll_gateway.proxy.admission import Call, Ticket, parse
+from dandyroll_gateway.proxy.admission import Call, Reservation, parse
 from dandyroll_gateway.proxy.relay import Generating, PassingThrough, Relay
 from dandyroll_gateway.proxy.routing import plan_for, policy_for, route
 from dandyroll_gateway.proxy.transport import ERROR_BODY, Failure, NotTakenError, deliver, kept_alive
@@ -20,14 +20,14 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
     if not caller.may_generate:
         raise ApiError(403, "auditor_key", "An auditor's token reads records; it cannot call a model.")
 
-    async with Ticket(http, caller, caller.tenant.limits) as ticket:
-        call = await parse(http, api, ticket)
+    async with Reservation(http, caller, caller.tenant.limits) as reservation:
+        call = await parse(http, api, reservation)
         request = call.request
         span = gateway.traces.span(request.operation, call.model, caller.name, call.id, http.headers)
         with span as trace_headers, kept_alive(http, request):
             call.check(can_record=not gateway.writer.refusing)
             if caller.tenant.limits:
-                await ticket.reserve_tokens(call.most_tokens)
+                await reservation.reserve_tokens(call.most_tokens)
 
             policy = await policy_for(gateway.fleet, call)
 
@@ -37,9 +37,9 @@ async def serve(api: type[ModelRequest], http: web.Request) -> web.StreamRespons
                 relay: Relay
                 if generation := request.generation:
                     plan = plan_for(call, generation, policy, backend, mark, failures)
-                    relay = Generating(http, ticket, call, backend, trace_headers, plan)
+                    relay = Generating(http, reservation, call, backend, trace_headers, plan)
                 else:
-                    relay = PassingThrough(http, ticket, call, backend, trace_headers)
+                    relay = PassingThrough(http, reservation, call, backend, trace_headers)
                 try:
                     reply = await relay.run()
                     break

@@ -16,7 +16,7 @@ from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger.record import Ending
 from dandyroll_gateway.outcome import Outcome
-from dandyroll_gateway.proxy.admission import Call, Ticket
+from dandyroll_gateway.proxy.admission import Call, Reservation
 from dandyroll_gateway.proxy.large_replies import Method, tapped_elsewhere
 from dandyroll_gateway.proxy.routing import Plan, our_fault
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
@@ -32,14 +32,19 @@ from dandyroll_gateway.proxy.transport import (
 )
 from dandyroll_gateway.wire.body import PIECE
 from dandyroll_gateway.wire.errors import ApiError, backend_error
-from dandyroll_gateway.wire.tap import LARGE, UNREADABLE, LargeEventError, Tap
+from dandyroll_gateway.wire.filter import LARGE, UNREADABLE, LargeEventError, ResponseFilter
 
 
 def outcome_of(
-    call: Call, plan: Plan, backend: Backend, tap: Tap, interruption: Ending, first_chunk_at: float | None = None
+    call: Call,
+    plan: Plan,
+    backend: Backend,
+    tap: ResponseFilter,
+    interruption: Ending,
+    first_chunk_at: float | None = None,
 ) -> Outcome:
     """`tap` has been closed."""
-    count = max(call.choices, min(max(tap.tracks, default=0) + 1, call.config.settings.limits.choices))
+    count = max(call.choices, min(max(tap.buffers, default=0) + 1, call.config.settings.limits.choices))
     return Outcome(
         id=call.id,
         config=call.config,
@@ -56,7 +61,7 @@ def outcome_of(
         backend=backend.settings,
         tokenizer=backend.tokenizer(call.model),
         entropy=plan.entropy,
-        choices=tuple([tap.tracks[index].ended() for index in range(count)]),
+        choices=tuple([tap.buffers[index].ended() for index in range(count)]),
         has_ids=tap.has_ids,
         usage=tap.usage,
         failed=tap.failed,
@@ -70,7 +75,7 @@ def tokens_to_charge(call: Call, plan: Plan, outcome: Outcome) -> int:
     """A client that cuts its stream has read up to a piece of the trail more than we have seen."""
     prompt_tokens = call.prompt_tokens if outcome.usage.prompt_tokens < 0 else outcome.usage.prompt_tokens
     used = prompt_tokens + outcome.completion_tokens
-    if plan.audit.needs.trail and outcome.interruption == "client_left":
+    if plan.capture.needs.side_channel and outcome.interruption == "client_left":
         used += sum(PIECE_TOKENS for choice in outcome.choices if choice.tokens and not choice.finish_reason)
     return used
 
@@ -82,9 +87,15 @@ _BACKEND_FAILURES = (TimeoutError, aiohttp.ClientError, HttpProcessingError, *UN
 
 class Relay:
     def __init__(
-        self, http: web.Request, ticket: Ticket, call: Call, backend: Backend, headers: dict[str, str]
+        self, http: web.Request, reservation: Reservation, call: Call, backend: Backend, headers: dict[str, str]
     ) -> None:
-        self._http, self._ticket, self._call, self._backend, self._headers = http, ticket, call, backend, headers
+        self._http, self._reservation, self._call, self._backend, self._headers = (
+            http,
+            reservation,
+            call,
+            backend,
+            headers,
+        )
         self._gateway, self._idle = http.app[GATEWAY], call.config.settings.timeouts.idle
         self._response: aiohttp.ClientResponse | None = None
 
@@ -114,7 +125,7 @@ class Relay:
         return self._response
 
     async def _read(self, response: aiohttp.ClientResponse) -> list[bytes]:
-        make_room = self._ticket.room(self._call.config.settings.limits.memory, _reply_too_large, held=PIECE)
+        make_room = self._reservation.room(self._call.config.settings.limits.memory, _reply_too_large, held=PIECE)
         make_room(response.content_length or 0)
         return await read_pieces(response.content, make_room, self._idle, self._idle)
 
@@ -136,18 +147,24 @@ class PassingThrough(Relay):
 
     async def _exchange(self) -> web.StreamResponse:
         response = await self._post(self._call.fields | self._call.request.pass_through_fields())
-        self._ticket.used_tokens = self._call.prompt_tokens
+        self._reservation.used_tokens = self._call.prompt_tokens
         return _passed_on(response, await joined(await self._read(response)))
 
 
 class Generating(Relay):
     def __init__(
-        self, http: web.Request, ticket: Ticket, call: Call, backend: Backend, headers: dict[str, str], plan: Plan
+        self,
+        http: web.Request,
+        reservation: Reservation,
+        call: Call,
+        backend: Backend,
+        headers: dict[str, str],
+        plan: Plan,
     ) -> None:
         # vLLM puts this header's value in the reply's id, unless the client has named the reply itself.
         named = {} if plan.request.request_id else {"X-Request-Id": call.id}
-        super().__init__(http, ticket, call, backend, headers | named | plan.headers)
-        self._plan, self._tap = plan, Tap(plan.audit.needs)
+        super().__init__(http, reservation, call, backend, headers | named | plan.headers)
+        self._plan, self._tap = plan, ResponseFilter(plan.capture.needs)
         self._generated = True
         """Until the backend is known to have refused."""
         self._first_chunk_at: float | None = None
@@ -159,18 +176,18 @@ class Generating(Relay):
             self._stream.reply.headers.update(self._announcement)
 
     async def _exchange(self) -> web.StreamResponse:
-        request, audit = self._plan.request, self._plan.audit
+        request, capture = self._plan.request, self._plan.capture
         try:
             if prelude := request.prelude(self._call.fields):
                 if (response := await self._post(prelude)).status != 200:
                     return await self._refusal(response)
-                audit = audit._replace(prelude=await joined(await self._read(response)))
+                capture = capture._replace(prelude=await joined(await self._read(response)))
             if (response := await self._post(self._plan.fields)).status != 200:
                 return await self._refusal(response)
         except NotTakenError:
             self._generated = False
             raise
-        self._tap = request.tap(audit)
+        self._tap = request.response_filter(capture)
         self._log_warnings()
         return await (self._streamed(response, self._stream) if self._stream else self._whole(response))
 
@@ -239,14 +256,14 @@ class Generating(Relay):
         call, plan, tap, backend = self._call, self._plan, self._tap, self._backend
         with suppress(*UNREADABLE):  # then the record says that it is incomplete
             tap.close()
-        if plan.audit.needs.trail and not (tap.has_ids or tap.failed):
-            backend.lacks_trail()
+        if plan.capture.needs.side_channel and not (tap.has_ids or tap.failed):
+            backend.lacks_side_channel()
         if tap.failed and plan.decision.mark:
             backend.suspect(plan.decision.mark.key)
-        if not self._generated or (tap.ended and tap.failed and not tap.tracks):  # vLLM refuses a stream with an event
+        if not self._generated or (tap.ended and tap.failed and not tap.buffers):  # vLLM refuses a stream with an event
             return None
         outcome = outcome_of(call, plan, backend, tap, self._interruption(), self._first_chunk_at)
-        self._ticket.used_tokens = tokens_to_charge(call, plan, outcome)
+        self._reservation.used_tokens = tokens_to_charge(call, plan, outcome)
         return outcome
 
     def _interruption(self) -> Ending:

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from dandyroll_engine import trail
 from dandyroll_engine.carrier.raw_logprobs import needs_alternatives
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.apis.request import Audit, GenerationRequest
+from dandyroll_gateway.apis.request import Capture, GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import PATIENCE, Fleet, balanced
 from dandyroll_gateway.ledger.record import Entropy
 from dandyroll_gateway.proxy.admission import Call, model_not_found
 from dandyroll_gateway.proxy.transport import Cause, Failure
-from dandyroll_gateway.vllm.fields import alternatives_to_ask, home_of, policy_fields
+from dandyroll_gateway.vllm.fields import alternatives_to_ask, backend_tag, policy_fields
 from dandyroll_gateway.vllm.probe import Traits
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.tap import Needs
+from dandyroll_gateway.wire.filter import RecordNeeds
 from dandyroll_policies.decision import Decision, UnmarkableError, Warnings, acceptable_marks, decide
 from dandyroll_policies.tenant import Policy
 
@@ -29,7 +29,7 @@ async def policy_for(fleet: Fleet, call: Call) -> Policy:
     if not tenant.models:
         return tenant
     deadline = time.monotonic() + PATIENCE
-    while call.model not in fleet.models and not fleet.examined and time.monotonic() < deadline:
+    while call.model not in fleet.models and not fleet.probed and time.monotonic() < deadline:
         await asyncio.sleep(0.05)  # a new backend may bring another name for a model that has an override
     if call.model not in fleet.models:
         raise _why_none(fleet, call.model, [])
@@ -44,7 +44,7 @@ async def route(fleet: Fleet, call: Call, policy: Policy, failures: list[Failure
             return chosen
         # A request would wait in the same queue as a late probe, so it may wait for that probe as long.
         waited, queued = time.monotonic() - started, fleet.awaits_probe(call.model)
-        if (fleet.examined or waited > PATIENCE) and not (queued and waited < call.config.settings.timeouts.idle):
+        if (fleet.probed or waited > PATIENCE) and not (queued and waited < call.config.settings.timeouts.idle):
             break
         await asyncio.sleep(0.05)  # a probe is under way
     raise _why_none(fleet, call.model, failures)
@@ -65,8 +65,10 @@ def _choose(fleet: Fleet, call: Call, policy: Policy, but: set[Backend]) -> tupl
     if not (request := call.request.generation):
         serving = fleet.serving(call.model, but)
         return (balanced(serving, call.affinity), None) if serving else None
-    if request.home is not None:
-        elsewhere = {each for each in fleet.backends if home_of(call.caller.name, each.name) != request.home}
+    if request.previous_backend_tag is not None:
+        elsewhere = {
+            each for each in fleet.backends if backend_tag(call.caller.name, each.name) != request.previous_backend_tag
+        }
         if len(elsewhere) == len(fleet.backends):
             message = "You have no stored response with this id."
             raise ApiError(404, "previous_response_not_found", message, param="previous_response_id")
@@ -97,7 +99,7 @@ def _why_none(fleet: Fleet, model: str, failures: list[Failure]) -> ApiError:
         "No backend for this model can apply your watermark policy, so the request was not served. "
         "`dandyroll check` shows the operator why."
     )
-    lasting = fleet.examined and all(backend.up and not backend.overdue for backend in fleet.backends)
+    lasting = fleet.probed and all(backend.up and not backend.overdue for backend in fleet.backends)
     return ApiError(503, "no_backend_for_policy", message, headers={"x-should-retry": "false"} if lasting else {})
 
 
@@ -106,14 +108,14 @@ class Plan(NamedTuple):
     policy: Policy
     decision: Decision
     entropy: Entropy
-    audit: Audit
+    capture: Capture
     fields: dict[str, Any]
     is_reworded: bool
 
     @property
     def headers(self) -> dict[str, str]:
-        needs = self.audit.needs
-        return {trail.HEADER: trail.WITH_PROMPT if needs.prompt else trail.TOKENS} if needs.trail else {}
+        needs = self.capture.needs
+        return {trail.HEADER: trail.WITH_PROMPT if needs.prompt else trail.TOKENS} if needs.side_channel else {}
 
 
 def plan_for(
@@ -133,34 +135,36 @@ def plan_for(
         raise ApiError(400, "unmarkable_request", str(error), headers=headers) from None
 
     entropy = _entropy(traits, request, decision)
-    trail_fields = request.trail_fields(call.choices) if traits.has_trail and entropy == "exact" else None
-    needs = Needs(
+    side_channel_fields = (
+        request.side_channel_fields(call.choices) if traits.has_side_channel and entropy == "exact" else None
+    )
+    needs = RecordNeeds(
         alternatives=entropy != "exact" and needs_alternatives(decision.sampling),
         prompt=mark is not None and mark.dedup == "all",
-        text=tenant.served_match or trail_fields is not None,
-        trail=trail_fields is not None,
+        text=tenant.served_match or side_channel_fields is not None,
+        side_channel=side_channel_fields is not None,
     )
-    if trail_fields is not None:
-        alternatives, audit_fields = request.own_alternatives, trail_fields
+    if side_channel_fields is not None:
+        alternatives, capture_fields = request.own_alternatives, side_channel_fields
     else:
         refused = traits.responses_refuses if request.api == "responses" else ()
         # Without log-probabilities the record still has the text-only test.
         refuses_logprobs = Failure(backend, "logprobs") in failures or "include" in refused
         alternatives = None if refuses_logprobs else alternatives_to_ask(request, for_the_record=needs.alternatives)
-        audit_fields = {
-            name: value for name, value in request.audit_fields(alternatives).items() if name not in refused
+        capture_fields = {
+            name: value for name, value in request.capture_fields(alternatives).items() if name not in refused
         }
     is_reworded = Failure(backend, "wording") in failures
     fields = {
         **call.fields,
         **(request.reworded(call.fields) if is_reworded else {}),
         **policy_fields(request, decision, name, plugin=backend.settings.plugin),
-        **request.naming_fields(call.id, home_of(name, backend.name)),
+        **request.naming_fields(call.id, backend_tag(name, backend.name)),
         **request.chunking_fields(tenant.stream_interval),
-        **audit_fields,
+        **capture_fields,
     }
-    audit = Audit(needs, alternatives, traits.fingerprint)
-    return Plan(request, policy, decision, entropy, audit, fields, is_reworded)
+    capture = Capture(needs, alternatives, traits.fingerprint)
+    return Plan(request, policy, decision, entropy, capture, fields, is_reworded)
 
 
 def our_fault(call: Call, plan: Plan, status: int, refusal: bytes) -> Cause | None:
@@ -170,7 +174,7 @@ def our_fault(call: Call, plan: Plan, status: int, refusal: bytes) -> Cause | No
     if not plan.is_reworded and plan.request.reworded(call.fields):
         return "wording"
     # vLLM answers 500 when a log-probability is not finite, and refuses them for some models.
-    only_we_asked = plan.request.own_alternatives is None and plan.audit.alternatives is not None
+    only_we_asked = plan.request.own_alternatives is None and plan.capture.alternatives is not None
     return "logprobs" if only_we_asked and (status == 500 or b"logprobs" in refusal) else None
 
 

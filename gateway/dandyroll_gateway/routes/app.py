@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from dandyroll_gateway.apis import APIS
-from dandyroll_gateway.gateway import GATEWAY, Gateway, authenticate
+from dandyroll_gateway.gateway import ERROR_PAGE, GATEWAY, Gateway, authenticate
 from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.proxy import pipeline
 from dandyroll_gateway.proxy.admission import model_not_found
@@ -121,6 +121,8 @@ async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def _refuse(request: web.Request, error: ApiError) -> web.StreamResponse:
     if EVENT_STREAM in request:
         return await request[EVENT_STREAM].end_with(error)
+    if (page := request.app.get(ERROR_PAGE)) and (reply := await page(request, error)) is not None:
+        return reply
     body = request[ERROR_BODY](error) if ERROR_BODY in request else error.body
     return web.Response(status=error.status, body=body, headers=error.headers, content_type="application/json")
 

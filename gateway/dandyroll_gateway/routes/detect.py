@@ -9,7 +9,7 @@ from aiohttp import web
 from dandyroll_gateway.attribution import remote
 from dandyroll_gateway.attribution.catalogue import configured_uses
 from dandyroll_gateway.gateway import GATEWAY, authenticate
-from dandyroll_gateway.proxy.admission import Ticket
+from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
@@ -33,7 +33,7 @@ async def detect(request: web.Request) -> web.Response:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor's token.")
         await gateway.limiter.take(f"{caller.name}:detections", per_minute)
-    async with Ticket(request, caller) as ticket:
-        body = await ticket.read_body(remote.MAX_FILE_BODY_BYTES)
+    async with Reservation(request, caller) as reservation:
+        body = await reservation.read_body(remote.MAX_FILE_BODY_BYTES)
         status, reply = await ask_detector(request, caller, remote.respond, caller.may_audit, body)
     return web.Response(status=status, body=reply, content_type="application/json")

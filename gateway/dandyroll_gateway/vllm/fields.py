@@ -59,7 +59,7 @@ def _append(target: bytearray, data: memoryview) -> None:
 
 
 @lru_cache(maxsize=65_536)
-def home_of(tenant: str, backend: str) -> str:
+def backend_tag(tenant: str, backend: str) -> str:
     """Ends the name of a stored response, so that only that tenant continues it, and on that backend."""
     return _digest(f"{tenant}/{backend}", 8)
 

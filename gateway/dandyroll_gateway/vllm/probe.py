@@ -21,7 +21,7 @@ from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Dedup, Watermark
 from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.wire.track import NO_VALUE
+from dandyroll_gateway.wire.tokens import NO_VALUE
 from dandyroll_policies.settings import SamplingDefaults, Timeouts
 
 # At this temperature a small model's tokens carry about 8 nats each, so a handful leave no doubt.
@@ -72,7 +72,7 @@ class Rank(msgspec.Struct):
     rank: int
 
 
-class Choice(msgspec.Struct):
+class Sample(msgspec.Struct):
     token_ids: list[_Token] | None = None
     prompt_token_ids: list[_Token] | None = None
     logprobs: Logprobs | None = None
@@ -90,7 +90,7 @@ class Choice(msgspec.Struct):
 
 
 class Completion(msgspec.Struct):
-    choices: Annotated[list[Choice], msgspec.Meta(min_length=1)]
+    choices: Annotated[list[Sample], msgspec.Meta(min_length=1)]
     system_fingerprint: str | None = None
 
 
@@ -141,7 +141,7 @@ class ProbeClient:
             raise ProbeError("/v1/completions returns no token ids or log-probabilities; is this vLLM 0.30 or later?")
         return reply
 
-    async def complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> Choice:
+    async def complete(self, model: str, tokens: int, fields: Mapping[str, Any]) -> Sample:
         return (await self.completion(model, tokens, fields)).choices[0]
 
     async def unread(self, model: str, fields: Mapping[str, Any], headers: Mapping[str, str]) -> bytes:
@@ -325,13 +325,16 @@ class Traits(NamedTuple):
     """Fields of ours that its Responses API answers with a 400, as vLLM's Rust front end does."""
     takes_min_p: bool = True
     """Before 0.36, vLLM refuses it under speculative decoding."""
-    has_trail: bool = False
+    has_side_channel: bool = False
     """It has the plugin's middleware, and nothing on the way drops the trail."""
 
 
 async def learn_traits(client: ProbeClient, model: str, declared: SamplingDefaults) -> Traits:
     (mode, fingerprint), (echoed, refused), takes_min_p, trailed = await asyncio.gather(
-        _logprobs_mode(client, model), _responses(client, model), _takes_min_p(client, model), has_trail(client, model)
+        _logprobs_mode(client, model),
+        _responses(client, model),
+        _takes_min_p(client, model),
+        has_side_channel(client, model),
     )
     known = echoed | declared.model_dump(exclude_none=True)
     defaults, unseen = await learn_defaults(client, model, known, raw=mode == "raw_logprobs")
@@ -365,7 +368,7 @@ async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | No
     return mode, reply.system_fingerprint
 
 
-async def has_trail(client: ProbeClient, model: str) -> bool:
+async def has_side_channel(client: ProbeClient, model: str) -> bool:
     for stream in (False, True):
         try:
             reply = await client.unread(model, {"stream": stream}, {trail.HEADER: trail.TOKENS})
@@ -518,7 +521,7 @@ async def applied_dedup(client: ProbeClient, model: str, mark: Watermark, key: i
 
 
 def _log_ratios(
-    pair: list[int], prompt: list[int], choice: Choice, mark: Watermark, key: int, raw: bool
+    pair: list[int], prompt: list[int], choice: Sample, mark: Watermark, key: int, raw: bool
 ) -> Iterator[tuple[bool, float]]:
     """For each position whose context is not new: whether it stood only in the prompt, and the evidence."""
     width, tokens, subkeys = mark.context_width, choice.tokens, scheme_of(mark).subkeys(key)

@@ -48,7 +48,7 @@ def padded(rows: Sequence[Values]) -> Values:
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """A track that has ended."""
+    """A buffer that has ended."""
 
     tokens: Sequence[int]
     logprobs: Sequence[float]
@@ -63,7 +63,7 @@ class Choice(msgspec.Struct, frozen=True):
     text: str
     """The answer, or its start."""
     all_text: str
-    """The reasoning, the answer and the tools' arguments, if the track kept them."""
+    """The reasoning, the answer and the tools' arguments, if the buffer kept them."""
     finish_reason: str | None
 
     @property
@@ -80,7 +80,7 @@ class Choice(msgspec.Struct, frozen=True):
         return _known(self.alternatives).reshape(-1, ALTERNATIVES)
 
 
-class Track:
+class TokenBuffer:
     def __init__(self, keeps_all_text: bool = False) -> None:
         self.keeps_all_text = keeps_all_text
         """Otherwise only the start of the answer, for its workload label."""
@@ -161,7 +161,7 @@ def _known(values: Sequence[float]) -> Floats:
 _decode = msgspec.json.Decoder(Piece).decode
 
 
-class Trail:
+class SideChannel:
     def __init__(self) -> None:
         self._pieces: dict[int, list[Piece]] = {}
 

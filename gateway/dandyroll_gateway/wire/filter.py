@@ -10,7 +10,7 @@ import msgspec
 
 from dandyroll_engine.trail import COMMENT
 from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
-from dandyroll_gateway.wire.track import Track, Trail
+from dandyroll_gateway.wire.tokens import SideChannel, TokenBuffer
 
 Decoded = TypeVar("Decoded")
 
@@ -21,14 +21,14 @@ UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, json.JSONDecodeError, Eve
 """Raised for a reply that cannot be audited, and so is not passed on."""
 
 
-class Needs(NamedTuple):
+class RecordNeeds(NamedTuple):
     """What the record needs beside ids and log-probabilities."""
 
     alternatives: bool = False
     prompt: bool = False
     text: bool = False
     """All of it, for served match or to find its parts in the trail."""
-    trail: bool = False
+    side_channel: bool = False
     """The ids and log-probabilities come beside the reply."""
 
 
@@ -44,18 +44,18 @@ class LargeEventError(Exception):
         self.pieces = pieces
 
 
-class Tap:
+class ResponseFilter:
     """By itself, the tap of a reply that never came."""
 
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, needs: RecordNeeds) -> None:
         self.needs = needs
-        self.tracks: defaultdict[int, Track] = defaultdict(partial(Track, needs.text))
+        self.buffers: defaultdict[int, TokenBuffer] = defaultdict(partial(TokenBuffer, needs.text))
         self.usage = Usage()
         self.ended = False
         """The backend said that the reply is over, well or badly."""
         self.failed = False
         self.has_ids = True
-        self._framer, self._trail, self._awaits_trail = Framer(), Trail(), needs.trail
+        self._framer, self._trail, self._awaits_trail = Framer(), SideChannel(), needs.side_channel
 
     def feed(self, data: bytes) -> bytes:
         """Bytes of a stream in, whole events out."""
@@ -92,7 +92,7 @@ class Tap:
         choices, self._awaits_trail = self._trail.take(), False
         self.has_ids = bool(choices) or not self.ended
         for choice in choices:
-            self.tracks[choice.index].follow(choice)
+            self.buffers[choice.index].follow(choice)
         if choices and self.usage.completion_tokens is None:
             all_ended = all(choice.closing_tokens is not None for choice in choices)
             tokens = sum(choice.count for choice in choices)
@@ -112,7 +112,7 @@ class Tap:
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Bring `tracks` and `usage` up to date."""
+        """Bring `buffers` and `usage` up to date."""
 
     def error_event(self, event: bytes) -> bytes:
         """The API's error event, fitted to the events before it."""

@@ -89,7 +89,7 @@ def hasty(monkeypatch):
         fleet = Fleet()
         fleet.adopt(load_config(folder))
         try:
-            await until(lambda: fleet.examined)
+            await until(lambda: fleet.probed)
             yield fleet
         finally:
             await fleet.close()
@@ -130,7 +130,7 @@ def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start):
     backend = start()
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(
-        "from dandyroll_gateway.backends import backend, fleet, watch\n"
+        "from dandyroll_gateway.backends import backend, fleet, monitor\n"
         "backend.PROOF_LASTS, monitor.ROUTINE_INTERVAL, fleet.PATIENCE = 3, 0.5, 0.1\n"
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])}
