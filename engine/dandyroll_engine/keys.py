@@ -1,7 +1,9 @@
 """Key files: `<id>.key` holds one decimal 64-bit integer, the format of vLLM's `key_file`."""
 
+import hashlib
 import re
 import secrets
+from functools import lru_cache
 from pathlib import Path
 
 from dandyroll_engine.files import atomic_write
@@ -42,3 +44,14 @@ def create_key(folder: Path, key_id: str) -> Path:
     except OSError as error:
         raise KeyFileError(f"{path}: {error.strerror}") from None
     return path
+
+
+@lru_cache(maxsize=4096)
+def commitment_of(key_id: str, secret: int) -> str:
+    """A public value, in hex, that only this key gives.
+
+    A key has only 64 bits, so a fast hash would be a short cut to it. A guess at this takes 4 MB and 131,000
+    Salsa20/8 blocks, where a guess against marked text takes some dozen Philox blocks.
+    """
+    salt = f"dandyroll key commitment 1 {key_id}".encode()
+    return hashlib.scrypt(secret.to_bytes(8), salt=salt, n=4096, r=8, p=1, dklen=32).hex()

@@ -251,10 +251,10 @@ def test_a_scorer_on_call_reads_only_what_the_text_leaves_open(model, candidates
 
 def test_a_scorer_on_call_keeps_the_false_positive_rate(model, candidates, human_ids):
     def found(key):
-        detector = Detector(candidates(key), on_call={model.tokenizer: model}, alpha=0.1)
+        detector = Detector(candidates(key), on_call={model.tokenizer: model}, alpha=0.05)
         return detector.detect(human_ids[40 * key : 40 * key + 300]).verdict == "watermarked"
 
-    assert 40 < sum(map(found, range(1000))) < 125
+    assert 20 < sum(map(found, range(1000))) < 68
 
 
 def test_a_scorer_finds_and_outlines_passages_that_the_text_alone_misses(model, human_ids, candidates):

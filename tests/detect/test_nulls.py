@@ -8,7 +8,7 @@ from dandyroll_engine.carrier import summarise
 from dandyroll_engine.carrier.p_values import BINS, text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.evidence import Null, Terms
-from dandyroll_engine.detect.rescoring import race_probabilities
+from dandyroll_engine.detect.rescoring import replay_probabilities
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_harness.toy_model import as_generation
@@ -17,7 +17,7 @@ SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 
 
 def terms_of(blur, trust):
-    marked = race_probabilities(blur, None)
+    marked = replay_probabilities(blur, None)
     return Terms(marked[0] + trust * (marked - marked[0]))
 
 

@@ -5,9 +5,9 @@
 
 from dandyroll_engine.detect.candidates import Candidate
 from dandyroll_engine.detect.detector import Detector
-from dandyroll_engine.detect.exhibit import Hints
-from dandyroll_engine.detect.result import Detection, DetectionError, Span
+from dandyroll_engine.detect.sample import Hints
 from dandyroll_engine.detect.scorer import Reading, Scorer
+from dandyroll_engine.detect.verdict import Detection, DetectionError, Span
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats
-from dandyroll_engine.detect.result import DetectionError
+from dandyroll_engine.detect.verdict import DetectionError
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.watermark import Watermark
 
@@ -26,7 +26,7 @@ class Level(msgspec.Struct, frozen=True):
     nominal: float
     false_positives: int
     interval: tuple[float, float]
-    """Of the rate, at 95%."""
+    """The 95% interval of the measured rate."""
     threshold: float | None
     """The p-value that keeps the rate at `nominal`, never above it. None where the passages were too few."""
 
@@ -45,7 +45,7 @@ class Calibration(msgspec.Struct, frozen=True):
         return same_test and (tokenizer is None or self.tokenizer in (None, tokenizer))
 
     def adjusted(self, p_value: float) -> float:
-        """Each threshold becomes its nominal level. Beyond the measured range the nearest factor holds."""
+        """Scale a p-value so that each threshold becomes its nominal level. Beyond them the nearest factor holds."""
         thresholds, nominals = self._curve()
         return p_value * math.exp(np.interp(math.log(max(p_value, 1e-300)), thresholds, nominals - thresholds))
 
@@ -59,14 +59,14 @@ class Calibration(msgspec.Struct, frozen=True):
 
 
 def interval(count: int, trials: int) -> tuple[float, float]:
-    """Clopper and Pearson's, at 95%."""
+    """The Clopper-Pearson interval of a rate, at 95%."""
     low = special.betaincinv(count, trials - count + 1, 0.025) if count else 0
     high = special.betaincinv(count + 1, trials - count, 0.975) if count < trials else 1
     return float(low), float(high)
 
 
 def measure(p_values: Floats, mark: Watermark, tokenizer: str | None, *, rescored: bool) -> Calibration:
-    """A further passage falls below the k-th smallest of n p-values with a chance of k / (n + 1)."""
+    """Calibrate on unmarked passages. A new one falls below the k-th of n p-values with a chance of k / (n + 1)."""
     passages, ordered = len(p_values), np.sort(p_values)
     if passages < LEAST_PASSAGES:
         raise DetectionError(f"calibration needs at least {LEAST_PASSAGES} different passages, and got {passages}")
@@ -103,7 +103,7 @@ def read_calibrations(keys_folder: Path, key_id: str) -> tuple[Calibration, ...]
 
 
 def store_calibration(keys_folder: Path, key_id: str, new: Calibration) -> None:
-    """It replaces an earlier one of the same kind."""
+    """Add a calibration to the key's file, in place of an earlier one of the same kind."""
 
     def kind(calibration: Calibration) -> object:
         return calibration.scheme, calibration.context_width, calibration.tokenizer, calibration.rescored

@@ -18,19 +18,21 @@ from dandyroll_engine.watermark import Watermark
 
 @dataclass(frozen=True)
 class Candidate:
+    """A mark to look for: a key with its scheme, and the tokenizer of the model that it marked."""
+
     mark: Watermark
     secret: int = field(repr=False)
     tokenizer: str | None = None
-    """Not needed for token ids."""
+    """A name on the Hugging Face hub, a folder or a file. Token ids need none."""
     tenants: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     calibrations: tuple[Calibration, ...] = ()
-    """The key's. Those made for another scheme, width or tokenizer are ignored."""
+    """The key's calibrations. Those made for another scheme, width or tokenizer are ignored."""
     tie_margin: float | None = None
     """Set where the policy marks near-greedy requests among near ties."""
 
     def calibration(self, *, rescored: bool) -> Calibration | None:
-        """A calibration made with a scorer serves re-scoring best; the text-only one stands in for it."""
+        """The calibration that fits. The text-only one stands in where none was made with a scorer."""
         fitting = {
             calibration.rescored: calibration
             for calibration in self.calibrations
@@ -39,7 +41,7 @@ class Candidate:
         return fitting.get(rescored) or fitting.get(False)
 
 
-class Group(NamedTuple):
+class Family(NamedTuple):
     """Candidates that differ only in their key, and so are tested together."""
 
     tokenizer: str | None
@@ -54,8 +56,8 @@ class Group(NamedTuple):
         return self.candidates[0].tie_margin
 
 
-def grouped(candidates: Iterable[Candidate]) -> list[Group]:
-    """Candidates that no test can tell apart become one, so that they are paid for once."""
+def families_of(candidates: Iterable[Candidate]) -> list[Family]:
+    """Sort candidates into families. Those that no test can tell apart become one, and are paid for once."""
     merged: dict[tuple[str | None, Scheme, int, int], Candidate] = {}
     for candidate in candidates:
         identity = candidate.tokenizer, scheme_of(candidate.mark), candidate.mark.context_width, candidate.secret
@@ -63,12 +65,12 @@ def grouped(candidates: Iterable[Candidate]) -> list[Group]:
         tenants, models = sorted({*first.tenants, *candidate.tenants}), sorted({*first.models, *candidate.models})
         margin = first.tie_margin or candidate.tie_margin
         merged[identity] = replace(first, tenants=tuple(tenants), models=tuple(models), tie_margin=margin)
-    groups: dict[tuple[str | None, Scheme, int, float | None], dict[int, Candidate]] = defaultdict(dict)
+    families: dict[tuple[str | None, Scheme, int, float | None], dict[int, Candidate]] = defaultdict(dict)
     for (tokenizer, scheme, width, secret), candidate in merged.items():
-        groups[tokenizer, scheme, width, candidate.tie_margin][secret] = candidate
+        families[tokenizer, scheme, width, candidate.tie_margin][secret] = candidate
     return [
-        Group(tokenizer, scheme, width, list(group.values()), np.stack([scheme.subkeys(secret) for secret in group]))
-        for (tokenizer, scheme, width, _), group in groups.items()
+        Family(tokenizer, scheme, width, list(family.values()), np.stack([scheme.subkeys(secret) for secret in family]))
+        for (tokenizer, scheme, width, _), family in families.items()
     ]
 
 
@@ -84,7 +86,7 @@ def first_uses(tokens: Ints, width: int) -> Ints:
 
 @compiled
 def words_at(subkeys: Keys, tokens: Ints, width: int, positions: Ints) -> Words:
-    """(candidates, subkeys, positions)"""
+    """The keyed words of the tokens at these positions: (candidates, subkeys, positions)."""
     words = text_words(subkeys.ravel(), tokens, width)
     chosen = np.empty((len(words), len(positions)), np.uint32)
     for row in range(len(words)):

@@ -1,7 +1,9 @@
-"""The evidence in the versions of a text without a scorer: its pairs, their weighted test and its power."""
+"""The evidence in the versions of a copied text, and its weighted test without a scorer.
 
-import bisect
-import re
+Each distinct pair of a context and a token counts once. Which pairs there are depends on the text alone, so on
+unmarked text their keyed values are still independent, and adding a version needs no correction.
+"""
+
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,19 +12,13 @@ import numpy as np
 from scipy import special
 
 from dandyroll_engine.arrays import Floats, Ints, Keys, Mask
-from dandyroll_engine.carrier.forecast import text_power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
 from dandyroll_engine.contexts import NEVER, repeat_distances
-from dandyroll_engine.detect.candidates import Group, first_uses, words_at
+from dandyroll_engine.detect.candidates import Family, first_uses, words_at
 from dandyroll_engine.detect.tokens import load_tokenizer, piece_of
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
 from dandyroll_engine.schemes.base import cumulants
-
-# The exact null distribution of a sum of log likelihood ratios.
-#
-# A race is won or lost, so a few tokens give a lumpy sum, on which a saddlepoint approximation fails.
-# Rounded to a lattice, the terms can be convolved instead, with one Fourier transform.
 
 _STEPS_A_NAT = 32
 _ROUNDING = 1e-12
@@ -31,106 +27,23 @@ _ROUNDING = 1e-12
 _TILTS = np.geomspace(0.01, 30, 24)
 
 
-class Terms:
-    """A token's term for each bin and outcome, in steps of the lattice."""
+_STARTS_A_WORD, _OTHER, _SEEN_BEFORE = 0.6, 0.2, 0.5
+"""The chance that a token was a free choice, and the factor on it where the same two tokens stood earlier."""
 
-    def __init__(self, marked: Floats) -> None:
-        """`marked` holds the chance of each outcome in each bin; bin 0 is unmarked."""
-        self.chances = marked[0]
-        self.values: Ints = np.rint(_STEPS_A_NAT * np.log(marked / self.chances)).astype(np.int64)
-        self.cumulants = cumulants(self.values.astype(float), self.chances)
-        exponents = (tilt / _STEPS_A_NAT * self.values for tilt in _TILTS)
-        self.cgf = np.stack([special.logsumexp(part, b=self.chances, axis=1) for part in exponents], axis=1)
-        in_nats = self.values / _STEPS_A_NAT
-        self.log_ratios: Floats = in_nats - np.log(np.exp(in_nats) @ self.chances)[:, None]
-        """The same in nats, shifted so that rounding leaves them true likelihood ratios."""
-
-
-class Null:
-    """For a text with `counts` tokens in each bin."""
-
-    def __init__(self, terms: Terms, counts: Ints) -> None:
-        mean, variance, _ = counts @ terms.cumulants
-        self._lowest = int(mean - 10 * variance**0.5) - 10 * _STEPS_A_NAT
-        size = 1 << int(22 * variance**0.5 + 60 * _STEPS_A_NAT).bit_length()
-        transforms, log_transform = _log_transforms(terms, size), np.zeros(size // 2 + 1, complex)
-        for used in np.flatnonzero(counts):  # a matrix product would wake BLAS's threads, which costs more
-            log_transform += counts[used] * transforms[used]
-        masses = np.roll(np.fft.irfft(np.exp(log_transform)), -self._lowest)
-        self._tails = np.maximum(0, masses[::-1].cumsum()[::-1]) + _ROUNDING
-        self._cgf = counts @ terms.cgf
-
-    def p_values(self, sums: Ints) -> Floats:
-        """Chernoff's bound takes over where rounding hides the tail."""
-        bounds = np.exp(np.minimum(0, (self._cgf - sums[:, None] * _TILTS / _STEPS_A_NAT).min(axis=1)))
-        return np.asarray(np.minimum(bounds, self._tails.take(sums - self._lowest, mode="clip")))
-
-    def threshold(self, level: float) -> float:
-        """The least sum whose p-value is under `level`."""
-        bound = ((self._cgf - np.log(level)) / _TILTS).min() * _STEPS_A_NAT
-        return float(min(bound, self._lowest + (self._tails > level).sum()) if level > _ROUNDING else bound)
-
-
-@lru_cache(maxsize=16)
-def _log_transforms(terms: Terms, size: int) -> Floats:
-    masses = [np.bincount(row % size, terms.chances, size) for row in terms.values]
-    return np.log(np.fft.rfft(masses) + 1e-300)
-
-
-# Whether the text-only test would have found a mark.
-#
-# Without a model the entropy of a text is unknown, so a low figure is assumed, and stated.
-
-POWER = 0.99
-"""`not_watermarked` needs at least this chance that a mark would have been found."""
-
-PROSE_NATS, OTHER_NATS = 0.4, 0.12
-"""Per token. A small model at temperature 0.7 writes stories with 0.9, and Python answers with 0.17."""
+_FREE_SHARES = np.append(0, np.geomspace(0.02, _STARTS_A_WORD, 11))
 
 _FREEST = -np.log(BIN_PROBABILITIES[1:])
 FREE_TOKENS: Floats = np.append(0, _FREEST * np.exp(-_FREEST) / (_FREEST * np.exp(-_FREEST)).sum())
 """The share of each surprisal bin among tokens whose surprisal is exponential, with a mean of 1 nat."""
-
-_NOT_PROSE = re.compile(r"[][{}()<>=_|\\/`$+^\d]")
-
-
-def assumed_nats(text: str | None, tokens: int, temperature: float | None) -> float:
-    """Code, data and arithmetic leave a model less freedom than prose.
-
-    So do a low temperature, and a script that the tokenizer cuts into tokens of under four bytes.
-    """
-    nats = OTHER_NATS
-    if text and (words := " ".join(text.split())) and _NOT_PROSE.subn("", words)[1] < 0.02 * len(words):
-        nats = max(nats, round(PROSE_NATS * min(1, len(words.encode()) / max(tokens, 1) / 4), 2))
-    return nats * (1 if temperature is None else min(1, temperature / 0.7))
-
-
-@lru_cache(maxsize=1024)
-def tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
-    """The scored tokens from which a mark of `nats` a token gets a p-value under `level`, with the chance POWER."""
-    shares, cumulants = min(nats, 1) * FREE_TOKENS, scheme.score_cumulants(BIN_PROBABILITIES)
-    shares[0] = 1 - min(nats, 1)
-    z = -special.ndtri(level)
-
-    def enough(tokens: int) -> bool:
-        return text_power(np.rint(tokens * shares).astype(np.int64), cumulants, scheme.score_step, z) >= POWER
-
-    return bisect.bisect(range(10**9), False, key=enough)
-
-
-# The evidence in several versions of a text: each distinct pair of a context and a token, once.
-#
-# Which pairs there are depends on the text alone, so on unmarked text their keyed values are still independent.
-# Adding a version therefore needs no correction.
 
 
 class Pairs(NamedTuple):
     tokens: Ints
     """The versions, one after the other."""
     positions: Ints
-    """Rising, so those of the first version come first."""
+    """Where each pair's token stands in `tokens`, in rising order."""
     chances: Floats
-    """That the model wrote each: the sum over the versions that hold it."""
+    """The chance that the model wrote each pair: the sum over the versions that hold it."""
 
 
 def distinct_pairs(versions: Sequence[Ints], chances: Sequence[float], width: int) -> Pairs:
@@ -141,7 +54,7 @@ def distinct_pairs(versions: Sequence[Ints], chances: Sequence[float], width: in
 
 
 def one_a_context(pairs: Pairs, width: int) -> Pairs:
-    """A replayed draw also reads the keyed values of rivals, so two tokens after one context would be dependent."""
+    """Keep the first pair of each context. A Gumbel replay reads rivals' values too, so two would be dependent."""
     contexts = _first_places(repeat_distances(pairs.tokens, width))[pairs.positions]
     kept = np.sort(np.unique(contexts, return_index=True)[1])
     return Pairs(pairs.tokens, pairs.positions[kept], pairs.chances[kept])
@@ -170,21 +83,67 @@ def _merged(tokens: Ints, width: int, positions: Ints, weights: Floats) -> tuple
     return kept[:count], sums[:count]
 
 
-_STARTS_A_WORD, _OTHER, _SEEN_BEFORE = 0.6, 0.2, 0.5
-"""The chance that a token was a free choice, and the factor on it where the same two tokens stood earlier."""
+class Terms:
+    """A token's log likelihood ratio for each bin and outcome, rounded to steps of a lattice."""
 
-_FREE_SHARES = np.append(0, np.geomspace(0.02, _STARTS_A_WORD, 11))
+    def __init__(self, marked: Floats) -> None:
+        """`marked` holds the chance of each outcome in each bin; bin 0 is unmarked."""
+        self.chances = marked[0]
+        self.values: Ints = np.rint(_STEPS_A_NAT * np.log(marked / self.chances)).astype(np.int64)
+        self.cumulants = cumulants(self.values.astype(float), self.chances)
+        exponents = (tilt / _STEPS_A_NAT * self.values for tilt in _TILTS)
+        self.cgf = np.stack([special.logsumexp(part, b=self.chances, axis=1) for part in exponents], axis=1)
+        in_nats = self.values / _STEPS_A_NAT
+        self.log_ratios: Floats = in_nats - np.log(np.exp(in_nats) @ self.chances)[:, None]
+        """The same in nats, shifted so that rounding leaves them true likelihood ratios."""
+
+
+class Null:
+    """The exact null distribution of a sum of terms, for a text with `counts` tokens in each bin.
+
+    A few tokens give a lumpy sum, on which a saddlepoint approximation fails. Rounded to a lattice, the terms can be
+    convolved with one Fourier transform.
+    """
+
+    def __init__(self, terms: Terms, counts: Ints) -> None:
+        mean, variance, _ = counts @ terms.cumulants
+        self._lowest = int(mean - 10 * variance**0.5) - 10 * _STEPS_A_NAT
+        size = 1 << int(22 * variance**0.5 + 60 * _STEPS_A_NAT).bit_length()
+        transforms, log_transform = _log_transforms(terms, size), np.zeros(size // 2 + 1, complex)
+        for used in np.flatnonzero(counts):  # a matrix product would wake BLAS's threads, which costs more
+            log_transform += counts[used] * transforms[used]
+        masses = np.roll(np.fft.irfft(np.exp(log_transform)), -self._lowest)
+        self._tails = np.maximum(0, masses[::-1].cumsum()[::-1]) + _ROUNDING
+        self._cgf = counts @ terms.cgf
+
+    def p_values(self, sums: Ints) -> Floats:
+        """The tail at each sum. Chernoff's bound takes over where rounding hides it."""
+        bounds = np.exp(np.minimum(0, (self._cgf - sums[:, None] * _TILTS / _STEPS_A_NAT).min(axis=1)))
+        return np.asarray(np.minimum(bounds, self._tails.take(sums - self._lowest, mode="clip")))
+
+    def threshold(self, level: float) -> float:
+        """The least sum whose p-value is under `level`."""
+        bound = ((self._cgf - np.log(level)) / _TILTS).min() * _STEPS_A_NAT
+        return float(min(bound, self._lowest + (self._tails > level).sum()) if level > _ROUNDING else bound)
+
+
+@lru_cache(maxsize=16)
+def _log_transforms(terms: Terms, size: int) -> Floats:
+    masses = [np.bincount(row % size, terms.chances, size) for row in terms.values]
+    return np.log(np.fft.rfft(masses) + 1e-300)
 
 
 class CopyTest:
-    def __init__(self, group: Group, pairs: Pairs, free_shares: Floats) -> None:
-        self._group, self._pairs, self._terms = group, pairs, _terms(group.scheme)
+    """The test of a copied text. Guesses add noise, so each pair is weighted by what it is likely to carry."""
+
+    def __init__(self, family: Family, pairs: Pairs, free_shares: Floats) -> None:
+        self._family, self._pairs, self._terms = family, pairs, _terms(family.scheme)
         self._bins = np.searchsorted(1.2 * _FREE_SHARES, pairs.chances * free_shares[pairs.positions])
         self._null = Null(self._terms, np.bincount(self._bins, minlength=len(_FREE_SHARES)))
 
     def p_values(self, subkeys: Keys) -> Floats:
-        words = words_at(subkeys, self._pairs.tokens, self._group.width, self._pairs.positions)
-        return self._null.p_values(self._terms.values[self._bins, self._group.scheme.outcomes(words)].sum(axis=1))
+        words = words_at(subkeys, self._pairs.tokens, self._family.width, self._pairs.positions)
+        return self._null.p_values(self._terms.values[self._bins, self._family.scheme.outcomes(words)].sum(axis=1))
 
 
 def free_shares(ids: Ints, tokenizer: str) -> Floats:
@@ -201,7 +160,7 @@ def free_shares(ids: Ints, tokenizer: str) -> Floats:
 
 @lru_cache(maxsize=16)
 def _known_shapes(tokenizer: str) -> Mask:
-    """Filled as tokens are met, since decoding a whole vocabulary takes a second."""
+    """A table of each token's shape. It is filled as tokens are met, since decoding them all takes a second."""
     return np.zeros((4, load_tokenizer(tokenizer).full_size), bool)
 
 

@@ -6,36 +6,16 @@ import numpy as np
 import torch
 import transformers
 
-from dandyroll_engine.detect.result import DetectionError
 from dandyroll_engine.detect.scorer import RIVALS, Messages, Reading, Scorer
-
-
-class _Linear(torch.nn.Module):
-    """Takes and gives float32, so that rounding errors do not add up from layer to layer."""
-
-    def __init__(self, exact: torch.nn.Linear) -> None:
-        super().__init__()
-        self._weight, self._bias = exact.weight.detach().bfloat16(), exact.bias
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs = torch.nn.functional.linear(inputs.bfloat16(), self._weight).float()
-        return outputs if self._bias is None else outputs + self._bias
-
-
-def multiply_in_bfloat16(network: torch.nn.Module) -> None:
-    """Does nothing where the processor would have to emulate it."""
-    if torch.cpu._is_avx512_bf16_supported():
-        for parent in list(network.modules()):
-            for name, child in parent.named_children():
-                if isinstance(child, torch.nn.Linear):
-                    setattr(parent, name, _Linear(child))
-
+from dandyroll_engine.detect.verdict import DetectionError
 
 _STEP = 512
 """Tokens in one forward pass, which bounds the memory that their logits take."""
 
 
 class LocalScorer(Scorer):
+    """A Hugging Face model, loaded in this process."""
+
     def __init__(self, model: str) -> None:
         """`model` is a name on the Hugging Face hub, or a folder."""
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -74,3 +54,24 @@ class LocalScorer(Scorer):
                 rival_logits, rivals = logits.scatter_(1, following, -torch.inf).topk(RIVALS)
                 parts.append(((own - total)[:, 0].double(), rivals, (rival_logits - total).double()))
         return Reading(*(np.asarray(torch.cat(columns).cpu()) for columns in zip(*parts, strict=True)))
+
+
+class _Linear(torch.nn.Module):
+    """Takes and gives float32, so that rounding errors do not add up from layer to layer."""
+
+    def __init__(self, exact: torch.nn.Linear) -> None:
+        super().__init__()
+        self._weight, self._bias = exact.weight.detach().bfloat16(), exact.bias
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = torch.nn.functional.linear(inputs.bfloat16(), self._weight).float()
+        return outputs if self._bias is None else outputs + self._bias
+
+
+def multiply_in_bfloat16(network: torch.nn.Module) -> None:
+    """Do matrix products in bfloat16, which is four times as fast, if the processor has instructions for it."""
+    if torch.cpu._is_avx512_bf16_supported():
+        for parent in list(network.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, torch.nn.Linear):
+                    setattr(parent, name, _Linear(child))

@@ -1,8 +1,10 @@
-"""The test that weighs each token by how free the model was, given a scorer's log-probabilities."""
+"""The test that weights each token by how free the model was, given a scorer's log-probabilities.
+
+They depend on the text alone, so a poor scorer or a wrong prompt costs power and adds no false positives.
+"""
 
 import math
-from collections import Counter
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +15,10 @@ from dandyroll_engine.arrays import Floats, Ints, Keys
 from dandyroll_engine.carrier.forecast import power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES, BINS, surprisal_bins
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
-from dandyroll_engine.detect.candidates import Group, words_at
+from dandyroll_engine.detect.candidates import Family, words_at
 from dandyroll_engine.detect.evidence import Null, Terms, distinct_pairs, one_a_context
-from dandyroll_engine.detect.result import Test
 from dandyroll_engine.detect.scorer import Reading
-from dandyroll_engine.detect.tokens import piece_of
+from dandyroll_engine.detect.verdict import Test
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import context_state, token_word, uniform
 from dandyroll_engine.sampling import Sampling
@@ -26,66 +27,23 @@ from dandyroll_engine.schemes.base import cumulants
 from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
 from dandyroll_engine.schemes.gumbel import Gumbel
 
-# Replay a Gumbel-max draw against the tokens that it beat.
-#
-# Gumbel-max is a race: token j finishes at -ln(u_j) / p_j, and the first wins. Take the drawn token's
-# -ln u, and the best of its rivals' times, scaled to be Exp(1) too. On unmarked text the log of their
-# ratio, the lag, is logistic whatever the probabilities are. On marked text the token won, so its lag
-# is below its log-odds against those rivals. That is worth up to -ln p nats of evidence, where the
-# token's own u is worth -ln p - (1 - p): at p = 0.9, twenty times as much.
-
-_FIRST_EDGE, _STEP, _CLASSES = -9.0, 1 / 3, 44
-_EDGES = _FIRST_EDGE + _STEP * np.arange(_CLASSES - 1)
-
-
-@compiled
-def race_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, rivals: Ints, shares: Floats) -> Ints:
-    """The class of the lag, joint over a candidate's subkeys: (candidates, positions).
-
-    `rivals` and their `shares`, which sum to 1, have a row for each of `positions`.
-    """
-    outcomes = np.zeros((len(subkeys), len(positions)), np.int64)
-    for candidate in range(len(subkeys)):
-        for key in subkeys[candidate]:
-            for index, position in enumerate(positions):
-                state, best = context_state(key, tokens[position - width : position]), np.inf
-                for rival in range(rivals.shape[1]):
-                    if shares[index, rival] > 0:
-                        time = -math.log(np.float64(uniform(token_word(key, state, rivals[index, rival]))))
-                        best = min(best, time / shares[index, rival])
-                own = -math.log(np.float64(uniform(token_word(key, state, tokens[position]))))
-                lag_class = min(max((math.log(own / best) - _FIRST_EDGE) / _STEP + 1, 0), _CLASSES - 1)
-                outcomes[candidate, index] = outcomes[candidate, index] * _CLASSES + int(lag_class)
-    return outcomes
-
-
-def race_probabilities(blur: float, second_share: float | None) -> Floats:
-    """How a marked token falls into those classes, for each bin of its chance against its rivals.
-
-    The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
-    """
-    noise = np.linspace(-12, 12, 97)
-    weights = special.expit(noise) * special.expit(-noise)
-    chances = special.expit(special.logit(BIN_PROBABILITIES)[:, None] + blur * noise)
-    below = np.minimum(1, special.expit(_EDGES)[:, None] / chances[:, None, :]) @ (weights / weights.sum())
-    single: Floats = np.maximum(0, np.diff(below, prepend=0, append=1))
-    if second_share is None:
-        return single
-    first = single[:, :, None] * single[0]
-    return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)
-
-
-# The test that weighs each token by how free the model was, given a scorer's reading of the text.
-#
-# It is the likelihood ratio of `carrier.informed_test`, with the scorer's probabilities in place of recorded ones.
-# They depend on the text alone, so a poor scorer or a wrong prompt costs power, never false positives.
-
 USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
-"""Assumed where none is given."""
+"""Assumed where the hints give no sampling."""
 
 _LEAST_TRUST = 0.15
 """`not_watermarked` must hold if only this share of the tokens that look free were. In edited text the
 freest-looking tokens are the edits."""
+
+
+_COOL = 0.5
+"""A request below this temperature was sampled among near ties, or else carries too little for a mistake to matter."""
+
+_SCORER_ERROR, _MOST_OUTSIDE = 0.2, 0.06
+"""A scorer that lacks the prompt puts about 3% of a tied text's tokens outside the margin by more than that error."""
+
+_FIRST_EDGE, _STEP, _CLASSES = -9.0, 1 / 3, 44
+_EDGES = _FIRST_EDGE + _STEP * np.arange(_CLASSES - 1)
+"""The classes into which the lag of a Gumbel replay is rounded."""
 
 
 class ScorerTrust(NamedTuple):
@@ -93,7 +51,7 @@ class ScorerTrust(NamedTuple):
 
     test: Test
     share: float
-    """Of the tokens that were about as free as they look."""
+    """The share of tokens that were about as free as the scorer says."""
     blur: float
     """The scale of the error in its log-odds."""
 
@@ -130,7 +88,7 @@ class ReadVersion(NamedTuple):
     """In a repaired version, below 1 where we put a word in: the chance that it is the right one."""
 
     def intact(self, width: int) -> Floats:
-        """That each token and its context are as the model wrote them. Our own guess is no evidence."""
+        """The chance that each token and its context are as the model wrote them. A repaired word counts as 0."""
         right = self.unedited.clip(0.01) * (1 if self.guesses is None else np.sqrt(self.guesses))
         intact: Floats = np.exp(np.convolve(np.log(right), np.ones(width + 1))[: len(right)])
         return intact if self.guesses is None else intact * (self.guesses == 1)
@@ -158,18 +116,17 @@ def transferred(draws: Draws, from_edges: Floats, to_edges: Floats) -> Draws:
 
 
 class RescoredTest:
-    """For one text and one group of candidates. Where versions share a context, the first one's token counts."""
+    """The test of one text under one family. Where versions share a context, the first one's token counts."""
 
-    def __init__(self, group: Group, versions: list[ReadVersion], trust: ScorerTrust) -> None:
-        pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], group.width)
-        pairs = one_a_context(pairs, group.width)
-        chances = (
-            pairs.chances.clip(max=1) * np.concatenate([each.intact(group.width) for each in versions])[pairs.positions]
-        )
-        self.test, self._group, self._tokens = trust.test, group, pairs.tokens
+    def __init__(self, family: Family, versions: list[ReadVersion], trust: ScorerTrust) -> None:
+        pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], family.width)
+        pairs = one_a_context(pairs, family.width)
+        intact = np.concatenate([each.intact(family.width) for each in versions])
+        chances = pairs.chances.clip(max=1) * intact[pairs.positions]
+        self.test, self._family, self._tokens = trust.test, family, pairs.tokens
         logprobs, rivals = np.concatenate([each.draws.logprobs for each in versions]), None
         known = [each.draws.rivals for each in versions if each.draws.rivals]
-        if known and isinstance(group.scheme, Gumbel | DualKeyGumbel):
+        if known and isinstance(family.scheme, Gumbel | DualKeyGumbel):
             rivals = Rivals(
                 np.concatenate([each.tokens for each in known]), np.concatenate([each.chances for each in known])
             )
@@ -180,21 +137,23 @@ class RescoredTest:
         bins = surprisal_bins(logprobs[pairs.positions])
         doubts = (chances[:, None] < np.sqrt(_INTACT[:-1] * _INTACT[1:])).sum(axis=1)
         self.positions, self._bins = pairs.positions[bins > 0], (bins + BINS * doubts)[bins > 0]
-        self._race = rivals and (rivals.tokens[self.positions], rivals.chances[self.positions])
-        self._terms, self._weakest = _tables(group.scheme, bool(rivals), trust)
+        self._rivals = rivals and (rivals.tokens[self.positions], rivals.chances[self.positions])
+        self._terms, self._weakest = _tables(family.scheme, bool(rivals), trust)
         self._counts = np.bincount(self._bins, minlength=len(self._weakest))
         self._null = Null(self._terms, self._counts)
 
     def outcomes(self, subkeys: Keys) -> Ints:
-        """(candidates, positions)"""
-        where = subkeys, self._tokens, self._group.width, self.positions
-        return race_outcomes(*where, *self._race) if self._race else self._group.scheme.outcomes(words_at(*where))
+        """The class of each token's keyed values: (candidates, positions)."""
+        where = subkeys, self._tokens, self._family.width, self.positions
+        return (
+            replay_outcomes(*where, *self._rivals) if self._rivals else self._family.scheme.outcomes(words_at(*where))
+        )
 
     def p_values(self, outcomes: Ints) -> Floats:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))
 
     def log_ratios(self, outcomes: Ints) -> Floats:
-        """For spans, with no doubts: what a person wrote looks like edits, and must count against the mark."""
+        """Each token's evidence, for spans. Edits are not discounted: a person's words must count against the mark."""
         return np.asarray(self._terms.log_ratios[self._bins % BINS, outcomes])
 
     def power(self, level: float) -> float:
@@ -203,9 +162,9 @@ class RescoredTest:
 
 
 @lru_cache(maxsize=64)
-def _tables(scheme: Scheme, races: bool, trust: ScorerTrust) -> tuple[Terms, Floats]:
-    if races:
-        marked = race_probabilities(trust.blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
+def _tables(scheme: Scheme, replayed: bool, trust: ScorerTrust) -> tuple[Terms, Floats]:
+    if replayed:
+        marked = replay_probabilities(trust.blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
     else:
         marked = scheme.typical_probabilities(BIN_PROBABILITIES)
     shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])
@@ -213,25 +172,57 @@ def _tables(scheme: Scheme, races: bool, trust: ScorerTrust) -> tuple[Terms, Flo
     return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * shifts)
 
 
-# How a text was sampled, where its tenant marks near-greedy requests among near ties.
-#
-# The choice rests on the text and the hints, never on a key, so it costs no false positives.
+@compiled
+def replay_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, rivals: Ints, shares: Floats) -> Ints:
+    """Replay each Gumbel-max draw, and return the class of its lag, joint over the subkeys: (candidates, positions).
 
-_COOL = 0.5
-"""A request below this temperature was sampled among near ties, or else carries too little for a mistake to matter."""
+    Token j gets the time -ln(u_j) / p_j, and the least time is drawn. The lag is the log of the token's -ln u over
+    the least time of its rivals, scaled to be Exp(1) too. On unmarked text it is logistic whatever the probabilities
+    are. On marked text it is below the token's log-odds against those rivals. That is worth up to -ln p nats, where
+    the token's own u is worth -ln p - (1 - p): at p = 0.9, twenty times as much.
 
-_SCORER_ERROR, _MOST_OUTSIDE = 0.2, 0.06
-"""A scorer that lacks the prompt puts about 3% of a tied text's tokens outside the margin by more than that error."""
+    `rivals` and their `shares`, which sum to 1, have a row for each of `positions`.
+    """
+    outcomes = np.zeros((len(subkeys), len(positions)), np.int64)
+    for candidate in range(len(subkeys)):
+        for key in subkeys[candidate]:
+            for index, position in enumerate(positions):
+                state, best = context_state(key, tokens[position - width : position]), np.inf
+                for rival in range(rivals.shape[1]):
+                    if shares[index, rival] > 0:
+                        time = -math.log(np.float64(uniform(token_word(key, state, rivals[index, rival]))))
+                        best = min(best, time / shares[index, rival])
+                own = -math.log(np.float64(uniform(token_word(key, state, tokens[position]))))
+                lag_class = min(max((math.log(own / best) - _FIRST_EDGE) / _STEP + 1, 0), _CLASSES - 1)
+                outcomes[candidate, index] = outcomes[candidate, index] * _CLASSES + int(lag_class)
+    return outcomes
+
+
+def replay_probabilities(blur: float, second_share: float | None) -> Floats:
+    """How a marked token's lag falls into the classes, for each bin of its chance against its rivals.
+
+    The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
+    """
+    noise = np.linspace(-12, 12, 97)
+    weights = special.expit(noise) * special.expit(-noise)
+    chances = special.expit(special.logit(BIN_PROBABILITIES)[:, None] + blur * noise)
+    below = np.minimum(1, special.expit(_EDGES)[:, None] / chances[:, None, :]) @ (weights / weights.sum())
+    single: Floats = np.maximum(0, np.diff(below, prepend=0, append=1))
+    if second_share is None:
+        return single
+    first = single[:, :, None] * single[0]
+    return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)
 
 
 def likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
+    """The sampling to assume for a text. `margin` is set where its tenant marks among near ties."""
     if margin and (_is_cool(asked) if asked else _looks_tied(reading, margin)):
         return near_ties.sampling(margin)
     return USUAL_SAMPLING if asked is None or asked.greedy else asked
 
 
 def least_temperature(asked: Sampling | None, margin: float | None) -> float | None:
-    """One that leaves no more entropy than the text may have had: 0 for greedy, and None if nothing is known."""
+    """The lowest temperature that the text may have been sampled with: 0 for greedy, and None if unknown."""
     if margin and (asked is None or _is_cool(asked)):
         return margin / 3  # a margin of 1.4 leaves code as much as a temperature of 0.7, and prose half as much
     return asked and (0 if asked.greedy else asked.temperature)
@@ -243,69 +234,3 @@ def _is_cool(asked: Sampling) -> bool:
 
 def _looks_tied(reading: Reading, margin: float) -> bool:
     return bool(np.mean(reading.rival_logprobs[:, 0] - reading.logprobs > margin + _SCORER_ERROR) <= _MOST_OUTSIDE)
-
-
-# Words that somebody replaced, put back as the scorer expects them. One wrong token spoils the next four too.
-#
-# It works where text is predictable, as code is, which is also where every token's evidence is needed.
-
-_CHANCE_OF_AN_EDIT = 3e-3
-"""What the scorer is taken to give a token, on average, that somebody put in."""
-
-_LEAST_EDITS, _PREDICTABLE = 0.025, 0.6
-"""Repairs are tried from this share of tokens out of place, in a text with this share that the scorer foresaw."""
-
-
-def edit_chances(logprobs: Floats) -> Floats:
-    """From raw log-probabilities. The more tokens of a text look out of place, the sooner each is taken for an edit."""
-    chances, rate = np.exp(logprobs), 0.05
-    for _ in range(5):
-        edited = rate * _CHANCE_OF_AN_EDIT / (rate * _CHANCE_OF_AN_EDIT + (1 - rate) * chances)
-        rate = min(0.1, edited.sum() / (len(edited) + 1) + 1e-4)
-    return edited
-
-
-def looks_edited(reading: Reading) -> bool:
-    foreseen = reading.logprobs > reading.rival_logprobs[:, 0]
-    return bool(np.mean(edit_chances(reading.logprobs) > 0.5) >= _LEAST_EDITS and foreseen.mean() >= _PREDICTABLE)
-
-
-def repaired(ids: Ints, reading: Reading, tokenizer: str) -> tuple[Ints, Floats]:
-    """From each token that is out of place to the end of its word, the likeliest word takes over.
-
-    With the ids come their chances of being right, which are below 1 at the start of each such word.
-    """
-    tokens, edited = ids.tolist(), edit_chances(reading.logprobs) > 0.5
-
-    @cache
-    def is_word(token: int) -> bool:
-        return piece_of(tokenizer, token).lstrip(" ").replace("_", "a").isalnum()
-
-    def word_end(start: int) -> int:
-        end = start + 1
-        while end < len(tokens) and is_word(tokens[end]) and piece_of(tokenizer, tokens[end])[0] != " ":
-            end += 1
-        return end
-
-    def completed(first: int, before: list[int]) -> tuple[int, ...]:
-        """As the text goes on from that token elsewhere, most of all after the same token."""
-        words: Counter[tuple[int, ...]] = Counter()
-        for place in np.flatnonzero((ids == first) & ~edited).tolist():
-            words[tuple(tokens[place : word_end(place)])] += 1 + 3 * (tokens[place - 1 : place] == before)
-        return max(words, key=words.__getitem__, default=(first,))
-
-    result: list[int] = []
-    guesses: dict[int, float] = {}
-    done = settled = 0
-    for place in np.flatnonzero(edited).tolist():
-        rivals = zip(reading.rivals[place, :3].tolist(), np.exp(reading.rival_logprobs[place]), strict=False)
-        rival, chance = next((pair for pair in rivals if is_word(pair[0])), (0, 0))
-        if place >= settled and chance and is_word(tokens[place]):
-            result += tokens[done:place]
-            guesses[len(result)] = min(chance, 0.99)
-            result += completed(rival, result[-1:])
-            done = word_end(place)
-            settled = done + 1  # the token after an edit is out of place too
-    chances = np.ones(len(result := result + tokens[done:]))
-    chances[list(guesses)] = list(guesses.values())
-    return np.array(result, np.int64), chances

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.detect.result import DetectionError
+from dandyroll_engine.detect.verdict import DetectionError
 
 RIVALS = 8
 Messages = Sequence[Mapping[str, Any]]
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
 
 
 class Scorer(ABC):
-    """What it reports must not depend on any watermark key."""
+    """A model that re-scores texts. What it reports must not depend on any watermark key."""
 
     name: str
     tokenizer: str
@@ -49,7 +49,7 @@ class Scorer(ABC):
     def read_window(self, context: list[int], tokens: list[int]) -> Reading: ...
 
     def context(self, prompt: Prompt | None) -> list[int]:
-        """A string is one user message, or for a model without a chat template the text to continue."""
+        """The prompt's ids. A string is one user message, or without a chat template the text to continue."""
         if prompt is None:
             return self._unknown_context
         if isinstance(prompt, str):
@@ -65,7 +65,7 @@ class Scorer(ABC):
         return self.chat_tokens(_UNKNOWN_PROMPT) or self.plain_tokens("\n")
 
     def read(self, context: list[int], tokens: Ints) -> Reading:
-        """A long text is read in windows that overlap by a quarter, so that time grows in step with length."""
+        """Read a text in windows that overlap by a quarter, so that time grows in step with its length."""
         window = min(self.window, max(_LONGEST_WINDOW, len(context) + _LONGEST_WINDOW // 2))
         everything, start, parts = context + tokens.tolist(), len(context), []
         while start < len(everything):

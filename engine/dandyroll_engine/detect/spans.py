@@ -25,6 +25,9 @@ _SWITCH = 0.002
 """The chance, at each token, that a marked stretch begins or ends."""
 
 _SURE, _POSSIBLE = 0.97, 0.1
+_SENTENCE_NATS = 2.0
+"""The evidence that a sentence needs of its own to be sure. About 2% of unmarked sentences reach it, at worst."""
+
 _LEAST_FREE_SHARE = 0.5
 """Taking a mark for fainter than this would let its outline spread far over unmarked text."""
 
@@ -32,12 +35,13 @@ _STARTS_APART = 16
 
 
 class Stretch(NamedTuple):
-    start: int
-    end: int
-    outer_start: int
-    outer_end: int
+    """A marked passage."""
+
+    sure: list[tuple[int, int]]
+    """The start and end of each run of sentences that show the mark. One empty run if none does."""
+    outer: tuple[int, int]
     p_value: float
-    """Of the best window in it, corrected for all windows."""
+    """That of the best window in it, corrected for all windows."""
 
 
 @lru_cache(maxsize=1024)
@@ -55,11 +59,13 @@ class Windows:
         self._costs = self.counts * len(self.sizes)  # every size gets an equal share
 
     def p_values(self, scheme: Scheme, scores: Floats) -> Floats:
-        """That of the best window, corrected for them all, for each row of `scores`."""
+        """The p-value of the best window, corrected for them all, for each row of `scores`."""
         return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
-    def stretches(self, scheme: Scheme, words: Words, free_shares: Floats | None) -> Iterator[Stretch]:
-        """For one key. A window vouches for a stretch that covers two thirds of it."""
+    def stretches(
+        self, scheme: Scheme, words: Words, free_shares: Floats | None, sentences: Ints | None
+    ) -> Iterator[Stretch]:
+        """The marked passages under one key. A window vouches for a stretch that covers two thirds of it."""
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
         best = (scheme.p_value(peaks, self.sizes) * self._costs + 1e-300).argmin()
@@ -68,12 +74,12 @@ class Windows:
             sums = np.array([_best_within(totals, size, start, end) for size in self.sizes])
             return float((scheme.p_value(sums, self.sizes) * self._costs).min())
 
-        # A mark about as strong as in the best window, which luck has flattered.
+        # Assume a mark a little weaker than in the best window, since that window was also lucky.
         ratios, unmarked_mean, free_mean = _free_token(scheme)
         share = 0.85 * (peaks[best] / self.sizes[best] - unmarked_mean) / (free_mean - unmarked_mean)
         relative = 1 if free_shares is None else free_shares / free_shares.mean()
         shares = np.minimum(0.9, max(share, _LEAST_FREE_SHARE) * relative)
-        return _outlined(np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), p_value)
+        return _outlined(np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), sentences, p_value)
 
 
 def starts_tried(length: int) -> int:
@@ -89,22 +95,34 @@ def scan_p_values(log_ratios: Floats) -> Floats:
     return np.exp(-gains) * starts_tried(log_ratios.shape[1])
 
 
-def scanned_stretches(log_ratios: Floats) -> Iterator[Stretch]:
+def scanned_stretches(log_ratios: Floats, sentences: Ints | None) -> Iterator[Stretch]:
+    """The marked passages under one key, from the evidence of a scorer."""
+
     def p_value(start: int, end: int) -> float:
         gain = _best_gain(log_ratios[start - start % _STARTS_APART : end])
         return math.exp(-gain) * starts_tried(len(log_ratios))
 
-    return _outlined(log_ratios, p_value)
+    return _outlined(log_ratios, sentences, p_value)
 
 
-def _outlined(log_ratios: Floats, p_value: Callable[[int, int], float]) -> Iterator[Stretch]:
-    """Each run of tokens that are more likely marked than not, if part of it is sure."""
+def _outlined(log_ratios: Floats, sentences: Ints | None, p_value: Callable[[int, int], float]) -> Iterator[Stretch]:
+    """Yield each run of tokens that are more likely marked than not, if part of it is sure.
+
+    `sentences` numbers each token's sentence. A sentence slipped into marked text would borrow its neighbours'
+    evidence, so each must show the mark by itself.
+    """
     chances = _chances_of_a_mark(log_ratios)
     possible = _runs(chances > _POSSIBLE)
     for start, end in _runs(chances > 0.5).tolist():
-        if len(sure := np.flatnonzero(chances[start:end] > _SURE)):
+        if len(likely := np.flatnonzero(chances[start:end] > _SURE)):
+            sure = np.zeros(end - start, bool)
+            sure[likely[0] : likely[-1] + 1] = True
+            if sentences is not None:
+                numbers = sentences[start:end] - sentences[start]
+                sure &= (np.bincount(numbers, log_ratios[start:end]) >= _SENTENCE_NATS)[numbers]
+            runs = [(first, last) for first, last in (start + _runs(sure)).tolist()] or [(start + int(likely[0]),) * 2]
             outer_start, outer_end = possible[np.searchsorted(possible[:, 1], end)].tolist()
-            yield Stretch(start + int(sure[0]), start + int(sure[-1]) + 1, outer_start, outer_end, p_value(start, end))
+            yield Stretch(runs, (outer_start, outer_end), p_value(start, end))
 
 
 def _runs(mask: Mask) -> Ints:
@@ -114,7 +132,7 @@ def _runs(mask: Mask) -> Ints:
 
 @compiled
 def _chances_of_a_mark(log_ratios: Floats) -> Floats:
-    """Forward and backward through a chain of two states, in odds of marked against unmarked."""
+    """The chance that each token is marked: forward-backward on a chain of two states, computed in odds."""
     ratios, odds, lead = np.exp(log_ratios), np.empty(len(log_ratios)), 1.0
     for index, ratio in enumerate(ratios):
         odds[index] = lead = _after_a_step(lead) * ratio
@@ -155,7 +173,7 @@ def _peaks(scores: Floats, sizes: Ints) -> Floats:
 
 @compiled
 def _best_within(totals: Floats, size: int, start: int, end: int) -> float:
-    """The highest sum. The last window of the grid is moved back to end with the text."""
+    """The highest sum of a window that lies mostly in a stretch. The last window ends with the text."""
     best, step, last = 0.0, size // 4, len(totals) - 1 - size
     for place in range(max(0, start - size) // step * step, min(end, last + step), step):
         first = min(place, last)

@@ -3,8 +3,10 @@
 import base64
 import itertools
 import json
+import re
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,29 +14,42 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.detect.result import DetectionError
+from dandyroll_engine.detect.verdict import DetectionError
 from dandyroll_engine.normalization.characters import places_in, tidied
 
-_FILES = ("tokenizer.json", "tekken.json", "tokenizer.model", "spiece.model", "tiktoken.model", "qwen.tiktoken")
-_USUAL_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-"""A tiktoken file does not say how text is split into words. Its models all use this, or nearly."""
+Content = str | Sequence[int] | Ints
+"""A text, or token ids."""
+
+MAX_CHARACTERS = MAX_TOKENS = 5_000_000
+
+_FILES = (
+    "tokenizer.json", "tekken.json", "tokenizer.model", *(f"tokenizer.model.v{version}" for version in (7, 3, 2, 1)),
+    "spiece.model", "tiktoken.model", "qwen.tiktoken",
+)  # fmt: skip
+
+# A tiktoken file does not say how text is split into words. Kimi's is known by its size.
+_ENDING, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+_NOT_WORDS = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_USUAL_SPLIT = rf"{_ENDING}|{_LEAD}\p{{L}}+|{_NOT_WORDS}"
+_KIMI_SPLIT = rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}?|{_NOT_WORDS}"
+_KIMI_SIZE = 163_584
+
+_SENTENCE_END = re.compile(r"""[.!?]["')\]*\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f\u0964]|\n(?![ \t]*[a-z])""")
 
 
 class Tokenizer(NamedTuple):
     encode: Callable[[str], list[int]]
-    """With no token added before or after."""
+    """Adds no special token before or after."""
     decode: Callable[[Sequence[int]], str]
     size: int
-    """Without the special tokens of a chat template."""
+    """The size of the vocabulary without the special tokens of a chat template."""
     full_size: int
 
 
 @lru_cache(maxsize=16)
 def load_tokenizer(name: str) -> Tokenizer:
-    """`name` is on the Hugging Face hub, or is a tokenizer's file or its folder."""
+    """Load a tokenizer by its name on the Hugging Face hub, or from its file or folder."""
     try:
         path = _file_of(name)
         if path.suffix == ".json":
@@ -43,12 +58,14 @@ def load_tokenizer(name: str) -> Tokenizer:
         return _tiktoken(data) if data[:100].isascii() and data[:1] != b"\n" else _sentencepiece(data)
     except Exception as error:  # these libraries raise no narrower type
         cause = str(error).partition("\n")[0] or type(error).__name__
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            cause = "the hub refused it. If the model is gated or private, accept its licence there and set HF_TOKEN"
         raise DetectionError(f"the tokenizer {name} cannot be loaded: {cause}") from None
 
 
 @lru_cache(maxsize=256)
 def same_vocabulary(first: str, second: str) -> bool:
-    """Added tokens may differ, as between a base model and its chat version."""
+    """Whether two tokenizers give the same ids. Added tokens may differ, as in a model's chat version."""
     one, other = load_tokenizer(first), load_tokenizer(second)
     sample = list(range(one.size // 2, one.size, 97))
     return one.size == other.size and one.decode(sample) == other.decode(sample)
@@ -66,12 +83,19 @@ def _file_of(name: str) -> Path:
         return path
     if path.is_dir():
         found = [path / file for file in _FILES if (path / file).exists()]
+    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise FileNotFoundError(
+            "there is no such path on this machine. If it is a backend's own path, give that backend a `tokenizer:` "
+            "in dandyroll.yaml, with the model's hub name or a copy of its tokenizer"
+        )
     else:
         import huggingface_hub as hub
+        from huggingface_hub.errors import RemoteEntryNotFoundError
 
         found = [Path(cached) for file in _FILES if isinstance(cached := hub.try_to_load_from_cache(name, file), str)]
-        if not found and (there := next((file for file in _FILES if hub.file_exists(name, file)), None)):
-            found = [Path(hub.hf_hub_download(name, there))]
+        for file in _FILES if not found else ():
+            with suppress(RemoteEntryNotFoundError):
+                return Path(hub.hf_hub_download(name, file))
     if not found:
         raise FileNotFoundError(f"found none of {', '.join(_FILES)}")
     return found[0]
@@ -106,11 +130,12 @@ def _sentencepiece(data: bytes) -> Tokenizer:
 
 def _tiktoken(data: bytes) -> Tokenizer:
     rows = map(bytes.split, filter(None, data.splitlines()))
-    return _by_rank({base64.b64decode(piece): int(rank) for piece, rank in rows}, _USUAL_SPLIT)
+    ranks = {base64.b64decode(piece): int(rank) for piece, rank in rows}
+    return _by_rank(ranks, _KIMI_SPLIT if len(ranks) == _KIMI_SIZE else _USUAL_SPLIT)
 
 
 def _tekken(path: Path) -> Tokenizer:
-    """Its ids begin after those of the special tokens."""
+    """Mistral's format, whose ids begin after those of the special tokens."""
     stored = json.loads(path.read_bytes())
     special, size = stored["config"]["default_num_special_tokens"], stored["config"]["default_vocab_size"]
     ranks = {base64.b64decode(row["token_bytes"]): row["rank"] + special for row in stored["vocab"][: size - special]}
@@ -130,13 +155,9 @@ def _by_rank(ranks: dict[bytes, int], split: str) -> Tokenizer:
     )
 
 
-MAX_CHARACTERS = MAX_TOKENS = 5_000_000
-
-Content = str | Sequence[int] | Ints
-"""A text, or token ids."""
-
-
 class Tokens:
+    """Token ids, and where they stand in the text that they came from."""
+
     def __init__(self, content: Content, tokenizer: str | None, given: str | None = None) -> None:
         """`given` is the text from which `content` was restored, if it was."""
         self._given = None
@@ -144,7 +165,7 @@ class Tokens:
             if tokenizer is None:
                 raise DetectionError("no tokenizer is known: give that of the model that may have written the text")
             check_length(content)
-            self._given, self._tokenizer = given or content, load_tokenizer(tokenizer)
+            self._given, self._name, self._tokenizer = given or content, tokenizer, load_tokenizer(tokenizer)
             content = self._tokenizer.encode(content if given else tidied(content).strip())
         self.ids = token_array(content)
 
@@ -156,6 +177,15 @@ class Tokens:
         pieces = [self._tokenizer.decode(self.ids[start:end].tolist()) for start, end in itertools.pairwise(cuts)]
         offsets = np.cumsum([0, *map(len, pieces)])[np.searchsorted(cuts, bounds)]
         return places_in(self._given, "".join(pieces), offsets)
+
+    def sentence_edges(self) -> Ints | None:
+        """The token at which each sentence starts, then the number of tokens. None for ids without a text."""
+        if self._given is None:
+            return None
+        pieces = [piece_of(self._name, token) for token in self.ids.tolist()]
+        ends = [end.end() for end in _SENTENCE_END.finditer("".join(pieces))]
+        inner = np.searchsorted(np.cumsum(list(map(len, pieces))), ends) + 1
+        return np.unique(np.concatenate(([0], inner, [len(pieces)])))
 
     def edges(self) -> Floats:
         """0, then about the share of the text that lies before the end of each token. For a text only."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dandyroll_engine.detect import Candidate, Detection, DetectionError, Detector, Scorer
-from dandyroll_engine.detect.detector import DEFAULT_ALPHA
+from dandyroll_engine.detect.verdict import DEFAULT_ALPHA
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.documents import File, read_document
 from dandyroll_gateway.attribution.question import Question
@@ -74,7 +74,7 @@ class Search:
         else:
             reason = "No watermark was served for this tenant, model and time, so there is none to look for."
             alpha = self.options.get("alpha", DEFAULT_ALPHA)
-            result = Detection("uncertain", 1, None, None, 0, 0, reason, alpha, "text", 1, 0, 0, 1, False, [])
+            result = Detection("uncertain", reason, alpha)
         if result.verdict == "not_watermarked":
             if untested := [*untested, *self._under_unowned_keys(question)]:
                 result.missable_tokens = None

@@ -1,0 +1,103 @@
+"""Whether the tests of a text would have found a mark.
+
+Without a scorer the entropy of a text is unknown, so a low figure is assumed and stated.
+"""
+
+import bisect
+import re
+from functools import lru_cache
+
+import numpy as np
+from scipy import special
+
+from dandyroll_engine.carrier.forecast import text_power
+from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
+from dandyroll_engine.detect.evidence import FREE_TOKENS
+from dandyroll_engine.detect.rescoring import least_temperature
+from dandyroll_engine.detect.runs import TestRun
+from dandyroll_engine.detect.verdict import Power
+from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.schemes import Scheme
+
+POWER = 0.99
+"""`not_watermarked` needs at least this chance that a mark would have been found."""
+
+PROSE_NATS, OTHER_NATS = 0.4, 0.12
+"""Entropy per token. A small model at temperature 0.7 writes stories with 0.9, and Python answers with 0.17."""
+
+_NOT_PROSE = re.compile(r"[][{}()<>=_|\\/`$+^\d]")
+
+_LEFT_IN_A_COPY = 0.7
+"""The share of a mark's evidence that normalization recovers from a copied text, at worst."""
+
+_WINDOW_FIT = 1.3
+"""A passage may be this much longer than the best window of the grid inside it."""
+
+
+def power_of(
+    runs: list[TestRun], text: str | None, sampling: Sampling | None, level: float, min_entropy: float | None
+) -> Power | str:
+    """Say which marks every run would have found, or why one of them could have missed a mark on the whole text.
+
+    `text` is the likeliest version, and `level` the p-value that one candidate must reach.
+    """
+    tokens = len(runs[0].sample.likeliest.ids)
+    temperatures = [least_temperature(sampling, run.family.tie_margin) for run in runs]
+    if 0 in temperatures:
+        return "greedy sampling leaves no room for one"
+    nats = min_entropy or assumed_nats(text, tokens, min(filter(None, temperatures), default=None))
+    condition, missable = "with the freedom that the scorer saw", 0
+    for run in runs:
+        scored, left = len(run.positions), nats * (_LEFT_IN_A_COPY if len(run.sample.versions) > 1 else 1)
+        if run.rescored:
+            if run.rescored.power(level * run.shares[run.rescored.test]) < POWER:
+                return "the text is too short or too predictable to rule one out"
+        elif scored < (needed := tokens_needed(run.family.scheme, left, level * run.shares["text"])):
+            return (
+                f"{scored:,} scored tokens are too few to rule one out. "
+                f"That takes {needed:,} for this kind of text, or fewer with a scorer"
+            )
+        else:
+            condition = f"if the model had {nats:.2g} nats of entropy a token or more"
+        missable = max(missable, _shortest_passage(run, left, level) if run.windows else tokens)
+    if 2 * missable > tokens:
+        part = "A mark on only part of it"
+    elif text:
+        part = f"A marked passage of under about {max(1, round(missable * len(text.split()) / tokens, -1)):,.0f} words"
+    else:
+        part = f"A marked passage of under {missable:,} tokens"
+    claim = f"A mark on the whole text would have been found {condition}. {part} could have been missed."
+    return Power(claim, min(missable, tokens))
+
+
+def _shortest_passage(run: TestRun, nats: float, level: float) -> int:
+    """The length in tokens from which the search for spans would have found a marked passage."""
+    assert run.windows
+    cost = 1 << run.windows.total.bit_length()  # rounded up, so that the cache of `tokens_needed` stays small
+    scored = _WINDOW_FIT * tokens_needed(run.family.scheme, nats, level * run.shares["spans"] / cost)
+    return round(scored * len(run.sample.likeliest.ids) / len(run.positions))
+
+
+def assumed_nats(text: str | None, tokens: int, temperature: float | None) -> float:
+    """A low estimate of the entropy per token with which a model would have written this text.
+
+    Code, data and arithmetic leave less than prose. So do a low temperature, and a script that the tokenizer cuts
+    into tokens of under four bytes.
+    """
+    nats = OTHER_NATS
+    if text and (words := " ".join(text.split())) and _NOT_PROSE.subn("", words)[1] < 0.02 * len(words):
+        nats = max(nats, round(PROSE_NATS * min(1, len(words.encode()) / max(tokens, 1) / 4), 2))
+    return nats * (1 if temperature is None else min(1, temperature / 0.7))
+
+
+@lru_cache(maxsize=1024)
+def tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
+    """The scored tokens from which a mark of `nats` a token gets a p-value under `level`, with the chance POWER."""
+    shares, cumulants = min(nats, 1) * FREE_TOKENS, scheme.score_cumulants(BIN_PROBABILITIES)
+    shares[0] = 1 - min(nats, 1)
+    z = -special.ndtri(level)
+
+    def enough(tokens: int) -> bool:
+        return text_power(np.rint(tokens * shares).astype(np.int64), cumulants, scheme.score_step, z) >= POWER
+
+    return bisect.bisect(range(10**9), False, key=enough)
