@@ -1,6 +1,7 @@
-"""Who is calling: bearer tokens, an OIDC issuer's tokens, and pseudonyms for end users."""
+"""Who is calling: bearer tokens, a trusted proxy's headers, an OIDC issuer's tokens and sign-in, and pseudonyms."""
 
 import asyncio
+import base64
 import hashlib
 import hmac
 import logging
@@ -20,55 +21,155 @@ import msgspec
 
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
-from dandyroll_policies.settings import Claims, Oidc, Role, claim_values, secure_url
+from dandyroll_policies.settings import Claims, ConsoleSettings, Oidc, Role, TrustedProxy, claim_values, secure_url
 
 log = logging.getLogger(__name__)
 
+CALLBACK = "/console/callback"
 CLOCK_SKEW = 30
-_PATIENCE = 5
+LONGEST_NAME = 64
+FAILURES = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RecursionError)
+
+_LONGEST_USER = 1024
+_ISSUER_TIMEOUT = 5
+_LOG_INTERVAL = 10
+_LARGEST_REPLY = 10**6
 _FETCH_INTERVAL = 10
-"""The least time between two fetches, whatever key ids strangers make up."""
+"""The least time between two fetches of the issuer's keys, whatever key ids strangers make up."""
 _OUTAGE = 86_400
 """For this long, the keys last seen stand in for an issuer that is down."""
-_LARGEST_REPLY = 10**6
 # No HMAC: anyone could sign with a public key as the secret.
 _ALGORITHMS = {
     "RSA": ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"],
     "EC": ["ES256", "ES384", "ES512"],
     "OKP": ["EdDSA"],
 }
-FAILURES = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RecursionError)
+_REFUSALS: dict[type[Exception], str] = {
+    jwt.InvalidIssuerError: "This token's `iss` is not the issuer that this gateway trusts.",
+    jwt.InvalidAudienceError: "This token's `aud` names another audience.",
+    jwt.MissingRequiredClaimError: "This token lacks `iss`, `aud` or `exp`.",
+    jwt.InvalidSignatureError: "This token's signature is not its issuer's.",
+    jwt.ImmatureSignatureError: "This token is not valid yet.",
+}
+
+_last_logged: dict[str, float] = {}
 
 
-class Endpoints(msgspec.Struct):
-    issuer: str
-    jwks_uri: str
-    authorization_endpoint: str = ""
-    token_endpoint: str = ""
+async def identify(config: Config, headers: Mapping[str, str], *, for_verdict: bool = False) -> Caller:
+    """Return the caller of a request, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
+    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+    bearer = bearer if scheme.lower() == "bearer" else ""
+    caller = (bearer and config.caller(bearer)) or await caller_of(config, _token(config, headers, bearer))
+    if caller.verdicts_only and not for_verdict:
+        raise ApiError(403, "verdicts_only", "This token may only ask for verdicts.")
+    if caller.proxy:
+        return _behind_proxy(caller, caller.proxy, headers)
+    for proxy in config.settings.trusted_proxies:
+        if (named := headers.get(proxy.tenant_header)) and named not in caller.tenants:
+            raise ApiError(
+                403, "untrusted_token", f"This token is not trusted to name a tenant in {proxy.tenant_header}."
+            )
+    return caller
 
 
-class _KeySet(msgspec.Struct):
-    keys: list[dict[str, Any]]
+def _token(config: Config, headers: Mapping[str, str], bearer: str) -> str:
+    """Anthropic's clients send the token in x-api-key, and Azure's in api-key. Some put a placeholder in another."""
+    offered = bearer, headers.get("x-api-key", ""), headers.get("api-key", "")
+    if not (tokens := [token.strip() for token in offered if token.strip()]):
+        raise invalid_token("Send your token as `Authorization: Bearer <token>`.")
+    return next((token for token in tokens if _is_jwt(token) or config.caller(token)), tokens[0])
+
+
+def _behind_proxy(caller: Caller, proxy: TrustedProxy, headers: Mapping[str, str]) -> Caller:
+    """Return the caller that a trusted proxy's headers describe."""
+    wanted = proxy.tenant_header, proxy.workload_header, proxy.user_header
+    found: dict[str, str] = {}
+    for header, value in headers.items():
+        if (header := header.lower()) in wanted and found.setdefault(header, value) != value:
+            # One of the two may be the client's own, passed on by the proxy.
+            raise ApiError(400, "repeated_header", f"The header {header} was sent twice, with different values.")
+    name, workload, user = (found.get(header) or None for header in wanted)
+    if name is None:
+        raise ApiError(400, "tenant_required", f"This token must name a tenant in the header {proxy.tenant_header}.")
+    if (tenant := caller.tenants.get(name)) is None or tenant.retired:
+        raise ApiError(403, "unknown_tenant", f"The header {proxy.tenant_header} names no tenant of this token.")
+    return Caller(caller.token_name, {name: tenant}, may_generate=True, may_audit=False, workload=workload, user=user)
+
+
+async def caller_of(config: Config, token: str) -> Caller:
+    """Return the caller of a token from the config's files or from the issuer, or raise ApiError."""
+    if caller := config.caller(token):
+        return caller
+    if not ((oidc := config.settings.oidc) and _is_jwt(token)):
+        raise invalid_token("This token is not known.")
+    return caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
+
+
+def caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | None = None) -> Caller:
+    if not (grant := oidc.grant(claims, config.tenants, only)):
+        _log_refusal("No rule gives it exactly one tenant.", missing_claims=oidc.missing_claims(claims))
+        message = "The token is valid, but its claims give it no tenant here, or several where it can have only one."
+        raise ApiError(403, "no_tenant", message)
+    tenants, audits = {name: config.tenants[name] for name in grant.tenants}, grant.role == "auditor"
+    if not audits and tenants[grant.tenants[0]].retired:
+        raise ApiError(403, "no_tenant", "The token is valid, but its tenant is retired.")
+    name = _recorded_name(claims, oidc.name_claim)
+    return Caller(name, tenants, not audits, audits, all_tenants=audits and oidc.grants_all(claims))
 
 
 def invalid_token(message: str) -> ApiError:
     return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
-def unavailable() -> ApiError:
-    message = "The issuer cannot be reached, so this token cannot be checked."
-    return ApiError(503, "issuer_unavailable", message, headers={"retry-after": str(_FETCH_INTERVAL)})
+def _is_jwt(token: str) -> bool:
+    return token.count(".") == 2
 
 
-def client_authentication(client_id: str, secret: str) -> httpx.Auth:
-    """RFC 6749, section 2.3.1. A public client has no secret."""
-    return httpx.BasicAuth(quote_plus(client_id), quote_plus(secret)) if secret else httpx.Auth()
+def _recorded_name(claims: Claims, claim: str) -> str:
+    """The prefix keeps it apart from the names in the files. A name that is cut ends in a digest of the whole."""
+    own = next(map(str, claim_values(claims, claim)), "")
+    name = "oidc:" + quote(own, safe="@:/|+", errors="surrogatepass")
+    if len(name) <= LONGEST_NAME:
+        return name
+    return f"{name[: LONGEST_NAME - 9]}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _log_refusal(cause: str, **fields: object) -> None:
+    """Log each cause at most once in a while, since anyone can send a bad token."""
+    if (now := time.monotonic()) - _last_logged.get(cause, -math.inf) > _LOG_INTERVAL:
+        _last_logged[cause] = now
+        log.warning("a token was refused", extra={"fields": {"cause": cause, **fields}})
+
+
+def pseudonym(config: Config, tenant: str, user: str) -> str | None:
+    """Return 16 hex digits that stand for an end user of this tenant, or None if it records no pseudonyms."""
+    if not (user and tenant in config.tenants and config.tenants[tenant].pseudonyms):
+        return None
+    message = f"{tenant}\0{user[:_LONGEST_USER]}".encode(errors="surrogatepass")
+    return hmac.digest(config.pseudonym_secret.encode(), message, "sha256")[:8].hex()
+
+
+class Discovery(msgspec.Struct):
+    """The fields of an issuer's discovery document that we use."""
+
+    issuer: str
+    jwks_uri: str
+    authorization_endpoint: str = ""
+    token_endpoint: str = ""
+    userinfo_endpoint: str | None = None
+    token_endpoint_auth_methods_supported: list[str] | None = None
+
+
+class _KeySet(msgspec.Struct):
+    keys: list[dict[str, Any]]
 
 
 class Issuer:
+    """An OIDC issuer's published keys, kept fresh, and the check of the tokens that they signed."""
+
     def __init__(self, url: str, ca_file: Path | None, refresh: float) -> None:
         self._url, self._ca_file, self._refresh = url, ca_file, refresh
-        self._endpoints: Endpoints | None = None
+        self._discovery: Discovery | None = None
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._tried = self._fetched = -math.inf
         self._down = False
@@ -77,40 +178,48 @@ class Issuer:
     async def claims(self, token: str, audience: str, leeway: float = CLOCK_SKEW) -> Claims:
         """Raises ApiError unless the token is this issuer's, for this audience, and at most `leeway` past its end."""
         try:
-            claims = _verified(token, await self._key(_key_id(token)), self._url, audience)
-        except jwt.InvalidAudienceError:
-            raise invalid_token("This token is meant for another audience.") from None
-        except jwt.ImmatureSignatureError:
-            raise invalid_token("This token is not valid yet.") from None
-        except (jwt.PyJWTError, ValueError, TypeError, RecursionError):
-            raise invalid_token("This token is not known.") from None
+            if (key := await self._key(_key_id(token))) is None:
+                raise self._refuse(token, audience, "This token is signed with a key that its issuer lacks.")
+            claims = _verified(token, key, self._url, audience)
+        except (jwt.PyJWTError, ValueError, TypeError, RecursionError) as error:
+            raise self._refuse(token, audience, _REFUSALS.get(type(error), "This token is not known.")) from None
         if not (isinstance(claims["exp"], int | float) and time.time() < claims["exp"] + leeway):
             raise invalid_token("This token has expired.")
         return claims
 
-    async def endpoints(self) -> Endpoints:
-        await self._freshen(lacking=self._endpoints is None)
-        if self._endpoints is None:
-            raise unavailable()
-        return self._endpoints
+    async def endpoints(self) -> Discovery:
+        await self._freshen(lacking=self._discovery is None)
+        if self._discovery is None:
+            raise _unavailable()
+        return self._discovery
 
     @asynccontextmanager
     async def client(self) -> AsyncIterator[httpx.AsyncClient]:
-        """Whatever is done with it has a few seconds in all. It raises one of FAILURES."""
-        async with asyncio.timeout(_PATIENCE):
+        """Yield an HTTP client whose requests have a few seconds in all, and raise one of FAILURES."""
+        async with asyncio.timeout(_ISSUER_TIMEOUT):
             # Reading the authorities takes long enough to hold up streams.
             authorities = await asyncio.to_thread(ssl.create_default_context, cafile=self._ca_file)
             async with httpx.AsyncClient(verify=authorities) as client:
                 yield client
 
-    async def _key(self, key_id: str | None) -> jwt.PyJWK:
+    def _refuse(self, token: str, audience: str, cause: str) -> ApiError:
+        """Log the token's issuer and audience beside those expected, which is what mends a first setup."""
+        with suppress(jwt.PyJWTError, ValueError, RecursionError):
+            claims = msgspec.json.decode(base64.urlsafe_b64decode(token.split(".")[1] + "=="), type=dict)
+            found = {name: str(claims.get(name))[:200] for name in ("iss", "aud")}
+            _log_refusal(cause, **found, expected_iss=self._url, expected_aud=audience)
+        return invalid_token(cause)
+
+    async def _key(self, key_id: str | None) -> jwt.PyJWK | None:
         await self._freshen(lacking=key_id not in self._keys)
         if key_id in self._keys and time.monotonic() - self._fetched < max(_OUTAGE, 2 * self._refresh):
             return self._keys[key_id]
-        raise unavailable() if self._down else invalid_token("This token is signed with a key that its issuer lacks.")
+        if self._down:
+            raise _unavailable()
+        return None
 
     async def _freshen(self, *, lacking: bool) -> None:
-        """Only a request that the present keys cannot answer waits for the issuer."""
+        """Fetch the keys if that is due. Only a request that the present keys cannot answer waits for them."""
         now = time.monotonic()
         due = lacking or now - self._fetched > self._refresh
         if due and not self._fetching and now - self._tried > min(_FETCH_INTERVAL, self._refresh):
@@ -122,12 +231,12 @@ class Issuer:
     async def _fetch(self) -> None:
         try:
             async with self.client() as client:
-                discovery = f"{self._url.rstrip('/')}/.well-known/openid-configuration"
-                endpoints = msgspec.json.decode(await _get(client, discovery), type=Endpoints)
-                if endpoints.issuer != self._url:
-                    raise ValueError(f"it calls itself {endpoints.issuer[:200]}; set oidc.issuer to exactly that")
-                published = msgspec.json.decode(await _get(client, secure_url(endpoints.jwks_uri)), type=_KeySet)
-            self._endpoints, self._keys = endpoints, _signing_keys(published)
+                url = f"{self._url.rstrip('/')}/.well-known/openid-configuration"
+                discovery = msgspec.json.decode(await _get(client, url), type=Discovery)
+                if discovery.issuer != self._url:
+                    raise ValueError(f"it calls itself {discovery.issuer[:200]}; set oidc.issuer to exactly that")
+                published = msgspec.json.decode(await _get(client, secure_url(discovery.jwks_uri)), type=_KeySet)
+            self._discovery, self._keys = discovery, _signing_keys(published)
             self._fetched, self._down = time.monotonic(), False
         except Exception as error:  # nobody may be waiting to hear of it
             self._down = True
@@ -137,9 +246,21 @@ class Issuer:
             self._tried, self._fetching = time.monotonic(), None
 
 
-async def _get(client: httpx.AsyncClient, url: str) -> bytearray:
+_issuers = lru_cache(maxsize=1)(Issuer)  # so that the keys outlive a reload
+
+
+def issuer_of(config: Config, oidc: Oidc) -> Issuer:
+    return _issuers(oidc.issuer, oidc.ca_file and config.folder / oidc.ca_file, oidc.refresh)
+
+
+def _unavailable() -> ApiError:
+    message = "The issuer cannot be reached, so this token cannot be checked."
+    return ApiError(503, "issuer_unavailable", message, headers={"retry-after": str(_FETCH_INTERVAL)})
+
+
+async def _get(client: httpx.AsyncClient, url: str, headers: Mapping[str, str] = {}) -> bytearray:
     body = bytearray()
-    async with client.stream("GET", url) as reply:
+    async with client.stream("GET", url, headers=headers) as reply:
         async for chunk in reply.raise_for_status().aiter_bytes():
             body += chunk
             if len(body) > _LARGEST_REPLY:
@@ -166,7 +287,7 @@ def _key_id(token: str) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _verified(token: str, key: jwt.PyJWK, issuer: str, audience: str) -> Claims:
-    """All but the expiry, which is the one thing that changes."""
+    """Check everything but the expiry, so that the result can be cached."""
     options: Any = {"require": ["exp"], "verify_exp": False}
     if (algorithm := jwt.get_unverified_header(token).get("alg")) not in _ALGORITHMS[str(key.key_type)]:
         raise jwt.InvalidAlgorithmError
@@ -174,63 +295,133 @@ def _verified(token: str, key: jwt.PyJWK, issuer: str, audience: str) -> Claims:
     return jwt.decode(token, bound, options=options, issuer=issuer, audience=audience, leeway=CLOCK_SKEW)
 
 
-LONGEST_NAME = 64
-
-_issuers = lru_cache(maxsize=1)(Issuer)  # so that the keys outlive a reload
+# Signing in to the console: the authorization code flow, with PKCE.
 
 
-async def identify(config: Config, headers: Mapping[str, str]) -> Caller:
-    """Raises ApiError. Anthropic's clients send the token in x-api-key, and Azure's in api-key."""
-    scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    bearer = bearer if scheme.lower() == "bearer" else ""
-    if bearer and (caller := config.caller(bearer)):
-        return caller
-    offered = bearer, headers.get("x-api-key", ""), headers.get("api-key", "")
-    if not (tokens := [token.strip() for token in offered if token.strip()]):
-        raise invalid_token("Send your token as `Authorization: Bearer <token>`.")
-    # Some clients fill a second header with a placeholder.
-    return await caller_of(config, next((token for token in tokens if _may_be_known(config, token)), tokens[0]))
+class _TokenReply(msgspec.Struct):
+    id_token: str = ""
+    access_token: str = ""
+    error: str = ""
+    error_description: str | None = None
 
 
-async def caller_of(config: Config, token: str) -> Caller:
-    if caller := config.caller(token):
-        return caller
-    if not ((oidc := config.settings.oidc) and _may_be_known(config, token)):
-        raise invalid_token("This token is not known.")
-    return caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
+_redeeming = asyncio.Semaphore(2)
+"""Anyone can make up a code, and each costs a request to the issuer."""
 
 
-def issuer_of(config: Config, oidc: Oidc) -> Issuer:
-    return _issuers(oidc.issuer, oidc.ca_file and config.folder / oidc.ca_file, oidc.refresh)
+def offered(config: Config) -> bool:
+    """Return whether people can sign in to the console through the issuer."""
+    return bool(config.settings.console and config.settings.console.client_id)
 
 
-def caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | None = None) -> Caller:
-    if not (grant := oidc.grant(claims, config.tenants, only)):
-        message = "The token is valid, but its claims give it no tenant here, or several where it can have only one."
-        raise ApiError(403, "no_tenant", message)
-    tenants = {name: config.tenants[name] for name in grant.tenants}
-    return Caller(_name(claims, oidc.name_claim), tenants, grant.role == "caller", grant.role == "auditor")
+async def authorization_url(config: Config, verifier: str, state: str) -> str:
+    """Return the issuer's address to which a browser goes to sign in. `verifier` is a secret of this attempt."""
+    oidc, console = _sign_in_settings(config)
+    query = {
+        "response_type": "code",
+        "client_id": console.client_id,
+        "redirect_uri": f"{console.url}{CALLBACK}",
+        "scope": " ".join(dict.fromkeys(["openid", *console.scopes])),
+        "state": state,
+        "nonce": _sha256(f"nonce{verifier}"),
+        "code_challenge": _sha256(verifier),
+        "code_challenge_method": "S256",
+    }
+    discovery = await issuer_of(config, oidc).endpoints()
+    return str(httpx.URL(discovery.authorization_endpoint).copy_merge_params(query))
 
 
-def _may_be_known(config: Config, token: str) -> bool:
-    return token.count(".") == 2 or config.caller(token) is not None
+async def redeem(config: Config, query: Mapping[str, str], verifier: str) -> Claims:
+    """Return the claims of the person whom the issuer sent back with `query`, whose `state` the caller has checked."""
+    oidc, console = _sign_in_settings(config)
+    if "code" not in query:
+        _log_sign_in_failure(f"{query.get('error')}: {query.get('error_description')}")
+        raise ApiError(403, "sign_in_refused", "Your company's sign-in refused, or was cancelled.")
+    issuer = issuer_of(config, oidc)
+    discovery = await issuer.endpoints()
+    failed = ApiError(502, "sign_in_failed", "Your company's sign-in did not confirm this. The gateway's log says why.")
+    form = {"grant_type": "authorization_code", "code": query["code"], "code_verifier": verifier}
+    form["redirect_uri"] = f"{console.url}{CALLBACK}"
+    try:
+        async with _redeeming, issuer.client() as client:
+            tokens = await _exchange(client, discovery, form, str(console.client_id), config.console_secret)
+    except FAILURES as error:
+        _log_sign_in_failure(f"{type(error).__name__}: {error}".replace(query["code"] or "\0", "CODE"))
+        raise failed from None
+    claims = await issuer.claims(tokens.id_token, str(console.client_id))
+    if claims.get("nonce") != _sha256(f"nonce{verifier}"):
+        raise invalid_token("This answer belongs to another sign-in. Try again.")
+    try:
+        return {**await _userinfo(issuer, discovery, tokens.access_token, claims.get("sub")), **claims}
+    except FAILURES as error:
+        if oidc.grant(claims, config.tenants, "auditor"):  # the ID token is enough
+            return claims
+        _log_sign_in_failure(f"userinfo: {type(error).__name__}: {error}")
+        raise failed from None
 
 
-def _name(claims: Claims, claim: str) -> str:
-    """No name in the files has a colon. A name that is cut keeps a digest of the whole, to stay apart from others."""
-    own = next(map(str, claim_values(claims, claim)), "")
-    name = "oidc:" + quote(own, safe="@:/|+", errors="surrogatepass")
-    if len(name) <= LONGEST_NAME:
-        return name
-    return f"{name[: LONGEST_NAME - 9]}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+def auditor_of_claims(config: Config, claims: Claims) -> Caller:
+    """Return the auditor that claims from `redeem` make under the present config, or raise ApiError."""
+    oidc, console = config.settings.oidc, config.settings.console
+    if not (oidc and console and claims.get("iss") == oidc.issuer and console.client_id in claim_values(claims, "aud")):
+        raise invalid_token("The issuer has changed. Sign in again.")
+    return caller_of_claims(config, oidc, claims, only="auditor")
 
 
-_LONGEST_USER = 1024
+async def _exchange(
+    client: httpx.AsyncClient, discovery: Discovery, form: dict[str, str], client_id: str, secret: str
+) -> _TokenReply:
+    """Trade a code for tokens. A request may authenticate in one way only (RFC 6749, section 2.3).
+
+    The issuer does not publish which way our client was registered with, so the other is tried after a refusal.
+    """
+    ways: list[dict[str, Any]] = [{"data": form | {"client_id": client_id}}]
+    if secret:
+        ways = [
+            {"data": form, "auth": (quote_plus(client_id), quote_plus(secret))},
+            {"data": form | {"client_id": client_id, "client_secret": secret}},
+        ]
+        if "client_secret_basic" not in (discovery.token_endpoint_auth_methods_supported or ["client_secret_basic"]):
+            ways.reverse()
+    causes = []
+    for way in ways:
+        reply, tokens = await client.post(secure_url(discovery.token_endpoint), **way), _TokenReply()
+        with suppress(msgspec.DecodeError):
+            tokens = msgspec.json.decode(reply.content, type=_TokenReply)
+        if reply.is_success and tokens.id_token:
+            return tokens
+        causes.append(f"{reply.status_code} {tokens.error or 'and no ID token'}: {tokens.error_description}")
+        if tokens.error == "invalid_grant":  # the client was accepted, and the code was not
+            break
+    raise ValueError(f"the token endpoint answered {'; then '.join(causes)}".replace(secret or "\0", "SECRET"))
 
 
-def pseudonym(config: Config, tenant: str, user: str) -> str | None:
-    """Sixteen hex digits, which differ between tenants. None for a tenant that records no pseudonyms."""
-    if not (user and tenant in config.tenants and config.tenants[tenant].pseudonyms):
-        return None
-    message = f"{tenant}\0{user[:_LONGEST_USER]}".encode(errors="surrogatepass")
-    return hmac.digest(config.pseudonym_secret.encode(), message, "sha256")[:8].hex()
+async def _userinfo(issuer: Issuer, discovery: Discovery, access_token: str, subject: object) -> Claims:
+    """Ask for the person's claims, since some issuers leave groups and roles out of the ID token."""
+    if not (discovery.userinfo_endpoint and access_token):
+        return {}
+    async with issuer.client() as client:
+        body = await _get(client, secure_url(discovery.userinfo_endpoint), {"Authorization": f"Bearer {access_token}"})
+    claims = msgspec.json.decode(body, type=dict[str, Any])
+    if claims.get("sub") != subject:
+        raise ValueError("it describes another person than the ID token does")
+    return claims
+
+
+def _sign_in_settings(config: Config) -> tuple[Oidc, ConsoleSettings]:
+    oidc, console = config.settings.oidc, config.settings.console
+    if not (oidc and console and console.client_id):
+        raise ApiError(404, "not_found", "This console has no sign-in through an issuer.")
+    return oidc, console
+
+
+def _log_sign_in_failure(cause: str) -> None:
+    log.warning("a sign-in failed", extra={"fields": {"cause": cause[:500]}})
+
+
+def _sha256(text: str) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(text.encode(errors="replace")).digest()).decode().rstrip("=")
+
+
+def client_authentication(client_id: str, secret: str) -> httpx.Auth:
+    return httpx.BasicAuth(quote_plus(client_id), quote_plus(secret)) if secret else httpx.Auth()

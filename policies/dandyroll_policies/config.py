@@ -1,41 +1,82 @@
-"""A config folder, read whole and checked across its files."""
+"""The config folder: load it, check it across its files, and follow it as it changes."""
 
 import hashlib
 import os
 import re
 import ssl
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field, RootModel
 
 from dandyroll_engine.keys import KeyFileError, read_key
-from dandyroll_policies.files import ConfigError, Token, read_section
-from dandyroll_policies.settings import Settings
+from dandyroll_engine.watermark import KeyId
+from dandyroll_policies.files import SHORT_DIGEST, ConfigError, Section, Time, Token, read_section
+from dandyroll_policies.settings import Settings, TrustedProxy
 from dandyroll_policies.tenant import Tenant
 
-SETTINGS_FILE = "dandyroll.yaml"
+SETTINGS_FILE, KEYS_FILE = "dandyroll.yaml", "keys.yaml"
 TENANT_NAME_PATTERN = r"[A-Za-z][A-Za-z0-9_.-]{0,39}"
 TENANT_NAME_RULE = "a tenant's name is a letter, then at most 39 letters, digits, '_', '.' or '-'"
 REDIS_VARIABLE = "DANDYROLL_REDIS"
 """Overrides `redis`, so that a password need not stand in the file."""
 
+TENANT_TOKENS = {"api_keys": "caller", "auditor_keys": "auditor"}
+SHARED_TOKENS = {"auditors": "auditor", "verdict_tokens": "verdicts", "trusted_proxies": "proxy"}
+"""The fields of a tenant's file and of dandyroll.yaml that list tokens, each with the role that it gives."""
+
 Value = TypeVar("Value")
+
+
+class KeyInfo(Section):
+    """What may be known of a key without its value."""
+
+    tenants: tuple[str, ...] = Field(default=(), description="Whose text it marks or marked.")
+    created: Time | None = None
+    retired: Time | None = Field(default=None, description="When it stopped marking.")
+    compromised: Time | None = Field(default=None, description="From when others may have had it.")
+
+
+class KeysFile(RootModel[dict[KeyId, KeyInfo]]):
+    """The file keys.yaml."""
+
+
+class ListedToken(NamedTuple):
+    token: Token
+    role: str
+    tenants: tuple[str, ...] | None
+    """None stands for all tenants."""
+    file: Path
+    field: str
 
 
 @dataclass(frozen=True)
 class Caller:
+    """Whoever sent a request, and what they may do."""
+
     token_name: str
     """Empty for a token with no name."""
     tenants: Mapping[str, Tenant]
-    """Those whose records it may read. Only an auditor has more than one."""
+    """The tenants that it reaches. A caller that may generate has exactly one."""
     may_generate: bool
     may_audit: bool
+    verdicts_only: bool = False
+    all_tenants: bool = False
+    """It was given `all`, which also reaches tenants whose files have been removed."""
+    proxy: TrustedProxy | None = None
+    """Set for a trusted proxy's token, until a request's header has picked one of its tenants."""
+    workload: str | None = None
+    user: str | None = field(default=None, repr=False)
+    """The workload and the end user, where a trusted proxy named them."""
 
     @cached_property
     def name(self) -> str:
-        """Of the tenant that its requests count against."""
+        """The name of the tenant that its requests count against."""
         return next(iter(self.tenants))
 
     @cached_property
@@ -48,32 +89,72 @@ class Config:
     folder: Path
     settings: Settings
     tenants: Mapping[str, Tenant]
-    keys: Mapping[str, int] = field(repr=False)
+    """Retired tenants too."""
+    tenant_paths: Mapping[str, Path]
+    key_info: Mapping[str, KeyInfo]
+    keys: Mapping[str, int] = field(default_factory=dict, repr=False)
     """Every key in `keys/`, retired ones too."""
-    backend_tokens: Mapping[str, str] = field(repr=False)
+    backend_tokens: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By the backend's url."""
-    pseudonym_secret: str = field(repr=False)
+    pseudonym_secret: str = field(default="", repr=False)
     """Empty unless a tenant records pseudonyms."""
-    console_secret: str = field(repr=False)
-    """Of the console as a client of the OIDC issuer. Empty for a public client."""
-    _callers: Mapping[str, Caller] = field(repr=False)
+    console_secret: str = field(default="", repr=False)
+    """The console's secret at the OIDC issuer. Empty for a public client."""
+    _callers: dict[str, Caller] = field(default_factory=dict, repr=False)
 
     @property
     def state_folder(self) -> Path:
         return self.folder / self.settings.state
 
     @property
-    def other_files(self) -> list[Path]:
-        """Those that dandyroll.yaml names."""
+    def active_tenants(self) -> dict[str, Tenant]:
+        return {name: tenant for name, tenant in self.tenants.items() if not tenant.retired}
+
+    @property
+    def named_keys(self) -> set[str]:
+        """The ids of the keys that a tenant or a backend marks with."""
+        stock = {backend.watermark.key for backend in self.settings.backends if backend.watermark}
+        return stock.union(*(tenant.key_ids for tenant in self.tenants.values()))
+
+    @property
+    def secret_files(self) -> list[Path]:
+        """The files of secrets that serving needs, whether or not they are here."""
         settings = self.settings
-        named = [file for backend in settings.backends for file in (backend.api_key_file, backend.ca_file)]
-        named += settings.pseudonym_secret_file, settings.console.client_secret_file if settings.console else None
-        return [self.folder / file for file in named if file]
+        files = [Path("keys", f"{key_id}.key") for key_id in sorted(self.named_keys)]
+        files += filter(None, (backend.api_key_file for backend in settings.backends))
+        files += filter(None, [settings.console and settings.console.client_secret_file])
+        files += [settings.pseudonym_secret_file] * any(tenant.pseudonyms for tenant in self.tenants.values())
+        return [self.folder / file for file in files]
+
+    @property
+    def other_files(self) -> list[Path]:
+        return [*self.secret_files, *self.ca_files.values()]
+
+    @property
+    def ca_files(self) -> dict[str, Path]:
+        """The files of private certificate authorities, by the field that names each."""
+        files = {f"backends[{index}]": backend.ca_file for index, backend in enumerate(self.settings.backends)}
+        files["oidc"] = self.settings.oidc.ca_file if self.settings.oidc else None
+        return {f"{section}.ca_file": self.folder / file for section, file in files.items() if file}
+
+    def tokens(self) -> Iterator[ListedToken]:
+        """Yield every token in force. Those in a retired tenant's file are not."""
+        for name, tenant in self.active_tenants.items():
+            for field_name, role in TENANT_TOKENS.items():
+                for token in getattr(tenant, field_name):
+                    yield ListedToken(token, role, (name,), self.tenant_paths[name], field_name)
+        for field_name, role in SHARED_TOKENS.items():
+            for token in getattr(self.settings, field_name):
+                yield ListedToken(token, role, token.tenants, self.folder / SETTINGS_FILE, field_name)
 
     def tenant_file(self, name: str) -> Path:
         if name not in self.tenants:
             raise ConfigError(f"there is no tenant {name} in {self.folder / 'tenants'}")
-        return next(path for path in tenant_files(self.folder) if path.stem == name)
+        return self.tenant_paths[name]
+
+    def info_of(self, key_id: str) -> KeyInfo:
+        """Return the key's entry in keys.yaml, or an empty one."""
+        return self.key_info.get(key_id) or KeyInfo()
 
     def caller(self, token: str) -> Caller | None:
         return self._callers.get(token_digest(token))
@@ -89,7 +170,6 @@ def tenant_files(folder: Path) -> list[Path]:
 
 
 def load_settings(folder: Path) -> Settings:
-    """For commands that read records only, and so need no key."""
     if not (folder / SETTINGS_FILE).exists():
         remedy = f"name your config folder with --config, or write one with `dandyroll init {folder}`"
         raise ConfigError(f"{folder / SETTINGS_FILE}: not found; {remedy}")
@@ -102,8 +182,13 @@ def load_settings(folder: Path) -> Settings:
     return settings
 
 
-def load_config(folder: Path) -> Config:
-    """Raises ConfigError with every problem found."""
+def load_config(folder: Path, need: Literal["settings", "policies", "secrets"] = "secrets") -> Config:
+    """Read a config folder, or raise ConfigError with every problem found in what the caller needs.
+
+    - `secrets`: everything that serving takes.
+    - `policies`: the same, but files of secrets may be absent, as in a clone.
+    - `settings`: only dandyroll.yaml, for reading records. Unsound tenants are left out, and no secret is read.
+    """
     problems: list[str] = []
 
     def attempt(read: Callable[..., Value], *arguments: object) -> Value | None:
@@ -113,49 +198,55 @@ def load_config(folder: Path) -> Config:
             problems.extend(str(error).splitlines())
             return None
 
+    def secret(file: Path | None, read: Callable[[Path], str] = _read_secret) -> str:
+        is_due = file and (need == "secrets" or (folder / file).exists())
+        return (file and is_due and attempt(read, folder / file)) or ""
+
     settings = attempt(load_settings, folder)
     files = {path: tenant for path in tenant_files(folder) if (tenant := attempt(read_section, path, Tenant))}
+    listed = attempt(read_section, folder / KEYS_FILE, KeysFile) if (folder / KEYS_FILE).exists() else None
+    tenants, paths = {path.stem: tenant for path, tenant in files.items()}, {path.stem: path for path in files}
+    key_info = listed.root if listed else {}
+    if settings and need == "settings":
+        return Config(folder, settings, tenants, paths, key_info)
+
     key_ids = [path.stem for path in (folder / "keys").glob("[!.]*.key")]
     keys = {name: key for name in key_ids if (key := attempt(read_key, folder / "keys", name)) is not None}
     if settings is None or problems:
         raise ConfigError(*problems)
-    api_keys = {
-        backend.url: api_key
-        for backend in settings.backends
-        if backend.api_key_file and (api_key := attempt(_read_secret, folder / backend.api_key_file))
-    }
-    tenants = {path.stem: tenant for path, tenant in files.items()}
-    wanted = any(tenant.pseudonyms for tenant in tenants.values())
-    pseudonym_secret = attempt(_read_pseudonym_secret, folder / settings.pseudonym_secret_file) if wanted else None
-    secret_file = settings.console.client_secret_file if settings.console else None
-    console_secret = attempt(_read_secret, folder / secret_file) if secret_file else None
-    problems += _tenant_problems(folder, files, keys)
-    problems += _token_problems(folder, files, settings)
-    problems += _backend_problems(folder, settings, keys)
-    if settings.oidc:
-        problems += _authority_problems(f"{folder / SETTINGS_FILE}: oidc", folder, settings.oidc.ca_file)
+    wants_pseudonyms = any(tenant.pseudonyms for tenant in tenants.values())
+    config = Config(
+        folder, settings, tenants, paths, key_info, keys,
+        {backend.url: token for backend in settings.backends if (token := secret(backend.api_key_file))},
+        secret(settings.pseudonym_secret_file if wants_pseudonyms else None, _read_pseudonym_secret),
+        secret(settings.console.client_secret_file if settings.console else None),
+    )  # fmt: skip
+    # In a clone, keys.yaml says which keys exist. With neither it nor any key, nothing does.
+    known_keys = {*keys} if need == "secrets" else {*keys, *key_info} or config.named_keys
+    problems += _file_problems(config, list(files))
+    problems += _key_problems(config, known_keys)
+    problems += _token_problems(config)
     if problems:
         raise ConfigError(*problems)
-    return Config(
-        folder,
-        settings,
-        tenants,
-        keys,
-        api_keys,
-        pseudonym_secret or "",
-        console_secret or "",
-        dict(_callers(tenants, settings)),
-    )
+    config._callers.update(_callers(config))
+    return config
 
 
-def _callers(tenants: Mapping[str, Tenant], settings: Settings) -> Iterator[tuple[str, Caller]]:
-    for name, tenant in tenants.items():
-        calling, auditing = ({token.digest for token in tokens} for tokens in (tenant.api_keys, tenant.auditor_keys))
-        for token in (*tenant.auditor_keys, *tenant.api_keys):
-            yield token.digest, Caller(token.name, {name: tenant}, token.digest in calling, token.digest in auditing)
-    for auditor in settings.auditors:
-        own = tenants if auditor.tenants is None else {name: tenants[name] for name in auditor.tenants}
-        yield auditor.digest, Caller(auditor.name, own, may_generate=False, may_audit=True)
+def _callers(config: Config) -> dict[str, Caller]:
+    callers: dict[str, Caller] = {}
+    for token, role, names, *_ in config.tokens():
+        tenants = config.tenants if names is None else {name: config.tenants[name] for name in names}
+        calling = callers.get(token.digest)  # a tenant may list one token in both of its fields
+        callers[token.digest] = Caller(
+            calling.token_name if calling else token.name,
+            tenants,
+            may_generate=role == "caller" or bool(calling and calling.may_generate),
+            may_audit=role == "auditor",
+            verdicts_only=role == "verdicts",
+            all_tenants=names is None,
+            proxy=token if isinstance(token, TrustedProxy) else None,
+        )
+    return callers
 
 
 def _read_secret(path: Path) -> str:
@@ -174,55 +265,119 @@ def _read_pseudonym_secret(path: Path) -> str:
     return secret
 
 
-def _token_problems(folder: Path, files: Mapping[Path, Tenant], settings: Settings) -> Iterator[str]:
-    if not settings.oidc and not any(tenant.api_keys for tenant in files.values()):
-        yield f"{folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
-    lists: dict[str, Sequence[Token]] = {
-        f"{path}: api_keys or auditor_keys": tenant.api_keys + tenant.auditor_keys for path, tenant in files.items()
-    }
-    lists[auditors := f"{folder / SETTINGS_FILE}: auditors"] = settings.auditors
-    owners: dict[str, str] = {}
-    for where, tokens in lists.items():
-        named: dict[str, str] = {}
-        for token in tokens:
-            if owners.setdefault(token.digest, where) != where:
-                yield f"{where}: a token also belongs to {owners[token.digest].rpartition(': ')[0]}"
-            if token.name and named.setdefault(token.name, token.digest) != token.digest:
-                yield f"{where}: two tokens are named {token.name}"
-    if len({auditor.digest for auditor in settings.auditors}) < len(settings.auditors):
-        yield f"{auditors}: a token is listed twice"
-    for section, entries in (
-        ("auditors", settings.auditors),
-        ("oidc.rules", settings.oidc.rules if settings.oidc else ()),
-    ):
-        for name in sorted({name for entry in entries for name in entry.tenants or ()} - {path.stem for path in files}):
-            yield f"{folder / SETTINGS_FILE}: {section}: there is no tenant {name}"
-
-
-def _tenant_problems(folder: Path, files: Mapping[Path, Tenant], keys: Mapping[str, int]) -> Iterator[str]:
-    owners: dict[str, Path] = {}
-    for path, tenant in files.items():
+def _file_problems(config: Config, tenant_paths: list[Path]) -> Iterator[str]:
+    for path in tenant_paths:
         if not re.fullmatch(TENANT_NAME_PATTERN, path.stem):
             yield f"{path}: {TENANT_NAME_RULE}"
-        if owners.setdefault(path.stem, path) != path:
-            yield f"{path}: the tenant is also defined in {owners[path.stem]}"
-        if tenant.served_match and not keys:
-            yield f"{path}: served_match: fingerprints are keyed, and {folder / 'keys'} holds no key"
-        for key in sorted({mark.key for policy in tenant.policies for mark in policy.marks} - keys.keys()):
-            yield f"{path}: watermark.key: there is no {folder / 'keys' / key}.key"
+        if config.tenant_paths[path.stem] != path:
+            yield f"{path}: the tenant is also defined in {config.tenant_paths[path.stem]}"
+    for where, file in config.ca_files.items():
+        try:
+            ssl.create_default_context(cafile=file)
+        except OSError as error:
+            cause = "no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            yield f"{config.folder / SETTINGS_FILE}: {where}: {cause}"
 
 
-def _backend_problems(folder: Path, settings: Settings, keys: Mapping[str, int]) -> Iterator[str]:
-    for index, backend in enumerate(settings.backends):
-        where = f"{folder / SETTINGS_FILE}: backends[{index}]"
-        if backend.watermark and backend.watermark.key not in keys:
-            yield f"{where}.watermark.key: there is no {folder / 'keys' / backend.watermark.key}.key"
-        yield from _authority_problems(where, folder, backend.ca_file)
+def _key_problems(config: Config, known: set[str]) -> Iterator[str]:
+    keys = config.folder / "keys"
+    for name, tenant in config.tenants.items():
+        path = config.tenant_paths[name]
+        if tenant.served_match and not known:
+            yield f"{path}: served_match: fingerprints are keyed, and {keys} holds no key"
+        for key_id in sorted(tenant.key_ids):
+            if key_id not in known:
+                yield f"{path}: watermark.key: there is no {keys / key_id}.key"
+            elif config.info_of(key_id).compromised and not tenant.retired:
+                yield f"{path}: {KEYS_FILE} says that {key_id} is compromised, so it may mark nothing more"
+    for index, backend in enumerate(config.settings.backends):
+        if backend.watermark and (key_id := backend.watermark.key) not in known:
+            yield f"{config.folder / SETTINGS_FILE}: backends[{index}].watermark.key: there is no {keys / key_id}.key"
 
 
-def _authority_problems(where: str, folder: Path, ca_file: Path | None) -> Iterator[str]:
-    try:
-        if ca_file:
-            ssl.create_default_context(cafile=folder / ca_file)
-    except OSError as error:
-        yield f"{where}.ca_file: {'no PEM certificate' if isinstance(error, ssl.SSLError) else error.strerror}"
+def _token_problems(config: Config) -> Iterator[str]:
+    settings, tokens = config.settings, list(config.tokens())
+    has_callers = settings.oidc or any(listed.role in ("caller", "proxy") for listed in tokens)
+    if not config.tenants or (config.active_tenants and not has_callers):
+        yield f"{config.folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
+    by_digest: dict[str, ListedToken] = {}
+    by_name: dict[tuple[Path, str], str] = {}
+    for listed in tokens:
+        token, where = listed.token, f"{listed.file}: {listed.field}"
+        if (first := by_digest.setdefault(token.digest, listed)).file != listed.file:
+            yield f"{where}: a token also belongs to {first.file}"
+        elif first is not listed and listed.field in SHARED_TOKENS:
+            yield f"{where}: a token is listed twice"
+        if token.name and by_name.setdefault((listed.file, token.name), token.digest) != token.digest:
+            yield f"{where}: two tokens are named {token.name}"
+    named = {(listed.field, name) for listed in tokens for name in listed.tenants or ()}
+    rules = settings.oidc.rules if settings.oidc else ()
+    for section, name in sorted(named | {("oidc.rules", name) for rule in rules for name in rule.tenants or ()}):
+        if name not in config.tenants:
+            yield f"{config.folder / SETTINGS_FILE}: {section}: there is no tenant {name}"
+
+
+class ConfigWatcher:
+    """Notices when the files of a config folder change."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._loaded: dict[str, tuple[int, int, int]] = {}  # empty, as the folder may have changed since it was read
+
+    def poll(self) -> Config | None:
+        """Return the new config if the folder has changed. A bad edit raises ConfigError, once. It blocks on I/O."""
+        if (seen := self._stamps()) == self._loaded:
+            return None
+        time.sleep(0.1)  # so that an edit of several files can end
+        outcome: Config | ConfigError
+        try:
+            outcome = load_config(self._config.folder)
+        except ConfigError as error:
+            outcome = error
+        if self._stamps() != seen:
+            return None
+        is_first, self._loaded = not self._loaded, seen
+        if isinstance(outcome, ConfigError):
+            raise outcome
+        if is_first and outcome == self._config:
+            return None
+        self._config = outcome
+        return outcome
+
+    def _stamps(self) -> dict[str, tuple[int, int, int]]:
+        """Stat the files behind any links, since Kubernetes swaps what a link points to."""
+        config, stamps = self._config, {}
+        paths: list[Path | os.DirEntry[str]] = [config.folder / SETTINGS_FILE, config.folder / KEYS_FILE]
+        paths += config.folder / config.settings.pseudonym_secret_file, *config.ca_files.values()
+        paths += (path for path in config.secret_files if path.parent.name != "keys")
+        for name in ("tenants", "keys"):
+            with suppress(OSError), os.scandir(config.folder / name) as entries:
+                paths += entries
+        for path in paths:
+            with suppress(OSError):
+                status = path.stat()
+                stamps[os.fspath(path)] = status.st_mtime_ns, status.st_size, status.st_ino
+        return stamps
+
+
+def policy_changes(old: Config, new: Config) -> Iterator[tuple[Path, dict[str, list[Any]]]]:
+    """Yield each file that differs, with the old and new value of every field that does. No value is a secret."""
+    old_files, new_files = _by_file(old), _by_file(new)
+    for path in sorted(old_files.keys() | new_files.keys()):
+        if old_files.get(path) != new_files.get(path):
+            before, after = _loggable(old_files.get(path)), _loggable(new_files.get(path))
+            names = (name for name in before | after if before.get(name) != after.get(name))
+            if changed := {name: [before.get(name), after.get(name)] for name in names}:
+                yield path, changed
+
+
+def _by_file(config: Config) -> dict[Path, BaseModel]:
+    files = {config.folder / SETTINGS_FILE: config.settings, config.folder / KEYS_FILE: KeysFile({**config.key_info})}
+    return {**files, **{config.tenant_paths[name]: tenant for name, tenant in config.tenants.items()}}
+
+
+def _loggable(model: BaseModel | None) -> dict[str, Any]:
+    fields = model.model_dump(mode="json", exclude={"redis"}, warnings=False) if model else {}
+    for name in fields.keys() & {*TENANT_TOKENS, *SHARED_TOKENS} if isinstance(model, Section) else ():
+        fields[name] = [token | {"digest": token["digest"][:SHORT_DIGEST]} for token in fields[name]]
+    return fields

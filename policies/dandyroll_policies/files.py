@@ -1,90 +1,46 @@
-"""Read one YAML file into a validated section, with the field types that the config files share."""
+"""Read a YAML file into a validated model, and the field types that the config's files share."""
 
 import difflib
 import re
 from collections.abc import Hashable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
-_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9}
-
-
-class Section(BaseModel):
-    """Frozen, and a misspelt field is an error. Errors never quote a value, which may be a secret."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
-
-
-def _quantity(value: object, units: dict[str, int], example: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).strip().lower())
-    if not match or match[2] not in units or float(match[1]) == 0:
-        raise ValueError(f"expected a positive number and a unit ({', '.join(units)}), such as {example}")
-    return float(match[1]) * units[match[2]]
-
-
-def parse_duration(value: object) -> float:
-    """Seconds."""
-    return _quantity(value, _SECONDS, "30d")
-
-
-def _digest(value: object) -> str:
-    if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest := str(value).strip().lower()):
-        raise ValueError('expected "sha256:" and the 64 hex digits of the token\'s digest, not the token')
-    return digest
-
-
-def token_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}", name):
-        raise ValueError("a token's name is a letter or digit, then at most 39 of those, '_', '.', '@' or '-'")
-    return name
-
-
-def _none_if_all(value: object) -> object:
-    if str(value).lower() == "all":
-        return None
-    if not (value and isinstance(value, list)):
-        raise ValueError("expected all, or a list such as [acme, newsroom]")
-    return value
-
-
-TenantsOrAll = Annotated[tuple[str, ...] | None, BeforeValidator(_none_if_all)]
-"""None for all."""
-Duration = Annotated[float, BeforeValidator(parse_duration)]
-Size = Annotated[int, BeforeValidator(lambda value: int(_quantity(value, _BYTES, "16MB")))]
-
-Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-
-
-class Token(Section):
-    """A bearer token, known by its digest alone. Written as the digest, it has no name."""
-
-    name: Annotated[str, AfterValidator(token_name)] = ""
-    digest: Annotated[str, BeforeValidator(_digest)]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_bare_digest(cls, fields: Any) -> Any:
-        return fields if isinstance(fields, dict) else {"digest": _digest(fields)}
-
 
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_FILE_BYTES = 4 * 10**6
+SHORT_DIGEST = len("sha256:") + 12
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
+_BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9}
+_DIGEST = "^sha256:[0-9a-f]{64}$"
+_TOKEN_NAME = "^[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}$"
 
 
 class ConfigError(ValueError):
+    """One or more problems, each of which names its file and cause."""
+
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
         self.problems = problems
 
 
 class _Loader(yaml.CSafeLoader):
-    """PyYAML lets the last of two equal keys win, which would silently drop a setting."""
+    """Refuses a field that is set twice. PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -95,7 +51,7 @@ class _Loader(yaml.CSafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# No field is a date, and a model's name may look like one.
+# Dates stay strings, since a model's name may look like one.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
@@ -104,6 +60,7 @@ def parse_yaml(content: bytes | str) -> Any:
 
 
 def read_section(path: Path, model: type[Model]) -> Model:
+    """Read one YAML file as `model`. Raises ConfigError."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -148,3 +105,90 @@ def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:
 def _field_names(model: type[BaseModel]) -> set[str]:
     schema = model.model_json_schema()
     return {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
+
+
+class Section(BaseModel):
+    """Base of the config's models. A misspelt field is an error, and no error quotes a value, which may be a secret."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
+
+
+def written_as(pattern: str) -> WithJsonSchema:
+    """Tell the JSON Schema that a field which we parse ourselves is written as a string of this pattern."""
+    return WithJsonSchema({"type": "string", "pattern": pattern})
+
+
+def _quantity(value: object, units: dict[str, int], example: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", str(value).strip().lower())
+    if not match or match[2] not in units or float(match[1]) == 0:
+        raise ValueError(f"expected a positive number and a unit ({', '.join(units)}), such as {example}")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in a duration such as `30d`."""
+    return _quantity(value, _SECONDS, "30d")
+
+
+def parse_time(value: object) -> datetime:
+    """Read an ISO date or time, which is in UTC unless it has an offset."""
+    try:
+        time = datetime.fromisoformat(str(value).strip().upper())
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError("expected an ISO date or time, such as 2027-01-31 or 2027-01-31T09:00Z") from None
+
+
+def _digest(value: object) -> str:
+    if not re.fullmatch(_DIGEST, digest := str(value).strip().lower()):
+        raise ValueError('expected "sha256:" and the 64 hex digits of the token\'s digest, not the token')
+    return digest
+
+
+def token_name(name: str) -> str:
+    if not re.fullmatch(_TOKEN_NAME, name):
+        raise ValueError("a token's name is a letter or digit, then at most 39 of those, '_', '.', '@' or '-'")
+    return name
+
+
+def _none_if_all(value: object) -> object:
+    if str(value).lower() == "all":
+        return None
+    if not (value and isinstance(value, list)):
+        raise ValueError("expected all, or a list such as [acme, newsroom]")
+    return value
+
+
+TenantsOrAll = Annotated[
+    tuple[str, ...] | None,
+    BeforeValidator(_none_if_all),
+    WithJsonSchema({"anyOf": [{"const": "all"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]}),
+]
+"""Names of tenants, or None where the file says `all`."""
+Duration = Annotated[float, BeforeValidator(parse_duration), written_as(r"^\d+(\.\d+)? ?[smhdwySMHDWY]$")]
+Size = Annotated[
+    int,
+    BeforeValidator(lambda value: int(_quantity(value, _BYTES, "16MB"))),
+    written_as(r"^\d+(\.\d+)? ?[kmgKMG][bB]$"),
+]
+Time = Annotated[datetime, BeforeValidator(parse_time), written_as(r"^\d{4}-\d\d-\d\d")]
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Token(Section):
+    """A bearer token, of which only the digest is kept. One that is written as a bare digest has no name."""
+
+    name: Annotated[str, AfterValidator(token_name), written_as(_TOKEN_NAME)] = ""
+    digest: Annotated[str, BeforeValidator(_digest), written_as(_DIGEST)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_bare_digest(cls, fields: Any) -> Any:
+        return fields if isinstance(fields, dict) else {"digest": _digest(fields)}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        if cls is Token:
+            handler.resolve_ref_schema(schema).update(type=["object", "string"], pattern=_DIGEST)
+        return schema

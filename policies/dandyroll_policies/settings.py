@@ -1,4 +1,4 @@
-"""`dandyroll.yaml`: where to listen, who may sign in, where the records go, and the backends."""
+"""`dandyroll.yaml`: where to listen, the backends, where the records go, and tokens that reach several tenants."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,106 +8,14 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from dandyroll_engine.watermark import STOCK_SCHEMES
+from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 from dandyroll_policies.files import Duration, Lowercase, Section, Size, TenantsOrAll, Token
-from dandyroll_policies.tenant import WatermarkOrOff
-
-
-class SealSettings(Section):
-    every: Duration = Field(default=60, le=240)
-
-
-def _archive_url(url: str) -> str:
-    if "://" in url:
-        parts = urlsplit(url)
-        if parts.scheme != "s3" or not parts.hostname:
-            raise ValueError("expected a folder, or s3://bucket/prefix")
-        if parts.username or parts.password:
-            raise ValueError("takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    return url
-
-
-class ArchiveSettings(Section):
-    url: Annotated[str, Field(min_length=1), AfterValidator(_archive_url)]
-    """Or a folder, relative to the config folder."""
-    after: Duration = 86_400
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_bare_url(cls, fields: Any) -> Any:
-        return {"url": fields} if isinstance(fields, str) else fields
-
+from dandyroll_policies.tenant import none_if_off
 
 Claims = Mapping[str, Any]
 Role = Literal["caller", "auditor"]
 
-
-def secure_url(url: str) -> str:
-    parts = urlsplit(url)
-    on_loopback = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
-    if not (on_loopback or (parts.scheme == "https" and parts.hostname)) or parts.username or parts.port == 0:
-        raise ValueError("expected an https:// address with no credentials; http:// is for loopback only")
-    return url
-
-
-class Rule(Section):
-    when: dict[str, str | bool | int]
-    """Each of these claims must be the value, or a list that holds it."""
-    role: Annotated[Role, Lowercase]
-    tenants: TenantsOrAll = ()
-    tenant_claim: str | None = None
-
-    @model_validator(mode="after")
-    def _names_its_tenants(self) -> Self:
-        if (self.tenants == ()) == (self.tenant_claim is None):
-            raise ValueError("set either tenants or tenant_claim")
-        if self.role == "caller" and (self.tenants is None or len(self.tenants) > 1):
-            raise ValueError("a caller has one tenant")
-        return self
-
-    def matches(self, claims: Claims) -> bool:
-        return all(value in claim_values(claims, name) for name, value in self.when.items())
-
-    def reach(self, claims: Claims, known: Collection[str]) -> Collection[str]:
-        if self.tenant_claim:
-            return [name for name in claim_values(claims, self.tenant_claim) if isinstance(name, str) and name in known]
-        return known if self.tenants is None else self.tenants
-
-
-class Grant(NamedTuple):
-    role: Role
-    tenants: tuple[str, ...]
-
-
-class Oidc(Section):
-    issuer: Annotated[str, AfterValidator(secure_url)]
-    audience: str = Field(min_length=1)
-    rules: tuple[Rule, ...] = Field(min_length=1)
-    name_claim: str = "sub"
-    refresh: Duration = 300
-    """How often the issuer's keys are read again."""
-    ca_file: Path | None = None
-
-    def grant(self, claims: Claims, known: Collection[str], only: Role | None = None) -> Grant | None:
-        """The first rule that matches sets the role. An auditor gets the tenants of every auditor's rule that does."""
-        rules = [rule for rule in self.rules if only in (None, rule.role) and rule.matches(claims)]
-        if not (rules := [rule for rule in rules if rule.reach(claims, known)]):
-            return None
-        if rules[0].role == "caller":
-            tenants = set(rules[0].reach(claims, known))
-            return Grant("caller", tuple(tenants)) if len(tenants) == 1 else None
-        audited = {name for rule in rules if rule.role == "auditor" for name in rule.reach(claims, known)}
-        return Grant("auditor", tuple(sorted(audited)))
-
-
-def claim_values(claims: Claims, name: str) -> list[Any]:
-    """Dots lead into nested claims, unless a claim has them in its own name. Scopes are separated by spaces."""
-    value: Any = claims
-    for step in [name] if name in claims else name.split("."):
-        value = value.get(step) if isinstance(value, Mapping) else None
-    if name in ("scope", "scp") and isinstance(value, str):
-        return value.split()
-    return value if isinstance(value, list) else [] if value is None else [value]
+_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "cookie")
 
 
 class Address(NamedTuple):
@@ -120,7 +28,7 @@ class Address(NamedTuple):
 
 
 def parse_address(value: object) -> Address:
-    """A bare port is on loopback."""
+    """Read `host:port`. A bare port is on loopback."""
     match = re.fullmatch(r"(?:\[?([\w.:-]*?)\]?:)?(\d{1,5})", str(value).strip())
     if not match or int(match[2]) > 65535:
         raise ValueError("expected host:port, such as 127.0.0.1:8080")
@@ -151,11 +59,39 @@ def _origin(text: str) -> str:
     return match[1].removesuffix({"http": ":80", "https": ":443"}.get(match[2], ""))  # as a browser sends it
 
 
-ListenAddress = Annotated[Address, BeforeValidator(parse_address)]
-RedisUrl = Annotated[str, AfterValidator(_redis_url)]
+def secure_url(url: str) -> str:
+    parts = urlsplit(url)
+    on_loopback = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
+    if not (on_loopback or (parts.scheme == "https" and parts.hostname)) or parts.username or parts.port == 0:
+        raise ValueError("expected an https:// address with no credentials; http:// is for loopback only")
+    return url
+
+
+def _archive_url(url: str) -> str:
+    if "://" in url:
+        parts = urlsplit(url)
+        if parts.scheme != "s3" or not parts.hostname:
+            raise ValueError("expected a folder, or s3://bucket/prefix")
+        if parts.username or parts.password:
+            raise ValueError("takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    return url
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise ValueError("expected a header's name, such as x-team")
+    if name.lower() in _CREDENTIAL_HEADERS:
+        raise ValueError("that header carries credentials, which must reach no record")
+    return name.lower()
+
+
+ListenAddress = Annotated[Address, BeforeValidator(parse_address, json_schema_input_type=str | int)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
 
 
 class SamplingDefaults(Section):
+    """The model's own sampling settings, where the probe cannot learn them."""
+
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = Field(default=None, ge=0)
@@ -163,16 +99,19 @@ class SamplingDefaults(Section):
 
 
 class BackendSettings(Section):
+    """One vLLM, or a router in front of several."""
+
     url: Annotated[str, AfterValidator(backend_url)]
-    watermark: WatermarkOrOff
-    """What a stock engine was started with."""
-    plugin: bool = False
-    """Written as `watermark: plugin`."""
-    speculative: bool | None = None
-    """None if the operator has not said."""
+    watermark: Annotated[
+        Watermark | None,
+        BeforeValidator(none_if_off, json_schema_input_type=Watermark | Literal["plugin", "off", False]),
+    ] = Field(description="plugin, off, or the mark that a stock engine was started with.")
+    plugin: bool = Field(default=False, description="Set by `watermark: plugin`.")
+    speculative: bool | None = Field(default=None, description="Whether a stock engine decodes speculatively.")
+    engines: int | None = Field(default=None, ge=1, le=256, description="The most engines that the address may hide.")
     defaults: SamplingDefaults = SamplingDefaults()
-    tokenizer: str | None = None
-    api_key_file: Path | None = None
+    tokenizer: str | None = Field(default=None, description="A Hub name or a folder, for detection.")
+    api_key_file: Path | None = Field(default=None, description="Holds vLLM's --api-key.")
     ca_file: Path | None = None
 
     @model_validator(mode="before")
@@ -199,14 +138,12 @@ class BackendSettings(Section):
 class RequestLimits(Section):
     body: Size = 32 * 10**6
     choices: int = Field(default=128, ge=1, le=65_535)
-    memory: Size = 512 * 10**6
-    """The bodies and replies that one tenant's open requests may hold in one worker."""
+    memory: Size = Field(default=512 * 10**6, description="What one tenant's open requests may hold in one worker.")
 
 
 class Timeouts(Section):
     connect: Duration = 5
-    idle: Duration = 600
-    """The longest silence from a backend. A reply that is not streamed is silent until it is complete."""
+    idle: Duration = Field(default=600, description="The longest silence from a backend, as before a whole reply.")
     client: Duration = 30
     drain: Duration = 120
 
@@ -218,20 +155,118 @@ class Timeouts(Section):
 
 class SpoolSettings(Section):
     size: Size = Field(default=10**9, ge=10**5)
-    confirm_after: Duration = 60
-    """How long after delivery a record is looked for again. Longer than a failover takes."""
+    confirm_after: Duration = Field(default=60, description="When a delivered record is looked for again in Redis.")
     when_full: Annotated[Literal["refuse", "serve"], Lowercase] = "refuse"
 
 
-class Auditor(Token):
+class SealSettings(Section):
+    every: Duration = Field(default=60, le=240)
+
+
+class ArchiveSettings(Section):
+    url: Annotated[str, AfterValidator(_archive_url)] = Field(
+        min_length=1, description="A folder, or s3://BUCKET/PATH."
+    )
+    after: Duration = 86_400
+
+
+class SharedToken(Token):
+    """A token that reaches several tenants."""
+
     tenants: TenantsOrAll
 
 
+class TrustedProxy(SharedToken):
+    """The token of a gateway in front of ours, which names the tenant, workload and end user in headers."""
+
+    tenant_header: HeaderName = "x-dandyroll-tenant"
+    workload_header: HeaderName = "x-dandyroll-workload"
+    user_header: HeaderName = "x-dandyroll-user"
+
+    @model_validator(mode="after")
+    def _headers_differ(self) -> Self:
+        if len({self.tenant_header, self.workload_header, self.user_header}) < 3:
+            raise ValueError("tenant_header, workload_header and user_header must differ")
+        return self
+
+
+def claim_values(claims: Claims, name: str) -> list[Any]:
+    """Return a claim as a list. A dot in `name` leads into a nested claim, or is part of a claim's own name."""
+    if (value := claims.get(name)) is not None:
+        if name in ("scope", "scp") and isinstance(value, str):
+            return value.split()
+        return value if isinstance(value, list) else [value]
+    for dot in reversed([index for index, character in enumerate(name) if character == "."]):
+        if isinstance(inner := claims.get(name[:dot]), Mapping) and (values := claim_values(inner, name[dot + 1 :])):
+            return values
+    return []
+
+
+class Rule(Section):
+    """Gives a role and tenants to the tokens whose claims match."""
+
+    when: dict[str, str | bool | int] = Field(description="Each claim must be the value, or a list that holds it.")
+    role: Annotated[Role, Lowercase]
+    tenants: TenantsOrAll = ()
+    tenant_claim: str | None = None
+
+    @model_validator(mode="after")
+    def _names_its_tenants(self) -> Self:
+        if (self.tenants == ()) == (self.tenant_claim is None):
+            raise ValueError("set either tenants or tenant_claim")
+        if self.role == "caller" and (self.tenants is None or len(self.tenants) > 1):
+            raise ValueError("a caller has one tenant")
+        return self
+
+    def matches(self, claims: Claims) -> bool:
+        return all(value in claim_values(claims, name) for name, value in self.when.items())
+
+    def tenants_of(self, claims: Claims, known: Collection[str]) -> Collection[str]:
+        if self.tenant_claim:
+            return [name for name in claim_values(claims, self.tenant_claim) if isinstance(name, str) and name in known]
+        return known if self.tenants is None else self.tenants
+
+
+class Grant(NamedTuple):
+    role: Role
+    tenants: tuple[str, ...]
+
+
+class Oidc(Section):
+    """An issuer whose JWTs serve as tokens."""
+
+    issuer: Annotated[str, AfterValidator(secure_url)]
+    audience: str = Field(min_length=1)
+    rules: tuple[Rule, ...] = Field(min_length=1)
+    name_claim: str = "sub"
+    refresh: Duration = Field(default=300, description="How often the issuer's keys are read again.")
+    ca_file: Path | None = None
+
+    def grant(self, claims: Claims, known: Collection[str], only: Role | None = None) -> Grant | None:
+        """The first rule that matches sets the role. An auditor gets the tenants of every auditor's rule that does."""
+        rules = [rule for rule in self.rules if only in (None, rule.role) and rule.matches(claims)]
+        if not (rules := [rule for rule in rules if rule.tenants_of(claims, known)]):
+            return None
+        if rules[0].role == "caller":
+            tenants = set(rules[0].tenants_of(claims, known))
+            return Grant("caller", tuple(tenants)) if len(tenants) == 1 else None
+        audited = {name for rule in rules if rule.role == "auditor" for name in rule.tenants_of(claims, known)}
+        return Grant("auditor", tuple(sorted(audited)))
+
+    def grants_all(self, claims: Claims) -> bool:
+        return any(rule.tenants is None and rule.matches(claims) for rule in self.rules)
+
+    def missing_claims(self, claims: Claims) -> list[str]:
+        """Return the claims that a rule reads and `claims` lacks."""
+        read = {name for rule in self.rules for name in (*rule.when, rule.tenant_claim) if name}
+        return sorted(name for name in read if not claim_values(claims, name))
+
+
 class ConsoleSettings(Section):
-    url: Annotated[str, AfterValidator(lambda url: secure_url(url).rstrip("/"))] | None = None
-    """Where browsers reach the gateway."""
-    client_id: str | None = None
-    """At the OIDC issuer."""
+    url: Annotated[str, AfterValidator(lambda url: secure_url(url).rstrip("/"))] | None = Field(
+        default=None, description="Where browsers reach the gateway."
+    )
+    client_id: str | None = Field(default=None, description="The console's id at the OIDC issuer.")
     client_secret_file: Path | None = None
     scopes: tuple[str, ...] = ("profile",)
 
@@ -246,21 +281,36 @@ def _console_or_off(value: object) -> object:
     return {"false": None, "off": None, "true": {}, "on": {}}.get(str(value).lower(), value or {})
 
 
+def _archive_section(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class Settings(Section):
+    """The file dandyroll.yaml."""
+
     listen: ListenAddress = Address("127.0.0.1", 8080)
-    metrics_listen: ListenAddress | None = None
-    redis: RedisUrl | None = Field(default=None, repr=False)
-    state: Path = Path("state")
+    metrics_listen: ListenAddress | None = Field(default=None, description="For Prometheus. It names every tenant.")
+    redis: Annotated[str, AfterValidator(_redis_url)] | None = Field(
+        default=None, repr=False, description="Left out, an embedded server runs. DANDYROLL_REDIS overrides it."
+    )
+    state: Path = Field(default=Path("state"), description="A writable folder that outlives the process.")
     backends: tuple[BackendSettings, ...] = ()
     limits: RequestLimits = RequestLimits()
     timeouts: Timeouts = Timeouts()
     spool: SpoolSettings = SpoolSettings()
     seals: SealSettings = SealSettings()
-    archive: ArchiveSettings | None = None
+    archive: Annotated[
+        ArchiveSettings | None, BeforeValidator(_archive_section, json_schema_input_type=ArchiveSettings | str | None)
+    ] = None
     cors_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
-    auditors: tuple[Auditor, ...] = ()
+    auditors: tuple[SharedToken, ...] = Field(default=(), description="Tokens that read these tenants' records.")
+    verdict_tokens: tuple[SharedToken, ...] = Field(default=(), description="Tokens that only ask for verdicts.")
+    trusted_proxies: tuple[TrustedProxy, ...] = ()
     oidc: Oidc | None = None
-    console: Annotated[ConsoleSettings | None, BeforeValidator(_console_or_off)] = ConsoleSettings()
+    console: Annotated[
+        ConsoleSettings | None,
+        BeforeValidator(_console_or_off, json_schema_input_type=ConsoleSettings | Literal["on", "off"] | bool | None),
+    ] = ConsoleSettings()
     pseudonym_secret_file: Path = Path("pseudonyms.secret")
 
     @model_validator(mode="after")

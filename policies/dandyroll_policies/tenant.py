@@ -9,12 +9,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dandyroll_engine.near_ties import DEFAULT_MARGIN
 from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
-from dandyroll_policies.files import Duration, Lowercase, Section, Token
+from dandyroll_policies.files import Duration, Lowercase, Section, Time, Token
 
 Unmarkable = Literal["warn", "reject", "raise_temperature", "near_ties"]
 
 
-def _none_if_off(value: object) -> object:
+def none_if_off(value: object) -> object:
     if value is False or (isinstance(value, str) and value.lower() == "off"):  # YAML reads a bare off as false
         return None
     if not isinstance(value, dict | Watermark):
@@ -22,19 +22,18 @@ def _none_if_off(value: object) -> object:
     return value
 
 
-WatermarkOrOff = Annotated[Watermark | None, BeforeValidator(_none_if_off)]
-
-
 class Policy(Section):
     """What a tenant can set for all models, and override for one."""
 
-    watermark: WatermarkOrOff
-    previous_keys: tuple[KeyId, ...] = ()
-    unmarkable: Annotated[Unmarkable, Lowercase] = "warn"
-    unmarkable_below: float = Field(default=0.1, gt=0, le=1)
-    raised_temperature: float = Field(default=0.7, ge=0.3, le=2)
-    tie_margin: float = Field(default=DEFAULT_MARGIN, ge=0.2, le=3)
-    allow_opt_out: bool = False
+    watermark: Annotated[
+        Watermark | None, BeforeValidator(none_if_off, json_schema_input_type=Watermark | Literal["off", False])
+    ]
+    previous_keys: tuple[KeyId, ...] = Field(default=(), description="They serve where no backend has the current key.")
+    unmarkable: Annotated[Unmarkable, Lowercase] = Field(default="warn", description="For greedy requests.")
+    unmarkable_below: float = Field(default=0.1, gt=0, le=1, description="A lower temperature counts as greedy.")
+    raised_temperature: float = Field(default=0.7, ge=0.3, le=2, description="What raise_temperature sets.")
+    tie_margin: float = Field(default=DEFAULT_MARGIN, ge=0.2, le=3, description="For near_ties, in nats.")
+    allow_opt_out: bool = Field(default=False, description='Whether a request may say "watermarking": false.')
 
     @cached_property
     def marks(self) -> tuple[Watermark, ...]:
@@ -50,17 +49,20 @@ class Limits(Section):
 
 
 class Tenant(Policy):
-    api_keys: tuple[Token, ...] = ()
-    auditor_keys: tuple[Token, ...] = ()
+    """The file tenants/NAME.yaml."""
+
+    api_keys: tuple[Token, ...] = Field(default=(), description="Tokens that may call models.")
+    auditor_keys: tuple[Token, ...] = Field(default=(), description="Tokens that may read records and detect.")
     allowed_models: tuple[str, ...] | None = None
-    models: dict[str, Policy] = Field(default_factory=dict)
-    retention: Duration = 90 * 86_400
+    models: dict[str, Policy] = Field(default_factory=dict, description="Overrides, which inherit what they leave out.")
+    retention: Duration = Field(default=90 * 86_400, description="How long records are kept.")
     limits: Limits | None = None
-    stream_interval: int = Field(default=1, ge=1, le=256)
-    served_match: bool = False
-    pseudonyms: bool = False
+    stream_interval: int = Field(default=1, ge=1, le=256, description="Tokens in a streamed chunk.")
+    served_match: bool = Field(default=False, description="Keep keyed fingerprints of the output.")
+    pseudonyms: bool = Field(default=False, description="Record a pseudonym of each request's end user.")
     caller_detections_per_minute: int = Field(default=0, ge=0)
     public_detections_per_minute: int = Field(default=0, ge=0)
+    retired: Time | None = Field(default=None, description="When its tokens ended. Its records and keys stay.")
 
     @model_validator(mode="before")
     @classmethod
@@ -83,6 +85,11 @@ class Tenant(Policy):
     @property
     def policies(self) -> tuple[Policy, ...]:
         return (self, *self.models.values())
+
+    @property
+    def key_ids(self) -> set[str]:
+        """The keys that any of its policies may mark with, previous ones included."""
+        return {mark.key for policy in self.policies for mark in policy.marks}
 
 
 def _inherit(general: dict[str, Any], own: Any) -> Any:
