@@ -1,0 +1,79 @@
+"""Mail and mailboxes. Every part is read, also each alternative, since nothing makes two alternatives agree."""
+
+import email
+import re
+from collections.abc import Iterable, Iterator
+from email.errors import HeaderParseError
+from email.header import decode_header, make_header
+from email.message import Message
+from email.parser import BytesHeaderParser
+from email.utils import parseaddr
+
+from dandyroll_gateway.documents.parts import MAX_BYTES, Account
+
+MAILBOX = re.compile(rb"From \S+ .*\d:\d\d.*\n")
+"""The line before each message of a mailbox."""
+
+_ESCAPED_FROM = re.compile(rb">+From ")
+_ROUTING = re.compile(
+    r"received|dkim|domainkey|arc-|authentication|autocrypt|references|to$|b?cc$|list-|content-(?:type|disposition)"
+    r"|x-(?:ms|microsoft|forefront|google|gm|ymail|spam|received|sg)\b",
+    re.IGNORECASE,
+)
+"""Headers that mail servers fill with addresses and signatures."""
+_SIGNATURES = ("application/pkcs7-signature", "application/x-pkcs7-signature", "application/pgp-signature")
+_MOST_HEADER_BYTES = 200_000
+
+
+def read_mail(account: Account, data: bytes) -> None:
+    _read_part(account, email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf")))
+
+
+def _read_part(account: Account, part: Message) -> None:
+    if part.is_multipart():
+        inner = [each for each in part.get_payload() if isinstance(each, Message)]
+        for each in reversed(inner) if part.get_content_subtype() == "alternative" else inner:  # the richest first
+            _read_part(account, each)
+        for margin in (part.preamble, part.epilogue):
+            account.aside(margin or "")
+    elif part.get_content_type() not in _SIGNATURES:
+        data, name = part.get_payload(decode=True), _decoded(part.get_filename(""))
+        assert isinstance(data, bytes)
+        label = name or f"its {part.get_content_type()} part"
+        account.file(
+            label, ".html" if part.get_content_type() == "text/html" else name, data, part.get_content_charset()
+        )
+    for name, value in part.raw_items():
+        if not _ROUTING.match(name):
+            account.aside(_decoded(value))
+
+
+def _decoded(header: str) -> str:
+    header = re.sub(r"\r?\n(?=[ \t])", "", header.encode(errors="surrogateescape").decode(errors="replace"))
+    try:
+        return str(make_header(decode_header(header)))
+    except (LookupError, ValueError, HeaderParseError):
+        return header
+
+
+def fields_of(data: bytes) -> dict[str, str]:
+    """The headers that messages can be grouped by. `from` is the bare address, as the name before it varies."""
+    end = re.search(rb"\n\r?\n|\Z", head := data[:_MOST_HEADER_BYTES])
+    headers = BytesHeaderParser().parsebytes(head[: end.start() if end else 0])
+    fields = {name.lower(): value for name, value in headers.raw_items() if len(value) < 2000}
+    sender = {"from": _decoded(parseaddr(fields["from"])[1]).lower()} if "from" in fields else {}
+    return {name: _decoded(value) for name, value in fields.items()} | sender
+
+
+def messages_in(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """The messages of a mailbox. One that is too large is cut just past the limit."""
+    message = bytearray()
+    for line in lines:
+        if MAILBOX.match(line[:1000]):
+            if message.strip():
+                yield bytes(message)
+            message.clear()
+        elif len(message) <= MAX_BYTES:
+            message += line[1:] if _ESCAPED_FROM.match(line) else line
+    if message.strip():
+        yield bytes(message)

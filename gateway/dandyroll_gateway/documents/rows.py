@@ -1,0 +1,388 @@
+"""The texts in files, folders and streams, one at a time: each row, message, slide or cell, or a whole file.
+
+Rows are streamed, so memory does not grow with their number. What is wrong with one becomes a row with an `error`.
+"""
+
+import errno
+import io
+import itertools
+import json
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple
+from zipfile import ZipFile
+
+import msgspec
+
+from dandyroll_gateway.documents import formats, mail, office, tables
+from dandyroll_gateway.documents.files import File, UnreadableError, joined, read_sections, within_limits
+from dandyroll_gateway.documents.parts import MAX_BYTES, MAX_NESTING, encoding_of, is_passage
+from dandyroll_gateway.documents.tables import Cells, column_key
+
+STANDARD_INPUT = Path("-")
+
+_HINTS = {"id", "token_ids", "key", "tenant", "model", "since", "until", "prompt"}
+_HINTS |= {"temperature", "top_p", "top_k", "min_p"}
+_JSON_LINES, _CSV = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_BUFFER_BYTES = 2**20
+_ROWS_BEFORE_THE_HEADER = 30
+_TOO_LARGE = f"larger than {MAX_BYTES // 10**6} MB; split it"
+_decode_json = msgspec.json.Decoder().decode
+
+
+class Row(msgspec.Struct, kw_only=True):
+    """One thing to examine. It has an `error`, a `file`, or a `text` or token ids."""
+
+    source: str
+    """Where it is: `reviews.csv:7`, `book.xlsx:Sheet1!C7`, `inbox.mbox:message 2` or `all.zip/a.txt`."""
+    size: int = 0
+    """The bytes of the input that were read for it, for showing progress."""
+    format: str = "text"
+    error: str | None = None
+    file: File | None = None
+    """A whole file or mail. It is read where it is examined, which may be in another process."""
+    text: str | None = None
+    unread: tuple[str, ...] = ()
+    hints: dict[str, Any] = {}
+    """Its id, its token ids, and what it says of how it was generated."""
+    fields: dict[str, Any] = {}
+    """Its columns, or a mail's headers."""
+
+    def field(self, name: str) -> Any:
+        """The value of a field, whatever the case of its name, or None."""
+        if name in self.fields:
+            return self.fields[name]
+        return next((value for key, value in self.fields.items() if column_key(key) == column_key(name)), None)
+
+
+def files_under(paths: Iterable[Path]) -> list[Path]:
+    """Hidden files and folders inside a folder are left out."""
+
+    def inside(folder: Path) -> list[Path]:
+        found = (path for path in folder.rglob("*") if path.is_file())
+        return sorted(path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
+
+    return [file for path in paths for file in (inside(path) if path != STANDARD_INPUT and path.is_dir() else [path])]
+
+
+def has_rows(name: str) -> bool:
+    """Whether the name is that of JSON Lines, which make no sense as one text."""
+    return PurePath(name).suffix.lower() in _JSON_LINES
+
+
+def read_rows(paths: Iterable[Path], *, text_field: str | None = None, jsonl: bool = False) -> Iterator[Row]:
+    for path in paths:
+        try:
+            if path == STANDARD_INPUT and not sys.stdin:
+                raise OSError(errno.EBADF, "standard input is closed")
+            with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
+                yield from rows_in(str(path), file, text_field=text_field, jsonl=jsonl)
+        except OSError as error:
+            yield Row(source=_valid(str(path)), error=error.strerror or "cannot be read")
+
+
+def rows_in(name: str, file: IO[bytes], *, text_field: str | None = None, jsonl: bool = False) -> Iterator[Row]:
+    """`text_field` names the column with the text, and then no other column is a hint. `jsonl` overrides the name."""
+    stream, counted = _Stream(file), 0
+    for row in _Splitter(text_field, jsonl).rows(_valid(name), name, stream):
+        row.size, counted = stream.bytes_read - counted, stream.bytes_read
+        yield row
+
+
+class _Stream(io.RawIOBase):
+    """Any source of bytes as a raw file, so that it can be buffered. It does not wait for more than a pipe has."""
+
+    def __init__(self, file: IO[bytes], is_packed: bool = False) -> None:
+        self.file, self.bytes_read = file, 0
+        self.can_seek = not is_packed and hasattr(file, "seekable") and file.seekable()
+        self._read = file.read if is_packed or self.can_seek else getattr(file, "read1", file.read)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        self.bytes_read += len(data)
+        return len(data)
+
+
+class _Splitter(NamedTuple):
+    text_field: str | None
+    jsonl: bool
+    depth: int = 0
+
+    def rows(self, source: str, name: str, stream: _Stream) -> Iterator[Row]:
+        """`name` tells the format. It differs from `source` inside a compressed file."""
+        try:
+            if self.depth > MAX_NESTING:
+                raise UnreadableError(f"it lies more than {MAX_NESTING} files deep; unpack it")
+            yield from self._rows(source, name, stream)
+        except UnreadableError as error:
+            yield Row(source=source, error=str(error))
+        except Exception as error:  # parsers raise anything on a damaged file, and their messages may quote it
+            cause = f"it is damaged, cut short or locked ({type(error).__name__})"
+            yield Row(source=source, error=getattr(error, "strerror", None) or cause)
+
+    def _rows(self, source: str, name: str, stream: _Stream) -> Iterator[Row]:
+        file = io.BufferedReader(stream, _BUFFER_BYTES)
+        head, suffix, inner = file.peek(), PurePath(name).suffix.lower(), self._replace(depth=self.depth + 1)
+        form = formats.format_of(name, head)
+        if form in formats.DECOMPRESSORS:
+            yield from inner.rows(source, PurePath(name).stem, _Stream(formats.DECOMPRESSORS[form](file), True))
+        elif form == "tar":
+            yield from inner._members(source, form, file)
+        elif form == "zip":
+            with _seekable(stream, file) as whole:
+                package = office.package_format(ZipFile(whole))
+                whole.seek(0)
+                yield from (
+                    self._document(source, name, whole, package) if package else inner._members(source, form, whole)
+                )
+        elif form == "parquet":
+            with _seekable(stream, file) as whole:
+                yield from self._parquet(source, whole)
+        elif form == "mbox":
+            for number, message in enumerate(mail.messages_in(iter(lambda: file.readline(MAX_BYTES), b"")), start=1):
+                yield _whole(f"{source}:message {number}", "message.eml", message, "eml")
+        elif (
+            self.jsonl
+            or suffix in _JSON_LINES
+            or (form == "text" and suffix not in _CSV and self._is_json(suffix, head))
+        ):
+            yield from self._json(source, file, head)
+        elif form == "text" and (suffix in _CSV or (self.text_field and name == str(STANDARD_INPUT))):
+            lines = _lines(file, encoding_of(head), "replace", newline="")
+            cells = tables.csv_rows(lines, column_key(self.text_field or "text"), tabs=suffix == ".tsv")
+            yield from self._table(source, "csv", cells)
+        else:
+            yield from self._document(source, name, file, form)
+
+    def _members(self, source: str, form: str, file: IO[bytes]) -> Iterator[Row]:
+        for name, opened in formats.members_of(form, file):
+            try:
+                member = opened()
+            except (RuntimeError, NotImplementedError):
+                yield Row(source=f"{source}/{name}", error="it is locked or packed in a rare way; unpack it")
+            else:
+                yield from self.rows(f"{source}/{_valid(name)}", name, _Stream(member, True))
+
+    def _document(self, source: str, name: str, file: IO[bytes], form: str) -> Iterator[Row]:
+        data = file.read(MAX_BYTES + 1)
+        sheets = within_limits(tables.read_sheets, name, data) if form in (*office.WORKBOOKS, "ole") else None
+        if sheets is None and form not in ("pptx", "odp", "ipynb"):
+            yield _whole(source, name, data, form)
+            return
+        for sheet, cells in (sheets or {}).items():
+            yield from self._table(source, "xls" if form == "ole" else form, iter(cells), sheet)
+        if form == "ole":
+            unread = "comments and text boxes: an old Excel file gives only its cells; save it as .xlsx"
+            yield Row(source=f"{source}:other parts", format="xls", text="", unread=(unread,))
+            return
+        sections = read_sections(name, data, cells=sheets is None)[1]
+        rest = joined([sections.pop("")], form)
+        for section_name, section in sections.items():
+            text, _, unread_parts = joined([section], form)
+            if text or unread_parts:
+                yield Row(source=f"{source}:{section_name}", format=form, text=text, unread=unread_parts)
+        if not sections and not sheets:
+            yield _whole(source, name, data, form)
+        elif rest.unread or is_passage(rest.text):
+            yield Row(source=f"{source}:other parts", format=form, text=rest.text, unread=rest.unread)
+
+    def _is_json(self, suffix: str, head: bytes) -> bool:
+        """JSON without the text's field is one text, since a model may have written it."""
+        if suffix != ".json" and not (self.text_field and not suffix):
+            return False
+        start = head[:100_000].decode(json.detect_encoding(head), "ignore").lstrip()
+        if self.text_field:
+            return start[:1] in ("[", "{")
+        return bool(
+            re.match(r'\[\s*"', start) or re.match(r'\[?\s*\{.*?"(?:text|token_ids)"\s*:', start, re.DOTALL | re.I)
+        )
+
+    def _json(self, source: str, file: io.BufferedReader, head: bytes) -> Iterator[Row]:
+        encoding = json.detect_encoding(head)
+        start = head[:1000].decode(encoding, "ignore").lstrip()
+        if re.match(r"\[|\{\s*\n", start):  # an array, or objects over several lines
+            yield from self._json_values(source, io.TextIOWrapper(file, encoding), "item" if start[0] == "[" else "")
+            return
+        for number, line in enumerate(_lines(file, encoding, "surrogateescape", newline="\n"), start=1):
+            if line := line.strip(" \t\r\n\ufeff"):
+                try:
+                    yield self._record(f"{source}:{number}", _decode_json(line))
+                except (msgspec.DecodeError, RecursionError) as error:
+                    yield Row(source=f"{source}:{number}", error=f"expected a JSON object on each line: {error}")
+                except UnicodeError:
+                    yield Row(source=f"{source}:{number}", error="not UTF-8 text; save it as UTF-8")
+
+    def _json_values(self, source: str, file: IO[str], prefix: str) -> Iterator[Row]:
+        import ijson
+
+        number, encoded = 0, _Encoded(file)
+        try:
+            for number, value in enumerate(ijson.items(encoded, prefix, use_float=True, multiple_values=True), start=1):
+                encoded.since_last_row = 0
+                yield self._record(
+                    f"{source}:{number}", {self.text_field or "text": value} if isinstance(value, str) else value
+                )
+        except (ijson.JSONError, UnicodeError):
+            yield Row(source=f"{source}:{number + 1}", error="not valid JSON in UTF-8, so the rest cannot be read")
+
+    def _record(self, source: str, fields: Any) -> Row:
+        if not isinstance(fields, dict):
+            return Row(source=source, error="expected a JSON object")
+        row = Row(source=source, fields=fields)
+        row.hints = {key: fields[key] for key in fields.keys() & (("id",) if self.text_field else _HINTS)}
+        if self.text_field and not isinstance(row.hints.get("id"), str | int):
+            row.hints = {}
+        text = row.field(self.text_field or "text")
+        if isinstance(text, str):
+            row.text = text
+        elif text is not None:
+            row.error = f"expected a string in `{self.text_field or 'text'}`"
+        elif row.hints.get("token_ids") is None:
+            row.error = self._no_text(fields)
+        return row
+
+    def _no_text(self, names: Iterable[Any]) -> str:
+        wanted = f"`{self.text_field}`" if self.text_field else "`text` or `token_ids`"
+        listed = ", ".join(_valid(str(name))[:40] for name in itertools.islice(names, 30))
+        return f"expected {wanted}; name the field with --text-field. There are: {listed or 'none'}"
+
+    def _parquet(self, source: str, file: IO[bytes]) -> Iterator[Row]:
+        from pyarrow.parquet import ParquetFile
+
+        table = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        names = table.schema_arrow.names
+        column = self._text_column(names)
+        if self.text_field and column is None:
+            raise UnreadableError(self._no_text(names))
+        batches = table.iter_batches(256, use_threads=False)
+        for number, fields in enumerate((each for batch in batches for each in batch.to_pylist()), start=1):
+            row = _table_row(f"{source}:{number}", "parquet", fields, None if column is None else names[column])
+            if not self.text_field and isinstance(fields.get("token_ids"), list):
+                row.hints["token_ids"] = fields["token_ids"]
+            yield row
+
+    def _text_column(self, header: Cells) -> int | None:
+        keys, wanted = list(map(column_key, header)), column_key(self.text_field or "text")
+        return keys.index(wanted) if wanted in keys else None
+
+    def _table(self, source: str, form: str, rows: Iterator[Cells | str], sheet: str | None = None) -> Iterator[Row]:
+        """Rows are numbered as a spreadsheet shows them. Titles may stand above the header."""
+        filled = ((number, cells) for number, cells in enumerate(rows, start=1) if any(cell != "" for cell in cells))
+        if not (first := list(itertools.islice(filled, _ROWS_BEFORE_THE_HEADER))):
+            return
+        lists = [(number, cells) for number, cells in first if isinstance(cells, list)]
+        widest = max(lists, key=lambda each: sum(cell != "" for cell in each[1]), default=(0, []))
+        header_number, header = next((each for each in lists if self._text_column(each[1]) is not None), widest)
+        column = self._text_column(header)
+        if self.text_field and column is None:
+            yield Row(source=f"{source}:{sheet}" if sheet else source, error=self._no_text(filter(None, header)))
+            return
+        if column is None and any(len(str(cell)) > 40 for cell in header):  # too long for a column's name
+            header_number, header = 0, []
+        names = _column_names(header)
+        for number, cells in itertools.chain(first, filled):
+            is_data = number > header_number
+            letters = tables.column_letters(column) if column is not None and is_data else ""
+            place = f"{source}:{sheet}!{letters}{number}" if sheet else f"{source}:{number}"
+            if isinstance(cells, str):
+                yield Row(source=place, error=cells)
+            elif not is_data:
+                if is_passage(title := "\n".join(map(str, cells))) and number != header_number:
+                    yield Row(source=place, format=form, text=title)
+            elif column is not None and not sheet and (any(cells[len(header) :]) or len(cells) <= column):
+                yield Row(source=place, error=f"it has {len(cells)} cells, and the header has {len(header)}")
+            elif cells != header:  # files that were joined repeat it
+                own = names + [tables.column_letters(index) for index in range(len(names), len(cells))]
+                fields = dict(zip(own, map(_as_typed, cells), strict=False))
+                row = _table_row(place, form, fields, None if column is None else names[column])
+                row.fields = {"sheet": sheet} | fields if sheet else fields
+                yield row
+
+
+def _table_row(source: str, form: str, fields: dict[str, Any], text_column: str | None) -> Row:
+    """Without a column for the text, all cells are examined together."""
+    cells = (
+        [fields[text_column]]
+        if text_column
+        else [cell for cell in fields.values() if isinstance(cell, str | list | dict)]
+    )
+    row = Row(source=source, format=form, fields=fields, text="\n\n".join(_strings(cells)))
+    if isinstance(row_id := row.field("id"), str | int) and row_id != "":
+        row.hints["id"] = row_id
+    return row
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """Parquet can nest text, as in a list of chat messages."""
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _strings(each)
+    elif value is not None and value != "":
+        yield value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _column_names(header: Cells) -> list[str]:
+    """A column without a name of its own gets its letters."""
+    names: dict[str, None] = {}
+    for index, cell in enumerate(header):
+        name, letters = str(_as_typed(cell)).strip(), tables.column_letters(index)
+        names[f"{name} ({letters})" if name in names else name or f"({letters})"] = None
+    return list(names)
+
+
+def _as_typed(cell: Any) -> Any:
+    """A workbook stores account 17 as 17.0."""
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def _whole(source: str, name: str, data: bytes, form: str) -> Row:
+    return Row(source=source, format=form, file=File(name, data), fields=mail.fields_of(data) if form == "eml" else {})
+
+
+def _lines(file: io.BufferedReader, encoding: str, errors: str, newline: str) -> Iterator[str]:
+    text = io.TextIOWrapper(file, encoding, errors, newline)
+    for number, line in enumerate(iter(lambda: text.readline(MAX_BYTES + 1), ""), start=1):
+        if len(line) > MAX_BYTES:
+            raise UnreadableError(f"line {number} is {_TOO_LARGE}")
+        yield line.removeprefix("\ufeff")
+
+
+class _Encoded:
+    """Text as the UTF-8 that ijson reads, with a limit on the size of one row."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self.since_last_row = file, 0
+
+    def read(self, size: int) -> bytes:
+        self.since_last_row += size
+        if self.since_last_row > MAX_BYTES:
+            raise UnreadableError(f"a row is {_TOO_LARGE}")
+        return self._file.read(size).encode()
+
+
+@contextmanager
+def _seekable(stream: _Stream, buffered: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Zip and Parquet files are read from their end, so a stream is first copied to a temporary file."""
+    if stream.can_seek:
+        stream.bytes_read = stream.file.seek(0, io.SEEK_END)
+        stream.file.seek(0)
+        yield stream.file
+        return
+    with tempfile.SpooledTemporaryFile(MAX_BYTES) as copy:
+        shutil.copyfileobj(buffered, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _valid(name: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return name.encode(errors="replace").decode()
