@@ -5,6 +5,7 @@
 
 from dandyroll_engine.detect.candidates import Candidate
 from dandyroll_engine.detect.detector import Detector
+from dandyroll_engine.detect.groups import GroupDetection
 from dandyroll_engine.detect.sample import Hints
 from dandyroll_engine.detect.scorer import Reading, Scorer
 from dandyroll_engine.detect.verdict import Detection, DetectionError, Span
@@ -16,6 +17,7 @@ __all__ = [
     "Detection",
     "DetectionError",
     "Detector",
+    "GroupDetection",
     "Hints",
     "Reading",
     "Sampling",

@@ -1,19 +1,22 @@
 """From a text and the candidate marks to a verdict, with a p-value that pays for everything tried."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import asdict
 
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.detect.candidates import Candidate, families_of
-from dandyroll_engine.detect.power import power_of
+from dandyroll_engine.detect.groups import Group, GroupDetection, GroupRun
+from dandyroll_engine.detect.power import least_nats, power_of
 from dandyroll_engine.detect.runs import TestRun
 from dandyroll_engine.detect.sample import Hints, Sample
 from dandyroll_engine.detect.scorer import Scorer
-from dandyroll_engine.detect.tokens import Content, check_length
+from dandyroll_engine.detect.tokens import Content, check_length, quick_encoder
 from dandyroll_engine.detect.verdict import (
     DEFAULT_ALPHA,
     Detection,
@@ -32,6 +35,14 @@ MOST_TOKENS_ON_CALL = 8192
 EXCLUDED_KEY = "a key outside this search may have marked the text; search more widely, or ask the operator to"
 
 _NO_HINTS = Hints()
+
+_SCREEN_MARGIN = 20
+"""The screen passes a text on at this many times the false-positive rate, since the full tests see more."""
+
+_SCREENED = "A quick screen found no mark. Only the full tests can rule one out."
+_USUAL_WORDS = re.compile(r" [a-z]+ [a-z]+ [a-z]+\b")
+_ODD_CHARACTER = re.compile(r"[^\n -~\u00b0-\u017f\u2013\u2014\u2018\u2019\u201c\u201d\u2026\u00a3\u20ac]")
+_ODD_LINE = re.compile(r"\n(?:[>+a-z]|  )")
 
 
 class _Best(NamedTuple):
@@ -67,6 +78,7 @@ class Detector:
         are candidates that a result may not name. They are tried only before a text is cleared.
         """
         self._families = families_of(candidates)
+        self._tokenizers = dict.fromkeys(family.tokenizer for family in self._families)
         self.candidates = [candidate for family in self._families for candidate in family.candidates]
         if not self.candidates:
             raise DetectionError("there is no candidate key to look for")
@@ -88,12 +100,59 @@ class Detector:
 
     def detect(self, content: Content, hints: Hints = _NO_HINTS, unread: Sequence[str] = ()) -> Detection:
         """Examine a text or token ids. `unread` describes any parts of the input that are not in `content`."""
-        versions, count, untried = _versions(content), len(self.candidates), list(self.untried)
+        versions = _versions(content)
         runs, warning = self._run_tests(content, versions, hints)
+        result = self._conclude(runs, versions[0].text if versions else None, hints, unread, content)
+        result.reason += warning
+        if result.verdict == "watermarked" and self._spans is not False:
+            result.spans = self._locate(runs)
+        return result
+
+    def detect_group(
+        self, contents: Mapping[str, Content] | Sequence[Content], hints: Hints = _NO_HINTS, unread: Sequence[str] = ()
+    ) -> GroupDetection:
+        """Examine texts together, without a scorer. They are named by their keys, or by their places from 0."""
+        group = Group(contents)
+        runs = group.runs(self._families)
+        result = self._conclude(runs, group.text, hints, unread, group)
+        nats = least_nats(runs, group.text, hints.sampling, self._min_entropy)
+        least, strongest = 0, []
+        if result.verdict == "watermarked":
+            _, run, row, _ = self._best(runs)
+            assert isinstance(run, GroupRun)
+            least, most, strongest = run.least_marked(row), run.most_marked(row, nats), run.strongest(row, group.names)
+        elif result.doubt in ("untried", "odd_form"):
+            most = len(group.names)
+        else:
+            most = max(run.most_marked(None, nats) for run in runs)
+        texts = len(group.names)
+        share = least / texts, max(least, most, 1) / texts
+        return GroupDetection(**asdict(result), texts=texts, marked_share=share, strongest=strongest)
+
+    def screen(self, content: Content) -> Detection | None:
+        """Test one version of a text quickly. Return None if `detect` may find a mark, and else `uncertain`."""
+        text = _likeliest(content) if isinstance(content, str) else None
+        samples = {
+            name: Sample(quick_encoder(name)(text) if text and name else content, [], name, _NO_HINTS)
+            for name in self._tokenizers
+        }
+        best = self._best([TestRun(family, samples[family.tokenizer], self._spans, None) for family in self._families])
+        if best.p_value <= _SCREEN_MARGIN * max(self.alpha, DEFAULT_ALPHA):
+            return None
+        return Detection(
+            "uncertain", _SCREENED, self.alpha, "screened", min(best.p_value, 1.0), candidates=len(self.candidates),
+            scored_tokens=len(best.run.positions), tokens=len(best.run.sample.likeliest.ids),
+            p_value_uncorrected=best.run.best_test(best.row)[1],
+        )  # fmt: skip
+
+    def _conclude(
+        self, runs: Sequence[TestRun], text: str | None, hints: Hints, unread: Sequence[str], content: Content | Group
+    ) -> Detection:
+        """The detection that test runs amount to. `text` is the likeliest version of what they tested."""
         p_value, best, row, calibrated = self._best(runs)
+        count, untried = len(self.candidates), list(self.untried)
 
         def grounds() -> Grounds:
-            text = versions[0].text if versions else None
             if self.excluded and self.excluded.finds(content):
                 untried.append(EXCLUDED_KEY)
             garbled = text and looks_garbled(text, min(len(run.sample.likeliest.ids) for run in runs))
@@ -105,7 +164,7 @@ class Detector:
         test, uncorrected = best.best_test(row)
         result = Detection(
             verdict=decision.verdict,
-            reason=decision.reason + warning,
+            reason=decision.reason,
             alpha=self.alpha,
             doubt=decision.doubt,
             p_value=min(p_value, 1.0),
@@ -118,7 +177,7 @@ class Detector:
             correction=p_value / uncorrected if uncorrected else count,
             calibrated=calibrated,
             scorer=next((run.scorer.name for run in (best, *runs) if run.scorer and run.rescored), None),
-            restored=len(versions) > 1,
+            restored=best.sample.restored,
             missable_tokens=decision.missable_tokens,
             untested=[*unread, *untried],
         )
@@ -127,11 +186,12 @@ class Detector:
             result.key, result.scheme, result.tokenizer = found.mark.key, found.mark.scheme, found.tokenizer
             result.parameters = {"context_width": found.mark.context_width, **found.mark.parameters}
             result.tenants, result.models = found.tenants, found.models
-            result.spans = [] if self._spans is False else self._locate(runs)
         return result
 
-    def finds(self, content: Content) -> bool:
+    def finds(self, content: Content | Group) -> bool:
         """Whether the verdict would be `watermarked`."""
+        if isinstance(content, Group):
+            return self._best(content.runs(self._families)).p_value <= self.alpha
         return self._best(self._run_tests(content, _versions(content), _NO_HINTS)[0]).p_value <= self.alpha
 
     def p_values(self, content: Content, hints: Hints = _NO_HINTS) -> Floats:
@@ -141,8 +201,7 @@ class Detector:
 
     def _run_tests(self, content: Content, versions: list[Version], hints: Hints) -> tuple[list[TestRun], str]:
         """Return a test run for each family, and a warning if a fallback scorer failed."""
-        tokenizers = dict.fromkeys(family.tokenizer for family in self._families)
-        samples = {tokenizer: Sample(content, versions, tokenizer, hints) for tokenizer in tokenizers}
+        samples = {tokenizer: Sample(content, versions, tokenizer, hints) for tokenizer in self._tokenizers}
         scorers = {tokenizer: self._scorer_of(tokenizer, sample) for tokenizer, sample in samples.items()}
         runs = [TestRun(each, samples[each.tokenizer], self._spans, scorers[each.tokenizer]) for each in self._families]
         if not any(scorers.values()) or (not self.scorer and self._is_settled(runs)):
@@ -173,7 +232,7 @@ class Detector:
         best = self._best(runs)
         return best.p_value <= self.alpha and best.run.best_test(best.row)[0] == "text"
 
-    def _best(self, runs: list[TestRun]) -> _Best:
+    def _best(self, runs: Sequence[TestRun]) -> _Best:
         best = _Best(math.inf, runs[0], 0, False)
         for run, calibrations in zip(runs, self._calibrations, strict=True):
             p_values = _calibrated(run.p_values, calibrations)
@@ -203,6 +262,13 @@ def _versions(content: Content) -> list[Version]:
         return []
     check_length(content)
     return versions_of(content)
+
+
+def _likeliest(text: str) -> str:
+    """The likeliest version of a text. Plain prose is taken as it is, since guessing costs more than the screen."""
+    check_length(text)
+    spoilt = _ODD_CHARACTER.search(text) or _ODD_LINE.search(text) or 10 * text.count("  ") > text.count(" ")
+    return versions_of(text)[0].text if spoilt or not _USUAL_WORDS.search(text) else text.strip()
 
 
 def _calibrated(p_values: Floats, calibrations: dict[int, Calibration]) -> Floats:

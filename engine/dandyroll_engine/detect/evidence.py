@@ -137,13 +137,17 @@ class CopyTest:
     """The test of a copied text. Guesses add noise, so each pair is weighted by what it is likely to carry."""
 
     def __init__(self, family: Family, pairs: Pairs, free_shares: Floats) -> None:
-        self._family, self._pairs, self._terms = family, pairs, _terms(family.scheme)
-        self._bins = np.searchsorted(1.2 * _FREE_SHARES, pairs.chances * free_shares[pairs.positions])
-        self._null = Null(self._terms, np.bincount(self._bins, minlength=len(_FREE_SHARES)))
+        self._family, self._pairs, self.terms = family, pairs, _terms(family.scheme)
+        self.bins = np.searchsorted(1.2 * _FREE_SHARES, pairs.chances * free_shares[pairs.positions])
+        self.null = Null(self.terms, np.bincount(self.bins, minlength=len(_FREE_SHARES)))
+
+    def values(self, subkeys: Keys) -> Ints:
+        """Each pair's term under each key: (keys, pairs)."""
+        words = words_at(subkeys, self._pairs.tokens, self._family.width, self._pairs.positions)
+        return self.terms.values[self.bins, self._family.scheme.outcomes(words)]
 
     def p_values(self, subkeys: Keys) -> Floats:
-        words = words_at(subkeys, self._pairs.tokens, self._family.width, self._pairs.positions)
-        return self._null.p_values(self._terms.values[self._bins, self._family.scheme.outcomes(words)].sum(axis=1))
+        return self.null.p_values(self.values(subkeys).sum(axis=1))
 
 
 def free_shares(ids: Ints, tokenizer: str) -> Floats:

@@ -5,11 +5,13 @@ Without a scorer the entropy of a text is unknown, so a low figure is assumed an
 
 import bisect
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 from scipy import special
 
+from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier.forecast import text_power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
 from dandyroll_engine.detect.evidence import FREE_TOKENS
@@ -35,20 +37,18 @@ _WINDOW_FIT = 1.3
 
 
 def power_of(
-    runs: list[TestRun], text: str | None, sampling: Sampling | None, level: float, min_entropy: float | None
+    runs: Sequence[TestRun], text: str | None, sampling: Sampling | None, level: float, min_entropy: float | None
 ) -> Power | str:
     """Say which marks every run would have found, or why one of them could have missed a mark on the whole text.
 
     `text` is the likeliest version, and `level` the p-value that one candidate must reach.
     """
     tokens = len(runs[0].sample.likeliest.ids)
-    temperatures = [least_temperature(sampling, run.family.tie_margin) for run in runs]
-    if 0 in temperatures:
+    if not (nats := least_nats(runs, text, sampling, min_entropy)):
         return "greedy sampling leaves no room for one"
-    nats = min_entropy or assumed_nats(text, tokens, min(filter(None, temperatures), default=None))
     condition, missable = "with the freedom that the scorer saw", 0
     for run in runs:
-        scored, left = len(run.positions), nats * (_LEFT_IN_A_COPY if len(run.sample.versions) > 1 else 1)
+        scored, left = len(run.positions), nats * (_LEFT_IN_A_COPY if run.sample.restored else 1)
         if run.rescored:
             if run.rescored.power(level * run.shares[run.rescored.test]) < POWER:
                 return "the text is too short or too predictable to rule one out"
@@ -60,14 +60,26 @@ def power_of(
         else:
             condition = f"if the model had {nats:.2g} nats of entropy a token or more"
         missable = max(missable, _shortest_passage(run, left, level) if run.windows else tokens)
+    whole, some = runs[0].sample.wording
     if 2 * missable > tokens:
-        part = "A mark on only part of it"
+        part = f"A mark on {some}"
     elif text:
         part = f"A marked passage of under about {max(1, round(missable * len(text.split()) / tokens, -1)):,.0f} words"
     else:
         part = f"A marked passage of under {missable:,} tokens"
-    claim = f"A mark on the whole text would have been found {condition}. {part} could have been missed."
+    claim = f"A mark on {whole} would have been found {condition}. {part} could have been missed."
     return Power(claim, min(missable, tokens))
+
+
+def least_nats(
+    runs: Sequence[TestRun], text: str | None, sampling: Sampling | None, min_entropy: float | None
+) -> float:
+    """The entropy per token that a denial must rule out without a scorer, or 0 under greedy sampling."""
+    temperatures = [least_temperature(sampling, run.family.tie_margin) for run in runs]
+    if 0 in temperatures:
+        return 0
+    tokens = len(runs[0].sample.likeliest.ids)
+    return min_entropy or assumed_nats(text, tokens, min(filter(None, temperatures), default=None))
 
 
 def _shortest_passage(run: TestRun, nats: float, level: float) -> int:
@@ -93,11 +105,21 @@ def assumed_nats(text: str | None, tokens: int, temperature: float | None) -> fl
 @lru_cache(maxsize=1024)
 def tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
     """The scored tokens from which a mark of `nats` a token gets a p-value under `level`, with the chance POWER."""
+    return bisect.bisect(
+        range(10**9), False, key=lambda tokens: chance_of_finding(scheme, nats, tokens, level) >= POWER
+    )
+
+
+def chance_of_finding(scheme: Scheme, nats: float, tokens: int, level: float) -> float:
+    """The chance that a mark of `nats` a token, on so many scored tokens, gets a p-value under `level`."""
+    return text_power(
+        np.array([0, int(tokens)]), _score_cumulants(scheme, nats), scheme.score_step, -special.ndtri(level)
+    )
+
+
+@lru_cache(maxsize=256)
+def _score_cumulants(scheme: Scheme, nats: float) -> Floats:
+    """Those of an unmarked token, and the average ones of a marked token."""
     shares, cumulants = min(nats, 1) * FREE_TOKENS, scheme.score_cumulants(BIN_PROBABILITIES)
     shares[0] = 1 - min(nats, 1)
-    z = -special.ndtri(level)
-
-    def enough(tokens: int) -> bool:
-        return text_power(np.rint(tokens * shares).astype(np.int64), cumulants, scheme.score_step, z) >= POWER
-
-    return bisect.bisect(range(10**9), False, key=enough)
+    return np.stack([cumulants[0], shares @ cumulants])

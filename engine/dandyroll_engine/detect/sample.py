@@ -39,13 +39,15 @@ class Hints(NamedTuple):
 class Sample:
     """The token ids of each version of a text. Each family with this tokenizer is tested on the same sample."""
 
+    wording = "the whole text", "only part of it"
+
     def __init__(self, content: Content, versions: list[Version], tokenizer: str | None, hints: Hints) -> None:
         """`versions` is empty where `content` is token ids."""
         self._texts, self._tokenizer, self._hints = versions, tokenizer, hints
         self.versions = [Tokens(version.text, tokenizer, str(content)) for version in versions]
         self.versions = self.versions or [Tokens(content, tokenizer)]
         self.chances = [version.chance for version in versions] or [1.0]
-        self.likeliest = self.versions[0]
+        self.likeliest, self.restored = self.versions[0], len(versions) > 1
         self._read: dict[tuple[Scorer, float | None], list[ReadVersion]] = {}
         self._raw: dict[tuple[Scorer, bytes], Reading] = {}
 

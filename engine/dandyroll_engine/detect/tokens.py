@@ -35,6 +35,9 @@ _USUAL_SPLIT = rf"{_ENDING}|{_LEAD}\p{{L}}+|{_NOT_WORDS}"
 _KIMI_SPLIT = rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}?|{_NOT_WORDS}"
 _KIMI_SIZE = 163_584
 
+_PROBE = "It's 12345 o'clock,  Zo\u00eb\u2019s \u201cCAF\u00c9\u201d.\n\n- x = f(y)\n\tend \u4e2d\u6587"
+"""A text on which two implementations of a tokenizer must agree."""
+
 _SENTENCE_END = re.compile(r"""[.!?]["')\]*\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f\u0964]|\n(?![ \t]*[a-z])""")
 
 
@@ -76,6 +79,20 @@ def piece_of(tokenizer: str, token: int) -> str:
     """A token's text. SentencePiece drops the space of a first token, so it is read after another."""
     decode = load_tokenizer(tokenizer).decode
     return decode([token, token])[len(decode([token])) :]
+
+
+@lru_cache(maxsize=16)
+def quick_encoder(name: str) -> Callable[[str], Sequence[int] | Ints]:
+    """An encoder for a corpus. fastokens is five times as fast, but slower to load, and knows only BPE tokenizers."""
+    import fastokens
+
+    encode = load_tokenizer(name).encode
+    with suppress(ValueError):
+        quick = fastokens.Tokenizer.from_file(str(_file_of(name)))
+        quick.no_truncation()
+        if quick.encode_batch_flat([_PROBE])[0] == np.array(encode(_PROBE), np.uint32).tobytes():
+            return lambda text: np.frombuffer(quick.encode_batch_flat([text])[0], np.uint32)
+    return encode
 
 
 def _file_of(name: str) -> Path:
@@ -202,6 +219,8 @@ def check_length(text: str) -> None:
 def token_array(ids: Sequence[int] | Ints) -> Ints:
     if len(ids) > MAX_TOKENS:
         raise DetectionError(f"there are more than {MAX_TOKENS:,} token ids; split them")
+    if isinstance(ids, np.ndarray) and ids.dtype == np.uint32:
+        return ids.astype(np.int64)
     try:
         packed = struct.pack(f"{len(ids)}I", *(ids.tolist() if isinstance(ids, np.ndarray) else ids))
     except struct.error:

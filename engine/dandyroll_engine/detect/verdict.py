@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 Verdict = Literal["watermarked", "not_watermarked", "uncertain"]
-Doubt = Literal["unread", "untried", "odd_form", "near_miss", "too_little"]
-Test = Literal["text", "spans", "rescored", "informed", "rescored_spans"]
+Doubt = Literal["unread", "untried", "odd_form", "near_miss", "too_little", "screened"]
+Test = Literal["text", "spans", "rescored", "informed", "rescored_spans", "mixture"]
 
 DEFAULT_ALPHA = 0.001
 MAX_ALPHA = 0.05

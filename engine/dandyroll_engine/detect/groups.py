@@ -1,0 +1,188 @@
+"""The tests of a group of texts, such as an account's, and the share of them that is marked.
+
+A pair of a context and a token counts once in the whole group, for the first text that has it. So a signature or a
+template adds its evidence once, and on unmarked text the texts' p-values are independent. Two tests share the
+false-positive rate, each with an exact null: one pools all pairs, and one looks for a few marked texts among many.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+from scipy import special
+
+from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.detect.candidates import Family
+from dandyroll_engine.detect.evidence import CopyTest, Null, Terms, distinct_pairs
+from dandyroll_engine.detect.power import chance_of_finding
+from dandyroll_engine.detect.runs import TestRun
+from dandyroll_engine.detect.sample import Hints, Sample
+from dandyroll_engine.detect.tokens import MAX_CHARACTERS, Content, Tokens
+from dandyroll_engine.detect.verdict import Detection, DetectionError
+from dandyroll_engine.normalization.versions import versions_of
+
+MAX_TEXTS = 50_000
+"""In one group. Together they may be as long as one text."""
+
+_Z_SCORES = np.arange(-1, 9.1, 0.25)
+"""The edges of the classes into which a text's p-value falls."""
+
+_SHIFTS = np.geomspace(0.5, 16, 11)
+"""How far a usual mark moves the z-score of a text, from the shortest to the longest."""
+
+_STRENGTHS = np.array([0.25, 0.5, 1, 2])
+"""Marks as multiples of the usual one. Code carries less, and a story more."""
+
+_CUTOFFS = np.array([0.001, 0.01, 0.05, 0.2])
+"""The marked share is bounded by how many texts have a p-value under each of these."""
+
+_FREE_ID = 0.3
+"""The chance that a token was a free choice, where only its id is known."""
+
+_MISS = 0.025 / len(_CUTOFFS)
+_STRONGEST = 5
+
+
+class Member(msgspec.Struct):
+    """One text of a group."""
+
+    source: str
+    p_value: float
+    """Under the key that was found, and not corrected: some of many unmarked texts have small ones too."""
+
+
+class GroupDetection(Detection, kw_only=True):
+    """The verdict on a group. It does not say that any one of the texts is marked."""
+
+    texts: int
+    """How many different texts were examined."""
+    marked_share: tuple[float, float]
+    """A 95% interval for the share of them that is marked. Its upper end assumes the entropy that a denial does."""
+    strongest: list[Member]
+    """If a mark was found: the texts that added most."""
+
+
+class Group:
+    """The different texts of a group, each with the versions that a model may have written."""
+
+    def __init__(self, contents: Mapping[str, Content] | Sequence[Content]) -> None:
+        if isinstance(contents, str) or not len(contents):
+            raise DetectionError("a group is a list of one or more texts", "texts")
+        named = contents if isinstance(contents, Mapping) else {str(at): each for at, each in enumerate(contents)}
+        if len(named) > MAX_TEXTS or sum(map(len, named.values())) > MAX_CHARACTERS:
+            raise DetectionError(f"a group has at most {MAX_TEXTS:,} texts and {MAX_CHARACTERS:,} characters", "texts")
+        firsts: dict[str | tuple[int, ...], str] = {}
+        for name, content in named.items():
+            firsts.setdefault(content if isinstance(content, str) else tuple(content), name)
+        self.names = list(firsts.values())
+        self._members = [(each, versions_of(each) if isinstance(each, str) else []) for each in firsts]
+        self.text = "\n\n".join(versions[0].text for _, versions in self._members if versions) or None
+
+    def runs(self, families: Sequence[Family]) -> list["GroupRun"]:
+        samples = {
+            tokenizer: GroupSample([Sample(*member, tokenizer, Hints()) for member in self._members])
+            for tokenizer in {family.tokenizer for family in families}
+        }
+        return [GroupRun(family, samples[family.tokenizer]) for family in families]
+
+
+class GroupSample(Sample):
+    """The samples of a group's texts under one tokenizer, one after the other."""
+
+    wording = "all of these texts", "only some of them"
+
+    def __init__(self, members: Sequence[Sample]) -> None:
+        self.members, self.restored = members, any(member.restored for member in members)
+        self.versions = [version for member in members for version in member.versions]
+        self.chances = [chance for member in members for chance in member.chances]
+        self.likeliest = Tokens(np.concatenate([member.likeliest.ids for member in members]).astype(np.uint32), None)
+
+
+class GroupRun(TestRun):
+    """Both tests of a group under one family of candidates."""
+
+    def __init__(self, family: Family, sample: GroupSample) -> None:
+        self.family, self.sample, self.scorer, self.windows, self.rescored = family, sample, None, None, None
+        members = sample.members
+        pairs = distinct_pairs([version.ids for version in sample.versions], sample.chances, family.width)
+        starts = np.cumsum([0, *(sum(len(version.ids) for version in member.versions) for member in members)])
+        owners = np.searchsorted(starts, pairs.positions, side="right") - 1
+        likeliest_ends = starts[:-1] + [len(member.likeliest.ids) for member in members]
+        in_likeliest = pairs.positions < likeliest_ends[owners]
+        self.positions, self._lengths = pairs.positions[in_likeliest], np.bincount(owners, in_likeliest, len(members))
+
+        by_member = (member.free_shares or [np.full(len(member.likeliest.ids), _FREE_ID)] for member in members)
+        free_shares = np.concatenate([shares for by_version in by_member for shares in by_version])
+        pooled = CopyTest(family, pairs._replace(chances=pairs.chances.clip(max=1)), free_shares)
+        counts = np.zeros((len(members), len(pooled.terms.values)), np.int64)
+        np.add.at(counts, (owners, pooled.bins), 1)
+        sums = np.array(
+            [np.bincount(owners, pooled.values(keys[None])[0], len(members)) for keys in family.subkeys], int
+        )
+
+        self._text_p_values, self._chance_rates = np.ones(sums.shape), np.zeros((len(members), len(_CUTOFFS)))
+        for index in np.flatnonzero(counts.any(axis=1)):
+            null, self._chance_rates[index] = _text_null(pooled.terms, counts[index].tobytes())
+            self._text_p_values[:, index] = null.p_values(sums[:, index])
+
+        self._raw = {"text": pooled.null.p_values(sums.sum(axis=1))}
+        if np.count_nonzero(self._lengths) > 1:
+            shifts = np.sqrt(counts @ pooled.terms.log_ratios**2 @ pooled.terms.chances)
+            self._raw["mixture"] = _mixture_p_values(self._text_p_values, shifts)
+        self.shares = dict.fromkeys(self._raw, 1 / len(self._raw))
+        self.p_values = np.min(list(self._raw.values()), axis=0) * len(self._raw)
+
+    def strongest(self, row: int, sources: Sequence[str]) -> list[Member]:
+        p_values = self._text_p_values[row]
+        order = np.argsort(p_values, kind="stable")[:_STRONGEST]
+        return [Member(sources[index], p_values.item(index)) for index in order if p_values[index] < 0.5]
+
+    def least_marked(self, row: int) -> int:
+        """The fewest marked texts that explain a find: the others' small p-values must have come by chance."""
+        texts, small = len(self._lengths), self._small(self._text_p_values[row])
+        marked = np.arange(1, texts + 1)[:, None]
+        chances = special.bdtrc(small - marked - 1, texts - marked, _CUTOFFS)
+        return 1 + int((chances < _MISS).any(axis=1).sum())
+
+    def most_marked(self, row: int | None, nats: float) -> int:
+        """The most texts that a mark of `nats` a token could be on, under one candidate or under any.
+
+        The worst case is a mark on those that would show it least. Hoeffding showed that a count of unequal chances
+        has lighter tails than the binomial with the same mean.
+        """
+        texts, small = len(self._lengths), self._small(self._text_p_values[slice(None) if row is None else [row]])
+        lengths, which = np.unique(self._lengths, return_inverse=True)
+        found = np.array([[chance_of_finding(self.family.scheme, nats, n, cut) for cut in _CUTOFFS] for n in lengths])
+        gains = np.sort((found[which] - self._chance_rates).clip(0), axis=0)
+        means = self._chance_rates.sum(axis=0) + gains.cumsum(axis=0)
+        return int((special.bdtr(small.max(axis=0), texts, means / texts) >= _MISS).all(axis=1).sum())
+
+    @staticmethod
+    def _small(p_values: Floats) -> Ints:
+        return np.asarray((p_values[..., None] <= _CUTOFFS).sum(axis=-2))
+
+
+@lru_cache(maxsize=2048)
+def _text_null(terms: Terms, counts: bytes) -> tuple[Null, Floats]:
+    """A text's null, and how often it gets under each cutoff: less than the cutoff where it has few tokens."""
+    null = Null(terms, np.frombuffer(counts, np.int64))
+    return null, null.p_values(np.ceil([null.threshold(cutoff) for cutoff in _CUTOFFS]).astype(int))
+
+
+def _mixture_p_values(p_values: Floats, shifts: Floats) -> Floats:
+    """Test each row of the texts' p-values for a share of marked texts, which is smaller the more there are."""
+    terms = _mixture_terms(max(1, round(np.log2(len(shifts) ** 0.5 / 1.5))))
+    bins = np.searchsorted(_SHIFTS[:-1], shifts) + 1
+    bins[shifts == 0] = 0
+    classes = np.searchsorted(_Z_SCORES, -special.ndtri(p_values.clip(max=1)))
+    null = Null(terms, np.bincount(bins, minlength=len(terms.values)))
+    return null.p_values(terms.values[bins, classes].sum(axis=1))
+
+
+@lru_cache(maxsize=16)
+def _mixture_terms(halvings: int) -> Terms:
+    """The log likelihood ratios of a text that is marked with a chance of one half to the power of `halvings`."""
+    shifts = np.outer(np.append(0, _SHIFTS), _STRENGTHS)
+    classes = -np.diff(special.ndtr(shifts[..., None] - _Z_SCORES), prepend=1, append=0).mean(axis=1)
+    return Terms(classes[0] + 0.5**halvings * (classes - classes[0]))
