@@ -17,6 +17,8 @@ KEY_STEP_0, KEY_STEP_1 = 0x9E3779B9, 0xBB67AE85
 ROUNDS = 10
 CONTEXT_DOMAIN, TOKEN_DOMAIN = 0x574D4358, 0x574D544B
 PADDING = -1
+NOISE, COIN = 0, 1
+"""The two uses of a request's seed."""
 
 u32 = np.uint32
 u64 = np.uint64
@@ -139,3 +141,24 @@ def text_words(keys: Keys, tokens: Ints, width: int) -> Words:
         for i in range(count):
             keyed[i] = token_word(key, (a[i], b[i], c[i], d[i]), tokens[i])
     return words
+
+
+@compiled
+def vocabulary_words(key: np.uint64, state: Block, count: int) -> Words:
+    """The words of the tokens 0 to count - 1, in one context."""
+    words = np.empty(count, np.uint32)
+    for token in range(count):
+        words[token] = token_word(key, state, token)
+    return words
+
+
+@compiled
+def seeded_state(position: int, use: int) -> Block:
+    """The state for chance that is not keyed. The request's seed then takes the place of the key."""
+    return u32(position), u32(use), u32(0), u32(0)
+
+
+@compiled
+def coin(seed: np.uint64, position: int) -> float:
+    """A value between 0 and 1 that depends on the request's seed and the position alone."""
+    return float(token_word(seed, seeded_state(position, COIN), 0) + 0.5) / 2**32

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dandyroll_engine.kernels.gpu import BLOCK, RACE_OPTIONS, TOURNAMENT_OPTIONS, race_kernel, tournament_kernel
+from dandyroll_engine.kernels.gpu import BLOCK, GUMBEL_OPTIONS, TOURNAMENT_OPTIONS, gumbel_kernel, tournament_kernel
 
 TYPES = {
     **dict.fromkeys(["drawn", "slots", "positions", "marks", "seeds", "boards"], "*i64"),
@@ -42,7 +42,7 @@ def registers_and_spill(compiled):
 
 
 if __name__ == "__main__":
-    for kernel, options in (race_kernel, RACE_OPTIONS), (tournament_kernel, TOURNAMENT_OPTIONS):
+    for kernel, options in (gumbel_kernel, GUMBEL_OPTIONS), (tournament_kernel, TOURNAMENT_OPTIONS):
         for logits, drafts in ("*fp32", False), ("*bf16", True):
             registers, spill = registers_and_spill(compile_for_sm_90(kernel, options, logits, drafts))
             print(f"{kernel.__name__} logits={logits} drafts={drafts} registers={registers} spill={spill}")

@@ -17,13 +17,14 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import GpuDraw
+from dandyroll_engine.kernels.selftest import Request, random_logits, rows_of
 from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.vllm import UnsupportedEngineError
 from dandyroll_engine.vllm.compatibility import check_config, check_runner
 from dandyroll_engine.vllm.frontend import objection
-from dandyroll_engine.vllm.intake import Intake
+from dandyroll_engine.vllm.key_lookup import KeyLookup
 from dandyroll_engine.watermark import XARG, Watermark
-from dandyroll_harness.gpu_checks import Mark, Request, as_tensors, cpu_rows, random_logits
+from dandyroll_harness.gpu_checks import Mark, on_device
 from dandyroll_harness.stock_speculation import WIDTH, speculate, worsened
 
 KEY = 2**64 - 59
@@ -38,10 +39,10 @@ def test_gumbel_picks_the_token_that_vllms_watermarker_picks(width):
     )
     requests = [Request(mark, KEY, 0, np.arange(2), context, np.arange(0)) for context in contexts]
     theirs = gumbel.GumbelWatermarker(KEY, width).sample(logits, torch.from_numpy(contexts)).token_ids.tolist()
-    assert cpu.draw(logits.numpy(), list(cpu_rows(requests))).tolist() == theirs
+    assert cpu.draw(logits.numpy(), list(rows_of(requests))).tolist() == theirs
 
     ours = torch.zeros(8, dtype=torch.int64)
-    GpuDraw(ours.device)(ours, *as_tensors(requests[:8], logits[:8]), synthid=False)
+    GpuDraw(ours.device)(ours, *on_device(requests[:8], logits[:8]), synthid=False)
     assert ours.tolist() == philox_gumbel_sample(logits[:8], torch.from_numpy(contexts[:8]), KEY).tolist() == theirs[:8]
 
 
@@ -139,12 +140,12 @@ def test_a_models_own_sampler_is_refused():
 
 
 def test_a_resumed_request_keeps_a_key_that_has_been_removed(tmp_path):
-    mark, intake = Watermark(key="acme-1"), Intake(tmp_path)
+    mark, look_up = Watermark(key="acme-1"), KeyLookup(tmp_path)
     params = SamplingParams(extra_args={XARG: mark.to_json()})
     (tmp_path / "acme-1.key").write_text(str(KEY))
-    assert intake(params) == (params, mark, KEY)
+    assert look_up(params) == (params, mark, KEY)
     (tmp_path / "acme-1.key").unlink()
-    assert intake(params) == (params, mark, KEY)
+    assert look_up(params) == (params, mark, KEY)
 
 
 def test_a_replayed_trace_is_refused(tmp_path):

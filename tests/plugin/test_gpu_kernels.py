@@ -16,9 +16,9 @@ ROOT = Path(__file__).parents[2]
 INTERPRETER = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests/harness/dandyroll_harness/vllm_site")}
 
 
-def run(module, *arguments, env=None):
+def run(module, *arguments, env=None, without=("scipy", "pydantic")):
     """Without the engine's other dependencies, which a borrowed GPU machine may lack."""
-    hide = "import runpy, sys; sys.modules.update(scipy=None, pydantic=None)"
+    hide = f"import runpy, sys; sys.modules.update(dict.fromkeys({without!r}))"
     code = f"{hide}; runpy.run_module({module!r}, run_name='__main__')"
     command = [sys.executable, "-c", code, *map(str, arguments)]
     result = subprocess.run(command, env=os.environ | (env or {}), cwd=ROOT, capture_output=True, text=True)
@@ -26,10 +26,19 @@ def run(module, *arguments, env=None):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_interpreted_kernels_draw_the_tokens_of_the_cpu_kernels():
     assert run("dandyroll_harness.gpu_checks", env=INTERPRETER).count("passed") == 4
 
 
+@pytest.mark.slow
+def test_the_start_up_test_passes_the_kernels_and_catches_each_fault_that_is_put_into_them():
+    *broken, sound = run("tests.plugin.broken_kernels", env=INTERPRETER, without=["scipy"]).splitlines()
+    assert [" drew a wrong token under " in line for line in broken] == [True] * 5
+    assert sound == "none: 56 tokens are right"
+
+
+@pytest.mark.slow
 def test_kernels_compile_for_sm_90_with_next_to_no_spill():
     spills = re.findall(r"spill=(\d+)", run("tests.plugin.compile_kernels"))
     assert len(spills) == 4 and max(map(int, spills)) <= 128

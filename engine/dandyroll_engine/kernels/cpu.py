@@ -8,10 +8,25 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from dandyroll_engine import prf
 from dandyroll_engine.arrays import Floats, Ints, Words
+from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.jit import compiled, inlined
-from dandyroll_engine.prf import Block, context_state, dual_keys, token_block, token_word, u32, uniform
+from dandyroll_engine.prf import (
+    NOISE,
+    Block,
+    context_state,
+    dual_keys,
+    seeded_state,
+    token_block,
+    token_word,
+    u32,
+    uniform,
+)
 from dandyroll_engine.sampling import Sampling
+
+if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
+    from dandyroll_engine.watermark import Watermark
 
 Logits = NDArray[np.float32]
 f32 = np.float32
@@ -20,6 +35,63 @@ i32 = np.int32
 CHUNK = 256
 _BLOCKS = CHUNK // 4
 MASKED = f32(-np.inf)
+_ALL_GREEN = 2**32
+_MOST_NOISE = 16.64
+_ROUNDING = 1e-3
+
+
+class Row(NamedTuple):
+    """How to draw one token. The same row and logits always give the same token."""
+
+    seed: int
+    position: int
+    """With the seed, the source of all chance that is not keyed."""
+    mark: "Watermark | None" = None
+    key: int = 0
+    context: Ints | None = None
+    """The last `context_width` tokens, or None at a position that is not keyed."""
+    greedy: bool = False
+
+    def __repr__(self) -> str:
+        return f"Row(position={self.position}, mark={self.mark!r})"  # neither the key nor the text
+
+
+def next_row(prompt: Ints, output: Ints, seed: int, mark: "Watermark | None", key: int, near_ties: bool) -> Row:
+    """Say how to draw the token after `output`. With `near_ties`, one that is not keyed is the likeliest."""
+    keyed = mark is not None and is_keyed(prompt, output, mark.context_width, mark.dedup)
+    context = output[-mark.context_width :] if mark and keyed else None
+    return Row(seed, len(prompt) + len(output) - 1, mark, key, context, greedy=near_ties and not keyed)
+
+
+def draw(logits: Logits, rows: Sequence[Row]) -> Ints:
+    """Draw a token from each row of `logits`, which has temperature and truncation applied and is not written to."""
+    logits = np.ascontiguousarray(logits, f32)
+    return np.array([_draw_row(values, row) for values, row in zip(logits, rows, strict=True)], np.int64)
+
+
+def _draw_row(logits: Logits, row: Row) -> int:
+    mark, seed = row.mark, np.uint64(row.seed % 2**64)
+    if row.greedy:
+        return _likeliest(logits)
+    if mark is None or row.context is None:
+        return _ordinary(logits, seed, row.position)
+    key, context = np.uint64(row.key), np.ascontiguousarray(row.context, np.int64)
+    match mark.scheme:
+        case "gumbel":
+            return _gumbel(logits, key, context)
+        case "dual_key_gumbel":
+            second = prf.coin(seed, row.position) < mark.alpha
+            return _gumbel(logits, dual_keys(row.key)[int(second)], context)
+        case "synthid":
+            return _synthid(logits, key, context, mark.layers, prf.coin(seed, row.position))
+        case "greenlist":
+            penalty = math.inf if mark.hard else mark.delta
+            return _greenlist(logits, key, context, int(mark.gamma * 2**32), penalty, seed, row.position)
+        case _:
+            assert_never(mark.scheme)
+
+
+# A row of logits is taken in chunks, which a kernel skips or works through with vector instructions.
 
 
 @compiled
@@ -75,6 +147,8 @@ def chunk_weights(values: Logits, top: f32, weights: Logits) -> None:
     for i in range(len(values)):
         weights[i] = weight(values[i] - top)
 
+
+# Temperature, min-p, top-k and top-p, in vLLM's order, without sorting the vocabulary.
 
 _BUCKETS, _BUCKETS_A_NAT = 2048, 32
 
@@ -149,7 +223,7 @@ _SHORT_RUN, _LONG_RUN = 10, 16
 
 
 @compiled
-def winner(logits: Logits, key: np.uint64, state: Block, layers: int, coin: float) -> int:
+def _tournament_winner(logits: Logits, key: np.uint64, state: Block, layers: int, coin: float) -> int:
     peaks = chunk_peaks(logits)
     chunks, top = np.flatnonzero(peaks > MASKED), peaks.max()
     weights, words = np.empty(len(chunks) * CHUNK, f32), np.empty(len(chunks) * CHUNK, u32)
@@ -241,68 +315,7 @@ def _sum(values: Logits | Floats) -> float:
     return total
 
 
-if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
-    from dandyroll_engine.watermark import Watermark
-
-_NOISE, _COIN = 0, 1
-_ALL_GREEN = 2**32
-_MOST_NOISE = 16.64
-_ROUNDING = 1e-3
-
-
-class Row(NamedTuple):
-    """How to draw one token. The same row and logits always give the same token."""
-
-    seed: int
-    position: int
-    """With the seed, the source of all chance that is not keyed."""
-    mark: "Watermark | None" = None
-    key: int = 0
-    context: Ints | None = None
-    """The last `context_width` tokens, or None at a position that is not keyed."""
-    greedy: bool = False
-
-    def __repr__(self) -> str:
-        return f"Row(position={self.position}, mark={self.mark!r})"  # neither the key nor the text
-
-
-def draw(logits: Logits, rows: Sequence[Row]) -> Ints:
-    """One token for each row of `logits`, which has temperature and truncation applied and is not written to."""
-    logits = np.ascontiguousarray(logits, f32)
-    return np.array([_draw_row(values, row) for values, row in zip(logits, rows, strict=True)], np.int64)
-
-
-def _draw_row(logits: Logits, row: Row) -> int:
-    mark, seed = row.mark, np.uint64(row.seed % 2**64)
-    if row.greedy:
-        return _likeliest(logits)
-    if mark is None or row.context is None:
-        return _ordinary(logits, seed, row.position)
-    key, context = np.uint64(row.key), np.ascontiguousarray(row.context, np.int64)
-    match mark.scheme:
-        case "gumbel":
-            return _gumbel(logits, key, context)
-        case "dual_key_gumbel":
-            second = _coin(seed, row.position) < mark.alpha
-            return _gumbel(logits, dual_keys(row.key)[int(second)], context)
-        case "synthid":
-            return _synthid(logits, key, context, mark.layers, _coin(seed, row.position))
-        case "greenlist":
-            penalty = math.inf if mark.hard else mark.delta
-            return _greenlist(logits, key, context, int(mark.gamma * 2**32), penalty, seed, row.position)
-        case _:
-            assert_never(mark.scheme)
-
-
-@compiled
-def _seeded(position: int, use: int) -> Block:
-    """What stands for a context's state when the seed stands for the key."""
-    return u32(position), u32(use), u32(0), u32(0)
-
-
-@compiled
-def _coin(seed: np.uint64, position: int) -> float:
-    return float(token_word(seed, _seeded(position, _COIN), 0) + 0.5) / 2**32
+# The Gumbel-max draw, which all other rows take.
 
 
 @compiled
@@ -313,37 +326,39 @@ def _likeliest(logits: Logits) -> int:
 
 
 @compiled
-def _plain_race(logits: Logits, key: np.uint64, state: Block) -> int:
-    return max(0, _race(logits, key, state, key, state, np.int64(_ALL_GREEN), 0.0))
+def _plain_gumbel_max(logits: Logits, key: np.uint64, state: Block) -> int:
+    return max(0, _gumbel_max(logits, key, state, key, state, np.int64(_ALL_GREEN), 0.0))
 
 
 @compiled
 def _ordinary(logits: Logits, seed: np.uint64, position: int) -> int:
-    return _plain_race(logits, seed, _seeded(position, _NOISE))
+    return _plain_gumbel_max(logits, seed, seeded_state(position, NOISE))
 
 
 @compiled
 def _gumbel(logits: Logits, key: np.uint64, context: Ints) -> int:
-    return _plain_race(logits, key, context_state(key, context))
+    return _plain_gumbel_max(logits, key, context_state(key, context))
 
 
 @compiled
 def _greenlist(
     logits: Logits, key: np.uint64, context: Ints, green_below: int, penalty: float, seed: np.uint64, position: int
 ) -> int:
-    token = _race(logits, seed, _seeded(position, _NOISE), key, context_state(key, context), green_below, penalty)
+    token = _gumbel_max(
+        logits, seed, seeded_state(position, NOISE), key, context_state(key, context), green_below, penalty
+    )
     return token if token >= 0 else _ordinary(logits, seed, position)
 
 
 @compiled
-def _race(
+def _gumbel_max(
     logits: Logits, key: np.uint64, state: Block,
     green_key: np.uint64, green_state: Block, green_below: np.int64 | int, red_penalty: float,
 ) -> int:  # fmt: skip
-    """The token with the highest logit plus Gumbel noise, in float32, the lowest id on a tie; -1 if all are masked.
+    """Return the token with the highest logit plus Gumbel noise, in float32, or -1 if all are masked.
 
-    The noise is bounded and rises with the word. So a chunk far below the leader needs no words, and
-    in the other chunks only the few words high enough to close the gap need their logarithms.
+    On a tie the lowest id wins. The noise is bounded and rises with the word. So a chunk far below the leader needs
+    no words, and in the other chunks only the few words high enough to close the gap need their logarithms.
     """
     peaks, words = chunk_peaks(logits), np.empty(CHUNK, u32)
     best, winner, first = MASKED, -1, int(peaks.argmax())
@@ -373,4 +388,4 @@ def _race(
 
 @compiled
 def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: float) -> int:
-    return winner(logits, key, context_state(key, context), layers, coin)
+    return _tournament_winner(logits, key, context_state(key, context), layers, coin)

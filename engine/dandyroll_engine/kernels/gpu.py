@@ -1,5 +1,6 @@
 """The marked draw on a GPU: one launch for a batch, a second if it holds SynthID, and nothing read back."""
 
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 import math
 from typing import TYPE_CHECKING, assert_never
 
@@ -12,11 +13,13 @@ from dandyroll_engine import contexts, prf
 from dandyroll_engine.kernels.batch import Batch, Requests
 from dandyroll_engine.prf import dual_keys
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+if TYPE_CHECKING:
+    from dandyroll_engine.watermark import Watermark
 
+# The PRF, word for word the same as in `prf`. A state is four 32-bit scalars.
 
 LONGEST_CONTEXT = tl.constexpr(16)
-NOISE, COIN = tl.constexpr(0), tl.constexpr(1)
+NOISE, COIN = tl.constexpr(prf.NOISE), tl.constexpr(prf.COIN)
 
 _CONTEXT_DOMAIN = tl.constexpr(prf.CONTEXT_DOMAIN)
 _TOKEN_DOMAIN = tl.constexpr(prf.TOKEN_DOMAIN << 32)
@@ -43,7 +46,7 @@ def context_state(key, context, width):
 
 @triton.jit
 def seeded_state(position, use: tl.constexpr):
-    """What stands for a context's state when the request's seed stands for the key."""
+    """The state for chance that is not keyed, as `prf.seeded_state`."""
     zero = tl.zeros((), tl.uint32)
     return position.to(tl.uint32), zero + use, zero, zero
 
@@ -74,11 +77,7 @@ def uniform(words):
     return (above.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
 
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-
-
-if TYPE_CHECKING:
-    from dandyroll_engine.watermark import Watermark
+# What the kernels know of a row before they look at its logits: its mark, its context, and whether that is new.
 
 # The columns of the table of marks, which has one row a request. A row of zeros is an unmarked request.
 SCHEME, WIDTH, SCOPE, KEY, SECOND_KEY, CUT, STRENGTH, NEAR_TIES, COLUMNS = map(tl.constexpr, range(9))
@@ -89,7 +88,10 @@ _MAX_HISTORY = tl.constexpr(contexts.MAX_HISTORY)
 
 
 def table_row(mark: "Watermark", key: int, near_ties: bool) -> "np.typing.NDArray[np.int64]":
-    """Words below CUT are green, or as a coin choose the second key. STRENGTH is the layers or the red penalty."""
+    """Encode a request's mark for the kernels.
+
+    A word below CUT is green, or as a coin chooses the second key. STRENGTH is the layers or the red penalty.
+    """
     row = np.zeros(COLUMNS.value, np.uint64)
     row[WIDTH], row[KEY], row[NEAR_TIES] = mark.context_width, key, near_ties
     row[SCOPE] = {"none": NO_DEDUP, "single_turn": SINGLE_TURN, "all": WITH_PROMPT}[mark.dedup].value
@@ -177,8 +179,6 @@ def read_logits(logits, start, vocabulary, BLOCK: tl.constexpr):
 # winner and tells each program what it has to beat. Skipping is exact: the token never depends on
 # which program runs first.
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-
 
 FOR_THE_TOURNAMENT = tl.constexpr(-1)
 
@@ -189,12 +189,12 @@ _ALLOWED = tl.constexpr(2**62)
 
 
 @triton.jit(do_not_specialize_on_alignment=["drawn", "slots", "positions", "inputs"])
-def race_kernel(
+def gumbel_kernel(
     drawn, logits, logits_stride, vocabulary, slots, positions, inputs,
     marks, seeds, histories, history_stride, lengths, prompt_lengths,
     boards, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`boards` holds two zeros a row, before and after: the best score, and the programs that have finished."""
+    """Draw by Gumbel-max. `boards` holds two zeros a row, before and after: the best score, and a count of programs."""
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     mark = read_mark(marks, slot)
@@ -275,12 +275,10 @@ def _value_to_beat(score):
     return tl.where(score >= _ALLOWED, value - (1e-3 + 1e-6 * tl.abs(value)), -float("inf"))
 
 
-# SynthID's tournament in closed form, for the rows that the race left.
+# SynthID's tournament in closed form, for the rows that the Gumbel kernel left.
 #
 # Each layer needs a sum over all tokens still in play, so one program takes a whole row. It keeps those
 # tokens in a list of its own, which truncation makes short from the start and each layer shortens.
-
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 
 # Over keys, a layer keeps a token's expected chance, so a vocabulary of 152k loses under 2e-6 in all.
@@ -293,7 +291,7 @@ def tournament_kernel(
     marks, seeds, histories, history_stride, lengths,
     lists, rows, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`lists` has room for three 32-bit values a token and program."""
+    """Draw by tournament. `lists` has room for three 32-bit values a token and program."""
     ids = lists + tl.program_id(0).to(tl.int64) * 3 * vocabulary
     players = (
         ids,
@@ -309,24 +307,24 @@ def tournament_kernel(
             state = context_state(key, read_context(text, position + 1, width), width)
 
             values = logits + tl.cast(row, tl.int64) * logits_stride
-            tally = _enter(players, values, vocabulary, key, state, BLOCK)
+            sums = _enter(players, values, vocabulary, key, state, BLOCK)
             for _ in range(column(mark, STRENGTH).to(tl.int32)):
-                tally = _play_layer(players, tally, BLOCK)
+                sums = _play_layer(players, sums, BLOCK)
             coin = (coin_word(tl.load(seeds + slot), position).to(tl.float32) + 0.5) * 2.0**-32
-            tl.store(drawn + row, _pick(players, tally, coin, BLOCK))
+            tl.store(drawn + row, _pick(players, sums, coin, BLOCK))
             tl.debug_barrier()
 
 
 @triton.jit
-def _nobody():
-    """A tally: how many are in play, their weight, and the weight of those whose next g-value is 0."""
+def _empty_sums():
+    """The running sums: how many tokens are in play, their weight, and the weight of those whose next g-value is 0."""
     return tl.zeros((), tl.int32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
 
 
 @triton.jit
-def _append(players, tally, ids, words, weights):
+def _append(players, sums, ids, words, weights):
     """The top bit of a word is the token's next g-value."""
-    count, total, losing = tally
+    count, total, losing = sums
     stays = weights > _NEGLIGIBLE
     weights, places = tl.where(stays, weights, 0.0), count + tl.cumsum(stays.to(tl.int32)) - 1
     tl.store(players[0] + places, ids, mask=stays)
@@ -348,19 +346,19 @@ def _enter(players, logits, vocabulary, key, state, BLOCK: tl.constexpr):
     tops = tl.full((BLOCK,), -float("inf"), tl.float32)
     for start in range(0, vocabulary, BLOCK):
         tops = tl.maximum(tops, read_logits(logits, start, vocabulary, BLOCK))
-    top, tally = tl.maximum(tl.max(tops), -3e38), _nobody()
+    top, sums = tl.maximum(tl.max(tops), -3e38), _empty_sums()
     for start in range(0, vocabulary, BLOCK):
         weights = tl.exp(read_logits(logits, start, vocabulary, BLOCK) - top)
         if tl.max(weights) > _NEGLIGIBLE:
-            tally = _append(players, tally, start + tl.arange(0, BLOCK), token_words(key, state, start, BLOCK), weights)
-    return tally
+            sums = _append(players, sums, start + tl.arange(0, BLOCK), token_words(key, state, start, BLOCK), weights)
+    return sums
 
 
 @triton.jit
-def _play_layer(players, tally, BLOCK: tl.constexpr):
+def _play_layer(players, sums, BLOCK: tl.constexpr):
     """A token's chance is multiplied by its g-value plus the chance of meeting a g-value of 0."""
-    count, total, losing = tally
-    after = _nobody()
+    count, total, losing = sums
+    after = _empty_sums()
     tl.debug_barrier()  # other threads wrote the list
     for start in range(0, count, BLOCK):
         ids, words, weights = _read_block(players, start, count, BLOCK)
@@ -372,9 +370,9 @@ def _play_layer(players, tally, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _pick(players, tally, coin, BLOCK: tl.constexpr):
+def _pick(players, sums, coin, BLOCK: tl.constexpr):
     """The last token, in order of id, with no more than the coin's share of the weight before it."""
-    count, total, _ = tally
+    count, total, _ = sums
     left, winner = coin * total, tl.zeros((), tl.int32)
     tl.debug_barrier()
     for start in range(0, count, BLOCK):
@@ -385,7 +383,7 @@ def _pick(players, tally, coin, BLOCK: tl.constexpr):
 
 
 BLOCK = 4096
-RACE_OPTIONS = {"num_warps": 8, "maxnreg": 128}  # two programs fit on a multiprocessor
+GUMBEL_OPTIONS = {"num_warps": 8, "maxnreg": 128}  # two programs fit on a multiprocessor
 TOURNAMENT_OPTIONS = {"num_warps": 16}
 
 _PROGRAMS = 128  # about one a multiprocessor
@@ -393,7 +391,7 @@ _MOST_PROGRAMS_A_ROW = 16  # each repeats the row's dedup
 
 
 class GpuDraw:
-    """Owns the kernels' scratch memory, so it serves one stream."""
+    """Launches the kernels. It owns their scratch memory, so it serves one CUDA stream."""
 
     def __init__(self, device: torch.device, block: int = BLOCK) -> None:
         self._block = block
@@ -405,7 +403,7 @@ class GpuDraw:
     ) -> None:
         """Write the token of each marked row into `drawn`, and leave the other rows as they are.
 
-        `marks` holds a `gpu_rows.table_row` for each slot. `synthid` says whether any row may use that scheme.
+        `marks` holds a `table_row` for each slot. `synthid` says whether any row may use that scheme.
         """
         logits, slots, positions, inputs = batch
         if logits.stride(1) != 1:
@@ -419,7 +417,7 @@ class GpuDraw:
         if self._boards.numel() < 2 * rows:
             self._boards = self._boards.new_zeros(2 * rows)
         grid = rows, max(1, min(_PROGRAMS // rows, _MOST_PROGRAMS_A_ROW, -(-vocabulary // self._block)))
-        race_kernel[grid](*shared, requests.prompt_lengths, self._boards, BLOCK=self._block, **RACE_OPTIONS)
+        gumbel_kernel[grid](*shared, requests.prompt_lengths, self._boards, BLOCK=self._block, **GUMBEL_OPTIONS)
 
         if synthid:
             programs = min(rows, _PROGRAMS)

@@ -1,32 +1,18 @@
-"""Each request's mark and key, kept by slot in the form that a device's kernels want."""
+"""The Marker of a GPU and that of a CPU."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from dandyroll_engine.arrays import Ints
-from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels import cpu, gpu
 from dandyroll_engine.kernels.batch import Batch, Requests
 from dandyroll_engine.kernels.gpu import GpuDraw
 
 if TYPE_CHECKING:
     from dandyroll_engine.watermark import Watermark
-
-
-class Marker(Protocol):
-    kernels: str
-
-    def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
-        """With `near_ties`, positions that are not keyed take the likeliest token."""
-
-    def upload(self) -> None:
-        """Called once after a step's assignments."""
-
-    def draw(self, drawn: torch.Tensor, batch: Batch, requests: Requests, slots: Ints | None) -> None:
-        """Overwrite the tokens of the marked rows. `slots` is the batch's requests, or None to compile every kernel."""
 
 
 class GpuMarker:
@@ -53,7 +39,6 @@ class CpuMarker:
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[Watermark | None, int, bool]] = {}
-        _compile_cpu_kernels()
 
     def assign(self, slot: int, mark: "Watermark | None", key: int, near_ties: bool) -> None:
         self._marks[slot] = mark, key, near_ties
@@ -71,17 +56,6 @@ class CpuMarker:
             if batch.inputs is not None:
                 drafts = position + 1 - len(text)
                 text = np.append(text, batch.inputs[row + 1 - drafts : row + 1].numpy())
-            keyed = is_keyed(text[: prompt_lengths[slot]], text[prompt_lengths[slot] :], mark.context_width, mark.dedup)
-            context = text[-mark.context_width :] if keyed else None
-            how = cpu.Row(int(seeds[slot]), position, mark, key, context, greedy=near_ties and not keyed)
+            prompt, output = text[: prompt_lengths[slot]], text[prompt_lengths[slot] :]
+            how = cpu.next_row(prompt, output, int(seeds[slot]), mark, key, near_ties)
             drawn[row] = int(cpu.draw(batch.logits[row : row + 1].float().numpy(), [how])[0])
-
-
-def _compile_cpu_kernels() -> None:
-    """Or the first request of each scheme would hold up all the others for seconds."""
-    from dandyroll_engine.watermark import PARAMETERS, Watermark
-
-    text = np.arange(8, dtype=np.int64)
-    is_keyed(text, text, 4, "all")
-    rows = [cpu.Row(0, 0, Watermark(key="none", scheme=scheme), 0, text[-4:]) for scheme in PARAMETERS]
-    cpu.draw(np.zeros((len(rows) + 2, 8), np.float32), [*rows, cpu.Row(0, 0), cpu.Row(0, 0, greedy=True)])

@@ -28,9 +28,10 @@ class Worker(StockWorker):  # type: ignore[misc]
 
     def load_model(self, *arguments: Any, **options: Any) -> None:
         # Imported late, as the CPU worker first has to adapt vLLM's buffers.
-        from dandyroll_engine.vllm.hooks import SamplerHooks
-        from dandyroll_engine.vllm.intake import Intake
+        from dandyroll_engine.kernels.selftest import WrongDrawError, self_test
+        from dandyroll_engine.vllm.key_lookup import KeyLookup
         from dandyroll_engine.vllm.markers import CpuMarker, GpuMarker
+        from dandyroll_engine.vllm.sampler import SamplerHooks
 
         super().load_model(*arguments, **options)
         runner = self.model_runner
@@ -38,10 +39,19 @@ class Worker(StockWorker):  # type: ignore[misc]
             return
         check_runner(runner)
         triton = not current_platform.is_cpu() or self.vllm_config.additional_config.get("dandyroll_triton")
-        marker = GpuMarker(runner.max_num_reqs, runner.device) if triton else CpuMarker()
+
+        def new_marker(slots: int) -> GpuMarker | CpuMarker:
+            return GpuMarker(slots, runner.device) if triton else CpuMarker()
+
+        try:
+            checked = self_test(new_marker, runner.device, self.model_config.get_vocab_size())
+        except WrongDrawError as error:
+            raise UnsupportedEngineError(f"in the start-up test, {error}") from None
+        logger.info("Dandyroll's kernels drew all %d tokens of the start-up test as the reference does", checked)
+        marker = new_marker(runner.max_num_reqs)
         keys = keys_folder(self.vllm_config)
         groups = [group.cpu_group for group in (get_tp_group(), get_pcp_group()) if group.world_size > 1]
-        self._hooks = SamplerHooks(runner.sampler, runner.rejection_sampler, marker, Intake(keys, groups))
+        self._hooks = SamplerHooks(runner.sampler, runner.rejection_sampler, marker, KeyLookup(keys, groups))
         logger.info("Dandyroll marks requests with %s kernels and the keys in %s", marker.kernels, keys)
 
     def compile_or_warm_up_model(self, *arguments: Any, **options: Any) -> Any:

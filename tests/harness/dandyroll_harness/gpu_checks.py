@@ -10,14 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dandyroll_engine.contexts import MAX_HISTORY, is_keyed
+from dandyroll_engine.contexts import MAX_HISTORY
 from dandyroll_engine.kernels import cpu
-from dandyroll_engine.kernels.batch import Batch, Requests
 from dandyroll_engine.kernels.gpu import BLOCK, COLUMNS, GpuDraw, table_row
+from dandyroll_engine.kernels.selftest import UNTOUCHED, Request, as_tensors, random_logits, random_request, rows_of
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
-UNTOUCHED = -7
 
 
 class Mark(NamedTuple):
@@ -32,63 +31,22 @@ class Mark(NamedTuple):
     delta: float = 2.0
     hard: bool = False
 
-
-class Request(NamedTuple):
-    mark: Mark | None
-    key: int
-    seed: int
-    prompt: np.ndarray
-    output: np.ndarray
-    drafts: np.ndarray
-    near_ties: bool = False
+    def model_copy(self, update):
+        return self._replace(**update)
 
 
-def on_device(values, dtype):
-    return torch.as_tensor(np.asarray(values)).to(DEVICE, dtype)
-
-
-def as_tensors(requests, logits):
-    """Slots run against the order of the rows. What lies past a history's end is junk, as in vLLM."""
-    by_slot = requests[::-1]
-    texts = [np.concatenate((request.prompt, request.output)) for request in by_slot]
-    histories = np.full((len(texts), max(map(len, texts)) + 8), 1)
-    marks = np.zeros((len(texts), COLUMNS.value), np.int64)
-    for slot, (request, text) in enumerate(zip(by_slot, texts, strict=True)):
-        histories[slot, : len(text)] = text
-        marks[slot] = table_row(request.mark, request.key, request.near_ties) if request.mark else 0
-    slots, positions, inputs = zip(
-        *(
-            (slot, len(texts[slot]) - 1 + offset, token)
-            for slot in reversed(range(len(texts)))
-            for offset, token in enumerate([texts[slot][-1], *by_slot[slot].drafts])
-        ),
-        strict=True,
-    )
-    inputs = on_device(inputs, torch.int32) if len(slots) > len(requests) else None
-    state = Requests(
-        on_device([request.seed for request in by_slot], torch.int64),
-        on_device(histories, torch.int32),
-        on_device([len(text) for text in texts], torch.int32),
-        on_device([len(request.prompt) for request in by_slot], torch.int32),
-    )
-    batch = Batch(logits.to(DEVICE), on_device(slots, torch.int64), on_device(positions, torch.int64), inputs)
-    return batch, state, on_device(marks, torch.int64)
-
-
-def cpu_rows(requests):
-    for mark, key, seed, prompt, committed, drafts, near_ties in requests:
-        for count in range(len(drafts) + 1):
-            output = np.concatenate((committed, drafts[:count]))
-            keyed = mark and is_keyed(prompt, output, mark.context_width, mark.dedup)
-            context = output[-mark.context_width :] if keyed else None
-            yield cpu.Row(seed, len(prompt) + len(output) - 1, mark, key, context, greedy=near_ties and not keyed)
+def on_device(requests, logits):
+    """The arguments of a GpuDraw."""
+    blank = np.zeros(COLUMNS.value, np.int64)
+    marks = [table_row(one.mark, one.key, one.near_ties) if one.mark else blank for one in reversed(requests)]
+    return *as_tensors(requests, logits.to(DEVICE)), torch.from_numpy(np.array(marks)).to(DEVICE)
 
 
 def compare(requests, logits, draw):
     """Returns the rows as the CPU saw them."""
-    rows = list(cpu_rows(requests))
+    rows = list(rows_of(requests))
     expected = np.where([bool(row.mark) for row in rows], cpu.draw(logits.float().numpy(), rows), UNTOUCHED)
-    batch, state, marks = as_tensors(requests, logits)
+    batch, state, marks = on_device(requests, logits)
     before, drawn = batch.logits.clone(), torch.full((len(rows),), UNTOUCHED, device=DEVICE)
     draw(drawn, batch, state, marks, synthid=True)
     for row, token, wanted in zip(rows, drawn.tolist(), expected, strict=True):
@@ -108,26 +66,6 @@ SCHEMES = (
     Mark("greenlist", gamma=0.2, hard=True),
     None,
 )
-
-
-def random_request(rng, mark, drafts=0):
-    """Few distinct tokens, so that about half of the contexts are repeats."""
-    if mark:
-        width, dedup = rng.choice([1, 2, 3, 4, 5, 8, 9, 16]), rng.choice(["none", "single_turn", "all"])
-        mark = mark._replace(context_width=int(width), dedup=str(dedup))
-    alphabet = rng.integers(150_000, size=rng.choice([2, 3, 500]))
-    prompt, output, drafts = (rng.choice(alphabet, size) for size in (rng.integers(1, 40), rng.integers(60), drafts))
-    key, seed = int(rng.integers(2**64, dtype=np.uint64)), int(rng.integers(-(2**63), 2**63))
-    return Request(mark, key, seed, prompt, output, drafts, near_ties=seed % 3 == 0)
-
-
-def random_logits(rng, rows, vocabulary):
-    """Flat and peaked, whole and truncated, with a few NaN."""
-    logits = rng.normal(size=(rows, vocabulary)) * rng.choice([0.5, 3, 12], (rows, 1)) + rng.normal(size=(rows, 1)) * 30
-    for row in logits:
-        row[row < np.sort(row)[-rng.choice([2, 40, vocabulary])]] = -np.inf
-        row[rng.choice(np.flatnonzero(row < row.max()), 3)] = np.nan
-    return torch.from_numpy(logits).float()
 
 
 def check_mixed_batches():
@@ -185,7 +123,7 @@ def check_forced_and_empty_rows():
 
 def check_nothing_is_read_back():
     rng, draw = np.random.default_rng(4), GpuDraw(DEVICE)
-    tensors = as_tensors([random_request(rng, mark) for mark in SCHEMES], random_logits(rng, len(SCHEMES), 151_936))
+    tensors = on_device([random_request(rng, mark) for mark in SCHEMES], random_logits(rng, len(SCHEMES), 151_936))
     drawn = torch.zeros(len(SCHEMES), dtype=torch.int64, device=DEVICE)
     torch.cuda.set_sync_debug_mode("error")
     try:

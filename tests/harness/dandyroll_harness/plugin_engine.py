@@ -20,7 +20,7 @@ from dandyroll_harness.processes import dandyroll
 from dandyroll_harness.vllm import MODEL, vllm_python, vllm_server
 
 MODE = os.environ.get("DANDYROLL_TEST_VLLM", "0.36")
-VOCABULARY, TOP_K = 49_152, 12
+VOCABULARY, TOP_K = 50_257, 12  # room for the ids of both test models
 NGRAM_DRAFTS = (
     '--speculative-config={"method":"ngram_gpu","num_speculative_tokens":3,"prompt_lookup_min":2,"prompt_lookup_max":3}'
 )
@@ -45,10 +45,10 @@ def plugin_flags(folder):
 
 
 @contextmanager
-def plugin_engine(folder, *flags, without=None, env=None):
+def plugin_engine(folder, *flags, without=None, **options):
     keys, ours = plugin_flags(folder)
     ours = [flag for flag in ours if flag.partition("=")[0] != without]
-    with vllm_server(MODE, *ours, *flags, log=folder / "vllm.log", env=env) as server:
+    with vllm_server(MODE, *ours, *flags, log=folder / "vllm.log", **options) as server:
         server.keys = keys
         yield server
 

@@ -104,22 +104,22 @@ def vllm_python(mode="0.36"):
     return [str(_PYTHON)], env | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
-def serve_command(mode, *flags):
+def serve_command(mode, *flags, model=MODEL):
     """The command and environment of a server. Later flags override earlier ones."""
     python, env = vllm_python(mode)
     entry = (
         ["vllm.entrypoints.cli.main", "serve"] if mode == "0.36" else ["vllm.entrypoints.openai.api_server", "--model"]
     )
     defaults = "--host 127.0.0.1 --port 8100 --dtype bfloat16 --enforce-eager --max-model-len 2048 --max-num-seqs 64"
-    return [*python, "-m", *entry, MODEL, *defaults.split(), *map(str, flags)], env
+    return [*python, "-m", *entry, model, *defaults.split(), *map(str, flags)], env
 
 
 @contextmanager
-def vllm_server(mode, *flags, log, port=None, env=None):
+def vllm_server(mode, *flags, log, port=None, env=None, model=MODEL):
     """Yields the process once it is healthy, with its address in `.url` and its output in the file `.log`."""
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
-    command, environment = serve_command(mode, "--port", port, *flags)
+    command, environment = serve_command(mode, "--port", port, *flags, model=model)
 
     def healthy():
         assert process.poll() is None, f"vLLM exited:\n{log.read_text(errors='replace')[-6000:]}"

@@ -14,8 +14,7 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
 from dandyroll_engine import near_ties
 from dandyroll_engine.arrays import Ints
-from dandyroll_engine.kernels.batch import Batch, Requests
-from dandyroll_engine.vllm.markers import Marker
+from dandyroll_engine.kernels.batch import Batch, Marker, Requests
 
 if TYPE_CHECKING:
     from dandyroll_engine.watermark import Watermark
@@ -30,9 +29,9 @@ class SamplerHooks:
         sampler: Any,
         rejection_sampler: Any,
         marker: Marker,
-        intake: "Callable[[Any], tuple[Any, Watermark | None, int]]",
+        look_up: "Callable[[Any], tuple[Any, Watermark | None, int]]",
     ) -> None:
-        self._sampler, self._marker, self._intake = sampler, marker, intake
+        self._sampler, self._marker, self._look_up = sampler, marker, look_up
         self._marked = np.zeros(sampler.sampling_states.max_num_reqs, bool)
         self._stock_add_request, sampler.add_request = sampler.add_request, self._add_request
         self._stock_upload, sampler.apply_staged_writes = sampler.apply_staged_writes, self._upload
@@ -44,7 +43,7 @@ class SamplerHooks:
             self._stock_reject, module.rejection_sample = module.rejection_sample, self._reject
 
     def _add_request(self, slot: int, *rest: Any) -> None:
-        params, mark, key = self._intake(rest[-1])
+        params, mark, key = self._look_up(rest[-1])
         self._marked[slot] = mark is not None
         self._marker.assign(slot, mark, key, near_ties.asked_for(params.extra_args))
         self._stock_add_request(slot, *rest[:-1], params)
@@ -79,7 +78,7 @@ class SamplerHooks:
         return self._stock_verify(*arguments, **options)
 
     def _reject(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-        """A step with drafts. Each row draws the token that it would have drawn without them."""
+        """Verify a step's drafts. Each row draws the token that it would have drawn without them."""
         logits, _, inputs, row_bounds, positions, _, row_slots, _, _, _, most_drafts = arguments[:11]
         marked = np.count_nonzero(self._marked[self._verifying])
         if not marked and not self.warming_up:
@@ -101,7 +100,7 @@ _NOT_OURS = -2  # -1 is a placeholder among drafts
 def _up_to_the_first_wrong_draft(
     drawn: Tensor, inputs: Tensor, row_bounds: Tensor, most_drafts: int
 ) -> tuple[Tensor, Tensor]:
-    """For each request, its rows' tokens and how many of them stand. A row's draft is the next row's input."""
+    """Return each request's tokens and how many of them stand. A row's draft is the next row's input."""
     last = row_bounds[1:, None] - 1
     rows = torch.minimum(row_bounds[:-1, None] + torch.arange(most_drafts + 1, device=drawn.device), last)
     tokens = drawn[rows]

@@ -1,28 +1,31 @@
-"""In the worker: from a request's sampling parameters to its mark and key. An exception here would stop the engine."""
+"""Find a request's mark and key, in vLLM's worker. Nothing here may raise, as that would stop the engine."""
 
 import copy
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import ProcessGroup
+import torch
+from torch.distributed import ProcessGroup, ReduceOp, all_reduce
 
 from dandyroll_engine.keys import KeyFileError, read_key
-from dandyroll_engine.vllm.ranks import all_hold
 from dandyroll_engine.watermark import Watermark
 
 logger = logging.getLogger("vllm.dandyroll")
 
+_ABSENT = -1
 
-class Intake:
+
+class KeyLookup:
     def __init__(self, keys: Path, groups: Sequence[ProcessGroup] = ()) -> None:
         """`groups` join this rank to the others that sample."""
         self._folder, self._groups = keys, groups
         self._last_read: dict[str, int] = {}
 
     def __call__(self, params: Any) -> tuple[Any, Watermark | None, int]:
-        """The parameters to sample with, and the mark and key, if any."""
+        """Return the parameters to sample with, and the mark and key, if any."""
         try:
             mark = Watermark.from_xargs(params.extra_args)
             if mark is None or params.temperature == 0:
@@ -40,15 +43,28 @@ class Intake:
         except KeyFileError:
             # A preempted request comes through here again, and must outlive the removal of its key.
             if key_id not in self._last_read:
-                all_hold(None, self._groups)
+                _all_ranks_hold(None, self._groups)
                 raise
-        if self._groups and not all_hold(self._last_read[key_id], self._groups):
+        if self._groups and not _all_ranks_hold(self._last_read[key_id], self._groups):
             raise KeyFileError(f"{key_id}.key is missing on another machine of this engine, or differs there")
         return self._last_read[key_id]
 
 
+def _all_ranks_hold(key: int | None, groups: Sequence[ProcessGroup]) -> bool:
+    """Whether every rank has this key. Each draws the same token on its own, so each must call this, if only with None.
+
+    Only a 32-bit digest crosses the network.
+    """
+    digest = _ABSENT if key is None else int.from_bytes(hashlib.blake2s(key.to_bytes(8), digest_size=4).digest())
+    extremes = torch.tensor([digest, -digest], device="cpu")
+    for group in groups:
+        all_reduce(extremes, ReduceOp.MAX, group)
+    highest, negated_lowest = extremes.tolist()
+    return bool(highest == -negated_lowest != _ABSENT)
+
+
 def _silenced(params: Any) -> Any:
-    """A worker cannot fail one request, but it can leave it nothing to say except the end of text."""
+    """Allow a request no token but the end of text, since a worker has no way to fail one request."""
     silent = copy.copy(params)
     silent.allowed_token_ids = [
         params.eos_token_id if params.eos_token_id is not None else min(params.all_stop_token_ids, default=0)
