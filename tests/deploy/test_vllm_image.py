@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tomllib
 from importlib.metadata import Distribution
 
@@ -42,12 +43,21 @@ def base_image(folder):
     return env | {"PATH": f"{folder}/bin:/usr/bin:/bin", "PYTHONPATH": os.pathsep.join(paths)}
 
 
+def pip_check(env):
+    """Its complaints. The tests' vLLM is put together from two wheels, so it has some of its own."""
+    return subprocess.run(["python3", "-m", "pip", "check"], env=os.environ | env, capture_output=True).stdout
+
+
 def test_the_plugin_is_all_that_is_added_and_vllm_takes_the_flags(tmp_path):
     objects = render("--set=tenants.acme.watermark=off", "--set=vllm.args={--additional-config.own=1}")
     (container,) = pod(objects, "vllm")["spec"]["containers"]
     service = compose(tmp_path)["services"]["vllm"]
-    image = Image("vllm", tmp_path, base_image(tmp_path / "base"))
-    assert [path.name.split("-")[0] for path in tmp_path.glob("base/lib/*/site-packages/*.dist-info")] == ["dandyroll"]
+    env = base_image(tmp_path / "base")
+    before = pip_check(env)
+    image = Image("vllm", tmp_path, env)
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    added = [path.stem for path in tmp_path.glob("base/lib/*/site-packages/*.dist-info")]
+    assert added == [f"dandyroll_plugin-{version}"] and pip_check(env) == before
 
     keys = next(mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "keys")
     assert keys in [mount["target"] for mount in service["volumes"]]

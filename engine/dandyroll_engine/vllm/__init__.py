@@ -1,6 +1,6 @@
 """The vLLM plugin: a key, scheme, width and dedup scope for each request, in one engine.
 
-This module imports nothing of vLLM's. The others run inside it: `frontend` in the API server, the rest in the worker.
+Start at `frontend`, which runs in vLLM's API server, and at `worker`, which runs beside the model.
 """
 
 from pathlib import Path
@@ -11,7 +11,7 @@ _KEYS = "dandyroll_keys"
 
 
 def serve_flags(keys: Path) -> list[str]:
-    """For `vllm serve`. The path is percent-encoded, so that a shell neither splits nor expands it."""
+    """Return the flags for `vllm serve`. The path is percent-encoded, so that a shell neither splits nor expands it."""
     return [
         f"--worker-cls={__name__}.worker.Worker",
         f"--middleware={__name__}.frontend.Admission",

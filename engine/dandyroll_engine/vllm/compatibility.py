@@ -41,7 +41,7 @@ TRAIL_HOOKS = {
 
 
 def has_trail_hooks() -> bool:
-    """Without them the engine marks all the same, and the gateway asks for log-probabilities in vLLM's own way."""
+    """Whether this vLLM can send the trail. If not, the gateway asks for log-probabilities in vLLM's own way."""
     try:
         _check_hooks(TRAIL_HOOKS)
     except UnsupportedEngineError:
@@ -50,7 +50,7 @@ def has_trail_hooks() -> bool:
 
 
 def check_config(vllm_config: Any) -> None:
-    """All that can be told before the model is loaded."""
+    """Refuse an engine for what can be told before its model is loaded."""
     if not (keys := keys_folder(vllm_config)).is_dir():
         raise UnsupportedEngineError(f"the key folder {keys} does not exist")
     if vllm_config.watermark_config is not None:
@@ -67,7 +67,7 @@ def check_config(vllm_config: Any) -> None:
 
 
 def check_runner(runner: Any) -> None:
-    """Some models bring samplers of their own, which need not call the hooks."""
+    """Refuse a model that brings a sampler of its own, which need not call the hooks."""
     expected = {"sampler": _SAMPLER}
     if runner.speculative_config is not None:
         expected["rejection_sampler"] = f"{_REJECTION}:RejectionSampler"
