@@ -1,3 +1,5 @@
+import re
+
 import hypothesis
 import pytest
 
@@ -12,8 +14,25 @@ _LONGEST = (
 )  # fmt: skip
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files first, so that the workers end together. One installs vLLM while the others need none."""
+_NOT_QUICK = {"slow", "model", "vllm", "gpu"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help=f"leave out the tests marked {', '.join(sorted(_NOT_QUICK))}")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A quick run does not even import a file whose tests are all left out, since it may need torch."""
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        marks = re.search(r"^pytestmark = (.*)", collection_path.read_text(), re.MULTILINE)
+        return bool(marks and _NOT_QUICK & set(re.findall(r"mark\.(\w+)", marks[1]))) or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    """The longest files go first, so that the workers end together. One installs vLLM while the others need none."""
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not _NOT_QUICK & {mark.name for mark in item.iter_markers()}]
     places = {f"tests/{name}": place for place, name in enumerate(_LONGEST)}
     items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 

@@ -8,6 +8,8 @@ from dandyroll_harness.installs import Install
 from dandyroll_harness.processes import free_port
 from dandyroll_harness.scripted_backend import VOCABULARY, scripted_backend, word
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("resolution", ["highest", "lowest-direct"])
 def test_it_works_with_the_newest_libraries_and_the_oldest_allowed(resolution, tmp_path, redis_url):

@@ -12,6 +12,8 @@ import pytest
 from dandyroll_engine.watermark import Watermark
 from dandyroll_harness.vllm import HOME, install
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 INTERPRETER = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests/harness/dandyroll_harness/vllm_site")}
 
@@ -26,19 +28,16 @@ def run(module, *arguments, env=None, without=("scipy", "pydantic")):
     return result.stdout
 
 
-@pytest.mark.slow
 def test_interpreted_kernels_draw_the_tokens_of_the_cpu_kernels():
     assert run("dandyroll_harness.gpu_checks", env=INTERPRETER).count("passed") == 4
 
 
-@pytest.mark.slow
 def test_the_start_up_test_passes_the_kernels_and_catches_each_fault_that_is_put_into_them():
     *broken, sound = run("tests.plugin.broken_kernels", env=INTERPRETER, without=["scipy"]).splitlines()
     assert [" drew a wrong token under " in line for line in broken] == [True] * 5
     assert sound == "none: 56 tokens are right"
 
 
-@pytest.mark.slow
 def test_kernels_compile_for_sm_90_with_next_to_no_spill():
     spills = re.findall(r"spill=(\d+)", run("tests.plugin.compile_kernels"))
     assert len(spills) == 4 and max(map(int, spills)) <= 128

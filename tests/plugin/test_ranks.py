@@ -12,6 +12,8 @@ from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_harness.gateway import gateway, write_config
 from dandyroll_harness.plugin_engine import KEYS, MARKS, assert_drawn_under, body, complete, plugin_engine
 
+pytestmark = pytest.mark.slow
+
 MARK, END = Watermark(key="acme-1"), 2
 PARAMS = SimpleNamespace(extra_args={XARG: MARK.to_json()}, temperature=1, eos_token_id=END, allowed_token_ids=None)
 
