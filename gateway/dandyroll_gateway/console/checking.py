@@ -5,6 +5,7 @@ import base64
 import io
 from itertools import islice
 from pathlib import PurePath
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -19,17 +20,16 @@ from dandyroll_gateway.attribution.documents import File
 from dandyroll_gateway.attribution.inputs import Input, Row, inputs_in
 from dandyroll_gateway.attribution.page import as_section
 from dandyroll_gateway.attribution.search import Examined, unexamined
-from dandyroll_gateway.console.forms import MAX_FILES, Form, read_form
-from dandyroll_gateway.console.pages import for_anyone, for_auditors, page
+from dandyroll_gateway.console.pages import MAX_FILES, MAX_VISITOR_BYTES, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
+from dandyroll_gateway.console.sessions import for_auditors, session_ended, signed_in
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE
-from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.routes.detect import ask_detector
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 
-MAX_BYTES, MAX_PUBLIC_BYTES = remote.MAX_FILE_BODY_BYTES, 10**6
+MAX_BYTES = remote.MAX_FILE_BODY_BYTES
 MAX_TEXTS = 500
 """Each row of JSON Lines is one."""
 _MOST_SHOWN = 200_000
@@ -42,23 +42,32 @@ routes = web.RouteTableDef()
 
 @routes.get("/console/check")
 @for_auditors
-async def form(request: web.Request, caller: Caller) -> web.StreamResponse:
-    limits = {"longest": MAX_BYTES // 10, "megabytes": MAX_BYTES // 10**6, "max_files": MAX_FILES}
-    return await page(request, "Check a text", "check.html", tenants=list(caller.tenants), **limits)
+async def check_form(request: web.Request, caller: Caller) -> web.StreamResponse:
+    return await _check_page(request, Form(), caller)
 
 
 @routes.post("/console/check")
-@for_auditors
-async def check(request: web.Request, caller: Caller) -> web.StreamResponse:
-    async with Reservation(request, caller) as reservation:
-        sent = await read_form(request, MAX_BYTES, reservation.hold)
-        if not (uploads := [*_pasted(sent), *sent.files.get("files", ())]):
-            raise ApiError(400, "invalid_detection", "Paste a text, or choose a file.")
-        hints, inputs = _hints(sent), await asyncio.to_thread(_inputs, uploads)
-        results = [await ask_detector(request, caller, _section, found, hints) for found in inputs]
-    verdicts = [verdict for verdict, _ in results if verdict]
-    summary = verdicts[1:] and chance_finds(len(verdicts), verdicts.count("watermarked"), hints.alpha or DEFAULT_ALPHA)
-    return await page(request, "The result", "results.html", sections=[html for _, html in results], summary=summary)
+@for_anyone
+async def check(request: web.Request) -> web.StreamResponse:
+    caller, sections, summary = None, [], ""
+    with (form := Form()).catching(request):
+        if not (caller := await signed_in(request)):
+            raise session_ended()
+        async with form.received(request, caller, MAX_BYTES):
+            if not (uploads := [*_pasted(form), *form.files.get("files", ())]):
+                raise ApiError(400, "invalid_detection", "this is empty, and no file was chosen.", param="text")
+            hints, inputs = _hints(form), await asyncio.to_thread(_inputs, uploads)
+            results = [await ask_detector(request, caller, _section, found, hints) for found in inputs]
+        verdicts, sections = [verdict for verdict, _ in results if verdict], [html for _, html in results]
+        if verdicts[1:]:
+            summary = chance_finds(len(verdicts), verdicts.count("watermarked"), hints.alpha or DEFAULT_ALPHA)
+    return await _check_page(request, form, caller, sections=sections, summary=summary)
+
+
+async def _check_page(request: web.Request, form: Form, caller: Caller | None, **results: Any) -> web.Response:
+    limits = {"longest": MAX_BYTES // 10, "megabytes": MAX_BYTES // 10**6, "max_files": MAX_FILES}
+    tenants = list(caller.tenants) if caller else []
+    return await page(request, "Check a text", "check.html", form, tenants=tenants, **limits, **results)
 
 
 def _inputs(uploads: list[File]) -> list[Input]:
@@ -76,33 +85,27 @@ def _hints(sent: Form) -> remote.Body:
         return msgspec.convert({name: text for name, text in given.items() if text}, remote.Body, strict=False)
     except msgspec.ValidationError as error:
         name = str(error).rpartition("$.")[2].rstrip("`")
-        raise ApiError(400, "invalid_value", f"`{name}` must be a number in its range, with a point: 0.7.") from None
+        raise ApiError(400, "invalid_value", "expected a number in its range.", param=name) from None
 
 
 @routes.get("/check/{tenant}")
 @routes.post("/check/{tenant}")
 @for_anyone
 async def public(request: web.Request) -> web.StreamResponse:
-    gateway, name = request.app[GATEWAY], request.match_info["tenant"]
+    gateway, name, verdict = request.app[GATEWAY], request.match_info["tenant"].lower(), None
     if not ((tenant := gateway.config.tenants.get(name)) and tenant.public_detections_per_minute):
         raise web.HTTPNotFound
-    verdict = problem = None
-    if request.method == "POST":
-        visitor = Caller("", {name: tenant}, may_generate=False, may_audit=False)
-        try:
-            await gateway.limiter.take(f"{name}:public", tenant.public_detections_per_minute)
-            async with Reservation(request, visitor) as reservation:
-                if not (uploads := _pasted(await read_form(request, MAX_PUBLIC_BYTES, reservation.hold))):
-                    raise ApiError(400, "invalid_detection", "Paste a text first.")
-                verdict = await ask_detector(request, visitor, _verdict, _inputs(uploads)[0])
-            if not verdict:
-                raise ApiError(503, "not_examined", "This text could not be examined. Try again later.")
-        except ApiError as error:
-            busy = error.status == 429
-            problem = ApiError(429, error.code, "This page is busy. Try again in a minute.") if busy else error
-    values = {"tenant": name, "longest": MAX_PUBLIC_BYTES // 4, "odds": round(1 / DEFAULT_ALPHA)}
-    status = problem.status if problem else 200
-    return await page(request, "Check a text", "public.html", status, verdict=verdict, problem=problem, **values)
+    visitor = Caller("", {name: tenant}, may_generate=False, may_audit=False)
+    with (form := Form()).catching(request):
+        if request.method == "POST":
+            async with form.received(request, visitor, MAX_VISITOR_BYTES):
+                if not (uploads := _pasted(form)):
+                    raise ApiError(400, "invalid_detection", "this is empty.", param="text")
+                await take_turn(request, f"{name}:public", tenant.public_detections_per_minute)
+                if not (verdict := await ask_detector(request, visitor, _verdict, _inputs(uploads)[0])):
+                    raise ApiError(503, "not_examined", "This text could not be examined. Try again later.")
+    values = {"tenant": name, "longest": MAX_VISITOR_BYTES // 4, "odds": round(1 / DEFAULT_ALPHA)}
+    return await page(request, "Check a text", "public.html", form, verdict=verdict, **values)
 
 
 def _pasted(sent: Form) -> list[File]:

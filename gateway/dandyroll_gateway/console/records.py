@@ -1,113 +1,194 @@
-"""The report, the list of requests behind each of its figures, and a request's receipt."""
+"""The report, the list of requests behind each of its figures, a request's receipt, and the downloads."""
 
+import asyncio
 import math
+import re
+import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
 
-import msgspec
 from aiohttp import web
-from multidict import MultiDict
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import MOST_LISTED, Paging, parse_paging
 from dandyroll_gateway.audit.words import TERMS
-from dandyroll_gateway.console import wording
-from dandyroll_gateway.console.pages import for_auditors, page, redirect
-from dandyroll_gateway.console.rendering import LIST_PATH, report_html
+from dandyroll_gateway.console import rendering
+from dandyroll_gateway.console.pages import HEADERS, Form, filter_in, for_anyone, page, query_string, redirect
+from dandyroll_gateway.console.rendering import LIST_PATH, Labels
+from dandyroll_gateway.console.sessions import for_auditors, session_ended, sign_in_page, signed_in
 from dandyroll_gateway.gateway import GATEWAY, Gateway
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.routes.audit import ask_ledger, naming_mistakes, selection_of
+from dandyroll_gateway.proxy.transport import write
+from dandyroll_gateway.routes.audit import ask_ledger, naming_mistakes, public_key, selection_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-_PAGE_SIZE = 50
-_CAUSES = {cause: "Yes" if cause == "detectable" else f"No: {TERMS[cause].name.lower()}" for cause in OUTCOMES}
-_CAUSES["unchecked"] = "Not known"
+_PAGE_SIZE, _CHUNK = 50, 2**20
+_REPORT_FIELDS = ("since", "until", "tenant", "model", "workload")
+_LIST_FIELDS = (*_REPORT_FIELDS, "cause", "status", "caller")
+_CHOICES = ("tenant", "cause", "status")
+"""Filters whose field is a menu. It shows several values as one option, joined by commas."""
+_FILTER_NAMES = {
+    "min_tokens": "length in tokens at least",
+    "max_tokens": "length in tokens at most",
+    "caller": "application",
+    "alpha": "false-alarm rate",
+}
+_CAUSES = {cause: f"No: {TERMS[cause].name.lower()}" for cause in OUTCOMES}
+_CAUSES |= {"detectable": "Yes", "unchecked": "Not known"}
+_STATUSES = {
+    "marked": "Confirmed",
+    "weak": "Too faint to confirm",
+    "missing": "Missing",
+    "bypassed": "Could not be applied",
+    "off": "Not asked for",
+    "unchecked": "Not checked",
+}
 
 routes = web.RouteTableDef()
-
-
-def asked(request: web.Request) -> MultiDict[str]:
-    """A form sends the fields that were left empty too."""
-    return MultiDict((name, value) for name, value in request.query.items() if value)
-
-
-def selected(request: web.Request, caller: Caller, *own: str) -> Selection:
-    query = asked(request)
-    return selection_of(request, caller, {name: query.getall(name) for name in query}, own)
 
 
 @routes.get("/")
 @routes.get("/console/engineers")
 @for_auditors
-async def overview(request: web.Request, caller: Caller) -> web.StreamResponse:
-    values, full = _filter_values(request, caller), request.query.get("check") == "full"
-    try:
-        selection = selected(request, caller, "check")
-    except ApiError as error:
-        return await page(request, "Report", "overview.html", error.status, problem=str(error), **values)
-    engineers_link = f"/console/engineers?{values['query_string']}" if request.path == "/" else None
-    of_all = "tenant" not in values["query"]
-    body = await ask_ledger(request, caller, report_html, selection, full, of_all, engineers_link)
-    values |= {"body": body, "backends": list(_backends(request.app[GATEWAY], caller))}
-    return await page(request, "Report", "overview.html", problem=None, **values)
+async def report(request: web.Request, caller: Caller) -> web.StreamResponse:
+    form, values = await _filter_form(request, caller, _REPORT_FIELDS)
+    with form.catching(request):
+        selection, full = _selection(request, caller, values["labels"], "check"), request.query.get("check") == "full"
+        engineers_link = f"/console/engineers{query_string(filter_in(request))}" if request.path == "/" else None
+        of_all = not form.text("tenant")
+        values["body"] = await ask_ledger(
+            request, caller, rendering.report_html, selection, full, of_all, engineers_link
+        )
+    backends = list(_backends(request.app[GATEWAY], caller))
+    return await page(request, "Report", "overview.html", form, backends=backends, **values)
 
 
 def _backends(gateway: Gateway, caller: Caller) -> Iterator[dict[str, Any]]:
-    """Those that could serve the caller's tenants, as this worker knows them. No other tenant's key is named."""
+    """Yield the backends that could serve the caller's tenants, as this worker sees them."""
     tenants = caller.tenants.values()
     marks = {mark for tenant in tenants for policy in tenant.policies for mark in policy.marks or [None]}
     for backend in gateway.fleet.backends:
         models = [model for model in backend.models if any(tenant.allows(model) for tenant in tenants)]
         own = [mark for mark in marks if not mark or backend.settings.plugin or mark == backend.settings.watermark]
         if own and (models or not backend.models) and not backend.embeds_only:
-            able = sum(map(backend.can_apply, own))
-            yield {"name": backend.name, "models": models, "state": wording.backend_state(backend.up, able, len(own))}
+            yield {
+                "name": backend.name,
+                "models": models,
+                "up": backend.up,
+                "passed": list(map(backend.can_apply, own)),
+            }
 
 
 @routes.get(LIST_PATH)
 @for_auditors
 async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
-    values: dict[str, Any] = _filter_values(request, caller) | {"causes": _CAUSES, "wording": wording}
-    try:
-        selection = selected(request, caller, "after")
+    form, values = await _filter_form(request, caller, _LIST_FIELDS)
+    with form.catching(request):
+        selection = _selection(request, caller, values["labels"], "after")
         with naming_mistakes():
-            paging = parse_paging({"after": values["query"].getall("after", [])})._replace(limit=_PAGE_SIZE)
-    except ApiError as error:
-        return await page(request, "Requests", "requests.html", error.status, problem=str(error), **values)
-    records, has_more = await ask_ledger(request, caller, service.records, selection, paging)
-    next_query = has_more and f"{values['query_string']}&after={records[-1]['id']}:{records[-1]['choice']}"
-    return await page(
-        request, "Requests", "requests.html", problem=None, records=records, next_query=next_query, **values
-    )
+            paging = parse_paging({"after": request.query.getall("after", [])})._replace(limit=_PAGE_SIZE)
+        values["records"], values["has_more"] = await ask_ledger(request, caller, service.records, selection, paging)
+    return await page(request, "Requests", "requests.html", form, causes=_CAUSES, statuses=_STATUSES, **values)
 
 
-def _filter_values(request: web.Request, caller: Caller) -> dict[str, Any]:
-    query = asked(request)
-    filters = [(name, value) for name, value in query.items() if name not in ("after", "check")]
-    return {"query": query, "query_string": urlencode(filters, errors="replace"), "tenants": list(caller.tenants)}
+async def _filter_form(request: web.Request, caller: Caller, fields: tuple[str, ...]) -> tuple[Form, dict[str, Any]]:
+    """Return the filter as a form, and what its template needs. Filters that fit none of the `fields` are `extra`."""
+    form, extra, asked = Form(), [], filter_in(request)
+    for name, value in asked:
+        same = [other for other_name, other in asked if other_name == name]
+        if name in fields and (name in _CHOICES or len(same) == 1):
+            form.fields[name] = ",".join(same)
+        else:
+            extra.append((name, value))
+    labels = Labels()
+    return form, {"labels": labels, "extra": extra, "tenants": list(caller.tenants), "filter_names": _FILTER_NAMES}
+
+
+def _selection(request: web.Request, caller: Caller, labels: Labels, *others: str) -> Selection:
+    """Parse the filter in the address. A name in another case stands for the one in the ledger."""
+    known = {"tenant": caller.tenants, "model": labels.models, "workload": labels.workloads, "caller": labels.callers}
+    parameters: dict[str, list[str]] = {}
+    for name, typed in request.query.items():
+        for value in filter(None, map(str.strip, typed.split(",") if name in _CHOICES else [typed])):
+            alike = [label for label in known.get(name, ()) if label.casefold() == value.casefold()]
+            parameters.setdefault(name, []).extend(alike if alike and value not in alike else [value])
+    return selection_of(request, caller, parameters, others)
 
 
 @routes.get("/console/receipt")
-@for_auditors
-async def find_receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
-    return redirect(f"{LIST_PATH}/{request_id_in(request.query.get('id', '').strip()) or 'unknown'}")
-
-
 @routes.get(LIST_PATH + "/{id}")
 @for_auditors
 async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
-    if request_id := request_id_in(request.match_info["id"]):
+    form, records = Form({"id": request.match_info.get("id") or request.query.get("id", "")}), []
+    with form.catching(request):
+        # People paste an id with whatever stood around it.
+        if not (
+            request_id := next(filter(None, map(request_id_in, re.findall(r"[\w-]+", form.text("id").lower()))), None)
+        ):
+            message = "this is not a whole id. One has `req_` followed by 32 digits and letters."
+            raise ApiError(404, "receipt_not_found", message, param="id")
+        if "id" not in request.match_info:
+            return redirect(f"{LIST_PATH}/{request_id}")
         began = time_of(field_of(request_id, 0))
         moment = Selection(tuple(caller.tenants), since=began, until=math.nextafter(began, math.inf))
         listed, _ = await ask_ledger(request, caller, service.records, moment, Paging(MOST_LISTED, newest_first=False))
-        if records := [record for record in listed if record["id"] == request_id]:
-            return await page(request, "Receipt", "receipt.html", records=records, wording=wording, as_json=_as_json)
-    raise ApiError(404, "receipt_not_found", "None of your tenants has a request with this id. It may have expired.")
+        if not (records := [record for record in listed if record["id"] == request_id]):
+            message = (
+                "none of your tenants has this request. It may be another tenant's, or its record may have expired."
+            )
+            raise ApiError(404, "receipt_not_found", message, param="id")
+    return await page(request, "Receipt", "receipt.html", form, records=records)
 
 
-def _as_json(record: dict[str, Any]) -> str:
-    return msgspec.json.format(msgspec.json.encode(record)).decode()
+@routes.get("/console/download/dandyroll-signing.pub")
+@for_anyone
+async def download_public_key(request: web.Request) -> web.StreamResponse:
+    (reply := await public_key(request)).headers.update(HEADERS | {"Content-Disposition": "attachment"})
+    return reply
+
+
+@routes.get(r"/console/download/{name:report\.(html|csv|json)|requests\.(csv|jsonl)|bundle\.zip}", allow_head=False)
+@for_anyone
+async def download(request: web.Request) -> web.StreamResponse:
+    """Make the whole file before sending any of it, so that a failure is a page and never a short or wrong file."""
+    kind, _, suffix = request.match_info["name"].partition(".")
+    if not (caller := await signed_in(request)):
+        then = LIST_PATH if kind == "requests" else "/"
+        return await sign_in_page(request, then + query_string(filter_in(request)), session_ended())
+    selection = _selection(request, caller, Labels())
+    if kind == "bundle":
+        selection = Selection(selection.tenants, since=selection.since, until=selection.until)
+    with tempfile.NamedTemporaryFile(prefix="dandyroll-download-") as file:
+        sound = await ask_ledger(request, caller, rendering.write_download, selection, kind, suffix, Path(file.name))
+        name = f"{_file_stem(request, kind, selection)}{'' if sound else '_SEALS-BROKEN'}.{suffix}"
+        reply = web.StreamResponse(headers=HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'})
+        reply.content_length = Path(file.name).stat().st_size
+        with suppress(ConnectionError):  # the browser has left
+            await reply.prepare(request)
+            while chunk := await asyncio.to_thread(file.read, _CHUNK):
+                await write(request, reply, chunk)
+    return reply
+
+
+def _file_stem(request: web.Request, kind: str, selection: Selection) -> str:
+    """Name a download by its filter and its days, such as `dandyroll-report_support_2027-01-01_to_2027-01-31`."""
+    asked = [(name, value) for name, value in filter_in(request) if name not in ("since", "until", "user")]
+    values = "_".join(value for name, value in asked if kind != "bundle" or name == "tenant")
+    first, last = (
+        datetime.fromtimestamp(at, UTC).date() for at in (selection.since, min(selection.until - 1e-3, time.time()))
+    )
+    parts = (
+        f"dandyroll-{kind}",
+        re.sub(r"[^\w.]+", "-", values, flags=re.ASCII)[:80],
+        selection.since and first,
+        "to",
+        last,
+    )
+    return "_".join(str(part) for part in parts if part)

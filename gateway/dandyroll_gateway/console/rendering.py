@@ -1,11 +1,14 @@
-"""Templates, and what a job's process makes for the console. It starts sooner for importing no gateway."""
+"""The parts of the console that run in a job's process, which starts sooner because this imports no gateway."""
 
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from dandyroll_gateway.audit import answers, service
+from dandyroll_gateway.audit import service
+from dandyroll_gateway.audit.formats import render as render_report
 from dandyroll_gateway.audit.page import engineering_values, environment, report_values
 from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.ledger.selection import Selection
@@ -13,12 +16,20 @@ from dandyroll_gateway.ledger.selection import Selection
 LIST_PATH = "/console/requests"
 
 
+class Labels(NamedTuple):
+    models: Sequence[str] = ()
+    workloads: Sequence[str] = ()
+    callers: Sequence[str] = ()
+    first: datetime | None = None
+    last: datetime | None = None
+
+
 def render(template: str, **values: Any) -> Markup:
     return Markup(environment(str(__package__)).get_template(template).render(values))
 
 
 def report_html(source: Source, selection: Selection, full: bool, of_all: bool, engineers_link: str | None) -> Markup:
-    """The findings, or without a link to it, the part for engineers."""
+    """Render the report's findings or, if there is no `engineers_link`, its part for engineers."""
     report = service.report(source, selection, full)
     values = report_values(report, LIST_PATH, imply_tenants=of_all)
     if engineers_link or not report.total.responses:
@@ -27,12 +38,12 @@ def report_html(source: Source, selection: Selection, full: bool, of_all: bool, 
         return render("engineers.html", **values, **more)
 
 
-def write_download(source: Source, selection: Selection, name: str, path: Path) -> None:
+def write_download(source: Source, selection: Selection, kind: str, suffix: str, path: Path) -> bool:
+    """Write a report, a list or a bundle, and return whether its records pass their seals."""
     with path.open("r+b") as file:
-        match name.split("."):
-            case ["report", shape]:
-                file.write(answers.report(source, selection, False, shape))
-            case ["requests", shape]:
-                service.export(source, selection, shape.removesuffix("l"), file)
-            case _:
-                service.bundle(source, Selection(selection.tenants, since=selection.since, until=selection.until), file)
+        if kind == "requests":
+            return not service.export(source, selection, suffix.removesuffix("l"), file)[1]
+        if kind == "bundle":
+            return not service.bundle(source, selection, file).tampering
+        file.write(render_report(report := service.report(source, selection), suffix))
+        return not report.tampering

@@ -1,73 +1,157 @@
-"""Check a signed result or a bundle that someone brings."""
+"""Verify signed results and bundles. Its users are outsiders, so it needs no sign-in."""
 
 import io
+import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile
 
 from aiohttp import web
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from dandyroll_gateway.attribution import signing
+from dandyroll_gateway.attribution.documents import File
 from dandyroll_gateway.attribution.page import as_section
-from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
+from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
 from dandyroll_gateway.audit.page import report_values
-from dandyroll_gateway.console.forms import Form, read_form
-from dandyroll_gateway.console.pages import for_auditors, page
+from dandyroll_gateway.console.pages import MAX_VISITOR_BYTES, VISITOR, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
+from dandyroll_gateway.console.sessions import signed_in
 from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, trusted_keys
-from dandyroll_gateway.proxy.admission import Reservation
-from dandyroll_policies.config import Caller
+from dandyroll_gateway.ledger.connection import FAILURES
+from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, public_pem, read_public_keys, trusted_keys
+from dandyroll_gateway.wire.errors import ApiError
 
-MAX_BYTES = 100 * 10**6
+MAX_BYTES, VISITORS_PER_MINUTE = 100 * 10**6, 30
 _MAX_RESULT_BYTES, _MOST_SHOWN = 10**7, 50
+_MAX_EXPANSION = 50
+"""A bundle may unpack to this many times the limit on uploads. A real one is about ten times its zip."""
+_SIGNATURE = re.compile(rb"eyJ[\w-]{8,200}\.eyJ")
 
 routes = web.RouteTableDef()
 
 
 @routes.get("/console/verify")
-@for_auditors
-async def form(request: web.Request, caller: Caller) -> web.StreamResponse:
-    return await page(request, "Verify", "verify.html", finding="", megabytes=MAX_BYTES // 10**6)
-
-
 @routes.post("/console/verify")
-@for_auditors
-async def verify(request: web.Request, caller: Caller) -> web.StreamResponse:
-    gateway = request.app[GATEWAY]
-    async with Reservation(request, caller) as reservation:
-        brought = await read_form(request, MAX_BYTES, reservation.hold)
-        finding = await gateway.jobs.run(caller.name, _finding, brought, gateway.config.folder / "keys")
-    return await page(request, "Verify", "verify.html", finding=finding, megabytes=MAX_BYTES // 10**6)
+@for_anyone
+async def verify(request: web.Request) -> web.StreamResponse:
+    gateway, caller, finding = request.app[GATEWAY], VISITOR, Markup()
+    with suppress(ApiError, *FAILURES):  # this page needs neither Redis nor the issuer
+        caller = await signed_in(request) or VISITOR
+    limit = MAX_BYTES if caller.may_audit else MAX_VISITOR_BYTES
+    with (form := Form()).catching(request):
+        if request.method == "POST":
+            async with form.received(request, caller, limit):
+                if not (files := [file for name in form.files if name != "public_key" for file in form.files[name]]):
+                    raise ApiError(400, "invalid_form", "no file was chosen.", param="files")
+                keys = _keys(form.files.get("public_key", []), gateway.config.folder / "keys")
+                if not caller.may_audit:
+                    await take_turn(request, ":verify", VISITORS_PER_MINUTE)
+                signer = "the holder of the key that you gave" if "public_key" in form.files else "this gateway"
+                finding = await gateway.jobs.run(caller.name, _finding, files, keys, signer, limit * _MAX_EXPANSION)
+    return await page(request, "Verify", "verify.html", form, finding=finding, megabytes=limit // 10**6)
 
 
-def _finding(brought: Form, keys_folder: Path) -> Markup:
-    signed, text, public_key = map(brought.file, ("signed", "original", "public_key"))
-    signer = "the holder of the key that you gave" if public_key else "this gateway"
-    try:
-        keys = read_public_keys(public_key.data) if public_key else _own_keys(keys_folder)
-        if signed and signed.data.startswith(b"PK"):
-            report = verify_bundle(io.BytesIO(signed.data), keys)
-            return render("verified.html", signer=signer, results=None, engineers_link=None, **report_values(report))
-        if not signed or len(signed.data) > _MAX_RESULT_BYTES:
-            raise SigningError("expected a bundle, or a file of signed results of at most 10 MB")
-        if not (results := [signing.verify_saved(saved, keys) for saved in signing.saved_results(signed.data)]):
-            raise SigningError("the file holds no signed result")
-        if text:
-            digest = text.sha256
-            if not (results := [claims for claims in results if claims["sha256"] == digest]):
-                raise SigningError("the signature is good, but it is for another text")
-        shown = [as_section(claims["result"], None, claims["iat"]) for claims in results[:_MOST_SHOWN]]
-    except (SigningError, BundleError) as error:
-        return render("unverified.html", problem=str(error))
-    except (LookupError, TypeError, ValueError, AttributeError, UndefinedError):  # a stranger's key can sign anything
-        return render("unverified.html", problem="what was signed is no result or bundle")
-    return render("verified.html", signer=signer, results=shown, count=len(results), with_text=bool(text))
-
-
-def _own_keys(keys_folder: Path) -> PublicKeys:
+def _keys(given: list[File], folder: Path) -> bytes:
+    """Return the public keys to trust, in PEM: those given, or else the gateway's own."""
+    problem = (
+        "this is no Ed25519 public key in PEM." if given else "this gateway has no signing key, so give the signer's."
+    )
     with suppress(SigningError):  # its message names a path
-        if keys := trusted_keys(keys_folder):
-            return keys
-    raise SigningError("this gateway has no signing key, so give the signer's public key")
+        if keys := read_public_keys(b"".join(file.data for file in given)) if given else trusted_keys(folder):
+            return public_pem(keys)
+    raise ApiError(400, "invalid_form", problem, param="public_key")
+
+
+class _Account(NamedTuple):
+    """What was found of one file."""
+
+    name: str
+    is_good: bool
+    finding: str
+
+
+@dataclass
+class _Verification:
+    keys: PublicKeys
+    most_unpacked: int
+    results: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """Each good result, with the name of its file."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """By digest, the name of each text that a result is about."""
+    reports: list[tuple[str, Markup]] = field(default_factory=list)
+
+    def check_signed(self, file: File) -> _Account | None:
+        """Check a bundle or a file of results. Return None for any other file, which may be a result's text."""
+        try:
+            if (unpacked := _bundle_size(file)) is not None:
+                return self._check_bundle(file, unpacked)
+            if len(file.data) > _MAX_RESULT_BYTES or not _SIGNATURE.search(file.data):
+                return None
+            found = [signing.verify_saved(saved, self.keys) for saved in signing.saved_results(file.data)]
+        except (SigningError, BundleError) as error:
+            return _Account(file.name, False, f"{error}.")
+        self.results += [(file.name, claims) for claims in found]
+        return _Account(file.name, True, f"{words.counted(len(found), 'result')} with a good signature.")
+
+    def _check_bundle(self, file: File, unpacked: int) -> _Account:
+        if unpacked > self.most_unpacked:
+            raise BundleError("it is too large for this page; `dandyroll verify` takes any size")
+        report = verify_bundle(io.BytesIO(file.data), self.keys)
+        self.reports.append((file.name, render("findings.html", engineers_link=None, **report_values(report))))
+        if report.tampering:
+            return _Account(file.name, False, "The bundle is as it was signed, but its records had been tampered with.")
+        return _Account(file.name, True, f"A bundle with a good signature: {words.verified(report)}.")
+
+    def check_text(self, file: File) -> _Account:
+        signed_for = {claims["sha256"]: name for name, claims in self.results}
+        if file.sha256 in signed_for:
+            self.texts[file.sha256] = file.name
+            return _Account(file.name, True, f"The very text that {signed_for[file.sha256]} is about.")
+        if file.data.lstrip().startswith(b"-----BEGIN PUBLIC KEY"):
+            finding = (
+                "A key is not trusted just because it came with the files. Remove it, or give it as the signer's key."
+            )
+        elif not self.results:
+            finding = "It is no signed result or bundle, and no good result came with it."
+        else:
+            finding = "The signature is good, but it is for another text."
+        return _Account(file.name, False, finding)
+
+
+def _finding(files: list[File], keys: bytes, signer: str, most_unpacked: int) -> Markup:
+    """Account for every file. The whole is genuine only if each is signed, or is the text of a signed result."""
+    verification = _Verification(read_public_keys(keys), most_unpacked)
+    try:
+        signed = [verification.check_signed(file) for file in files]
+        accounts = [account or verification.check_text(file) for file, account in zip(files, signed, strict=True)]
+        results, texts = verification.results, verification.texts
+        shown = [
+            as_section(
+                claims["result"]
+                | {"source": f"{name}, about {texts.get(claims['sha256'], 'a text that you did not give')}"},
+                None,
+                claims["iat"],
+            )
+            for name, claims in results[:_MOST_SHOWN]
+        ]
+    except (LookupError, TypeError, ValueError, AttributeError, UndefinedError):  # a stranger's key can sign anything
+        names = words.listed([file.name for file in files])
+        return render(
+            "verified.html", accounts=[_Account(names, False, "What was signed is no result or bundle.")], reports=()
+        )
+    values = {"results": shown, "count": len(results), "reports": verification.reports}
+    without_text = sum(claims["sha256"] not in texts for _, claims in results)
+    return render("verified.html", accounts=accounts, signer=signer, without_text=without_text, **values)
+
+
+def _bundle_size(file: File) -> int | None:
+    """Return the unpacked size of a bundle, or None for any other file. A Word file is a zip too."""
+    with suppress(BadZipFile), ZipFile(io.BytesIO(file.data)) as zipped:
+        if MANIFEST in zipped.namelist():
+            return sum(member.file_size for member in zipped.infolist())
+    return None

@@ -18,7 +18,7 @@ import prometheus_client
 import uvloop
 from aiohttp import web
 
-from dandyroll_gateway.console import routes as console
+from dandyroll_gateway import console
 from dandyroll_gateway.gateway import Gateway, open_gateway
 from dandyroll_gateway.routes.app import build_app
 from dandyroll_gateway.server.warm import warm, warm_at_start
@@ -157,7 +157,7 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
 
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with open_gateway(config, redis_url) as gateway:
-        (app := build_app(gateway)).add_routes(console.routes)
+        console.add_to(app := build_app(gateway))
         runner = web.AppRunner(
             app,
             access_log=None,

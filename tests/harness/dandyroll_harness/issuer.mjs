@@ -12,7 +12,7 @@ const provider = new Provider(url, {
     ...Object.keys(claims).map((name) => ({ client_id: name, client_secret: "secret", ...machine })),
     { client_id: "console", client_secret: "secret", redirect_uris: [redirect] },
   ],
-  claims: { openid: ["sub"], profile: ["groups"] },
+  claims: { openid: ["sub"], profile: ["groups", "name"] },
   conformIdTokenClaims: false,
   pkce: { required: () => true },
   findAccount: (_, sub) => ({ accountId: sub, claims: () => ({ sub, ...claims[sub] }) }),

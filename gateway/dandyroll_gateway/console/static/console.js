@@ -1,56 +1,157 @@
-// Every page works without this. It adds progress, the clipboard's formatting, and dropping files anywhere.
+// Every page works without this script. With it a form keeps its files, and survives a failed connection and Back.
 "use strict";
 
-const progress = document.getElementById("progress");
+const one = (selector) => document.querySelector(selector);
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const on = (type, selector, handle) =>
+  addEventListener(type, (event) => {
+    const element = event.target.closest?.(selector);
+    if (element) handle(element, event);
+  });
+
+// Progress
+
 let ticker;
 
 function showProgress(label) {
   const began = Date.now();
+  const [words, clock] = one("#progress").querySelectorAll("span");
   clearInterval(ticker);
   ticker = setInterval(() => {
-    const [words, clock] = progress.querySelectorAll("span");
-    progress.classList.add("shown");
+    one("#progress").classList.add("shown");
     if (words.textContent !== label) words.textContent = label;
     clock.textContent = `${Math.round((Date.now() - began) / 1000)} s`;
   }, 400);
 }
 
-addEventListener("pageshow", () => {
+function hideProgress() {
   clearInterval(ticker);
-  progress.classList.remove("shown");
-});
-addEventListener("submit", (event) => showProgress(event.target.dataset.progress ?? "Working"));
-addEventListener("click", (event) => {
-  const link = event.target.closest("a[href]");
-  const staysHere = !link || link.hash || link.hasAttribute("download");
+  one("#progress").classList.remove("shown");
+}
+
+on("submit", "form", (form) => showProgress(form.dataset.progress ?? "Working"));
+on("click", "a[href]", (link, event) => {
+  const staysHere = link.hash || link.target || link.download || link.pathname.includes("/download/");
   if (!(staysHere || event.ctrlKey || event.metaKey || event.shiftKey)) showProgress("Reading the records");
 });
 
-const text = document.getElementById("text");
-if (text) {
-  // Lists and bold type are part of the marked text, and only the clipboard's HTML still has them.
-  const html = text.form.elements.html;
-  const kept = document.getElementById("kept");
-  let pasted = "";
-  text.addEventListener("paste", (event) => {
-    const replacesAll = text.selectionEnd - text.selectionStart === text.value.length;
-    pasted = replacesAll ? event.clipboardData.getData("text/html") : "";
-  });
-  text.addEventListener("input", () => {
-    html.value = pasted.length <= html.dataset.longest ? pasted : "";
-    kept.textContent = html.value ? "Its formatting was kept, which helps." : "";
-    pasted = "";
-  });
+// The draft: what is in the form, kept in this tab's history entry and never on the server.
+
+const draftFields = () => [...(one("form[data-draft]")?.elements ?? [])].filter((field) => field.name);
+const draft = () => Object.fromEntries(draftFields().map((it) => [it.name, it.files ? [...it.files] : it.value]));
+let saving;
+
+function saveDraft() {
+  clearTimeout(saving);
+  history.replaceState({ draft: draft() }, "");
 }
 
-const files = document.querySelector("input[data-drop]");
-if (files) {
-  const hasFiles = (event) => event.dataTransfer.types.includes("Files") && event.target.type !== "file";
-  addEventListener("dragover", (event) => hasFiles(event) && event.preventDefault());
-  addEventListener("drop", (event) => {
-    if (!hasFiles(event)) return;
-    event.preventDefault();
-    files.files = event.dataTransfer.files;
-    files.focus();
-  });
+function restoreDraft(saved = {}) {
+  for (const field of draftFields().filter((field) => field.name in saved)) {
+    if (field.files) setFiles(field, saved[field.name]);
+    else field.value = saved[field.name];
+  }
 }
+
+addEventListener("hashchange", saveDraft);
+on("change", "form[data-draft]", () => setTimeout(saveDraft));
+on("input", "form[data-draft]", () => {
+  clearTimeout(saving);
+  saving = setTimeout(saveDraft, 300);
+});
+
+// The form is sent in the background, and the page that comes back takes this one's place.
+on("submit", "form[data-draft]", async (form, event) => {
+  if (event.defaultPrevented) return;
+  event.preventDefault();
+  if (form.ariaBusy) return;
+  form.ariaBusy = "true";
+  const reply = await fetch(form.action, { method: "POST", body: new FormData(form) }).catch(() => null);
+  const html = (await reply?.text().catch(() => "")) ?? "";
+  const main = new DOMParser().parseFromString(html, "text/html").querySelector("main");
+  const kept = draft();
+  if (main?.querySelector("form[data-draft]")) {
+    one("main").replaceWith(main);
+    restoreDraft(kept);
+    prepare();
+  } else {
+    const cause =
+      main?.querySelector("#error")?.textContent ??
+      (reply?.status === 413 ? "That is too much at once." : null) ??
+      (reply ? `The gateway did not answer (error ${reply.status}).` : "The connection failed, or a file has changed.");
+    for (const stale of document.querySelectorAll("#error, #outcome")) stale.remove();
+    form.prepend(make("p", { id: "error", className: "alert", role: "alert", textContent: `${cause} Your entries are kept.` }));
+    form.ariaBusy = null;
+  }
+  hideProgress();
+  saveDraft();
+  const news = one("[aria-invalid]") ?? one("#error") ?? one("#outcome");
+  if (news && !news.name) news.tabIndex = -1;
+  news?.focus();
+});
+
+// Files add up, whether they are chosen or dropped anywhere on the page.
+
+function setFiles(input, files) {
+  const transfer = new DataTransfer();
+  const distinct = new Map(files.map((file) => [`${file.name} ${file.size} ${file.lastModified}`, file]));
+  input.chosen = [...distinct.values()];
+  input.chosen.forEach((file) => transfer.items.add(file));
+  input.files = transfer.files;
+  const items = input.chosen.map((file) => {
+    const remove = make("button", { type: "button", textContent: "Remove", ariaLabel: `Remove ${file.name}` });
+    remove.onclick = () => {
+      setFiles(input, input.chosen.filter((other) => other !== file));
+      saveDraft();
+      input.focus();
+    };
+    const item = make("li", { textContent: `${file.name} ` });
+    item.append(remove);
+    return item;
+  });
+  input.parentNode.querySelector(".chosen").replaceChildren(...items);
+}
+
+const addFiles = (input, files) => setFiles(input, [...(input.multiple ? (input.chosen ?? []) : []), ...files]);
+const dropsFiles = (event) => one("#files") && event.dataTransfer.types.includes("Files") && event.target.type !== "file";
+
+on("change", "input[type=file]", (input) => addFiles(input, input.files));
+addEventListener("dragover", (event) => dropsFiles(event) && event.preventDefault());
+addEventListener("drop", (event) => {
+  if (!dropsFiles(event)) return;
+  event.preventDefault();
+  addFiles(one("#files"), event.dataTransfer.files);
+  saveDraft();
+  one("#files").focus();
+});
+
+// Lists and bold type are part of the marked text, and only the clipboard's HTML still has them.
+
+let pasted = "";
+
+on("paste", "#text", (text, event) => {
+  const replacesAll = text.selectionEnd - text.selectionStart === text.value.length;
+  pasted = replacesAll ? event.clipboardData.getData("text/html") : "";
+});
+on("input", "#text", (text) => {
+  const html = text.form.elements.html;
+  html.value = pasted.length <= html.dataset.longest ? pasted : "";
+  one("#kept").textContent = html.value ? "Its formatting was kept, which helps." : "";
+  pasted = "";
+});
+
+// A calendar fills the text field beside it, which also takes words such as "yesterday".
+
+on("click", ".calendar input", (calendar) => calendar.showPicker());
+on("change", ".calendar input", (calendar) => (one(`#${calendar.dataset.for}`).value = calendar.value));
+
+function prepare() {
+  for (const calendar of document.querySelectorAll(".calendar")) calendar.hidden = false;
+}
+
+prepare();
+restoreDraft(history.state?.draft);
+addEventListener("pageshow", () => {
+  hideProgress();
+  one("form.filters")?.reset(); // after Back, the boxes must match the rows
+});

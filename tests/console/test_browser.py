@@ -1,87 +1,48 @@
-"""The console in Chromium, on traffic from a real model, with a real Redis and a real issuer."""
+"""The console in Chromium, on a real gateway with a real Redis and a real issuer."""
 
 import csv
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import httpx
 import pytest
 import redis
 
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.browser import DESKTOP, PHONE, barriers, chromium
-from dandyroll_harness.gateway import api_token, auditor_token, ensure_key, gateway, write_config
-from dandyroll_harness.issuer import AUDIENCE, Issuer
-from dandyroll_harness.local_engine import MODEL, local_engine
-from dandyroll_harness.processes import dandyroll, free_port, redis_server, wait_until
+from dandyroll_harness.gateway import api_token, auditor_token
+from dandyroll_harness.processes import dandyroll
+from tests.console.conftest import HOSTILE, HUMAN
 
-pytestmark = pytest.mark.model
+pytestmark = pytest.mark.slow
 
-HOSTILE = '<img src=x onerror="alert(1)">'
-HUMAN = f"Dear Ann, {HOSTILE} </textarea><script>alert(2)</script> see you at noon on Friday."
-TENANTS = {
-    "acme": {"watermark": {"key": "acme-1"}, "public_detections_per_minute": 2},
-    "globex": {"watermark": {"key": "globex-1"}},
-}
+DROP = """files => {
+    const dataTransfer = new DataTransfer();
+    for (const [name, text] of Object.entries(files)) dataTransfer.items.add(new File([text], name));
+    document.querySelector("h1").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
+}"""
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("console"), free_port()
-    url = f"http://127.0.0.1:{port}"
-    issuer = Issuer(folder, {"ann": {"groups": ["legal"]}, "bob": {"groups": ["sales"]}}, f"{url}/console/callback")
-    ensure_key(folder, "acme-1")
-    create_signing_key(folder / "keys")
-    (folder / "console.secret").write_text("secret")
-    with redis_server(folder / "redis") as store, local_engine(folder / "keys") as engine, issuer.running("one"):
-        rules = [{"when": {"groups": "legal"}, "role": "auditor", "tenants": "all"}]
-        write_config(
-            folder,
-            [{"url": engine, "watermark": "plugin"}],
-            TENANTS,
-            redis=store.url,
-            seals={"every": "1s"},
-            oidc={"issuer": issuer.url, "audience": AUDIENCE, "rules": rules},
-            console={"url": url, "client_id": "console", "client_secret_file": "console.secret"},
-        )
-        with gateway(folder, port=port) as running, chromium() as browser, ThreadPoolExecutor() as pool:
+def browser():
+    with chromium() as browser:
+        yield browser
 
-            def ask(tenant, workload, **fields):
-                return running.client(tenant, timeout=600).chat.completions.with_raw_response.create(
-                    model=MODEL,
-                    messages=[{"role": "user", "content": "Write a story about a lighthouse keeper."}],
-                    extra_headers={"x-dandyroll-workload": workload},
-                    **{"temperature": 1, "seed": 1} | fields,
-                )
 
-            story, other, *_ = pool.map(
-                lambda send: send(),
-                [
-                    lambda: ask("acme", "story", max_tokens=80, extra_body={"min_tokens": 80}),
-                    lambda: ask("globex", "private", max_tokens=3),
-                    lambda: ask("acme", HOSTILE, max_tokens=3, temperature=0),
-                    lambda: ask("acme", "titles", max_tokens=1, n=55),
-                ],
-            )
-            wait_until(lambda: len(running.records()) == 58, 120)
-            yield SimpleNamespace(
-                **vars(running),
-                browser=browser,
-                redis_url=store.url,
-                story=story.parse().choices[0].message.content,
-                other_id=other.headers["x-request-id"],
-            )
+@pytest.fixture(scope="module")
+def issuer(site):
+    with site.issuer.running("one"):
+        yield
 
 
 @pytest.fixture
-def page(site):
+def page(site, browser):
     """Afterwards: no token was in an address, nothing came from elsewhere, and no script or policy complained."""
     addresses, complaints = [], []
-    with site.browser.new_context(base_url=site.url, viewport=DESKTOP) as context:
-        context.set_default_timeout(300_000)
-        context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())  # the issuer's web font
+    with browser.new_context(base_url=site.url, viewport=DESKTOP) as context:
+        context.set_default_timeout(90_000)
+        context.route(
+            re.compile(r"^https?://(?!127\.0\.0\.1|localhost:)"), lambda route: route.abort()
+        )  # the issuer's web font
         page = context.new_page()
         page.on("request", lambda request: page.url.startswith(site.url) and addresses.append(request.url))
         page.on(
@@ -103,6 +64,12 @@ def press(page, name, role="button"):
     follow(page, page.get_by_role(role, name=name, exact=True).first.click)
 
 
+def send(page, name="Check", action=None):
+    """Submit a form that the script sends in the background, and wait for what comes back."""
+    (action or page.get_by_role("button", name=name, exact=True).click)()
+    page.locator("form[aria-busy]").wait_for(state="detached")
+
+
 def sign_in(page, token=None, path="/"):
     page.goto(path)
     page.get_by_label("Auditor").fill(token or auditor_token("acme"))
@@ -118,15 +85,15 @@ def download(page, name, folder):
 
 def check(page, text):
     page.get_by_label("Paste the text").fill(text)
-    press(page, "Check")
+    send(page)
     return page.inner_text(".verdict")
 
 
-def verify(page, **files):
+def verify(page, *files, public_key=()):
     page.goto("/console/verify")
-    for name, path in files.items():
-        page.set_input_files(f"#{name}", path)
-    press(page, "Verify")
+    page.set_input_files("#files", files)
+    page.set_input_files("#public_key", public_key)
+    send(page, "Verify")
     return page.inner_text("#verdict")
 
 
@@ -142,7 +109,7 @@ def test_each_figure_opens_its_requests_and_each_of_those_its_receipt(site, page
         page.goto(address)
         rows = page.locator("tbody tr").count()
         if count > 50:
-            press(page, "The next page", "link")
+            press(page, "Older", "link")
             rows += page.locator("tbody tr").count()
         assert rows == count, address
 
@@ -150,7 +117,7 @@ def test_each_figure_opens_its_requests_and_each_of_those_its_receipt(site, page
     page.get_by_label("Can it be traced?").select_option("temperature_zero")
     press(page, "Show")
     follow(page, page.locator("tbody a").click)
-    assert "is not marked" in page.inner_text(".verdict") and "temperature 0" in page.inner_text(".verdict")
+    assert "is not marked" in page.inner_text(".facts") and "temperature 0" in page.inner_text(".facts")
 
 
 def test_an_auditor_sees_nothing_of_another_tenant(site, page, tmp_path):
@@ -174,13 +141,13 @@ def test_a_text_is_checked_and_its_signed_result_verified(site, page, tmp_path):
     assert check(page, site.story).startswith("This text carries acme’s watermark.")  # noqa: RUF001
     signed, original = download(page, "signed result", tmp_path), download(page, "the text that", tmp_path)
     dandyroll("verify", signed, "--public-key", site.folder / "keys/signing.pub", "--text", original)
-    assert "Genuine" in verify(page, signed=signed, original=original)
+    assert "Genuine" in verify(page, signed, original)
     assert barriers(page) == []
 
     original.write_text("Another text")
-    assert "for another text" in verify(page, signed=signed, original=original)
+    assert "for another text" in verify(page, signed, original)
     signed.write_text(json.dumps(json.loads(signed.read_text()) | {"verdict": "not_watermarked"}))
-    assert "could not be verified" in verify(page, signed=signed)
+    assert "could not be verified" in verify(page, signed)
 
     with redis.from_url(site.redis_url) as client:
         kept = b"".join(client.dump(name) or b"" for name in client.scan_iter()) + site.log.read_bytes()
@@ -190,13 +157,8 @@ def test_a_text_is_checked_and_its_signed_result_verified(site, page, tmp_path):
 def test_dropped_files_each_get_a_result_and_stay_text(site, page):
     sign_in(page, path="/console/check")
     files = {"story.txt": site.story, f"{HOSTILE[:10]}.txt": HUMAN, "picture.png": "\0\1\2\0" * 9}
-    drop = """files => {
-        const dataTransfer = new DataTransfer();
-        for (const [name, text] of Object.entries(files)) dataTransfer.items.add(new File([text], name));
-        document.querySelector("h1").dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true}));
-    }"""
-    page.evaluate(drop, files)
-    press(page, "Check")
+    page.evaluate(DROP, files)
+    send(page)
     verdicts = page.locator(".verdict > :first-child").all_inner_texts()
     assert ["This text carries" in verdict for verdict in verdicts] == [True, False, False]
     assert "could not be examined" in verdicts[2] and "in 1 of 2 texts" in page.inner_text("main")
@@ -211,16 +173,16 @@ def test_each_row_of_json_lines_gets_a_result_under_its_own_hints(site, page, tm
     (path := tmp_path / "rows.jsonl").write_text("\r\n".join([*map(json.dumps, rows), "", "{"]), "utf-8-sig")
     sign_in(page, path="/console/check")
     page.set_input_files("#files", path)
-    press(page, "Check")
+    send(page)
     assert page.locator(".result h2").all_inner_texts() == [f"rows.jsonl:{line}" for line in (1, 2, 3, 5)]
     ours, human, foreign, broken = page.locator(".verdict").all_inner_texts()
     assert "This text carries" in ours and "This text carries" not in human
     assert "only its own tenant" in foreign and "expected a JSON object" in broken
 
     path.write_text('{"text": "Hi"}\n' * 501)
-    page.goto("/console/check")
+    press(page, "start afresh", "link")
     page.set_input_files("#files", path)
-    press(page, "Check")
+    send(page)
     assert "The limit is 500" in page.inner_text("main")
 
 
@@ -235,7 +197,7 @@ def test_a_paste_keeps_its_formatting_until_it_is_edited(site, page):
     assert page.input_value("[name=html]") == ""
     page.keyboard.press("Control+A")
     page.keyboard.press("Control+V")
-    press(page, "Check")
+    send(page)
     assert "One **böld** word" in page.inner_text("blockquote")
 
 
@@ -245,11 +207,11 @@ def test_the_report_and_a_bundle_can_be_taken_away_and_verified(site, page, tmp_
     assert "For engineers" in download(page, "as a page", tmp_path).read_text()
     bundle, key = download(page, "A bundle", tmp_path), download(page, "the public key", tmp_path)
     dandyroll("verify", bundle, "--public-key", key)
-    assert "Genuine" in verify(page, signed=bundle)
+    assert "Genuine" in verify(page, bundle)
     assert page.inner_text(".answer").startswith("2%")
 
     create_signing_key(tmp_path)
-    assert "could not be verified" in verify(page, signed=bundle, public_key=tmp_path / "signing.pub")
+    assert "could not be verified" in verify(page, bundle, public_key=tmp_path / "signing.pub")
 
 
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
@@ -282,75 +244,132 @@ def test_the_keyboard_alone_gets_from_signing_in_to_a_verdict(site, page):
     tab_to("#token")
     page.keyboard.type(auditor_token("acme"))
     follow(page, lambda: page.keyboard.press("Enter"))
-    for link in (".answer a", "tbody a", "main a[href='/console/check']"):
+    for link in (".answer a", "tbody a", "main a[href^='/console/check']"):
         tab_to(link)
         follow(page, lambda: page.keyboard.press("Enter"))
     tab_to("#text")
     page.keyboard.insert_text(site.story)
     tab_to("main button")
-    follow(page, lambda: page.keyboard.press("Enter"))
+    send(page, action=lambda: page.keyboard.press("Enter"))
+    assert page.evaluate("document.activeElement.id") == "outcome"
     assert "This text carries" in page.inner_text(".verdict")
 
 
 def test_long_work_shows_progress(site, page):
+    held = []
     sign_in(page, path="/console/check")
-    page.evaluate("document.forms[1].addEventListener('submit', event => event.preventDefault())")  # it never ends
+    page.route("**/console/check", lambda route: held.append(route))
     page.get_by_role("button", name="Check").click()
     page.get_by_role("progressbar").wait_for()
     assert "Examining" in page.inner_text("#progress")
+    held[0].abort()
 
 
-@pytest.mark.parametrize(("person", "admitted"), [("ann", True), ("bob", False)])
-def test_the_issuer_signs_in_those_whom_a_rule_admits(site, page, person, admitted):
-    page.goto("/console/requests?workload=private")
-    press(page, "Sign in with your company account", "link")
+def sign_in_at_the_issuer(page, person):
     page.fill("[name=login]", person)
     page.fill("[name=password]", "any")
     press(page, "Sign-in")
-    press(page, "Continue")
-    if admitted:
-        assert page.url == f"{site.url}/console/requests?workload=private"
-        assert "globex" in page.inner_text("tbody") and "oidc:ann" in page.inner_text("header")
-    else:
-        assert "no tenant" in page.get_by_role("alert").inner_text()
-        assert page.goto("/console/callback?code=made-up&state=made-up").status == 400
+    if page.get_by_role("button", name="Continue").count():  # consent is asked once
+        press(page, "Continue")
 
 
-def test_the_public_page_gives_a_verdict_alone_and_only_so_often(site, page):
+def test_company_sign_in_works_from_two_tabs_and_under_another_host_name(site, page, issuer):
+    other = page.context.new_page()
+    page.goto("/console/requests?workload=private")
+    other.goto(f"{site.url.replace('127.0.0.1', 'localhost')}/console/check")
+    for tab in (page, other):
+        press(tab, "Sign in with your company account", "link")
+    sign_in_at_the_issuer(page, "ann")
+    assert page.url == f"{site.url}/console/requests?workload=private"
+    assert "globex" in page.inner_text("tbody") and "Ann Lee" in page.inner_text("header")
+    sign_in_at_the_issuer(other, "ann")
+    assert other.url == f"{site.url}/console/check" and "Sign out" in other.inner_text("header")
+
+
+def test_someone_whom_no_rule_admits_is_told_what_to_do_and_keeps_the_bookmark(site, page, issuer):
+    page.goto("/console/requests?workload=story")
+    press(page, "Sign in with your company account", "link")
+    sign_in_at_the_issuer(page, "bob")
+    assert "Your company account, bob, has no access to this console. Ask" in page.get_by_role("alert").inner_text()
+    page.get_by_label("Auditor").fill(auditor_token("acme"))
+    press(page, "Sign in")
+    assert page.url == f"{site.url}/console/requests?workload=story"
+    assert page.goto("/console/callback?code=made-up&state=made-up").status == 400
+
+
+def test_the_public_page_gives_a_verdict_alone_and_its_verdicts_look_different(site, page):
     assert page.goto("/check/globex").status == page.goto("/check/nobody").status == 404
     page.goto("/check/acme")
+    colour = "getComputedStyle(document.querySelector('.verdict')).backgroundColor"
     assert check(page, site.story).startswith("This text carries")
     assert not re.search(r"acme-1|p =|<mark", page.content())
+    found = page.evaluate(colour)
     assert not check(page, HUMAN).startswith("This text carries")
-    wait_until(
-        lambda: httpx.post(f"{site.url}/check/acme", files={"text": (None, "Hi")}, timeout=300).status_code == 429
-    )
+    assert page.evaluate(colour) != found and page.input_value("#text") == HUMAN
 
 
-def test_a_session_is_guarded_and_ends_when_it_should(site):
-    def sign_in(token, then="/", **headers):
-        return http.post("/console/sign-in", files={"token": (None, token), "next": (None, then)}, headers=headers)
+def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_and_back(site, page):
+    def assert_kept():
+        assert page.input_value("#text") == HUMAN
+        assert page.evaluate("[...files.files].map(file => file.name)") == ["first.txt", "second.txt"]
 
-    def is_signed_in(reply):
-        cookie = reply.headers["set-cookie"].partition(";")[0]
-        return "Sign out" in httpx.get(f"{site.url}/console/check", headers={"cookie": cookie}, timeout=60).text
+    sign_in(page, path="/console/check")
+    page.get_by_label("Paste the text").fill(HUMAN)
+    for name in ("first.txt", "wrong.txt", "second.txt"):
+        page.evaluate(DROP, {name: site.story})
+    page.get_by_role("button", name="Remove wrong.txt").click()
+    page.get_by_text("If you know more").click()
+    page.get_by_label("Temperature").fill("warm")
+    send(page)
+    assert page.inner_text("#temperature + #error").startswith("Temperature: ")
+    assert page.evaluate("document.activeElement.value") == "warm" and barriers(page) == []
+    assert_kept()
 
-    token = dandyroll("token", "--tenant", "acme", "--name", "eve", "--auditor", "--config", site.folder).stdout.strip()
-    with httpx.Client(base_url=site.url, timeout=60) as http:
-        first = wait_until(lambda: (reply := sign_in(token, "//elsewhere.example")).status_code == 303 and reply)
-        assert first.headers["location"] == "/"
-        assert "HttpOnly" in first.headers["set-cookie"] and token not in first.headers["set-cookie"]
-        assert "default-src 'none'" in first.headers["content-security-policy"]
-        assert http.get("/v1/audit").status_code == 401
-        for headers in ({"origin": "https://elsewhere.example"}, {"sec-fetch-site": "same-site"}):
-            assert http.post("/console/sign-out", headers=headers).status_code == 403
-        assert http.post("/console/check", content=b"x").status_code == 400
-        assert http.post("/console/check", files=[("files", ("a.txt", b"a"))] * 80).status_code == 413
-        assert is_signed_in(first)
-        http.post("/console/sign-out")
-        assert not is_signed_in(first)
+    page.get_by_label("Temperature").fill("")
+    page.route("**/console/check", lambda route: route.abort(), times=1)
+    send(page)
+    assert "The connection failed" in page.inner_text("#error")
+    assert_kept()
 
-        second = sign_in(token, **{"origin": "https://ai.example", "sec-fetch-site": "same-origin"})
-        assert "Secure" in second.headers["set-cookie"] and is_signed_in(second)
-        dandyroll("token", "revoke", "eve", "--config", site.folder)
-        wait_until(lambda: not is_signed_in(second))
+    press(page, "Requests", "link")
+    page.go_back()
+    assert_kept()
+
+    page.request.post("/console/sign-out")
+    send(page)
+    assert "session has ended" in page.inner_text("#error")
+    assert_kept()
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="Sign in in a new tab").click()
+    sign_in(opened.value)
+    send(page)
+    assert page.locator(".verdict.watermarked").count() == 2
+    assert_kept()
+
+    press(page, "start afresh", "link")
+    assert page.input_value("#text") == "" and page.evaluate("files.files.length") == 0
+
+
+def test_a_download_after_the_session_has_ended_shows_the_sign_in_page_and_saves_nothing(site, page):
+    sign_in(page, path="/?workload=story")
+    page.request.post("/console/sign-out")
+    page.on("download", lambda download: pytest.fail(download.suggested_filename))
+    press(page, "The report, as a page", "link")
+    assert "session has ended" in page.inner_text("#error")
+    page.get_by_label("Auditor").fill(auditor_token("acme"))
+    press(page, "Sign in")
+    assert page.url == f"{site.url}/?workload=story"
+
+
+def test_a_choice_replaces_the_causes_of_a_link_and_back_shows_the_filter_of_its_rows(site, page):
+    sign_in(page, path="/console/requests?cause=temperature_zero&cause=off")
+    assert page.locator("#cause :checked").inner_text() == "No: temperature 0 or No: off by policy"
+    page.get_by_label("Can it be traced?").select_option("detectable")
+    press(page, "Show")
+    assert page.locator("td[data-label=Workload]").all_inner_texts() == ["story"]
+    page.get_by_label("Workload").fill("titles")
+    page.get_by_label("Calendar for since").fill("2020-01-03")
+    press(page, "Show")
+    assert "since=2020-01-03" in page.url
+    page.go_back()
+    assert page.input_value("#workload") == page.input_value("#since") == "" and "story" in page.inner_text("tbody")

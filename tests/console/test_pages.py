@@ -1,0 +1,230 @@
+"""The console over plain HTTP, which is also how a browser without scripts meets it."""
+
+import base64
+import re
+from datetime import UTC, datetime
+
+import httpx
+import pytest
+from bs4 import BeautifulSoup
+
+from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
+from dandyroll_harness.gateway import auditor_token
+from dandyroll_harness.processes import dandyroll, wait_until
+from tests.console.conftest import HOSTILE, HUMAN
+
+
+class Visitor(httpx.Client):
+    """A browser without scripts. Its methods return the page, with the reply in `.reply`."""
+
+    def __init__(self, site):
+        super().__init__(base_url=site.url, headers={"accept": "text/html"}, follow_redirects=True, timeout=300)
+
+    def open(self, path):
+        return self._page(self.get(path))
+
+    def submit(self, path, uploads=(), **fields):
+        """`uploads` are pairs of a file's name and its content."""
+        parts = [(name, (None, value)) for name, value in ({"text": ""} | fields).items()]
+        return self._page(self.post(path, files=parts + [("files", upload) for upload in uploads]))
+
+    def _page(self, reply):
+        assert reply.headers["content-type"].startswith("text/html"), reply.text
+        page = BeautifulSoup(reply.text, "html.parser")
+        page.reply = reply
+        return page
+
+
+@pytest.fixture
+def visitor(site):
+    with Visitor(site) as visitor:
+        yield visitor
+
+
+@pytest.fixture
+def auditor(site):
+    with Visitor(site) as auditor:
+        auditor.submit("/console/sign-in", token=auditor_token("acme"), next="/console/check")
+        yield auditor
+
+
+@pytest.fixture(scope="module")
+def signed(site):
+    """The signed result for the story, as the page offers it."""
+    with Visitor(site) as auditor:
+        auditor.submit("/console/sign-in", token=auditor_token("acme"), next="/console/check")
+        return next(iter(offered(auditor.submit("/console/check", [("story.txt", site.story)])).values()))
+
+
+def text(page, selector="main"):
+    return " ".join(page.select_one(selector).get_text().split())
+
+
+def link(page, words):
+    return page.find("a", string=re.compile(words))["href"]
+
+
+def offered(page):
+    return {each["download"]: base64.b64decode(each["href"].partition(",")[2]) for each in page.select("a[download]")}
+
+
+def typed(page):
+    return page.select_one("#text").string.removeprefix("\n")
+
+
+def test_verify_needs_no_sign_in_and_names_each_file(site, visitor, signed):
+    path = link(visitor.open("/"), "verify a result")
+    page = visitor.submit(path, [("story.txt", site.story), ("result.json", signed)])
+    assert text(page, "#verdict").startswith("Genuine")
+    assert [text(row, "td") for row in page.select("tbody tr")] == ["story.txt", "result.json"]
+    assert "result.json" in text(page, ".result h2") and "story.txt" in text(page, ".result h2")
+    assert "You gave no text" in text(visitor.submit(path, [("result.json", signed)]), "#verdict")
+
+
+@pytest.mark.parametrize("extra", ["a changed text", "a second text", "a key"])
+def test_verify_calls_nothing_genuine_beside_a_file_that_it_cannot_account_for(site, visitor, signed, extra):
+    others = {
+        "a changed text": [("other.txt", site.story + "!")],
+        "a second text": [("story.txt", site.story), ("other.txt", HUMAN)],
+        "a key": [("other.txt", (site.folder / "keys/signing.pub").read_bytes())],
+    }[extra]
+    page = visitor.submit("/console/verify", [("result.json", signed), *others])
+    assert text(page, "#verdict").startswith("This could not be verified") and "other.txt" in text(page, "#verdict")
+    assert "Genuine" not in text(page) and "carries" not in text(page)
+
+
+def test_a_refused_form_comes_back_filled_in_with_the_error_beside_its_field(auditor):
+    pasted = f"\n{HUMAN}\n\n  Bye"
+    page = auditor.submit("/console/check", [("a.txt", "Hi")], text=pasted, prompt=HOSTILE, top_p="7")
+    assert page.reply.status_code == 400 and typed(page) == pasted and HOSTILE in page.select_one("#prompt").string
+    assert text(page, "#top_p + #error").startswith("Top p: ") and page.select_one("details[open] #top_p[value='7']")
+    assert "Choose these again: a.txt" in text(page)
+
+    page = auditor.submit("/console/check", [("a.txt", "a")] * 51, text=pasted)
+    assert page.reply.status_code == 413 and typed(page) == pasted
+
+    auditor.post("/console/sign-out")
+    page = auditor.submit("/console/check", text=pasted)
+    assert page.reply.status_code == 401 and typed(page) == pasted and "session has ended" in text(page, "#error")
+
+
+def test_the_public_limit_counts_only_real_checks_and_keeps_the_text(visitor):
+    assert {visitor.submit("/check/initech", text=" ").reply.status_code for _ in range(10)} == {400}
+    assert visitor.submit("/check/initech", text=HUMAN).reply.status_code == 200
+    page = wait_until(lambda: (page := visitor.submit("/check/initech", text=HUMAN)).reply.status_code == 429 and page)
+    assert typed(page) == HUMAN and "busy" in text(page, "#error")
+
+
+@pytest.mark.parametrize("name", ["report.html", "report.csv", "requests.csv", "bundle.zip"])
+def test_a_download_is_named_by_its_filter_and_dates_or_is_an_error(auditor, visitor, name):
+    path = f"/console/download/{name}?workload=story&since=2020-01-03"
+    (kind, suffix), today = name.split("."), datetime.now(UTC).date()
+    expected = f"dandyroll-{kind}{'_story' * (kind != 'bundle')}_2020-01-03_to_{today}.{suffix}"
+    assert auditor.get(path).headers["content-disposition"] == f'attachment; filename="{expected}"'
+    for reply, status in ((visitor.get(path), 401), (auditor.get(f"{path}&until=soon"), 400)):
+        assert reply.status_code == status and "content-disposition" not in reply.headers
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "heading"),
+    [
+        ("/console/", 200, "Sign in"),
+        ("/console/sign-in", 200, "Sign in"),
+        ("/console/sign-out", 200, "Sign in"),
+        ("/console/verify/", 200, "Is this result"),
+        ("/check/Acme", 200, "Did acme"),
+        ("/check/nobody", 404, "That did not work"),
+        ("/no/such/page", 404, "That did not work"),
+        ("/console/download/passwords.txt", 404, "That did not work"),
+    ],
+)
+def test_every_address_gives_a_browser_a_page_with_a_way_on(visitor, path, status, heading):
+    page = visitor.open(path)
+    assert page.reply.status_code == status and text(page, "h1").startswith(heading)
+    assert page.select("main a, main form") and "default-src 'none'" in page.reply.headers["content-security-policy"]
+
+
+def test_other_clients_still_get_errors_as_json(site, visitor):
+    assert httpx.get(f"{site.url}/no/such/page").json()["error"]["code"] == "not_found"
+    assert visitor.post("/v1/chat/completions").json()["error"]["code"] == "invalid_api_key"
+
+
+def test_a_receipt_opens_with_whether_the_response_can_be_traced(site, auditor):
+    def verdict(workload):
+        return text(auditor.open(link(auditor.open(f"/console/requests?workload={workload}"), "req_")), ".verdict")
+
+    assert verdict("story").startswith("This response can be traced.")
+    assert verdict("titles").startswith("This response cannot be traced") and "served match" in verdict("titles")
+
+
+@pytest.mark.parametrize("pasted", ['"{}"', "{}.", " chatcmpl-{} ", "x-request-id: {}", "(see {},)"])
+def test_an_id_is_found_with_whatever_was_pasted_around_it(site, auditor, pasted):
+    page = auditor.open(httpx.URL("/console/receipt", params={"id": pasted.format(site.story_id)}))
+    assert text(page, ".id") == site.story_id
+
+
+def test_a_broken_id_comes_back_in_its_box_and_is_not_called_expired(site, auditor):
+    page = auditor.open(f"/console/receipt?id={site.story_id[:-3]}")
+    assert page.select_one("#id")["value"] == site.story_id[:-3] and "not a whole id" in text(page, "#error")
+    assert "expired" not in text(page)
+
+
+def test_the_filter_follows_the_reader_and_can_be_cleared(auditor):
+    page = auditor.open("/?workload=titles&since=7d")
+    for name in ("^Requests$", "req_", "^Check a text$", "^Verify$", "^Report$", "For engineers"):
+        page = auditor.open(link(page, name))
+        assert dict(page.reply.url.params) == {"workload": "titles", "since": "7d"}, name
+    assert not auditor.open(link(page, "Clear the filters")).reply.url.params
+    assert link(auditor.open("/console/requests?workload=titles&cause=short"), "^Report$") == "/?workload=titles"
+
+
+def test_a_mistake_in_a_filter_is_named_by_its_label(auditor):
+    page = auditor.open("/console/requests?since=soon&workload=story")
+    assert page.reply.status_code == 400 and text(page, ".field:has(#since) #error").startswith("From (UTC): ")
+    assert [page.select_one(name)["value"] for name in ("#since", "#workload")] == ["soon", "story"]
+
+
+def test_a_session_is_guarded_and_ends_when_it_should(site):
+    def sign_in(token, then="/", **headers):
+        return http.post("/console/sign-in", files={"token": (None, token), "next": (None, then)}, headers=headers)
+
+    def is_signed_in(reply):
+        cookie = reply.headers["set-cookie"].partition(";")[0]
+        return "Sign out" in httpx.get(f"{site.url}/console/check", headers={"cookie": cookie}, timeout=60).text
+
+    token = dandyroll("token", "--tenant", "acme", "--name", "eve", "--auditor", "--config", site.folder).stdout.strip()
+    with httpx.Client(base_url=site.url, timeout=60) as http:
+        first = wait_until(lambda: (reply := sign_in(token, "//elsewhere.example")).status_code == 303 and reply)
+        assert first.headers["location"] == "/"
+        assert "HttpOnly" in first.headers["set-cookie"] and token not in first.headers["set-cookie"]
+        assert "default-src 'none'" in first.headers["content-security-policy"]
+        assert http.get("/v1/audit").status_code == 401
+        for headers in ({"origin": "https://elsewhere.example"}, {"sec-fetch-site": "same-site"}):
+            assert http.post("/console/sign-out", headers=headers).status_code == 403
+        assert http.post("/console/check", content=b"x").status_code == 400
+        assert http.post("/console/check", files=[("files", ("a.txt", b"a"))] * 80).status_code == 413
+        assert is_signed_in(first)
+        http.post("/console/sign-out")
+        assert not is_signed_in(first)
+
+        second = sign_in(token, **{"origin": "https://ai.example", "sec-fetch-site": "same-origin"})
+        assert "Secure" in second.headers["set-cookie"] and is_signed_in(second)
+        dandyroll("token", "revoke", "eve", "--config", site.folder)
+        wait_until(lambda: not is_signed_in(second))
+
+
+def test_with_redis_down_sign_out_signs_out_and_verify_still_works(site, auditor, signed):
+    with site.redis_down():
+        page = auditor.submit("/console/check", text=HUMAN)
+        assert page.reply.status_code == 503 and typed(page) == HUMAN and "Sign out" in text(page, "header")
+        assert "Genuine" in text(auditor.submit("/console/verify", [("result.json", signed)]))
+        assert text(auditor.submit("/console/sign-out"), "h1") == "Sign in" and not auditor.cookies
+
+
+def test_without_sign_in_verify_has_small_limits_of_size_and_rate(visitor, auditor):
+    """This comes last, since it uses up the limit that all visitors share."""
+    large = [("large.txt", b"a" * 1_100_000)]
+    assert "The limit is 1 MB" in text(visitor.submit("/console/verify", large), "#error")
+    tries = (visitor.submit("/console/verify", [("a.txt", "a")]).reply for _ in range(10 * VISITORS_PER_MINUTE))
+    assert any(reply.status_code == 429 for reply in tries)
+    assert auditor.submit("/console/verify", large).reply.status_code == 200
