@@ -125,8 +125,8 @@ async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]
         await gateway.close()
 
 
-async def authenticate(http: web.Request) -> Caller:
+async def authenticate(http: web.Request, *, for_verdict: bool = False) -> Caller:
     gateway = http.app[GATEWAY]
-    caller = await identify(gateway.config, http.headers)
+    caller = await identify(gateway.config, http.headers, for_verdict=for_verdict)
     gateway.connections.trust(http.protocol)
     return caller

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -73,7 +74,7 @@ def test_highlighted_text_stays_text(keys, model, human, tmp_path):
     story = model.text(100, GUMBEL, 1) + " <script>\x1b[2J" + model.text(150, GUMBEL, 1, seed=1)
     (path := tmp_path / "<b>.txt").write_text(human[:9000] + story + human[9000:18_000])
     page = run("detect", path, *keys, "--format", "html").stdout
-    assert "&lt;script&gt;" in page.partition("<mark ")[2].partition("</mark>")[0]
+    assert re.search(r'class="(sure|edge)">[^<]*&lt;script&gt;', page)
     assert "<script>" not in page and "<b>" not in page
     path.write_text("\x1b[2J".join(story.split(" ", 1)))
     shown = run("detect", path, *keys, "--spans", color=True).stdout
@@ -132,13 +133,18 @@ def test_a_signed_result_is_checked_with_the_public_key_alone(keys, marked, tmp_
     create_signing_key(tmp_path / "keys")
     create_signing_key(tmp_path)
     saved, public = run("detect", marked, *keys, "--sign").stdout, ("--public-key", tmp_path / "keys" / "signing.pub")
-    claims = json.loads(run("verify", "-", *public, "--text", marked, input=saved).stdout)
+    claims = json.loads(run("verify", "-", *public, "--text", marked, "--format", "json", input=saved).stdout)
     assert claims["result"]["key"] == "k-1" and claims["detector"].startswith("dandyroll ") and claims["iat"]
     signed = json.loads(saved)["signed"]
     for layout in (signed, json.dumps(json.loads(saved), indent=2), "\ufeff" + saved.replace("\n", "\r\n") * 2):
         run("verify", "-", *public, input=layout)
 
     assert "changed" in run("verify", "-", *public, input=saved.replace('"k-1"', '"k-2"'), status=1).stderr
+    for added in ('{"verdict": "uncertain", ', '{"note": "seen", '):
+        assert "changed" in run("verify", "-", *public, input=saved.replace("{", added, 1), status=1).stderr
+    assert "changed" in run("verify", "-", *public, input=saved.replace("marked.txt", "other.txt"), status=1).stderr
+    (resaved := tmp_path / "resaved.txt").write_text(marked.read_text("utf-8-sig"))
+    assert "only in its line ends" in run("verify", "-", *public, "--text", resaved, input=saved, status=1).stderr
     assert "another key" in run("verify", "-", "--public-key", tmp_path / "signing.pub", input=saved, status=1).stderr
     assert "another text" in run("verify", "-", *public, "--text", public[1], input=saved, status=1).stderr
 
@@ -156,6 +162,11 @@ def test_a_file_that_cannot_be_read_is_in_every_format_with_the_reason(keys, mar
     written = output.read_text()
     assert "old.doc" in written and "save it as .docx" in written and "k-1" in written
     assert written[0] == {".txt": "/", ".json": "{", ".html": "<"}[ending]
+
+
+def test_a_meaningless_false_positive_rate_is_refused_and_a_changed_one_is_said(keys, marked):
+    assert "1 in 20" in run("detect", marked, *keys, "--alpha", 0.7, status=2).stderr
+    assert "1 time in 100. That rate was changed" in run("detect", marked, *keys, "--alpha", "1%").stdout
 
 
 def test_no_format_is_written_under_anothers_name(keys, marked, tmp_path):

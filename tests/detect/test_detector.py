@@ -194,7 +194,7 @@ def test_calibration_never_loosens_a_threshold():
 
 def test_text_only_detection_imports_no_torch(model):
     code = (
-        "import sys; from dandyroll_engine.detect import *; import dandyroll_gateway.attribution.remote;"
+        "import sys; from dandyroll_engine.detect import *; import dandyroll_gateway.attribution.service;"
         "Detector([Candidate(Watermark(key='k'), 1, sys.argv[1])]).detect('some words ' * 600);"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

@@ -3,19 +3,22 @@
 import base64
 import hashlib
 import html
+import re
 
+import httpx
 import jwt
 import pytest
 
 from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
-from dandyroll_gateway.attribution import signing
-from dandyroll_gateway.attribution.remote import MAX_BODY_BYTES
+from dandyroll_gateway.attribution.service import MAX_BODY_BYTES
+from dandyroll_gateway.attribution.signed import read_signed
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys
+from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys, trusted_keys
 from dandyroll_harness import copies
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import redis_server
+from dandyroll_policies.config import token_digest
 
 ROUTE = "/v1/watermark/detect"
 
@@ -24,9 +27,10 @@ ROUTE = "/v1/watermark/detect"
 def running(tmp_path_factory, record_served):
     folder = tmp_path_factory.mktemp("config")
     tenants = {name: {"watermark": {"key": f"{name}-1", "scheme": "gumbel"}} for name in ("acme", "beta")}
-    tenants["beta"]["caller_detections_per_minute"] = 3
+    tenants["beta"] |= {"caller_detections_per_minute": 3, "public_detections_per_minute": 3}
+    regulator = {"name": "regulator", "digest": token_digest("for-verdicts"), "tenants": "all"}
     with redis_server(folder / "redis") as server, connect(server.url) as client:
-        write_config(folder, [], tenants, redis=server.url)
+        write_config(folder, [], tenants, redis=server.url, verdict_tokens=[regulator])
         create_signing_key(folder / "keys")
         for name in tenants:
             record_served(client, name, f"{name}-1")
@@ -72,6 +76,7 @@ def test_callers_get_nothing_unless_the_tenant_opens_the_verdict(running, texts)
     "content",
     [b"", b"\xff", b"[]", b"{}", b'{"text": 1}', b'{"text": "a", "txet": 1}', b'{"token_ids": [-1]}',
      b'{"text": "\\ud800"}', b'{"text": "a", "since": "soon"}', b'{"text": "a", "alpha": 1e-99}',
+     b'{"text": "a", "alpha": 0.7}',
      b'{"text": "a", "scorer": "unknown"}', b'{"text": "a", "prompt": [{"a": ' + b"[" * 100_000],
     ids=lambda content: repr(content[:40]),
 )  # fmt: skip
@@ -90,9 +95,9 @@ def test_a_text_over_the_limit_is_refused(running):
 def test_a_result_is_signed_and_the_text_is_not_kept(running, texts):
     text, before = texts["acme"] + " xyzzy", set(running.ledger.keys())
     with running.http(auditor_token("acme")) as http:
-        saved = http.post(ROUTE, json={"text": text, "sign": True}).json()
+        saved = http.post(ROUTE, json={"text": text, "sign": True}).content
         key = read_public_keys(http.get("/v1/watermark/public-key").content)
-    assert signing.verify_saved(saved, key)["sha256"] == hashlib.sha256(text.encode()).hexdigest()
+    assert read_signed(saved, key)[0].claims.sha256 == hashlib.sha256(text.encode()).hexdigest()
     assert set(running.ledger.keys()) <= before
     assert not any(b"xyzzy" in path.read_bytes() for path in running.folder.rglob("*") if path.is_file())
 
@@ -112,3 +117,43 @@ def test_json_lines_is_not_taken_for_one_text(running):
     rows = base64.b64encode(b'{"text": "One"}\n{"text": "Two"}').decode()
     refused = post(running, auditor_token("acme"), {"file": rows, "file_name": "rows.JSONL"})
     assert refused.status_code == 400 and "a row at a time" in refused.json()["error"]["message"]
+
+
+def test_the_public_check_gives_a_signed_verdict_and_no_score(running, texts):
+    def check(tenant, **body):
+        return httpx.post(f"{running.url}/v1/watermark/check/{tenant}", json=body, timeout=600)
+
+    assert [check("beta", text=" ").status_code for _ in range(5)] == [400] * 5  # and they use up no turn
+    reply = check("beta", text=texts["beta"])
+    assert reply.json().keys() == {"verdict", "reason", "searched", "key_history", "signed"}
+    (signed,) = read_signed(reply.content, trusted_keys(running.folder / "keys"))
+    assert signed.result.verdict == "watermarked" and signed.matches(texts["beta"].encode()) == "same"
+    assert not re.search(r"\d", check("beta", text="Too short.").json()["reason"])
+    assert check("beta", text="a", alpha=0.01).status_code == 403
+    assert 429 in [check("beta", text="a").status_code for _ in range(4)]
+    closed, unknown = check("acme", text="a"), check("nobody", text="a")
+    assert closed.status_code == 404 and closed.json() == unknown.json()
+
+
+def test_a_token_for_verdicts_has_no_limit_and_gets_nothing_else(running, texts):
+    with running.http("for-verdicts") as http:
+        paths = [ROUTE, "/v1/watermark/check/acme", *["/v1/watermark/check/beta"] * 5]
+        replies = [http.post(path, json={"text": texts["acme"]}).raise_for_status() for path in paths]
+        assert [reply.json()["verdict"] == "watermarked" for reply in replies] == [True] * 2 + [False] * 5
+        assert "signed" in replies[0].json() and not re.search("p_value|acme|beta", replies[0].json()["reason"])
+        assert replies[0].json().keys() == {"verdict", "reason", "key_history", "signed"}
+        assert (
+            http.post(ROUTE, json={"text": "a", "spans": True}).status_code == http.get("/v1/audit").status_code == 403
+        )
+
+
+def test_each_detection_leaves_a_log_line_with_who_asked_and_no_text(running, texts):
+    before = len(running.logged("detection"))
+    post(running, "for-verdicts", {"text": texts["acme"]})
+    post(running, auditor_token("beta"), {"text": "plugh"})
+    lines = running.logged("detection")[before:]
+    assert [(line["caller"], line["tenants"], line["verdict"]) for line in lines] == [
+        ("regulator", "all", "watermarked"),
+        ("", ["beta"], "uncertain"),
+    ]
+    assert "plugh" not in running.log.read_text()

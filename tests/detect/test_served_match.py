@@ -10,12 +10,17 @@ import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.result import Result
+from dandyroll_gateway.attribution.search import Question, Search
 from dandyroll_gateway.attribution.served_match import find_matches
+from dandyroll_gateway.attribution.wording import explain
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import fingerprint_words, in_use, queue_writes
 from dandyroll_gateway.ledger.reader import EVERYTHING
 from dandyroll_gateway.ledger.record import field_of, new_request_id
+from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until
+from dandyroll_policies.config import load_config
 from dandyroll_policies.tenant import Tenant
 
 CONFIG = SimpleNamespace(tenants={"acme": Tenant(watermark="off")}, keys={"k": 7})
@@ -69,6 +74,25 @@ def test_only_the_same_words_under_the_same_tenant_and_key_match(client):
     assert (match.words, match.tokens, match.nats, match.start, match.end) == (80, 160, 80, 12, 12 + len(text))
     assert not matches(client, words(0, 15)) + matches(client, " ".join(reversed(text.split())))
     assert not matches(client, text, tenant="other") + matches(client, text, key=8)
+
+
+def test_words_that_a_reply_only_quoted_are_told_apart(client):
+    """The model is sure of each word that it copies from its prompt."""
+    store(client, fingerprint_words(CONFIG, "acme", words(0, 400), np.full(800, -0.0125), "a-tokenizer"))
+    serve(client, words(1000, 1040))
+    composed, quoted = matches(client, f"{words(0, 400)} {words(1000, 1040)}")
+    assert (composed.predictable, quoted.predictable, quoted.words) == (False, True, 400)
+    _, _, details, _ = explain(Result("uncertain", "", 0.001, served=[composed, quoted]))
+    assert details[-2].startswith("Served match") and "does not show that it composed them" in details[-1]
+
+
+def test_fingerprints_are_searched_after_served_match_was_turned_off(client, redis_url, tmp_path, model):
+    tenants = {"acme": {"watermark": {"key": "k", "scheme": "gumbel"}, "served_match": False}}
+    write_config(tmp_path, [], tenants, redis=redis_url)
+    (tmp_path / "keys" / "k.key").write_text("7")
+    request = serve(client, words(0, 80))
+    search = Search(Catalogue.of_config(load_config(tmp_path), client, {"small": model.tokenizer}), {}, client)
+    assert [match.request for match in search.examine(Question(text=words(0, 80))).answer.served] == [request]
 
 
 def test_token_ids_are_matched_by_their_words(client, model, human):

@@ -1,40 +1,165 @@
-"""The marks that a text could carry, and whose they are. Every key that exists is among them."""
+"""Every mark that a text could carry, and what is on record about its key.
+
+The ledger may have lost data and a tenant's file may be gone, so every key that exists is among the marks.
+"""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from dandyroll_engine.detect import Candidate, DetectionError, Watermark
 from dandyroll_engine.detect.calibration import read_calibrations
 from dandyroll_engine.detect.tokens import load_tokenizer
-from dandyroll_engine.keys import read_keys
+from dandyroll_engine.keys import commitment_of, read_keys
+from dandyroll_engine.watermark import PARAMETERS
+from dandyroll_gateway.attribution.result import KeyHistory
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.key_history import ChangedKey, changed_keys
-from dandyroll_gateway.ledger.reader import Selection
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.store import Served, read_served
 from dandyroll_policies.config import Config
 
-Uses = Iterable[tuple[str, str]]
+Uses = set[tuple[str, str]]
 """Pairs of a tenant and a key id."""
 
 
 class SharedKey(NamedTuple):
+    """A key that several tenants mark with. Text under it cannot be credited to any of them."""
+
     key_ids: tuple[str, ...]
     """Several, where files hold the same value."""
     tenants: tuple[str, ...]
 
 
-def configured_uses(config: Config) -> list[tuple[str, str]]:
-    tenants = config.tenants.items()
-    return [(name, mark.key) for name, tenant in tenants for policy in tenant.policies for mark in policy.marks]
+@dataclass(frozen=True)
+class Catalogue:
+    """The marks that one asker may know of."""
+
+    keys_folder: Path
+    keys: Mapping[str, int] = field(repr=False)
+    entries: Sequence[Served]
+    """An empty tenant, model or tokenizer is unknown. An entry that the ledger lacks counts as served for ever."""
+    tokenizer: str | None = None
+    """Replaces the tokenizers of the entries."""
+    tenants: tuple[str, ...] = ()
+    hidden: Sequence[Served] = ()
+    """Marks that a result never names, but that are ruled out before a denial."""
+    changed: Sequence[ChangedKey] = ()
+    shared: Collection[str] = ()
+    """The ids of the keys that several tenants have."""
+    tie_margins: Mapping[str, float] = field(default_factory=dict)
+    """By tenant, for those that mark among near ties."""
+    histories: Mapping[str, KeyHistory] = field(default_factory=dict)
+    """By key id, without the commitment, which is slow to compute."""
+
+    @classmethod
+    def of_keys(cls, folder: Path, tokenizer: str | None, mark_fields: Mapping[str, Any]) -> Self:
+        """Every key in a folder, under one scheme."""
+        if not (keys := read_keys(folder)):
+            raise DetectionError(f"{folder}: there is no file ending in .key")
+        entries = [Served("", "", "", Watermark(key=key_id, **mark_fields), 0, math.inf) for key_id in keys]
+        return cls(folder, keys, entries, tokenizer)
+
+    @classmethod
+    def of_config(
+        cls, config: Config, client: Client, tokenizers: Mapping[str, str], *,
+        tokenizer: str | None = None, tenants: Collection[str] | None = None,
+    ) -> Self:  # fmt: skip
+        """The marks of these `tenants`, or with None of all that there ever were.
+
+        `tokenizers` are those of the models that the backends serve now.
+        """
+        served = read_served(client)
+        marks = [
+            (name, mark) for name, tenant in config.tenants.items() for each in tenant.policies for mark in each.marks
+        ]
+        known = {(tenant, mark.key) for tenant, mark in marks} | {(each.tenant, each.watermark.key) for each in served}
+        uses = known | configured_uses(config)
+
+        # Nothing says how the other keys marked. Schemes that nobody uses are only ruled out, at no cost in power.
+        others = sorted(uses - known) + [("", key) for key in sorted(config.keys.keys() - {key for _, key in uses})]
+        in_use = [*(mark for _, mark in marks), *(entry.watermark for entry in served)]
+        in_use += filter(None, (backend.watermark for backend in config.settings.backends))
+        in_use = in_use or [Watermark(key="any")]
+        marks += [(tenant, mark.model_copy(update={"key": key})) for tenant, key in others for mark in in_use]
+        unused = sorted(PARAMETERS.keys() - {mark.scheme for mark in in_use})
+        unlikely = [(tenant, Watermark(key=key, scheme=scheme)) for tenant, key in others for scheme in unused]
+
+        models = _models(config, served, tokenizers)
+        entries, hidden = served + _unrecorded(marks, models, served), _unrecorded(unlikely, models, served)
+        if tenants is None:
+            tenants = list(dict.fromkeys([*config.tenants, *sorted(tenant for tenant, _ in uses)]))
+        else:  # a key of no known tenant may be theirs, or somebody else's
+            hidden = [entry for entry in (*hidden, *entries) if not entry.tenant] + [
+                entry for entry in hidden if entry.tenant in tenants
+            ]
+            entries = [entry for entry in entries if entry.tenant in tenants]
+        own = {entry.watermark.key for entry in entries} & config.keys.keys()
+        return cls(
+            config.folder / "keys", config.keys, entries, tokenizer, tuple(tenants), hidden,
+            changed_keys(client, {key_id: config.keys[key_id] for key_id in own}),
+            {key_id for key in shared_keys(uses, config.keys) for key_id in key.key_ids},
+            _tie_margins(config), _histories(config, served),
+        )  # fmt: skip
+
+    def narrowed(self, selection: Selection) -> list[Served]:
+        """The entries that fit a selection."""
+        named = [
+            entry
+            for entry in self.entries
+            if _among(entry.tenant, selection.tenants) and _among(entry.watermark.key, selection.keys)
+        ]
+        if not named and selection.keys:
+            of_whom = " of that tenant" * bool(selection.tenants)
+            raise DetectionError(f"the key that was named is none of the candidates{of_whom}", "key")
+        # What was served before the ledger's oldest entry is unknown, so a range that begins there has no end.
+        oldest = min((entry.first for entry in self.entries if entry.last < math.inf), default=0)
+        until = selection.until if selection.since >= oldest else math.inf
+        return [
+            entry
+            for entry in named
+            if _among(entry.model, selection.models) and entry.first < until and entry.last >= selection.since
+        ]
+
+    def candidates(self, entries: Iterable[Served], *, for_text: bool) -> tuple[list[Candidate], list[str]]:
+        """Return a candidate for each entry that can be tried, and the reasons why others cannot."""
+        candidates, problems = [], {}
+        for entry in entries:
+            key_id, tokenizer = entry.watermark.key, self.tokenizer or entry.tokenizer or None
+            if key_id not in self.keys:
+                problems[key_id] = f"the key {key_id} was served, but there is no {key_id}.key"
+            elif for_text and tokenizer and (problem := problems.get(tokenizer) or _tokenizer_problem(tokenizer)):
+                problems[tokenizer] = problem
+            else:
+                tenants = (entry.tenant,) if entry.tenant and key_id not in self.shared else ()
+                models = (entry.model,) if entry.last < math.inf else ()
+                calibrations = read_calibrations(self.keys_folder, key_id)
+                margin = self.tie_margins.get(entry.tenant)
+                candidates.append(
+                    Candidate(entry.watermark, self.keys[key_id], tokenizer, tenants, models, calibrations, margin)
+                )
+        tried = {candidate.mark.key for candidate in candidates}
+        return candidates, [*problems.values(), *(_changed(key) for key in self.changed if key.key in tried)]
+
+    def history(self, key_id: str) -> KeyHistory:
+        """What is on record about a key."""
+        commitment = commitment_of(key_id, self.keys[key_id])
+        return msgspec.structs.replace(self.histories.get(key_id) or KeyHistory(""), commitment=commitment)
 
 
-def shared_keys(uses: Uses, secrets: Mapping[str, int]) -> list[SharedKey]:
+def configured_uses(config: Config) -> Uses:
+    """The keys that each tenant's policy names, and those that keys.yaml gives it."""
+    named = {(name, key_id) for name, tenant in config.tenants.items() for key_id in tenant.key_ids}
+    return named | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
+
+
+def shared_keys(uses: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> list[SharedKey]:
     by_secret: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for tenant, key_id in uses:
         if key_id in secrets:
@@ -45,120 +170,41 @@ def shared_keys(uses: Uses, secrets: Mapping[str, int]) -> list[SharedKey]:
     return sorted(key for key in keys if len(key.tenants) > 1)
 
 
-@dataclass(frozen=True)
-class Catalogue:
-    """An empty tenant, model or tokenizer is unknown. An entry that the ledger does not have is served for ever."""
-
-    keys_folder: Path
-    keys: Mapping[str, int] = field(repr=False)
-    entries: Sequence[Served]
-    tokenizer: str | None = None
-    """Replaces the recorded ones."""
-    changed: Sequence[ChangedKey] = ()
-    sharers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """By the id of a key that several tenants have."""
-    unowned: Sequence[Served] = ()
-    """For an auditor: keys of no known tenant, which may be theirs and may not be named to them."""
-    remembers_from: float = 0
-    tie_margins: Mapping[str, float] = field(default_factory=dict)
-    """By tenant, for those that mark among near ties."""
-
-    @classmethod
-    def of_keys(cls, folder: Path, tokenizer: str | None, mark_fields: Mapping[str, Any]) -> Self:
-        if not (keys := read_keys(folder)):
-            raise DetectionError(f"{folder}: there is no file ending in .key")
-        entries = [Served("", "", "", Watermark(key=key_id, **mark_fields), 0, math.inf) for key_id in keys]
-        return cls(folder, keys, entries, tokenizer)
-
-    @classmethod
-    def of_config(
-        cls, config: Config, client: Client, tokenizers: Mapping[str, str], *,
-        tokenizer: str | None = None, all_uses: Uses | None = None,
-    ) -> Self:  # fmt: skip
-        """`tokenizers` are those of the models that the backends serve now.
-
-        For an auditor, `config` has only their tenants and `all_uses` is of all. Then it names no other's keys.
-        """
-        served = read_served(client)
-        uses = {*(all_uses or configured_uses(config)), *((entry.tenant, entry.watermark.key) for entry in served)}
-        models = {*((entry.model, entry.tokenizer) for entry in served), *tokenizers.items()}
-        declared = {backend.tokenizer for backend in config.settings.backends if backend.tokenizer}
-        models |= {("", name) for name in declared - {name for _, name in models}}
-        recorded = {entry[:4] for entry in served}
-        entries = served + [
-            Served(tenant, model, name, mark, 0, math.inf)
-            for tenant, mark in _possible_marks(config, served, config.keys.keys() - {key_id for _, key_id in uses})
-            for model, name in sorted(models) or [("", "")]
-            if (tenant, model, name, mark) not in recorded
-        ]
-        unowned = []
-        if all_uses is not None:
-            unowned = [entry for entry in entries if not entry.tenant]
-            entries = [entry for entry in entries if entry.tenant in config.tenants]
-        own_keys = {entry.watermark.key for entry in entries} & config.keys.keys()
-        return cls(
-            config.folder / "keys", config.keys, entries, tokenizer,
-            changed_keys(client, {key_id: config.keys[key_id] for key_id in own_keys}),
-            {key_id: key.tenants for key in shared_keys(uses, config.keys) for key_id in key.key_ids},
-            unowned, min((entry.first for entry in served), default=0), _tie_margins(config),
-        )  # fmt: skip
-
-    def narrowed(self, selection: Selection) -> list[Served]:
-        """What was served before the ledger's oldest entry is not known, so a range that begins there has no end."""
-        named = [
-            entry
-            for entry in self.entries
-            if _among(entry.tenant, selection.tenants) and _among(entry.watermark.key, selection.keys)
-        ]
-        if not named and selection.keys:
-            raise DetectionError(
-                "the key that was named is none of the candidates" + " of that tenant" * bool(selection.tenants)
-            )
-        until = selection.until if selection.since >= self.remembers_from else math.inf
-        return [
-            entry
-            for entry in named
-            if _among(entry.model, selection.models) and entry.first < until and entry.last >= selection.since
-        ]
-
-    def candidates(self, entries: Iterable[Served], *, for_text: bool) -> tuple[list[Candidate], list[str]]:
-        """And why any others cannot be tried."""
-        candidates, problems = [], {}
-        for entry in entries:
-            key_id, tokenizer = entry.watermark.key, self.tokenizer or entry.tokenizer or None
-            if key_id not in self.keys:
-                problems[key_id] = f"the key {key_id} was served, but there is no {key_id}.key"
-            elif for_text and tokenizer and (problem := problems.get(tokenizer) or _tokenizer_problem(tokenizer)):
-                problems[tokenizer] = problem
-            else:
-                tenants = (entry.tenant,) if entry.tenant and key_id not in self.sharers else ()
-                models = (entry.model,) if entry.last < math.inf else ()
-                calibrations = read_calibrations(self.keys_folder, key_id)
-                margin = self.tie_margins.get(entry.tenant)
-                candidates.append(
-                    Candidate(entry.watermark, self.keys[key_id], tokenizer, tenants, models, calibrations, margin)
-                )
-        tried = {candidate.mark.key for candidate in candidates}
-        return candidates, [*problems.values(), *(_changed(key) for key in self.changed if key.key in tried)]
+def _models(config: Config, served: Sequence[Served], tokenizers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Each model that the ledger, a backend or the config knows of, with its tokenizer."""
+    models = {*((entry.model, entry.tokenizer) for entry in served), *tokenizers.items()}
+    declared = {backend.tokenizer for backend in config.settings.backends if backend.tokenizer}
+    return sorted(models | {("", name) for name in declared - {name for _, name in models}}) or [("", "")]
 
 
-def _possible_marks(
-    config: Config, served: Sequence[Served], forgotten: Collection[str]
-) -> Iterator[tuple[str, Watermark]]:
-    """Each tenant's, then each `forgotten` key under every scheme in use. Rotation names a key TENANT-NUMBER."""
-    marks = {
-        (name, mark): None
-        for name, tenant in config.tenants.items()
-        for policy in tenant.policies
-        for mark in policy.marks
+def _unrecorded(
+    marks: Iterable[tuple[str, Watermark]], models: Sequence[tuple[str, str]], served: Sequence[Served]
+) -> list[Served]:
+    """An entry for each tenant's mark under each model, unless the ledger has one."""
+    recorded = {entry[:4] for entry in served}
+    possible = dict.fromkeys((tenant, model, name, mark) for tenant, mark in marks for model, name in models)
+    return [Served(*each, 0, math.inf) for each in possible if each not in recorded]
+
+
+def _histories(config: Config, served: Sequence[Served]) -> dict[str, KeyHistory]:
+    times: dict[str, list[datetime]] = defaultdict(list)
+    for entry in served:
+        times[entry.watermark.key] += (datetime.fromtimestamp(int(time), UTC) for time in (entry.first, entry.last))
+    in_service = {key_id for tenant in config.active_tenants.values() for key_id in tenant.key_ids}
+    # A leak is of a value, under whichever ids it stands.
+    leaks = [
+        (config.keys.get(key_id), info.compromised) for key_id, info in config.key_info.items() if info.compromised
+    ]
+    return {
+        key_id: KeyHistory(
+            commitment="",
+            first_served=min(times[key_id], default=config.info_of(key_id).created),
+            last_served=max(times[key_id], default=config.info_of(key_id).retired),
+            retired=key_id not in in_service,
+            compromised_since=min((since for leaked, since in leaks if leaked == secret), default=None),
+        )
+        for key_id, secret in config.keys.items()
     }
-    yield from marks
-    known = [*(mark for _, mark in marks), *(entry.watermark for entry in served)]
-    known += [backend.watermark for backend in config.settings.backends if backend.watermark]
-    for key_id in sorted(forgotten):
-        stem = re.sub(r"-\d+$", "", key_id)
-        for mark in dict.fromkeys(mark.model_copy(update={"key": key_id}) for mark in known or [Watermark(key=key_id)]):
-            yield stem if stem in config.tenants else "", mark
 
 
 def _tie_margins(config: Config) -> dict[str, float]:
@@ -170,6 +216,7 @@ def _tie_margins(config: Config) -> dict[str, float]:
 
 
 def _among(name: str, wanted: tuple[str, ...]) -> bool:
+    """An unknown name fits any filter."""
     return not (name and wanted) or name in wanted
 
 

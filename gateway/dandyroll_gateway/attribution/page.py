@@ -7,12 +7,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from dandyroll_gateway.attribution.display import chance_finds, facts, span_label
-from dandyroll_gateway.attribution.search import Answer
+from dandyroll_engine.detect import Span
+from dandyroll_gateway.attribution.result import Answer, Result
+from dandyroll_gateway.attribution.wording import chance_finds, explain, passages, statistics
 from dandyroll_gateway.audit.page import environment
-
-_RAREST = 10**9
-"""Beyond this the odds say more about the arithmetic than about the text."""
 
 
 def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
@@ -21,8 +19,8 @@ def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
 
     def sections() -> Iterator[Markup]:
         for answer, text in answers:
-            if answer["verdict"]:
-                verdicts.append((answer["verdict"], answer["alpha"]))
+            if isinstance(answer, Result):
+                verdicts.append((answer.verdict, answer.alpha))
             yield as_section(answer, text)
 
     def summary() -> str:
@@ -35,36 +33,26 @@ def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
 def as_section(
     answer: Answer, text: str | None, examined: float | None = None, more: str = "", most_shown: int | None = None
 ) -> Markup:
-    """`more` stands under the verdict. A signed answer may be a caller's or an earlier release's, with fewer fields."""
-    spans, shown = answer.get("spans", ()), (text or "")[:most_shown]
-    sure = sum(len(piece) for piece, kind in _pieces(text or "", spans) if kind == "sure")
+    """One answer, with its text highlighted. `more` stands under the verdict."""
+    result, shown = answer if isinstance(answer, Result) else None, (text or "")[:most_shown]
     values: dict[str, Any] = {
         "answer": answer,
+        "explanation": explain(answer),
         "examined": examined or time.time(),
-        "pieces": list(_pieces(shown, spans)),
-        "share": sure / len(text) if text else 0,
+        "pieces": list(_pieces(shown, result.spans if result else ())),
         "cut_at": len(shown) if text and shown != text else None,
-        "odds": _odds,
-        "statistics": [*facts(answer), *map(span_label, spans)] if "restored" in answer else [],
+        "statistics": [*statistics(result), *(line for line, _ in passages(result))] if result else [],
         "more": more,
     }
     return Markup(environment(str(__package__)).get_template("result.html").render(values))
 
 
-def _odds(p_value: float) -> str:
-    if p_value < 1 / _RAREST:
-        return "less than once in a billion checks"
-    if p_value > 0.2:
-        return "often"
-    checks = int(1 / p_value)
-    return f"at most once in {checks - checks % 10 ** (len(str(checks)) - 1):,} checks"
-
-
-def _pieces(text: str, spans: Sequence[Answer]) -> Iterator[tuple[str, str | None]]:
+def _pieces(text: str, spans: Sequence[Span]) -> Iterator[tuple[str, str | None]]:
     """The whole text in order. A piece is `sure` to be marked, at the `edge` of such a part, or neither."""
     kinds = bytearray(len(text))
-    for number, bounds in enumerate((("outer_start", "outer_end"), ("start", "end")), start=1):
-        for start, end in ((span.get(bounds[0]), span.get(bounds[1])) for span in spans):
+    edges, sure = [(span.outer_start, span.outer_end) for span in spans], [(span.start, span.end) for span in spans]
+    for number, stretches in enumerate((edges, sure), start=1):
+        for start, end in stretches:
             if start is not None:
                 kinds[start:end] = bytes([number]) * len(kinds[start:end])
     for run in re.finditer(rb"\x00+|\x01+|\x02+", kinds):

@@ -6,12 +6,11 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
 
-import msgspec
-
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, token_array
 from dandyroll_engine.normalization.characters import places_of_words, words_of
 from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.result import Match
 from dandyroll_gateway.ledger import fingerprints
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.fingerprints import BLOCK_TOKENS, BLOCK_WORDS, LEAST_BLOCKS, SLOTS
@@ -23,35 +22,23 @@ _DIGESTS_AT_ONCE = 500
 """Redis serves nobody else during one command."""
 
 
-class Match(msgspec.Struct):
-    request: str
-    choice: int
-    tenant: str
-    time: datetime
-    words: int | None
-    """At least this many words of the text were served in that request. None for a fingerprint of version 1."""
-    tokens: int
-    """About as many tokens."""
-    nats: float
-    """Their surprisal to the model. With little, anyone who asked the same might have got them."""
-    start: int | None
-    end: int | None
-    """The characters between which they lie."""
-
-
 class _Cut(NamedTuple):
     """A text in the units of one version of the fingerprints."""
 
     block: int
     digests: Callable[[int, str], dict[bytes, int]]
-    """From a secret and a tenant: each block's, with the first place where it starts."""
+    """Given a secret and a tenant, the digest of each block, with the first place where that block starts."""
     characters: Callable[[list[tuple[int, int]]], list[tuple[int, int]] | list[tuple[None, None]]]
+
+
+def has_fingerprints(client: Client, tenant: str) -> bool:
+    return any(fingerprints.in_use(client, tenant, version) for version in (1, 2))
 
 
 def find_matches(
     client: Client, catalogue: Catalogue, tenants: list[str], content: Content, selection: Selection
 ) -> tuple[list[Match], list[str]]:
-    """The longest first, and why any fingerprints could not be tried."""
+    """Return the matches, predictable ones last, and the reasons why any fingerprints could not be tried."""
 
     @cache
     def cut(version: int, tokenizer: str) -> _Cut:
@@ -69,7 +56,8 @@ def find_matches(
                     matches += _matches(client, tenant, catalogue.keys[key_id], cut(version, tokenizer), selection)
                 except DetectionError as error:
                     problems.append(str(error))
-    return sorted(matches, key=lambda match: (-match.tokens, match.time))[:MOST_MATCHES], problems
+    matches.sort(key=lambda match: (match.predictable, -match.tokens, match.time))
+    return matches[:MOST_MATCHES], problems
 
 
 def _in_tokens(content: Content, tokenizer: str) -> _Cut:

@@ -12,8 +12,8 @@ from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
 
 if TYPE_CHECKING:
     from dandyroll_engine.detect import Scorer
-    from dandyroll_gateway.attribution.inputs import Input
     from dandyroll_gateway.attribution.search import Search
+    from dandyroll_gateway.documents.rows import Row
     from dandyroll_policies.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -66,9 +66,8 @@ def open_search(given: dict[str, Any], *, use_backends: bool = False, **options:
         tokenizers = {name: scorer.tokenizer for name, scorer in scorers.items()}
         with open_ledger(given["folder"]) as client:
             catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
-            tenants = {name: tenant.served_match for name, tenant in config.tenants.items()}
             options["scorer"] = _scorer(given, config)
-            yield Search(catalogue, options, client, tenants, scorers if use_backends else {})
+            yield Search(catalogue, options, client, scorers if use_backends else {})
     except (DetectionError, SigningError) as error:
         raise click.ClickException(str(error)) from None
 
@@ -108,12 +107,12 @@ def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
     return LocalScorer(name)
 
 
-def inputs_with_progress(given: dict[str, Any]) -> Iterator["Input"]:
+def inputs_with_progress(given: dict[str, Any]) -> Iterator["Row"]:
     """The bar goes to standard error, and only to a terminal."""
     from rich.console import Console
     from rich.progress import Progress
 
-    from dandyroll_gateway.attribution.inputs import STANDARD_INPUT, files_under, read_inputs
+    from dandyroll_gateway.documents.rows import STANDARD_INPUT, files_under, read_rows
 
     if not given["paths"] and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")
@@ -125,7 +124,7 @@ def inputs_with_progress(given: dict[str, Any]) -> Iterator["Input"]:
         console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
     ) as progress:
         task, empty = progress.add_task("Reading", total=total), True
-        for found in read_inputs(files, jsonl=given["jsonl"]):
+        for found in read_rows(files, jsonl=given["jsonl"]):
             yield found
             progress.advance(task, found.size)
             empty = False

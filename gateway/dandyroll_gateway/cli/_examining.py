@@ -11,11 +11,10 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from dandyroll_engine.detect import DetectionError
-from dandyroll_gateway.attribution import signing
-from dandyroll_gateway.attribution.inputs import Input
-from dandyroll_gateway.attribution.search import Examined, Search, unexamined
+from dandyroll_gateway.attribution.result import Examined
+from dandyroll_gateway.attribution.search import Search
 from dandyroll_gateway.cli._detecting import open_search
+from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.ledger.signing import read_signing_key
 from dandyroll_gateway.vllm.scorer import BackendScorer
@@ -40,19 +39,12 @@ class Task(NamedTuple):
 class Examiner:
     def __init__(self, task: Task, search: Search) -> None:
         self._task, self._search = task, search
-        self._signing_key = read_signing_key(search.catalogue.keys_folder) if task.sign else None
+        search.signing_key = read_signing_key(search.catalogue.keys_folder) if task.sign else None
 
-    def one(self, found: Input) -> Examined:
-        try:
-            question, file = found.opened()
-            answer, text = self._search.examine(question.with_defaults(self._task.defaults), file)
-            if self._signing_key:
-                answer["signed"] = signing.sign(answer, (file or question).sha256, self._signing_key)
-        except DetectionError as error:
-            answer, text = unexamined(error)
-        return Examined({"source": found.source} | answer, text)
+    def one(self, found: Row) -> Examined:
+        return self._search.examine_row(found, self._task.defaults)
 
-    def all(self, inputs: Iterator[Input], *, may_spread: bool) -> Iterator[Examined]:
+    def all(self, inputs: Iterator[Row], *, may_spread: bool) -> Iterator[Examined]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         until = None
         for found in inputs:
@@ -62,7 +54,7 @@ class Examiner:
             yield self.one(found)
             until = until or time.monotonic() + _ALONE_SECONDS  # the first also loads what all need
 
-    def _spread(self, inputs: Iterable[Input], cores: int) -> Iterator[Examined]:
+    def _spread(self, inputs: Iterable[Row], cores: int) -> Iterator[Examined]:
         context = multiprocessing.get_context("spawn")
         pool = ProcessPoolExecutor(cores, context, _begin, (self._task, context.Semaphore(_SCORER_REQUESTS)))
         running: deque[Future[list[Examined]]] = deque()
@@ -77,8 +69,8 @@ class Examiner:
             pool.shutdown(cancel_futures=True)
 
 
-def _batches(inputs: Iterable[Input]) -> Iterator[list[Input]]:
-    batch: list[Input] = []
+def _batches(inputs: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
     for found in inputs:
         batch.append(found)
         if len(batch) == _BATCH or sum(each.size for each in batch) > _BATCH_BYTES:
@@ -99,5 +91,5 @@ def _begin(task: Task, turns: Any) -> None:
     _examiner = Examiner(task, _held_open.enter_context(open_search(task.given, **task.options)))
 
 
-def _examine(batch: list[Input]) -> list[Examined]:
+def _examine(batch: list[Row]) -> list[Examined]:
     return list(map(_examiner.one, batch))

@@ -24,10 +24,10 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.detect.calibration import store_calibration
-    from dandyroll_gateway.attribution.documents import read_document
     from dandyroll_gateway.attribution.passages import samples_for
-    from dandyroll_gateway.attribution.question import Question
+    from dandyroll_gateway.attribution.search import Question, question_of
     from dandyroll_gateway.audit.words import printable
+    from dandyroll_gateway.documents.files import read_document
 
     with open_search(given) as search:
         selection = search.selection(Question(**{name: given[name] for name in ("tenant", "key", "model")}))
@@ -39,8 +39,8 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
         for found in inputs_with_progress(given):
             source = found.source
             try:
-                question, file = found.opened()
-                content = read_document(*file).text if file else question.content
+                question = question_of(found)
+                content = read_document(*found.file).text if found.file else question.content
             except DetectionError as error:
                 click.echo(printable(f"Skipped {source}: {error}"), err=True)
                 continue

@@ -9,7 +9,6 @@ import click
 
 from dandyroll_gateway.cli._detecting import inputs_with_progress, open_search, search_options
 
-_RATE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _HINTS = ("tenant", "key", "model", "since", "until", "prompt", "temperature", "top_p")
 _FORMATS = {".txt": "table", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".html": "html", ".htm": "html"}
 
@@ -22,7 +21,7 @@ _FORMATS = {".txt": "table", ".json": "json", ".jsonl": "json", ".ndjson": "json
 @click.option("--prompt", help="The user's message that produced the text, for the scorer.")
 @click.option("--temperature", type=click.FloatRange(0, 100), help="With which it was sampled.")
 @click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="With which it was sampled.")
-@click.option("--alpha", type=_RATE, default=0.001, show_default=True, help="The false-positive rate.")
+@click.option("--alpha", "rate", default="0.001", show_default=True, help="The false-positive rate, at most 0.05.")
 @click.option("--spans/--no-spans", default=None, help="Search for marked parts.  [default: from 256 tokens]")
 @click.option(
     "--min-entropy",
@@ -36,7 +35,7 @@ _FORMATS = {".txt": "table", ".json": "json", ".jsonl": "json", ".ndjson": "json
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here, in the format of its ending."
 )
 def command(
-    alpha: float, spans: bool | None, min_entropy: float | None, no_scorer: bool, sign: bool,
+    rate: str, spans: bool | None, min_entropy: float | None, no_scorer: bool, sign: bool,
     form: str | None, output: Path | None, **given: Any,
 ) -> None:  # fmt: skip
     """Look for a watermark in files, folders or standard input: text, Word, PDF, HTML or mail.
@@ -44,15 +43,18 @@ def command(
     A .jsonl row has `text` or `token_ids`, and its hints override the options of the same names.
     The exit status is 1 if an input could not be examined, and 0 whatever the verdicts.
     """
-    import msgspec
-
+    from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.files import atomic_write
-    from dandyroll_gateway.attribution import display, page
-    from dandyroll_gateway.attribution.question import Question
-    from dandyroll_gateway.attribution.search import Examined
+    from dandyroll_gateway.attribution import page, wording
+    from dandyroll_gateway.attribution.result import Examined, Failure, as_json
+    from dandyroll_gateway.attribution.search import Question
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.cli._examining import Examiner, Task
 
+    try:
+        alpha = wording.parse_rate(rate)
+    except DetectionError as error:
+        raise click.BadParameter(str(error), param_hint="--alpha") from None
     output = None if output == Path("-") else output
     form = _format(form, output, sign)
     if no_scorer and given["scorer"]:
@@ -73,9 +75,9 @@ def command(
 
         def answers() -> Iterator[Examined]:
             for answer, text in Examiner(task, search).all(inputs_with_progress(given), may_spread=may_spread):
-                verdicts[answer["verdict"]] += 1
-                if not answer["verdict"] and (file or form != "table" or not sys.stdout.isatty()):
-                    click.echo(printable(f"{answer['source']}: {answer['error']}"), file=sys.stderr)
+                verdicts[answer.verdict] += 1
+                if isinstance(answer, Failure) and (file or form != "table" or not sys.stdout.isatty()):
+                    click.echo(printable(f"{answer.source}: {answer.error}"), file=sys.stderr)
                 yield Examined(answer, text)
 
         def write(text: str) -> None:
@@ -88,9 +90,9 @@ def command(
             (file or sys.stdout.buffer).writelines(piece.encode() for piece in page.as_html(answers()))
         else:
             for answer, text in answers():
-                write(msgspec.json.encode(answer).decode() if form == "json" else display.as_lines(answer, text))
+                write(as_json(answer).decode() if form == "json" else wording.as_lines(answer, text))
         if (examined := verdicts.total() - verdicts[None]) > 1:
-            summary = display.chance_finds(examined, verdicts["watermarked"], alpha)
+            summary = wording.chance_finds(examined, verdicts["watermarked"], alpha)
             write(f"\n{summary}") if form == "table" else click.echo(summary, err=True)
     if verdicts[None]:
         raise SystemExit(1)

@@ -1,4 +1,3 @@
-import hashlib
 import io
 import sys
 from typing import Any, BinaryIO
@@ -7,22 +6,23 @@ import click
 
 from dandyroll_gateway.cli.audit import TAMPERED
 
+_FILE = click.File("rb")
+
 
 @click.command()
-@click.argument("results", type=click.File("rb"), metavar="FILE")
-@click.option(
-    "--public-key", required=True, type=click.File("rb"), metavar="PEM", help="The signer's keys/signing.pub."
-)
-@click.option("--text", type=click.File("rb"), metavar="FILE", help="Also check that a result is about this file.")
-def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> None:
-    """Check an audit bundle or signed detection results, and print what was signed.
+@click.argument("results", type=_FILE, metavar="FILE")
+@click.option("--public-key", required=True, type=_FILE, metavar="PEM", help="The signer's keys/signing.pub.")
+@click.option("--text", type=_FILE, metavar="FILE", help="Also check that a result is about this file.")
+@click.option("--format", "form", type=click.Choice(["table", "json"]), help="json prints what was signed.")
+def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None, form: str | None) -> None:
+    """Check an audit bundle or signed detection results, and say what they show.
 
     FILE is a zip from `audit --bundle`; then the exit status is 4 if it or its ledger was tampered with.
     Or it holds the output of `detect --sign` or of the HTTP route, or bare signatures, one a line.
     """
-    import json
+    import msgspec
 
-    from dandyroll_gateway.attribution import signing
+    from dandyroll_gateway.attribution import signed, wording
     from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
 
     try:
@@ -32,17 +32,15 @@ def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None) -> N
                 raise click.UsageError("--text is for a detection result; a bundle holds no text.")
             _verify_bundle(results if results.seekable() else io.BytesIO(start + results.read()), keys)
             return
-        verified = [signing.verify_saved(saved, keys) for saved in signing.saved_results(start + results.read())]
+        verified = signed.read_signed(start + results.read(), keys)
+        verified = signed.about(verified, text.read()) if text else verified
     except SigningError as error:
         raise click.ClickException(str(error)) from None
-    if not verified:
-        raise click.ClickException("the file holds no signed result")
-    if text:
-        digest = hashlib.sha256(text.read()).hexdigest()
-        if not (verified := [claims for claims in verified if claims["sha256"] == digest]):
-            raise click.ClickException("the signature is good, but it is for another text")
-    for claims in verified:
-        click.echo(json.dumps(claims))
+    for each in verified:
+        if form == "json":
+            click.echo(msgspec.json.encode(each.claims))
+        else:
+            click.echo("\n".join([wording.as_lines(each.result), *signed.what_is_shown(each, with_text=bool(text))]))
     click.echo(f"Good signature{'s' * (len(verified) > 1)}{', for this text' * bool(text)}.", err=True)
 
 

@@ -110,8 +110,11 @@ def for_jwt(key: Ed25519PrivateKey | Ed25519PublicKey) -> jwt.Key:
 
 
 def _type_of(kind: type) -> str:
-    """In the signed header, so that no statement can pass for one of another kind."""
-    return f"dandyroll-{kind.__name__.lower()}"
+    """The `typ` in the signed header, which keeps a statement from passing for one of another kind.
+
+    It is stored, so a class that is renamed must keep its old one in `TYP`.
+    """
+    return getattr(kind, "TYP", f"dandyroll-{kind.__name__.lower()}")
 
 
 def sign(statement: msgspec.Struct, key: Ed25519PrivateKey | None) -> bytes:
@@ -137,7 +140,9 @@ def read_verified(token: bytes, kind: type[Statement], keys: PublicKeys) -> Stat
     statement = read_unverified(token, kind)
     with suppress(jwt.InvalidTokenError, RecursionError):
         header = jwt.get_unverified_header(token)
-        if header.get("typ") == _type_of(kind) and (key := keys.get(header.get("kid", ""))):
-            jwt.api_jws.decode(token, for_jwt(key))
-            return statement
+        for name, key in keys.items() if header.get("typ") == _type_of(kind) else ():
+            if header.get("kid", name) == name:  # results of 0.1 and 0.2 name no key
+                with suppress(jwt.InvalidSignatureError):
+                    jwt.api_jws.decode(token, for_jwt(key))
+                    return statement
     raise SigningError("the signature does not match: it was changed, or another key signed it")

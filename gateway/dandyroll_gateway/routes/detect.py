@@ -1,39 +1,99 @@
-"""Detection over HTTP. The event loop only checks the caller and the size; a worker process does the rest."""
+"""Detection over HTTP, for auditors and for the public.
 
+The event loop only checks the caller and the size, and a worker process does the rest.
+"""
+
+import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from aiohttp import web
 
-from dandyroll_gateway.attribution import remote
-from dandyroll_gateway.attribution.catalogue import configured_uses
+from dandyroll_gateway.attribution import service
+from dandyroll_gateway.attribution.search import Audience
 from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
+from dandyroll_policies.tenant import Tenant
 
 Result = TypeVar("Result")
 
+log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
 
 
-async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
-    """Run `job` in the caller's turn, with a config that has only their tenants."""
-    gateway = request.app[GATEWAY]
-    own = replace(gateway.config, tenants=caller.tenants, _callers={})
-    return await gateway.jobs.run(caller.name, job, own, configured_uses(gateway.config), gateway.redis_url, *arguments)
+@dataclass(frozen=True)
+class Outsider(Caller):
+    """A member of the public, or the holder of a token for verdicts. They use up none of a tenant's memory or turns."""
+
+    @property
+    def name(self) -> str:
+        return f"verdicts:{self.token_name}" if self.verdicts_only else f"{next(iter(self.tenants))}:public"
+
+    @property
+    def tenant(self) -> Tenant:
+        return next(iter(self.tenants.values()))
 
 
 @routes.post("/v1/watermark/detect")
 async def detect(request: web.Request) -> web.Response:
-    gateway = request.app[GATEWAY]
-    caller = await authenticate(request)
-    if not caller.may_audit:
+    caller = await authenticate(request, for_verdict=True)
+    if caller.verdicts_only:
+        caller = Outsider(caller.token_name, caller.tenants, False, False, True, caller.all_tenants)
+    elif not caller.may_audit:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor's token.")
-        await gateway.limiter.take(f"{caller.name}:detections", per_minute)
+        await request.app[GATEWAY].limiter.take(f"{caller.name}:detections", per_minute)
     async with Reservation(request, caller) as reservation:
-        body = await reservation.read_body(remote.MAX_FILE_BODY_BYTES)
-        status, reply = await ask_detector(request, caller, remote.respond, caller.may_audit, body)
+        return await _respond(request, caller, await reservation.read_body(service.MAX_FILE_BODY_BYTES))
+
+
+@routes.post("/v1/watermark/check/{tenant}")
+async def check(request: web.Request) -> web.Response:
+    """The public check. A token for verdicts lifts its rate limit, and needs no tenant to have opened it."""
+    name = request.match_info["tenant"]
+    holder = await authenticate(request, for_verdict=True) if "Authorization" in request.headers else None
+    if holder and holder.verdicts_only and name in holder.tenants:
+        caller = Outsider(holder.token_name, {name: holder.tenants[name]}, False, False, verdicts_only=True)
+    else:
+        caller = visitor(request, name)
+    async with Reservation(request, caller) as reservation:
+        data = await reservation.read_body(service.MAX_PUBLIC_BYTES)
+        body = service.parse(data)
+        if not ((body.text or "").strip() or body.token_ids or body.file):
+            raise ApiError(400, "invalid_detection", "the text is empty", param="text")
+        if not caller.verdicts_only:
+            await request.app[GATEWAY].limiter.take(caller.name, caller.tenant.public_detections_per_minute)
+        return await _respond(request, caller, data)
+
+
+def visitor(request: web.Request, tenant_name: str) -> Outsider:
+    """Return the caller of a tenant's public check, or raise a 404 if it has not opened one."""
+    tenant = request.app[GATEWAY].config.tenants.get(tenant_name)
+    if not (tenant and tenant.public_detections_per_minute):
+        raise ApiError(404, "not_found", "There is no public check at this address.")
+    return Outsider("", {tenant_name: tenant}, may_generate=False, may_audit=False)
+
+
+async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
+    """Run `job(asker, *arguments)` in a worker process, in the caller's turn."""
+    gateway = request.app[GATEWAY]
+    audience: Audience = "outsider" if isinstance(caller, Outsider) else "auditor" if caller.may_audit else "caller"
+    tenants = None if caller.all_tenants else tuple(caller.tenants)
+    asker = service.Asker(replace(gateway.config, _callers={}), gateway.redis_url, tenants, audience)
+    return await gateway.jobs.run(caller.name, job, asker, *arguments)
+
+
+def log_detection(request: web.Request, caller: Caller, verdict: str | None) -> None:
+    """Log who asked. Not even a hash of the text is logged, since a short text could be guessed from it."""
+    tenants = "all" if caller.all_tenants else list(caller.tenants)
+    who = {"caller": caller.token_name, "tenants": tenants, "address": request.remote}
+    log.info("detection", extra={"fields": who | {"path": request.path, "verdict": verdict}})
+
+
+async def _respond(request: web.Request, caller: Caller, data: bytes) -> web.Response:
+    status, verdict, reply = await ask_detector(request, caller, service.respond, data)
+    log_detection(request, caller, verdict)
     return web.Response(status=status, body=reply, content_type="application/json")

@@ -1,0 +1,225 @@
+"""The words for a verdict. The terminal, `verify` and the console all take theirs from here."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import groupby
+from typing import NamedTuple
+
+import click
+
+from dandyroll_engine.detect import DetectionError, Span
+from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, check_alpha
+from dandyroll_gateway.attribution.result import Answer, Failure, KeyHistory, Match, PublicResult, Result
+from dandyroll_gateway.audit.words import counted, listed, percent, printable
+
+SHARED_KEY = "Several tenants have this key, so the text is credited to none of them."
+
+_LABELS = {"watermarked": "Watermark found", "not_watermarked": "Not found", "uncertain": "Cannot be told"}
+_COLOURS = {"watermarked": "green", "not_watermarked": "blue", "uncertain": "yellow", None: "red"}
+_NEXT_STEPS = {
+    "unread": "Bring the part that could not be read as text, and check it by itself.",
+    "untried": "Check again without narrowing the search. If that does not help, ask the operator about the keys.",
+    "odd_form": "Bring the text as it was first written, or a better copy of it.",
+    "near_miss": "Check any suspect part by itself, or bring more of the text.",
+    "too_little": "Bring more text from the same source, or what the AI was asked.",
+    "screened": "Check this text by itself: a large run gives it only a quick test.",
+    None: "Bring more of the text, or a better copy of it.",
+}
+_TESTS = {
+    "text": "the text alone",
+    "spans": "a search for spans",
+    "rescored": "re-scoring",
+    "informed": "re-scoring with the prompt",
+    "rescored_spans": "a search for spans with re-scoring",
+    "mixture": "a search for a few marked texts among many",
+}
+_NEARLY_ALL = 0.9
+_EXCERPT, _KEYS_NAMED = 120, 8
+
+
+class Explanation(NamedTuple):
+    """An answer in plain words, for someone who has never heard of tokens."""
+
+    label: str
+    """Two or three words, for a table."""
+    headline: str
+    details: list[str]
+    next_step: str
+
+
+def explain(answer: Answer) -> Explanation:
+    """Put an answer into words. It needs no text, so it also serves a result that was read from a signature."""
+    if isinstance(answer, Failure):
+        return Explanation("Not examined", "This could not be examined.", [f"The cause: {answer.error}."], "")
+    result = answer if isinstance(answer, Result) else None
+    if answer.verdict == "watermarked":
+        headline, details = _found(answer)
+        step = "Before you act on it, weigh it with other evidence: a watermark is not proof of who used the AI."
+    elif answer.verdict == "not_watermarked":
+        tenants = answer.searched.tenants
+        headline = f"{_whose(tenants, 'Our') if len(tenants) == 1 else 'Our'} watermark was not found in this text."
+        details = [
+            answer.reason,
+            "Rewording removes the mark, some of our output never has one, and no other AI's mark was looked for.",
+        ]
+        step = "If you suspect one passage, check it by itself."
+    else:
+        headline = "It cannot be told whether this text carries our watermark."
+        details = [answer.reason, "This is no evidence either way."]
+        step = _NEXT_STEPS[result and result.doubt]
+    if result:
+        if answer.verdict != "watermarked" and result.alpha != DEFAULT_ALPHA:
+            details.append(_rate(result.alpha))
+        details += (f"Not tried: {problem.rstrip('.')}." for problem in result.untested if problem not in result.reason)
+        details += map(_served, result.served)
+    return Explanation(_LABELS[answer.verdict], headline, details, step)
+
+
+def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
+    """The headline and details of a find: whose mark, on how much of the text, at what rate, and under what key."""
+    subject, alpha, details = "This text, or part of it,", DEFAULT_ALPHA, []
+    owners = answer.searched.tenants if len(answer.searched.tenants) == 1 and SHARED_KEY not in answer.reason else ()
+    if isinstance(answer, Result):
+        owners, alpha, share = answer.tenants, answer.alpha, answer.passage_share
+        own = [span for span in answer.spans if span.key == answer.key]
+        if own and (share is None or own != answer.spans):
+            share = sum(span.token_end - span.token_start for span in own) / answer.tokens
+        if share:
+            subject = "This text" if share >= _NEARLY_ALL else f"About {percent(share)} of this text"
+        if answer.sure_share is not None and answer.sure_share < 0.99:
+            details.append(
+                f"Sentences that each show a mark by themselves make up {percent(answer.sure_share)} of the text. "
+                "Any other sentence may be ours with too little of the mark, or somebody else's."
+            )
+        if others := sorted({span.key for span in answer.spans} - {answer.key or ""}):
+            details.append(f"Other parts carry the mark of {listed(others)}.")
+    details += answer.reason, _rate(alpha)
+    details += _service(answer.key_history) if answer.key_history else ()
+    return f"{subject} carries {_whose(owners, 'our')} watermark.", details
+
+
+def _whose(tenants: tuple[str, ...], otherwise: str) -> str:
+    return f"{listed(tenants)}'s" if tenants else otherwise
+
+
+def _rate(alpha: float) -> str:
+    rate = f"1 time in {1 / alpha:,.0f}" if alpha >= 1e-9 else "1 time in a billion"
+    changed = f" That rate was changed from the usual 1 in {1 / DEFAULT_ALPHA:,.0f}." * (alpha != DEFAULT_ALPHA)
+    return f"Text without the mark is wrongly flagged at most {rate}.{changed}"
+
+
+def _service(history: KeyHistory) -> Iterator[str]:
+    first, last = (time and f"{time:%Y-%m-%d}" for time in (history.first_served, history.last_served))
+    if history.retired:
+        dates = f"It served{f' from {first}' * bool(first)}{f' until {last}' * bool(last)}."
+        yield f"The key is retired. {dates if first or last else 'When it served is not on record.'}"
+    if history.committed:
+        late = ", when it was already in use" if history.committed_after_use else ", before its first use"
+        yield f"The key's commitment {history.commitment[:16]} was sealed on {history.committed:%Y-%m-%d}{late}."
+
+
+def compromise(since: datetime) -> str:
+    return f"The key has been compromised since {since:%Y-%m-%d %H:%M %Z}, so others could have made this text."
+
+
+def _served(match: Match) -> str:
+    size = counted(match.words, "word") if match.words else counted(match.tokens, "token")
+    fact = f"at least {size} of this were served to {match.tenant} in request {match.request} on {match.time:%Y-%m-%d}"
+    if match.predictable:
+        return (
+            f"Quoted or predictable, not a watermark: {fact}. The model had almost no choice of words, "
+            "as when it copies from its prompt, so this does not show that it composed them."
+        )
+    return f"Served match, not a watermark: {fact}."
+
+
+def public_reason(result: Result) -> str:
+    """The reason for an outsider, who gets no figure from which to close in on the score."""
+    if result.verdict == "not_watermarked":
+        return (
+            "A mark on the whole text would have been found, though a short marked passage could have been missed. "
+            "That does not show that a person wrote it."
+        )
+    if result.doubt in ("near_miss", "too_little"):
+        return "No mark was found, but the evidence is too weak to rule one out."
+    return re.sub(r" It was not re-scored: .*?\.(?= Several| The key|$)", "", result.reason)
+
+
+def statistics(result: Result) -> Iterator[str]:
+    """The figures behind a verdict, for an expert."""
+    if result.key:
+        owners = (("tenant", result.tenants), ("model", result.models))
+        named = (f"{noun} {', '.join(names)}" for noun, names in owners if names)
+        yield "; ".join([f"Key {result.key} ({result.scheme})", *named]) + "."
+    if result.candidates:
+        windows = f" and {counted(result.windows, 'window')}" if result.windows else ""
+        yield (
+            f"p = {chance(result.p_value)} from {_TESTS[result.test]}, on {result.scored_tokens:,} scored tokens. "
+            f"Allowing for every test on {counted(result.candidates, 'candidate')}{windows} cost a factor of "
+            f"{result.correction:,.1f}{', with calibration' * result.calibrated}."
+        )
+    if result.restored:
+        yield "The text looks copied, so guesses at its original form were tested too."
+    if result.scorer:
+        yield f"Re-scored with {result.scorer}."
+    searched = result.searched
+    more = max(0, len(searched.keys) - _KEYS_NAMED) + searched.keys_not_named
+    if searched.keys or more:
+        keys = " and ".join(filter(None, [", ".join(searched.keys[:_KEYS_NAMED]), more and f"{more:,} not named here"]))
+        hints = (("model", searched.model), ("since", searched.since), ("until", searched.until))
+        yield f"Keys tried: {keys}{''.join(f', {name} {value}' for name, value in hints if value)}."
+
+
+def passages(result: Result) -> Iterator[tuple[str, list[Span]]]:
+    """Each marked passage: a line that says where it lies, and its spans."""
+    for (key, start, end, p_value), group in groupby(
+        result.spans, lambda span: (span.key, span.outer_start, span.outer_end, span.p_value)
+    ):
+        spans, unit = list(group), "tokens" if start is None else "characters"
+        sure = [f"{first:,} to {last:,}" for first, last in (span.bounds for span in spans) if first < last]
+        where = f"{unit} {listed(sure)}" if sure else "no single sentence"
+        edges = "" if start is None or spans[0].bounds == (start, end) else f", and perhaps {start:,} to {end:,}"
+        yield f"Marked under {key}, p = {chance(p_value)}: {where}{edges}", spans
+
+
+def chance(p_value: float) -> str:
+    return f"{p_value:.2g}" if p_value else "less than 1e-300"
+
+
+def chance_finds(examined: int, found: int, alpha: float) -> str:
+    return (
+        f"A mark was found in {found:,} of {examined:,} texts. "
+        f"Had none been marked, chance alone would find about {examined * alpha:.2g}."
+    )
+
+
+def as_lines(answer: Answer, text: str | None = None) -> str:
+    """An answer for a terminal, with an excerpt of each marked passage if the `text` is given."""
+    verdict = click.style(answer.verdict or "not examined", fg=_COLOURS[answer.verdict], bold=True)
+    lines = [f"{printable(answer.source or 'Result')}: {verdict}"]
+    if isinstance(answer, Failure):
+        return f"{lines[0]}\n  {printable(answer.error)}"
+    _, headline, details, next_step = explain(answer)
+    sentences = [headline, *(statistics(answer) if isinstance(answer, Result) else ())]
+    lines += (f"  {printable(sentence)}" for sentence in sentences)
+    for where, spans in passages(answer) if isinstance(answer, Result) else ():
+        lines.append(f"  {printable(where)}")
+        if marked := text and " […] ".join(text[span.start : span.end] for span in spans if span.end):
+            if len(marked) > 2 * _EXCERPT:
+                marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
+            lines.append(f"    {click.style(printable(' '.join(marked.split())), reverse=True)}")
+    return "\n".join([*lines, *(f"  {printable(sentence)}" for sentence in (*details, next_step))])
+
+
+def parse_rate(text: str) -> float:
+    """Read a false-positive rate as people type it: 0.01, 0,01, 1% or 1 in 100."""
+    text = text.strip().lower()
+    try:
+        if odds := re.fullmatch(r"1\s*(?:in|/|:)\s*(\d[\d,. ]*)", text):
+            rate = 1 / int(re.sub(r"[,. ](?=\d{3})", "", odds[1]))
+        else:
+            rate = float(text.removesuffix("%").replace(",", ".")) / (100 if text.endswith("%") else 1)
+    except (ValueError, ZeroDivisionError):
+        raise DetectionError("expected a false-positive rate such as 0.001, 0.1% or 1 in 1000", "alpha") from None
+    return check_alpha(rate)
