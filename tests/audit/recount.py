@@ -69,8 +69,10 @@ def check_figures(figures, records):
         "skewed": sum(record["entropy"] == "skewed" and record["status"] in ("marked", "weak") for record in records),
     }
     found = {name: Counter(value) if isinstance(value, dict) else value for name, value in figures.items()}
-    del found["entropy"]
+    del found["entropy"], found["with_scorer"], found["if_marked"]
     assert found == expected
+    assert expected["outcomes"]["detectable"] <= figures["with_scorer"] <= sum(map(is_applied, records)) + 1e-9
+    check_forecast(figures["if_marked"], [record for record in records if outcome(record) == "off"])
 
     nats, tokens = total("carrier_nats", applied), total("tokens", applied)
     bins = Counter(bisect_right((1, 2, 5, 10, 20, 50, 100), record["carrier_nats"]) for record in applied)
@@ -83,6 +85,20 @@ def check_figures(figures, records):
         ],
         "response_histogram": [bins[bin] for bin in range(8)],
     }
+
+
+def check_forecast(forecast, off):
+    def is_known(record):
+        return record["entropy"] != "skewed" and 2 * sum(record["surprisal_histogram"]["counts"]) >= record["tokens"]
+
+    greedy = [record for record in off if record["sampling"]["temperature"] < 0.1]
+    covered = greedy + [record for record in off if record not in greedy and is_known(record)]
+    assert bool(forecast) == bool(covered)
+    if forecast:
+        assert (forecast["responses"], forecast["obstacles"]["temperature_zero"]) == (len(covered), len(greedy))
+        assert forecast["detectable"] + sum(forecast["obstacles"].values()) == pytest.approx(len(covered))
+        assert forecast["detectable"] <= forecast["with_scorer"] <= len(covered) - len(greedy) + 1e-9
+        assert forecast["entropy"]["responses"] == sum(forecast["entropy"]["response_histogram"]) == len(covered)
 
 
 def check_curve(curve, records):

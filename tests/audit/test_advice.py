@@ -32,7 +32,8 @@ def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, r
         "files": ["tenants/acme.yaml"],
         "setting": "served_match: true",
     }
-    assert temperature_zero["finding"].startswith("2% of acme's responses (2 of 100) use temperature 0")
+    assert temperature_zero["finding"].startswith("2% of responses (2 of 101) use temperature 0")
+    assert temperature_zero["finding"].endswith("All of them are acme's.")
     assert "Set `unmarkable: near_ties` in tenants/acme.yaml." in report["advice"][1]
 
 

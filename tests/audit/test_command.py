@@ -98,7 +98,7 @@ def test_fail_under(folder, client, rng):
     for passing in ("70", "70%", "0.7", "1%"):
         audit(folder, "--fail-under", passing)
     for options in (["70.1"], ["0.9"], ["1"], ["71", "--records"]):
-        assert "7 of 10 responses are verified" in audit(folder, "--fail-under", *options, status=3)
+        assert "7 of 10 responses are detectable" in audit(folder, "--fail-under", *options, status=3)
     assert "expected a percentage" in audit(folder, "--fail-under", "101", status=2)
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_gateway.audit import curves, words
+from dandyroll_gateway.audit import inference, words
 from dandyroll_gateway.audit.listing import records_in
 from dandyroll_gateway.audit.report import Need, Point
 from dandyroll_gateway.audit.survey import survey
-from dandyroll_gateway.audit.tally import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger import scan, store
+from dandyroll_gateway.ledger.aggregate import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger.reader import Reader, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
@@ -74,7 +74,7 @@ def test_the_odd_missing_record_is_counted_but_no_incident(client, rng):
     rows = [row(story)] * 1999 + [row(story, "missing")]
     report = report_of(client, [entry(one, START + index, rng) for index, one in enumerate(rows)])
     assert report.incidents == []
-    assert words.caveats(report)[0].startswith("1 record (<0.1%) with the mark missing")
+    assert words.caveats(report)[0].text.startswith("1 record (<0.1%) with the mark missing")
 
 
 def test_a_backend_that_was_taken_out_after_two_plain_failures_is_named(client, rng):
@@ -89,7 +89,7 @@ def test_lost_records_show_even_where_nothing_else_is(client, rng):
     store.write(client, [store.Entry(t, name_at(START + s, rng), n, RETENTION, lost=True) for t, s, n in counts])
     report = survey(Reader(client, Selection(("acme",))))
     assert report.total.responses == 0
-    assert words.alerts(report)[0].startswith("The gateway lost 1,205 records of acme from")
+    assert words.findings(report)[0].text.startswith("The gateway lost 1,205 records of acme from")
     assert [loss.records for loss in survey(Reader(client, Selection(since=START + 1))).lost] == [1200]
 
 
@@ -113,12 +113,12 @@ def test_keys_of_different_models_are_no_rotation(client, rng):
 @pytest.mark.parametrize(("successes", "trials"), [(0, 1), (1, 1), (7, 20), (950, 1000), (30, 30)])
 def test_intervals_are_wilsons(successes, trials):
     expected = stats.binomtest(successes, trials).proportion_ci(method="wilson")
-    assert curves.wilson(successes, trials) == pytest.approx(tuple(expected))
+    assert inference.wilson(successes, trials) == pytest.approx(tuple(expected))
 
 
 def test_the_tokens_needed_are_given_only_where_supported():
     def need(*points):
-        return curves.need([Point(n, count, 0, 0, 0, high, forecast) for n, count, forecast, high in points])
+        return inference.need([Point(n, count, 0, 0, 0, high, forecast) for n, count, forecast, high in points])
 
     assert need((25, 19, 0.99, 1)) is None
     assert need((25, 20, 0.96, 1), (50, 20, 1, 1)) == Need("at_most", 25)

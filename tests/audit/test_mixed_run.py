@@ -26,7 +26,7 @@ def test_a_mixed_run_shows_each_part_for_what_it_is(tmp_path, redis_url):
     nats = {name: figures["entropy"]["nats_per_token"] for name, figures in workloads.items()}
     assert nats["story"] > 1.5 * max(nats["code"], nats["json"])
     assert workloads["greedy"]["token_fates"]["temperature_zero"] == workloads["greedy"]["tokens"] > 0
-    assert any(line.startswith("9% of acme's responses (4 of 44) use temperature 0") for line in report["advice"])
+    assert any(line.startswith("9% of responses (4 of 44) use temperature 0") for line in report["advice"])
 
     [incident] = [incident for incident in report["incidents"] if incident["kind"] == "missing"]
     assert incident["backend"] == faulty and incident["observed"] == workloads["later"]["statuses"]["missing"] >= 2

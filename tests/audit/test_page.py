@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dandyroll_gateway.audit.formats import render
+from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.survey import survey
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store

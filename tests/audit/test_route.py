@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-from dandyroll_gateway.audit.filters import as_options
-from dandyroll_gateway.audit.formats import MEDIA_TYPES
+from dandyroll_gateway.audit.query import as_options
+from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.routes.audit import MAX_AT_ONCE
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import dandyroll, free_port, redis_server
 from dandyroll_harness.traffic import DAY, RETENTION, mixed_entries, name_at
@@ -71,16 +70,17 @@ def test_an_unknown_version_is_explained(served, rng):
     assert reply.status_code == 500 and "format version 9" in reply.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_gateway_goes_on_while_reports_wait_and_refuses_too_many(served):
-    with ThreadPoolExecutor(MAX_AT_ONCE + 1) as pool, served.http(api_token("acme")) as http:
+    with ThreadPoolExecutor(33) as pool, served.http(api_token("acme")) as http:
         served.redis_process.send_signal(signal.SIGSTOP)
         try:
-            replies = as_completed([pool.submit(get, served) for _ in range(MAX_AT_ONCE + 1)])
+            replies = as_completed([pool.submit(get, served) for _ in range(33)])
             assert next(replies).result().status_code == 429
             assert http.get("/v1/models").status_code == 200
         finally:
             served.redis_process.send_signal(signal.SIGCONT)
-        assert [reply.result().status_code for reply in replies] == [200] * MAX_AT_ONCE
+        assert [reply.result().status_code for reply in replies] == [200] * 32
 
 
 def listed(served, query):

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from tokenizers import Tokenizer, models
 
-from dandyroll_gateway.audit.formats import render
+from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import rotate_signing_key
@@ -44,7 +44,8 @@ def test_its_report_is_still_a_report():
     stored = (RELEASED / "report.json").read_bytes()
     report = msgspec.json.decode(stored, type=Report)
     assert report.alpha == 0.01 and report.total.responses == 7
-    assert json.loads(render(report, "json"))["headline"] == json.loads(stored)["headline"]
+    later = {"if_marked": None, "with_scorer": None}
+    assert json.loads(render(report, "json"))["headline"] == json.loads(stored)["headline"] | later
 
 
 def test_a_gateway_takes_over_its_spool_and_ledger_and_seals_from_then_on(folder):

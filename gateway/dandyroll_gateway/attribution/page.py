@@ -10,7 +10,7 @@ from markupsafe import Markup
 from dandyroll_engine.detect import Span
 from dandyroll_gateway.attribution.result import Answer, Result
 from dandyroll_gateway.attribution.wording import chance_finds, explain, passages, statistics
-from dandyroll_gateway.audit.page import environment
+from dandyroll_gateway.audit.html import environment
 
 
 def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:

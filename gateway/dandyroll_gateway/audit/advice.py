@@ -1,84 +1,44 @@
-"""A remedy for each cause of loss: who does what, and in which file. Faults first, then the largest cause."""
+"""A remedy for each cause of loss: who does what, in which file, and what it gains."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-from dandyroll_gateway.audit.curves import ENOUGH, wilson
-from dandyroll_gateway.audit.filters import as_options, filter_for
-from dandyroll_gateway.audit.report import Figures, Remedy, Report, Step
-from dandyroll_gateway.audit.totals import COOL, Totals, combined
+import numpy as np
+from msgspec.structs import replace
+
+from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.inference import GOAL, differ
+from dandyroll_gateway.audit.query import as_options, filter_for
+from dandyroll_gateway.audit.report import Gain, Remedy, Report, Step
 from dandyroll_gateway.audit.words import TERMS, counted, listed, percent
+from dandyroll_gateway.ledger.aggregate import COOL, Sum
+from dandyroll_gateway.ledger.causes import OUTCOMES, UNMARKED, chances_if_marked
 
 _OPERATOR, _DEVELOPERS, _AUDITOR = "The gateway's operator", "The application's developers", "Whoever checks a text"
 _TENANTS_NAMED = 3
-_TENANT_FILE = "tenants/{}.yaml"
+_MOST_TOGETHER = 1000
 
-
-class _Cause(NamedTuple):
-    title: str
-    finding: str
-    """Follows "12% of acme's responses"."""
-    steps: Sequence[Step]
-
-
-def _set(setting: str, action: str) -> Step:
-    return Step(_OPERATOR, action, (_TENANT_FILE,), setting)
-
+_LOSSES = {
+    "short": "are too short to show the mark",
+    "predictable": "had too little choice of words, as code and data often have",
+    "unchecked": "could not be checked, since the backend sent no token ids",
+    "off": "are unmarked by policy",
+    "opted_out": "are unmarked at the caller's wish",
+    "temperature_zero": "use temperature 0, which leaves no choice to mark",
+    "other_bypass": "use beam search, top_k=1 or near-greedy settings",
+    "missing": "lack the mark that their backend should have applied",
+}
+"""Each follows the words "12% of responses"."""
 
 _CHECK = Step(
     _OPERATOR, "Probe the backends. The command says what to do about each that fails.", command="dandyroll check"
 )
-_SERVED_MATCH = _set(
-    "served_match: true",
-    "Turn on served match, which recognises a passage by its fingerprints and needs no mark. It keeps no text.",
-)
-_NEAR_TIES = _set(
-    "unmarkable: near_ties",
-    "Let the key choose only among words that are nearly as likely as the best, so that replies stay repeatable. "
-    "`dandyroll compare` shows the gain and the cost on your own prompts.",
-)
-_NEW_KEY = Step(
-    _OPERATOR,
-    "Make a key, and name it in place of `off`. Give each tenant its own.",
-    (_TENANT_FILE,),
-    "watermark: {{key: {}-new}}",
-    "dandyroll keys new {}-new",
-)
-_KEEP_THE_ID = Step(_DEVELOPERS, "No setting helps a short text. Keep each reply's `x-request-id`, to find its record.")
-_OTHER_ROUTE = Step(_DEVELOPERS, "Call this model through `/v1/chat/completions`, where it does send them.")
-_NO_OPT_OUT = _set("allow_opt_out: false", "Stop honouring that wish.")
-_CAUSES = {
-    name: _Cause(TERMS[name].name, finding, steps)
-    for name, finding, steps in [
-        ("short", "are too short to show the mark", [_KEEP_THE_ID]),
-        ("predictable", "had too little choice of words, as code and data often have", [_SERVED_MATCH]),
-        ("unchecked", "could not be checked, since the backend sent no token ids", [_OTHER_ROUTE]),
-        ("off", "are unmarked by policy", [_NEW_KEY]),
-        ("opted_out", "are unmarked at the caller's wish", [_NO_OPT_OUT]),
-        ("temperature_zero", "use temperature 0, which leaves no choice to mark", [_NEAR_TIES, _SERVED_MATCH]),
-        ("other_bypass", "use beam search, top_k=1 or near-greedy settings", [_NEAR_TIES, _SERVED_MATCH]),
-        ("missing", "lack the mark that their backend should have applied", [_CHECK]),
-    ]
-}
-_WARNINGS = {
-    "identical-choices": _Cause(
-        "Choices that come out alike",
-        "are among several choices under a single key, which tend to be identical",
-        (Step(_OPERATOR, "Under `watermark`, choose `scheme: dual_key_gumbel`, which varies.", (_TENANT_FILE,)),),
-    ),
-    "previous-key": _Cause(
-        "An earlier key still in use",
-        "were marked with an earlier key",
-        (Step(_OPERATOR, "Start the stock backends with the current key, and list it.", ("dandyroll.yaml",)),),
-    ),
-}
 
 
-def remedies(report: Report, tenants: Mapping[str, Totals]) -> list[Remedy]:
-    def largest_first(found: Iterator[Remedy]) -> list[Remedy]:
-        return sorted(found, key=lambda remedy: -remedy.responses)
-
-    return [*_faults(report), *largest_first(_losses(report, tenants)), *largest_first(_notes(report))]
+def remedies(report: Report, sums: Sum) -> list[Remedy]:
+    """Faults come first, then the causes of loss from the largest down, then what loses no mark."""
+    advisor = _Advisor(report, sums)
+    losses, notes = (sorted(found, key=lambda one: -one.responses) for found in (advisor.losses(), advisor.notes()))
+    return [*advisor.faults(), *losses, *notes]
 
 
 def as_sentences(remedy: Remedy) -> str:
@@ -90,95 +50,191 @@ def as_sentences(remedy: Remedy) -> str:
         if settings or step.files:
             place = f" in {listed(step.files)}" if step.files else ""
             yield f"Set {listed(settings) if settings else 'it'}{place}."
+        if step.gains:
+            yield words.gains(step.gains)
 
     return " ".join([remedy.finding, *(sentence for step in remedy.steps for sentence in sentences(step))])
 
 
-def _faults(report: Report) -> Iterator[Remedy]:
-    if report.tampering:
-        action = "Find out who can write to Redis and the archive, and compare the places named with a backup."
-        command = f"dandyroll audit --full {as_options(filter_for(report.scope))}".strip()
-        finding = "The records differ from what the gateway sealed, so no figure here can be relied on."
-        yield Remedy("The records were altered", finding, 0, None, [Step(_OPERATOR, action, command=command)])
-    if backends := sorted({incident.backend for incident in report.incidents}):
-        statuses = {"missing" if incident.kind == "missing" else "weak" for incident in report.incidents}
-        query = filter_for(report.scope, backend=backends, status=sorted(statuses))
-        finding = f"The mark was missing or weaker than forecast on {listed(backends)}."
-        yield Remedy("A backend did not mark as it should", finding, report.total.outcomes["missing"], query, [_CHECK])
-    if lost := sum(loss.records for loss in report.lost):
-        action = "Read the gateway's log for the cause. If the spool was full, raise `spool.size` or refuse requests."
-        step = Step(_OPERATOR, action, ("dandyroll.yaml",), "spool: {when_full: refuse}")
-        yield Remedy("Records were lost", f"{counted(lost, 'response')} left no record.", lost, None, [step])
+class _Advisor:
+    def __init__(self, report: Report, sums: Sum) -> None:
+        self._report, self._sums, self._total = report, sums, report.total
+
+    def faults(self) -> Iterator[Remedy]:
+        report = self._report
+        if report.alarms:
+            action = "Find out who can write to Redis and the archive, and compare the places named with a backup."
+            check = f"dandyroll audit --full {as_options(filter_for(report.scope))}".strip()
+            known = "Once the cause is known, sign the findings as acknowledged. Reports go on showing them."
+            steps = [
+                Step(_OPERATOR, action, command=check),
+                Step(_OPERATOR, known, command="dandyroll ledger acknowledge --reason TEXT"),
+            ]
+            finding = "The records differ from what the gateway sealed, so no figure here can be relied on."
+            yield Remedy("The records were altered", finding, 0, None, steps)
+        if backends := sorted({incident.backend for incident in report.incidents}):
+            statuses = {"missing" if incident.kind == "missing" else "weak" for incident in report.incidents}
+            query = filter_for(report.scope, backend=backends, status=sorted(statuses))
+            count = sum(report.backends[backend].statuses[status] for backend in backends for status in statuses)
+            finding = f"The mark was missing or weaker than forecast on {listed(backends)}."
+            steps = list(self._steps("missing", ()))
+            yield Remedy("A backend did not mark as it should", finding, count, query, steps)
+        if lost := sum(loss.records for loss in report.lost):
+            action = (
+                "Read the gateway's log for the cause. If the spool was full, raise `spool.size` or refuse requests."
+            )
+            step = Step(_OPERATOR, action, ("dandyroll.yaml",), "spool: {when_full: refuse}")
+            yield Remedy("Records were lost", f"{counted(lost, 'response')} left no record.", lost, None, [step])
+        if backends := [count.backend for count in report.backend_tokens if count.gap]:
+            finding = f"More was generated on {listed(backends)} than the gateway asked for. No figure here counts it."
+            action = "Find the clients that call it directly, and let only the gateway reach it."
+            yield Remedy("Requests went round the gateway", finding, 0, None, [Step(_OPERATOR, action)])
+
+    def losses(self) -> Iterator[Remedy]:
+        report = self._report
+        for cause, phrase in _LOSSES.items():
+            if self._total.outcomes[cause] and not (cause == "missing" and report.incidents):
+                tenants = _most_first({name: figures.outcomes[cause] for name, figures in report.tenants.items()})
+                workloads = {name: figures.outcomes[cause] for name, figures in report.workloads.items()}
+                count, steps = self._total.outcomes[cause], list(self._steps(cause, tenants))
+                finding = self._finding(count, phrase, tenants) + _mostly_in(workloads)
+                yield Remedy(TERMS[cause].name, finding, count, report.filters[cause], steps)
+
+    def notes(self) -> Iterator[Remedy]:
+        report = self._report
+
+        def concerned(warning: str) -> list[str]:
+            return _most_first({name: figures.warnings[warning] for name, figures in report.tenants.items()})
+
+        def remedy(warning: str, title: str, phrase: str, action: str, files: tuple[str, ...]) -> Remedy:
+            count, step = self._total.warnings[warning], Step(_OPERATOR, f"{action} No share here changes.", files)
+            return Remedy(
+                title, self._finding(count, phrase, concerned(warning)), count, report.filters[warning], [step]
+            )
+
+        if tenants := concerned("identical-choices"):
+            phrase = "are among several choices under a single key, which tend to be identical"
+            action = "Under `watermark`, choose `scheme: dual_key_gumbel`, which varies."
+            yield remedy("identical-choices", "Choices that come out alike", phrase, action, _files(tenants))
+        if concerned("previous-key"):
+            phrase = "were marked with an earlier key"
+            action = "Start the stock backends with the current key, and list it."
+            yield remedy("previous-key", "An earlier key still in use", phrase, action, ("dandyroll.yaml",))
+        if backends := [name for name, figures in report.backends.items() if figures.estimated]:
+            action = f"Start {listed(backends)} with `--logprobs-mode processed_logprobs`."
+            finding = "The engineers' figures are estimates for some backends. No mark is lost by that."
+            yield Remedy("Estimated figures", finding, 0, report.filters["estimated"], [Step(_OPERATOR, action)])
+
+    def _finding(self, count: int, phrase: str, tenants: Sequence[str]) -> str:
+        """Its share is of all responses, like every other in the report, even where one tenant has them all."""
+        responses = self._total.responses
+        whose = f" All of them are {tenants[0]}'s." if len(tenants) == 1 < len(self._report.tenants) else ""
+        return f"{percent(count, responses)} of responses ({count:,} of {responses:,}) {phrase}.{whose}"
+
+    def _steps(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+        match cause:
+            case "short":
+                yield from self._scorer(cause)
+                yield from self._together()
+                yield Step(_DEVELOPERS, "Keep each reply's `x-request-id`, to find its record.")
+            case "predictable":
+                yield from self._warmer()
+                yield from self._scorer(cause)
+                yield from self._served_match(cause, tenants)
+            case "unchecked":
+                action = "Call this model through `/v1/chat/completions`, where it does send them."
+                gain = self._gain("detectable_responses", 0, self._total.outcomes[cause])
+                yield Step(_DEVELOPERS, action, gains=gain)
+            case "off":
+                action = "Give each tenant a key, and start the backend as the command says."
+                yield Step(
+                    _OPERATOR, action, command=f"dandyroll tenants mark {tenants[0]}", gains=self._marking(cause)
+                )
+                yield from self._near_ties(cause, tenants)
+            case "opted_out":
+                setting = "allow_opt_out: false"
+                yield Step(_OPERATOR, "Stop honouring that wish.", _files(tenants), setting, gains=self._marking(cause))
+            case "missing":
+                yield replace(_CHECK, gains=self._marking(cause))
+            case _:
+                yield from self._near_ties(cause, tenants)
+                yield from self._served_match(cause, tenants)
+
+    def _gain(self, figure: str, low: float, high: float | None = None) -> tuple[Gain, ...]:
+        """From numbers of responses to shares of all."""
+        responses = self._total.responses
+        return (Gain(figure, float(low / responses), float((low if high is None else high) / responses)),)
+
+    def _marking(self, cause: str) -> tuple[Gain, ...]:
+        """What the mark would gain on the responses that went without it for this cause."""
+        alone, with_scorer = self._sums["if_marked"][UNMARKED.index(cause)]
+        return self._gain("detectable_responses", alone) + self._gain("with_scorer", with_scorer) if alone else ()
+
+    def _near_ties(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+        alone, with_scorer = self._sums["if_near_ties"][UNMARKED.index(cause)].T
+        if cause != "off" or alone.any():
+            action = (
+                "For requests that ask for the likeliest words, let the key choose only among words that are nearly as "
+                "likely, so that replies stay repeatable. Code gains least and prose most. `dandyroll compare` shows "
+                "the gain and the cost on your own prompts."
+            )
+            gains = self._gain("detectable_responses", *alone) + self._gain("with_scorer", *with_scorer)
+            yield Step(_OPERATOR, action, _files(tenants), "unmarkable: near_ties", gains=gains)
+
+    def _served_match(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+        if lacking := [name for name in tenants if not self._report.tenants[name].matchable]:
+            action = "Turn on served match, which recognises a passage by its fingerprints. It keeps no text."
+            gain = self._gain("matchable", 0, sum(self._report.tenants[name].outcomes[cause] for name in lacking))
+            yield Step(_OPERATOR, action, _files(lacking), "served_match: true", gains=gain)
+
+    def _scorer(self, cause: str) -> Iterator[Step]:
+        if found := round(expected := self._sums["with_scorer"][OUTCOMES.index(cause)]):
+            action = (
+                "Let the detector re-read the text with the model, as it does by default, and give it the prompt if "
+                f"that is known. It should find about {found:,} of these. The figure with re-reading counts them "
+                f"already, as {words.points(expected / self._total.responses)}."
+            )
+            yield Step(_AUDITOR, action)
+
+    def _together(self) -> Iterator[Step]:
+        """How many short replies of the average kind a group needs. Its pooled test has half of the rate."""
+        scored, nats = self._sums["short_evidence"] / self._total.outcomes["short"]
+        sizes = np.arange(2, _MOST_TOGETHER + 1)
+        chances = chances_if_marked(sizes * scored, sizes * nats, self._report.alpha / 2)[0]
+        for size in sizes[chances >= GOAL][:1]:
+            action = (
+                f"Check an account's texts as a group. About {size} of these together would be found "
+                f"{100 * GOAL:.0f} times in 100, though no share here changes."
+            )
+            yield Step(_AUDITOR, action, command="dandyroll detect FILE --group-by FIELD")
+
+    def _warmer(self) -> Iterator[Step]:
+        cool, cool_found = map(int, self._sums["cool"])
+        warm, warm_found = self._sums.applied - cool, self._total.outcomes["detectable"] - cool_found
+        if differ((cool_found, cool), (warm_found, warm)) and (more := cool * warm_found / warm - cool_found) > 0:
+            action = (
+                f"Raise the temperature where the task allows. {percent(cool, self._total.responses)} of responses use "
+                f"one under {COOL}, and {percent(cool_found, cool)} of those can be traced, against "
+                f"{percent(warm_found, warm)} of the warmer ones."
+            )
+            gain = self._gain("detectable_responses", 0, min(more, self._total.outcomes["predictable"]))
+            yield Step(_DEVELOPERS, action, gains=gain)
+            action = (
+                "Or have the gateway mark cool requests among near ties, in the files of the tenants that send them."
+            )
+            yield Step(_OPERATOR, action, setting=f"unmarkable: near_ties\nunmarkable_below: {COOL}", gains=gain)
 
 
-def _losses(report: Report, tenants: Mapping[str, Totals]) -> Iterator[Remedy]:
-    for name, cause in _CAUSES.items():
-        if report.total.outcomes[name] and not (name == "missing" and report.incidents):
-            counts = {tenant: figures.outcomes[name] for tenant, figures in report.tenants.items()}
-            remedy = _remedy(report, cause, counts, filter_for(report.scope, cause=name))
-            remedy.finding += _mostly_in(report.workloads, name)
-            if name == "predictable":
-                remedy.steps[:0] = [*_warmer(combined(tenants.values()), report.total), *_rescore(report.total)]
-            yield remedy
+def _most_first(counts: Mapping[str, int]) -> list[str]:
+    return sorted(filter(counts.__getitem__, counts), key=lambda name: -counts[name])
 
 
-def _notes(report: Report) -> Iterator[Remedy]:
-    for name, cause in _WARNINGS.items():
-        if report.total.warnings[name]:
-            counts = {tenant: figures.warnings[name] for tenant, figures in report.tenants.items()}
-            yield _remedy(report, cause, counts, filter_for(report.scope, warning=name))
-    if backends := [name for name, figures in report.backends.items() if figures.estimated]:
-        action = f"Start {listed(backends)} with `--logprobs-mode processed_logprobs`."
-        finding = "The engineers' figures are estimates for some backends. No mark is lost by that."
-        yield Remedy("Estimated figures", finding, 0, report.filters.get("estimated"), [Step(_OPERATOR, action)])
+def _files(tenants: Sequence[str]) -> tuple[str, ...]:
+    named, rest = (f"tenants/{name}.yaml" for name in tenants[:_TENANTS_NAMED]), len(tenants[_TENANTS_NAMED:])
+    return (*named, counted(rest, "other")) if rest else tuple(named)
 
 
-def _remedy(report: Report, cause: _Cause, counts: Mapping[str, int], query: str) -> Remedy:
-    concerned = sorted(filter(counts.__getitem__, counts), key=lambda tenant: -counts[tenant])
-    count, alone = sum(counts.values()), len(concerned) == 1
-    whose, whole = (f"{concerned[0]}'s", report.tenants[concerned[0]]) if alone else ("all", report.total)
-    finding = (
-        f"{percent(count, whole.responses)} of {whose} responses ({count:,} of {whole.responses:,}) {cause.finding}."
-    )
-    steps = []
-    for step in cause.steps:
-        lacking = [name for name in concerned if step is not _SERVED_MATCH or not report.tenants[name].matchable]
-        if step is _NEW_KEY:  # an example, for the tenant that it concerns most
-            setting, command = (str(pattern).format(lacking[0]) for pattern in (step.setting, step.command))
-            steps.append(Step(step.who, step.action, _files(step.files, lacking[:1]), setting, command))
-        elif lacking:
-            steps.append(Step(step.who, step.action, _files(step.files, lacking), step.setting, step.command))
-    return Remedy(cause.title, finding, count, query, steps)
-
-
-def _files(patterns: Sequence[str], tenants: Sequence[str]) -> tuple[str, ...]:
-    named = tuple(dict.fromkeys(pattern.format(name) for pattern in patterns for name in tenants))
-    rest = len(named[_TENANTS_NAMED:])
-    return named[:_TENANTS_NAMED] + (counted(rest, "other"),) * bool(rest)
-
-
-def _mostly_in(workloads: Mapping[str, Figures], cause: str) -> str:
-    name, figures = max(workloads.items(), key=lambda item: item[1].outcomes[cause])
-    part = figures.outcomes[cause] / sum(other.outcomes[cause] for other in workloads.values())
+def _mostly_in(workloads: Mapping[str, int]) -> str:
+    name = _most_first(workloads)[0]
+    part = workloads[name] / sum(workloads.values())
     return f" {percent(part)} of them are in the workload “{name}”." if len(workloads) > 1 and part >= 1 / 3 else ""
-
-
-def _warmer(totals: Totals, figures: Figures) -> Iterator[Step]:
-    cool, cool_found = int(totals["cool"]), int(totals["cool_detectable"])
-    warm, warm_found = totals.applied - cool, figures.outcomes["detectable"] - cool_found
-    if min(cool, warm) >= ENOUGH and wilson(cool_found, cool)[1] < wilson(warm_found, warm)[0]:
-        yield Step(
-            _DEVELOPERS,
-            f"Raise the temperature where the task allows. {percent(cool, figures.responses)} of responses use one "
-            f"under {COOL}, and {percent(cool_found, cool)} of those can be traced, against "
-            f"{percent(warm_found, warm)} of the warmer ones.",
-        )
-        action = "Or have the gateway mark cool requests among near ties, in the files of the tenants that send them."
-        yield Step(_OPERATOR, action, setting=f"unmarkable: near_ties\nunmarkable_below: {COOL}")
-
-
-def _rescore(figures: Figures) -> Iterator[Step]:
-    action = "Give the detector the prompt too, if it is known, and let it re-read the text with the model."
-    if (more := figures.statuses["marked"] - figures.outcomes["detectable"]) > 0:
-        action += f" That way the gateway itself found the mark in {counted(more, 'more response')}."
-    yield Step(_AUDITOR, action)

@@ -3,9 +3,9 @@
 import msgspec
 
 from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.formats import render
 from dandyroll_gateway.audit.listing import as_csv
 from dandyroll_gateway.audit.query import Paging
+from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.ledger.selection import Selection
 

@@ -17,14 +17,13 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dandyroll_gateway.audit.build import build_report
-from dandyroll_gateway.audit.formats import render
-from dandyroll_gateway.audit.report import LedgerState, Report
+from dandyroll_gateway.audit.render import render
+from dandyroll_gateway.audit.report import LedgerState, Report, utc
 from dandyroll_gateway.audit.survey import state_of
-from dandyroll_gateway.audit.tally import Tally, period_for, tally
-from dandyroll_gateway.audit.totals import utc
 from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.aggregate import Aggregate, aggregate, period_for
 from dandyroll_gateway.ledger.checker import Checker
-from dandyroll_gateway.ledger.page import Page, Stored, page_of
+from dandyroll_gateway.ledger.page import Stored, page_of
 from dandyroll_gateway.ledger.reader import Progress, Reader
 from dandyroll_gateway.ledger.reading import Findings
 from dandyroll_gateway.ledger.record import FIELD, request_id_of
@@ -150,10 +149,11 @@ def _stored(
 
 
 def _recount(bundle: ZipFile, selection: Selection, period: int, state: LedgerState) -> Report:
-    def pages(_: Tally) -> Iterator[Page]:
-        return (page_of(tenant, *stored)[0] for tenant, stored in _stored(bundle))
+    def read(counted: Aggregate) -> None:
+        for tenant, stored in _stored(bundle):
+            counted.add_page(page_of(tenant, *stored)[0])
 
-    return build_report(tally(selection, period, pages), state)
+    return build_report(aggregate(selection, period, read), state)
 
 
 def verify_bundle(file: IO[bytes], keys: PublicKeys) -> Report:

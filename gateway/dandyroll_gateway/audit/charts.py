@@ -14,9 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from dandyroll_engine.summary import CHECKPOINTS
-from dandyroll_gateway.audit.curves import GOAL
-from dandyroll_gateway.audit.report import Curve, Figures, Report
-from dandyroll_gateway.audit.totals import utc
+from dandyroll_gateway.audit.inference import GOAL
+from dandyroll_gateway.audit.report import Curve, Figures, Report, utc
 
 STATUS_COLOURS = {
     "marked": "#1b7f5c",
@@ -31,7 +30,7 @@ ENTROPY_COLOURS = ("#e4e7eb", "#c9d3dc", "#a9d6e5", "#74b9d6", "#4597c2", "#2572
 _INK, _FAINT = "#3e4852", "#e4e7eb"
 
 _TIME_FORMATS = {60: "%b %d\n%H:%M:%S", 86_400: "%b %d\n%H:%M", math.inf: "%b %d\n%Y"}
-"""For periods of under so many seconds."""
+"""The format of a time label, for periods of under so many seconds."""
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -90,14 +89,15 @@ class Charts:
         return self._over_time(edges, "responses")
 
     def mean_entropy(self) -> str:
-        edges, nats = _by_period(self._report, lambda figures: [figures.entropy.nats_per_token])
+        edges, nats = _by_period(self._report, lambda figures: [self._report.entropy_of(figures).nats_per_token])
         middles = (edges[1:] + edges[:-1]) / 2
         self._axes.plot(middles, nats[:, 0], ".-", color=ENTROPY_COLOURS[5], linewidth=1.2, markersize=4)
         _scale(self._axes, np.nan_to_num(nats).max() or 1, "{:.3g}".format, whole=False)
         return self._over_time(edges, "nats per token")
 
     def distribution(self, unit: str) -> str:
-        edges, counts = _by_period(self._report, lambda figures: getattr(figures.entropy, f"{unit}_histogram"))
+        report = self._report
+        edges, counts = _by_period(report, lambda figures: getattr(report.entropy_of(figures), f"{unit}_histogram"))
         _stack(self._axes, edges, counts / np.maximum(counts.sum(axis=1, keepdims=True), 1), ENTROPY_COLOURS)
         _percentages(self._axes)
         return self._over_time(edges, f"share of {unit}s")

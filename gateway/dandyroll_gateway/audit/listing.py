@@ -5,28 +5,22 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial, reduce
-from itertools import compress
 from operator import getitem
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from dandyroll_engine.arrays import Floats
-from dandyroll_gateway.audit import sums
-from dandyroll_gateway.audit.table import inert
-from dandyroll_gateway.audit.totals import LONG, named
+from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.aggregate import Totals
 from dandyroll_gateway.ledger.book import Book, Site
-from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.record import FIELD, STATUSES, field_of, minute_of, time_of
+from dandyroll_gateway.ledger.record import FIELD, field_of, minute_of, time_of
 from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_policies.decision import WARNING_LABELS
 
 Record = dict[str, Any]
 
@@ -75,25 +69,7 @@ def list_records(reader: Reader, limit: int, after: bytes | None, newest_first: 
 
 def _holds_none(selection: Selection, tenant: str, totals: bytes, start: int, seconds: int) -> bool:
     """Then the records of that day or hour need not be read."""
-    if not (stored := sums.decode(totals)):
-        return False
-    may_hold = np.all(list(_upper_bounds(selection, named(stored.vectors))), axis=0)
-    return not any(map(selection.has_labels, compress(stored.labels, may_hold.tolist())))
-
-
-def _upper_bounds(selection: Selection, totals: NDArray[np.void]) -> Iterator[Floats]:
-    """On the number of selected records under each label."""
-    causes = selection.causes if selection.causes and selection.alpha == ALPHA else OUTCOMES
-    only_long = (selection.min_tokens or 0) > LONG
-    yield totals["long" if only_long else "outcomes"][:, [OUTCOMES.index(cause) for cause in causes]].sum(axis=1)
-    if selection.warnings:
-        yield totals["warnings"][:, [WARNING_LABELS.index(label) for label in selection.warnings]].sum(axis=1)
-    if selection.complete is False:
-        yield totals["incomplete"]
-    if selection.entropies and "exact" not in selection.entropies:
-        yield totals["estimated"]
-    if selection.entropies == ("skewed",) and set(selection.statuses or STATUSES) <= {"marked", "weak"}:
-        yield totals["skewed"]
+    return (stored := Totals.decode(totals)) is not None and not stored.may_hold(selection)
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:

@@ -1,13 +1,17 @@
-"""What was asked for, as typed on the command line or in a URL."""
+"""Filters and paging, from what was typed on the command line or in a URL, and back again."""
 
+import calendar
 import math
 import re
+import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
+from dandyroll_gateway.audit.report import Scope, utc
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, field_of, request_id_in
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
@@ -15,11 +19,16 @@ from dandyroll_policies.decision import WARNING_LABELS
 from dandyroll_policies.files import parse_duration
 
 Parameters = Mapping[str, Sequence[str]]
-"""Each with all the values that it was given."""
+"""Each parameter with all the values that it was given."""
 
 MOST_LISTED = 1000
+HIGHEST_ALPHA = 0.05
 
+_DAY = 86_400
 _LAST_DAY = datetime(9999, 12, 31, tzinfo=UTC).timestamp()
+_AGE = r"(\d+(?:\.\d+)?) ?(M|(?i:mo|[smhdwy]|(?:sec|second|min|minute|hour|day|week|month|year)s?))(?: ago)?"
+_DAY_FORMATS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y-%m-%d")
+_MONTH_FORMATS = ("%Y-%m", "%b %Y", "%B %Y")
 
 
 class QueryError(ValueError):
@@ -31,11 +40,17 @@ class QueryError(ValueError):
         return self.problem
 
 
+class Paging(NamedTuple):
+    limit: int = 100
+    after: bytes | None = None
+    newest_first: bool = True
+
+
 def _one_of(names: Sequence[str]) -> Callable[[str], str]:
     spellings = {name.replace("-", "_"): name for name in names}
 
     def parse(text: str) -> str:
-        if name := spellings.get(text.strip().lower().replace("-", "_")):
+        if name := spellings.get(re.sub("[- ]", "_", text.strip().lower())):
             return name
         raise ValueError(f"expected one of {', '.join(names)}")
 
@@ -52,17 +67,19 @@ def _matching(pattern: str, expected: str, convert: Callable[[str], Any]) -> Cal
 
 
 def _rate(text: str) -> float:
+    number, percent = text.strip().replace(",", ".").removesuffix("%"), text.strip().endswith("%")
     with suppress(ValueError):
-        if 0 < float(text) < 1:
-            return float(text)
-    raise ValueError("expected a false-positive rate between 0 and 1, such as 0.01")
+        if 0 < (rate := float(number) / (100 if percent else 1)) <= HIGHEST_ALPHA:
+            return rate
+    raise ValueError(f"expected a false-positive rate above 0 and at most {HIGHEST_ALPHA}, such as 0.001 or 1%")
 
 
 def _name(text: str) -> str:
+    """Raises UnicodeError for an argument that was not UTF-8."""
     return text.encode().decode()
 
 
-_count = _matching(r"\d{1,9}", "a whole number", int)
+_count = _matching(r"\d{1,9}|\d{1,3}(,\d{3}){1,2}", "a whole number", lambda text: int(text.replace(",", "")))
 
 _FILTERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "tenant": ("tenants", _name),
@@ -81,16 +98,55 @@ _FILTERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "max_tokens": ("max_tokens", _count),
     "alpha": ("alpha", _rate),
 }
-"""By parameter: the field of the selection, and how to read a value."""
+"""For each parameter, its field of the Selection and the function that reads a value."""
 
 FILTERS = (*_FILTERS, "user", "since", "until")
 PAGING = ("limit", "after", "order")
 
 
-class Paging(NamedTuple):
-    limit: int = 100
-    after: bytes | None = None
-    newest_first: bool = True
+def parse_filters(
+    parameters: Parameters, pseudonym: Callable[[str, str], str | None], tenants: Sequence[str]
+) -> Selection:
+    """`pseudonym(tenant, user)` is tried for the tenants that the parameters name, or else for all `tenants`."""
+    fields: dict[str, Any] = {}
+    for name, (field, parse) in _FILTERS.items():
+        default = getattr(EVERYTHING, field)
+        fields[field] = _parsed(parameters, name, parse) if default == () else _single(parameters, name, parse, default)
+    for user in parameters.get("user", ()):
+        if not (found := [digits for tenant in fields["tenants"] or tenants if (digits := pseudonym(tenant, user))]):
+            raise QueryError("user", "no selected tenant has `pseudonyms: true`")
+        fields["pseudonyms"] += tuple(found)
+    times = parse_selection((), (), (), (), *(_single(parameters, name, str) for name in ("since", "until")))
+    return times._replace(**fields)
+
+
+def parse_selection(
+    tenants: Sequence[str],
+    models: Sequence[str],
+    keys: Sequence[str],
+    workloads: Sequence[str],
+    since: str | None,
+    until: str | None,
+) -> Selection:
+    """A day, month or year counts whole, so that the same as `since` and `until` selects just that."""
+    start = 0 if since is None else min(max(0, _span("since", since)[0]), _LAST_DAY)
+    end = math.inf if until is None else min(max(0, _span("until", until)[1]), _LAST_DAY)
+    if start >= end:
+        raise QueryError("until", "the range ends before it begins")
+    return Selection(tuple(tenants), tuple(models), tuple(keys), tuple(workloads), start, end)
+
+
+def parse_paging(parameters: Parameters) -> Paging:
+    def cursor(text: str) -> bytes:
+        request_id, _, choice = text.strip().partition(":")
+        if request_id_in(request_id) != request_id or not re.fullmatch(r"[0-9]{1,5}", choice) or int(choice) >= 2**16:
+            raise ValueError("expected the `last_id` of the page before")
+        return field_of(request_id, int(choice))
+
+    if not 1 <= (limit := _single(parameters, "limit", _count, Paging().limit)) <= MOST_LISTED:
+        raise QueryError("limit", f"expected 1 to {MOST_LISTED}")
+    order = _single(parameters, "order", _one_of(("asc", "desc")))
+    return Paging(limit, _single(parameters, "after", cursor), order != "asc")
 
 
 def _parsed(parameters: Parameters, name: str, parse: Callable[[str], Any]) -> tuple[Any, ...]:
@@ -108,83 +164,102 @@ def _single(parameters: Parameters, name: str, parse: Callable[[str], Any], defa
     return values[0] if values else default
 
 
-def parse_filters(
-    parameters: Parameters, pseudonym: Callable[[str, str], str | None], tenants: Sequence[str]
-) -> Selection:
-    """`pseudonym` gives that of a tenant's user. It is tried for the tenants named, or else for these `tenants`."""
-    fields: dict[str, Any] = {}
-    for name, (field, parse) in _FILTERS.items():
-        default = getattr(EVERYTHING, field)
-        fields[field] = _parsed(parameters, name, parse) if default == () else _single(parameters, name, parse, default)
-    for user in parameters.get("user", ()):
-        if not (found := [digits for tenant in fields["tenants"] or tenants if (digits := pseudonym(tenant, user))]):
-            raise QueryError("user", "no selected tenant has `pseudonyms: true`")
-        fields["pseudonyms"] += tuple(found)
-    times = parse_selection((), (), (), (), *(_single(parameters, name, str) for name in ("since", "until")))
-    return times._replace(**fields)
-
-
-def other_filters(selection: Selection) -> dict[str, tuple[str, ...]]:
-    """The parameters that make this selection, beyond tenant, model, key, workload and time."""
-    values = {
-        name: getattr(selection, field) for name, (field, _) in _FILTERS.items() if Selection._fields.index(field) > 5
+def _span(parameter: str, text: str) -> tuple[float, float]:
+    """The start and the end of the time that the text names. They are the same for an age or a time of day."""
+    now, text = time.time(), " ".join(text.replace(", ", " ").replace("/", "-").split())
+    today, month = now // _DAY * _DAY, _months_later(now, 0, whole=True)
+    named = {
+        "now": (now, now),
+        "today": (today, today + _DAY),
+        "yesterday": (today - _DAY, today),
+        "this-month": (month, _months_later(month, 1)),
+        "last-month": (_months_later(month, -1), month),
     }
-    return {
+    if span := named.get(re.sub("[ _]", "-", text.lower())):
+        return span
+    with suppress(ValueError, OverflowError):
+        if age := re.fullmatch(_AGE, text):
+            in_months = age[2] == "M" or age[2].lower().startswith("mo")
+            moment = _months_later(now, -int(age[1])) if in_months else now - parse_duration(age[1] + age[2][0])
+            return moment, moment
+    for formats, months in ((_DAY_FORMATS, 0), (_MONTH_FORMATS, 1), (("%Y",), 12)):
+        for pattern in formats:
+            with suppress(ValueError):
+                start = datetime.strptime(text, pattern).replace(tzinfo=UTC).timestamp()
+                return start, _months_later(start, months) if months else start + _DAY
+    with suppress(ValueError):
+        exact = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
+        start = exact.replace(tzinfo=exact.tzinfo or UTC).timestamp()
+        with suppress(ValueError):
+            date.fromisoformat(text.upper())
+            return start, start + _DAY
+        return start, start
+    expected = "an age (90m, 24h, 7d, 3mo), yesterday, last-month, a date (2027-01-31, 3 Jan 2027, 2027-01) or a time"
+    raise QueryError(parameter, f"expected {expected} (2027-01-31T14:00+01:00)")
+
+
+def _months_later(seconds: float, months: int, *, whole: bool = False) -> float:
+    """The same day and time so many months on, or the month's last day. With `whole`, the start of that month."""
+    moment = utc(seconds)
+    year, month = divmod(12 * moment.year + moment.month - 1 + months, 12)
+    if whole:
+        return datetime(year, month + 1, 1, tzinfo=UTC).timestamp()
+    return moment.replace(year, month + 1, min(moment.day, calendar.monthrange(year, month + 1)[1])).timestamp()
+
+
+def range_before(selection: Selection) -> Selection | None:
+    """The same filters over the range that ends where this one starts: as many whole months, or as many seconds."""
+    since, until = selection.since, min(selection.until, time.time())
+    if not 0 < since < until:
+        return None
+    start = since - (until - since)
+    if all(moment == _months_later(moment, 0, whole=True) for moment in (since, until)):
+        start = _months_later(since, -round((until - since) / (30.44 * _DAY)))
+    return selection._replace(since=start, until=since) if start > 0 else None
+
+
+def name_of_range(selection: Selection) -> str | None:
+    """A name for a file of this range, such as 2027-01 for just that month. None if the range is open."""
+    since, until = selection.since, selection.until
+    if not since or until == math.inf:
+        return None
+    if since == _months_later(since, 0, whole=True) and until == _months_later(since, 1):
+        return f"{utc(since):%Y-%m}"
+    return f"{utc(since):%Y%m%dT%H%M}-{utc(until):%Y%m%dT%H%M}"
+
+
+def scope_of(selection: Selection) -> Scope:
+    """The selection as a report states it."""
+    values = {name: getattr(selection, field) for name, (field, _) in _FILTERS.items()}
+    tenants, models, keys, workloads = (values.pop(name) for name in ("tenant", "model", "key", "workload"))
+    others = {
         name: value if isinstance(value, tuple) else (str(value).lower(),)
         for name, value in values.items()
         if value != getattr(EVERYTHING, _FILTERS[name][0])
     }
+    since, until = (utc(moment) if 0 < moment < math.inf else None for moment in (selection.since, selection.until))
+    return Scope(tenants, models, keys, workloads, since, until, others)
 
 
-def parse_paging(parameters: Parameters) -> Paging:
-    def cursor(text: str) -> bytes:
-        request_id, _, choice = text.strip().partition(":")
-        if request_id_in(request_id) != request_id or not re.fullmatch(r"[0-9]{1,5}", choice) or int(choice) >= 2**16:
-            raise ValueError("expected the `last_id` of the page before")
-        return field_of(request_id, int(choice))
-
-    if not 1 <= (limit := _single(parameters, "limit", _count, Paging().limit)) <= MOST_LISTED:
-        raise QueryError("limit", f"expected 1 to {MOST_LISTED}")
-    return Paging(
-        limit, _single(parameters, "after", cursor), _single(parameters, "order", _one_of(("asc", "desc"))) != "asc"
-    )
-
-
-def parse_selection(
-    tenants: Sequence[str],
-    models: Sequence[str],
-    keys: Sequence[str],
-    workloads: Sequence[str],
-    since: str | None,
-    until: str | None,
-) -> Selection:
-    start = 0 if since is None else _moment("since", since)
-    end = math.inf if until is None else _moment("until", until)
-    if start >= end:
-        raise QueryError("until", "the range ends before it begins")
-    return Selection(tuple(tenants), tuple(models), tuple(keys), tuple(workloads), start, end)
+def filter_for(scope: Scope, **narrower: str | int | datetime | Sequence[str]) -> str:
+    """The query of `/v1/records` for a report's records, narrowed by these parameters."""
+    own = scope.names | {"since": scope.since, "until": scope.until}
+    parameters: dict[str, Any] = own | narrower
+    for name, value in narrower.items():
+        if wanted := scope.names.get(name):
+            if name in ("min_tokens", "max_tokens"):
+                parameters[name] = (max if name == "min_tokens" else min)(int(str(value)), int(wanted[0]))
+            elif isinstance(value, list | tuple):
+                parameters[name] = [one for one in value if one in wanted] or value
+    spelled = {
+        name: value.isoformat(timespec="milliseconds").replace("+00:00", "Z") if isinstance(value, datetime) else value
+        for name, value in parameters.items()
+        if value is not None
+    }
+    return urlencode(spelled, doseq=True, safe=":/")
 
 
-def _moment(parameter: str, text: str) -> float:
-    """A day, month or year as `until` counts whole, so that the same in both places selects just that."""
-    text, is_end = text.strip().upper(), parameter == "until"
-    with suppress(ValueError):
-        return max(0, time.time() - parse_duration(text))
-    try:
-        if calendar := re.fullmatch(r"(\d{4})(?:[-/](0?[1-9]|1[0-2]))?", text):
-            year, month = int(calendar[1]), int(calendar[2] or 1)
-            later = is_end * (1 if calendar[2] else 12)
-            moment = datetime(year + (month + later - 1) // 12, (month + later - 1) % 12 + 1, 1)
-        else:
-            moment = datetime.fromisoformat(text := text.replace("/", "-"))
-    except ValueError:
-        expected = (
-            "expected an age (90m, 24h, 7d), or an ISO date or time (2027-01, 2027-01-31, 2027-01-31T14:00+01:00)"
-        )
-        raise QueryError(parameter, expected) from None
-    seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    if is_end:
-        with suppress(ValueError):
-            date.fromisoformat(text)
-            seconds += 86_400
-    return min(max(0, seconds), _LAST_DAY)
+def as_options(query: str) -> str:
+    """A query as options of `dandyroll audit --records`, quoted for a shell."""
+    pairs = parse_qsl(query, keep_blank_values=True)
+    return " ".join(f"--{name.replace('_', '-')} {shlex.quote(value)}" for name, value in pairs)

@@ -1,18 +1,34 @@
-"""The report as data, and so its JSON format. Shares run from 0 to 1, and are null where nothing was counted."""
+"""The report as data, and so its JSON format.
 
-from datetime import datetime
+Shares run from 0 to 1, and are null where nothing was counted. A field with a default is one that an earlier version
+did not write. Each `filter` is the query of `/v1/records` that lists the records concerned.
+"""
+
+from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
 
 class Entropy(Struct):
-    """Over the responses that had the mark applied, but for those whose entropy is skewed."""
+    """How much choice the model had. Responses whose entropy is skewed are left out."""
 
     responses: int
     nats_per_token: float | None
     nats_per_response: float | None
     token_histogram: list[int]
     response_histogram: list[int]
+
+
+class Forecast(Struct):
+    """What the default mark would give the responses that are `off` by policy. The counts are expected values."""
+
+    responses: int
+    """Those that have the log-probabilities for a forecast, or are greedy and need none."""
+    detectable: float
+    with_scorer: float
+    obstacles: dict[str, float]
+    """Why the others would not be detectable."""
+    entropy: Entropy
 
 
 class Figures(Struct):
@@ -32,9 +48,13 @@ class Figures(Struct):
     estimated: int
     skewed: int
     entropy: Entropy
+    """Of the responses that had the mark applied."""
     matchable: int = 0
     """Not detectable, but with fingerprints for served match."""
     near_ties: int = 0
+    with_scorer: float | None = None
+    """An estimate of how many the detector finds when the model re-reads each text, as it does by default."""
+    if_marked: Forecast | None = None
 
 
 class Group(Struct):
@@ -52,6 +72,34 @@ class Headline(Struct):
     biggest_loss: str | None
     """The commonest outcome after `detectable`."""
     biggest_token_loss: str | None
+    with_scorer: float | None = None
+    """An estimate, as a share of all responses."""
+    if_marked: float | None = None
+    """A forecast: the share of the `off` responses that would be detectable if they were marked."""
+
+
+class Change(Struct):
+    """A share that differs from the range before, beyond chance."""
+
+    figure: str
+    """An outcome, `if_marked`, or `traffic` for a tenant's, model's or workload's share of all responses."""
+    before: float
+    after: float
+    of: str | None
+    """`tenant`, `model` or `workload`; null for all responses."""
+    name: str | None
+
+
+class Comparison(Struct):
+    """The range before the report's own, under the same filters."""
+
+    since: datetime
+    until: datetime
+    responses: int
+    headline: Headline
+    whole: bool
+    """False if some of its records have expired, were lost or differ from their seals."""
+    changes: list[Change]
 
 
 class Point(Struct):
@@ -101,7 +149,7 @@ class Rotation(Struct):
 
 
 class Incident(Struct):
-    """`missing`: `observed` of the `responses` lacked the mark. `weaker`: only so many were detected."""
+    """Of its `responses`, `observed` lacked the mark (kind `missing`), or only so many were detected (`weaker`)."""
 
     kind: str
     backend: str
@@ -111,7 +159,27 @@ class Incident(Struct):
     observed: int
     expected: float
     filter: str = ""
-    """The query of `/v1/records` that lists them, as is every `filter`."""
+
+
+class BackendTokens(Struct):
+    """A backend's own count of the tokens that it generated between two times, beside the gateway's."""
+
+    backend: str
+    first: datetime
+    last: datetime
+    generated: int
+    probes: int
+    """Tokens that the gateway's own probes asked for."""
+    recorded: int
+    """Tokens in the records of the report's whole range."""
+    gap: int
+    """Tokens that neither explains, or 0 if they are few enough for scoring and for requests under way."""
+
+
+class Acknowledgement(Struct):
+    by: str
+    reason: str
+    time: datetime
 
 
 class Tampering(Struct):
@@ -124,6 +192,7 @@ class Tampering(Struct):
     count: int
     detail: str
     filter: str
+    acknowledged: Acknowledgement | None = None
 
 
 class Seals(Struct):
@@ -141,7 +210,7 @@ class Seals(Struct):
 
 
 class Expired(Struct):
-    """Counted by whole days, and in no other figure."""
+    """Responses whose records have been deleted. They are counted by whole days, and in no other figure."""
 
     tenant: str
     before: datetime
@@ -187,17 +256,37 @@ class Scope(Struct):
     """Further filters, by their parameters."""
 
     @property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """Every filter but the times, by its parameter."""
+        return {
+            "tenant": self.tenants,
+            "model": self.models,
+            "key": self.keys,
+            "workload": self.workloads,
+        } | self.others
+
+    @property
     def narrower_than_tenants(self) -> bool:
         return bool(self.models or self.keys or self.workloads or self.others.keys() - {"alpha"})
 
 
 class LedgerState(Struct):
-    """What a report says that no record tells."""
+    """What a report says beyond the sums of its records."""
 
     lost: list[Loss]
     expired: list[Expired]
     seals: Seals | None
     tampering: list[Tampering]
+    backend_tokens: list[BackendTokens] = field(default_factory=list)
+
+
+class Gain(Struct):
+    """By how much a figure is expected to rise, as a share of all the report's responses."""
+
+    figure: str
+    """`detectable_responses`, `with_scorer` or `matchable`."""
+    low: float
+    high: float
 
 
 class Step(Struct):
@@ -207,6 +296,7 @@ class Step(Struct):
     """In the config folder."""
     setting: str | None = None
     command: str | None = None
+    gains: tuple[Gain, ...] = ()
 
 
 class Remedy(Struct):
@@ -222,7 +312,7 @@ class Report(Struct, kw_only=True):
     generated: datetime
     scope: Scope
     alpha: float = 0.01
-    """The false-positive rate behind `detectable`. A field with a default is one that version 0.1 did not write."""
+    """The false-positive rate behind `detectable`."""
     first: datetime | None
     last: datetime | None
     headline: Headline
@@ -252,3 +342,34 @@ class Report(Struct, kw_only=True):
     """For each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""
     remedies: list[Remedy] = field(default_factory=list)
     """What `advice` says, in parts."""
+    previous: Comparison | None = None
+    """Null for a range with no start, and in a bundle, which holds evidence of its own range only."""
+    backend_tokens: list[BackendTokens] = field(default_factory=list)
+
+    @property
+    def alarms(self) -> list[Tampering]:
+        """The differences from the seals that nobody has acknowledged."""
+        return [found for found in self.tampering if not found.acknowledged]
+
+    @property
+    def observing(self) -> bool:
+        """Whether all its responses are unmarked by policy, so that the forecast is the answer."""
+        return bool(self.total.if_marked) and self.total.outcomes["off"] == self.total.responses
+
+    def entropy_of(self, figures: Figures) -> Entropy:
+        """The entropy that the charts show: of the marked responses, or of the unmarked ones where none is marked."""
+        return figures.if_marked.entropy if figures.if_marked and not self.total.entropy.responses else figures.entropy
+
+
+def utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def biggest_loss(counts: dict[str, int]) -> str | None:
+    """The commonest of the outcomes of responses, or of the fates of tokens, that is not a success."""
+    losses = {cause: count for cause, count in counts.items() if count and cause not in ("detectable", "carrying")}
+    return max(losses, key=losses.__getitem__, default=None)

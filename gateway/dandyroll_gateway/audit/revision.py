@@ -8,9 +8,8 @@ from itertools import compress, takewhile
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dandyroll_gateway.audit import sums
-from dandyroll_gateway.audit.sums import Sums
 from dandyroll_gateway.ledger import signing, store
+from dandyroll_gateway.ledger.aggregate import Totals
 from dandyroll_gateway.ledger.archive import index_name
 from dandyroll_gateway.ledger.book import Book, Link
 from dandyroll_gateway.ledger.checker import Checker
@@ -41,7 +40,7 @@ class Count:
 
     def __init__(self) -> None:
         self.faults: list[Tampering] = []
-        self.sums: dict[int, Sums | None] = {}
+        self.sums: dict[int, Totals | None] = {}
         self.statuses: dict[int, Counter[str]] = defaultdict(Counter)
         """By hour, as are `sums`."""
         self.records: Counter[int] = Counter()
@@ -118,14 +117,14 @@ class Revision:
             earlier = self._read(hour.seals, "the seals of an hour", number)
             hour.seals = self._replace(hour.seals, b"\n".join([earlier or b"", *sealed]))
             if number in count.sums:
-                before = [sums.decode(self._read(hour.totals, "totals", number))] if hour.statuses else []
-                self._store_sums(hour, sums.merged([*before, count.sums[number]]))
+                before = [Totals.decode(self._read(hour.totals, "totals", number))] if hour.statuses else []
+                self._store_sums(hour, _merged([*before, count.sums[number]]))
                 hour.statuses = dict(Counter(hour.statuses) + count.statuses[number])
                 hour.in_redis += count.statuses[number].total()
         self._done_minutes = {minute: n for minute, n in count.records.items() if minute not in count.still_open}
 
-    def _store_sums(self, period: Hour | Day, summed: Sums | None) -> None:
-        period.totals = self._replace(period.totals, sums.encode(summed) if summed else None)
+    def _store_sums(self, period: Hour | Day, summed: Totals | None) -> None:
+        period.totals = self._replace(period.totals, summed.encode() if summed else None)
 
     def _count(self, links: list[Link]) -> Count:
         book, checker, count = self._book, Checker(), Count()
@@ -145,7 +144,7 @@ class Revision:
             for hour in np.unique(hours).tolist():
                 part = page.where(hours == hour)
                 earlier = [count.sums[hour]] if hour in count.sums else []
-                count.sums[hour] = sums.merged([*earlier, sums.sum_page(part, *sums.labels_of(part), 3600)])
+                count.sums[hour] = _merged([*earlier, Totals.of(part)])
                 count.statuses[hour] += Counter(
                     dict(zip(STATUSES, np.bincount(part.rows["status"]).tolist(), strict=False))
                 )
@@ -236,9 +235,11 @@ class Revision:
                 n: hour.totals for n, hour in book.hours(number).items()
             }:
                 parts = [
-                    sums.decode(self._read(hour.totals, "totals", n)) for n, hour in day.hours.items() if hour.statuses
+                    Totals.decode(self._read(hour.totals, "totals", n))
+                    for n, hour in day.hours.items()
+                    if hour.statuses
                 ]
-                self._store_sums(day, sums.merged(parts))
+                self._store_sums(day, _merged(parts))
             if digest := self._replace(checkpoint.days.pop(number, None), encode_day(day) if day.hours else None):
                 checkpoint.days[number] = digest
         checkpoint.tampering += [fault for fault in book.faults if fault not in checkpoint.tampering]
@@ -256,3 +257,8 @@ class Revision:
             if book.site.archive and any(hour.files for hour in day.hours.values()):
                 book.archive.write(index_name(book.tenant, number), self._blobs[checkpoint.days[number]])
         return True
+
+
+def _merged(parts: list[Totals | None]) -> Totals | None:
+    known = [part for part in parts if part is not None]
+    return Totals.merge(known) if known and len(known) == len(parts) else None

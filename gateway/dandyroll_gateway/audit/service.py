@@ -90,13 +90,13 @@ def records(source: Source, selection: Selection, paging: Paging) -> tuple[list[
 def export(
     source: Source, selection: Selection, shape: str, stream: IO[bytes], progress: Progress = _no_progress
 ) -> tuple[Counter[str], list[Tampering]]:
-    """Writes every selected record, checked against its seal. Returns their statuses, and what the check found."""
+    """Writes every selected record, checked against its seal. Returns their causes, and what the check found."""
     statuses, findings = Counter[str](), Findings()
 
     def counted(reader: Reader) -> Iterator[Record]:
         for page in reader.pages(progress, findings):
             for record in listing.records_in(page.in_order(), selection.alpha):
-                statuses[record["status"]] += 1
+                statuses[record["cause"]] += 1
                 yield record
 
     with opened(source) as (client, site):

@@ -2,17 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from dandyroll_gateway.audit import report
-from dandyroll_gateway.audit.build import build_report, scope_of
-from dandyroll_gateway.audit.filters import filter_for
-from dandyroll_gateway.audit.tally import Tally, period_for, tally
-from dandyroll_gateway.audit.totals import utc
+from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.query import filter_for, scope_of
+from dandyroll_gateway.audit.report import utc
+from dandyroll_gateway.ledger.aggregate import Aggregate, Totals, aggregate, period_for
 from dandyroll_gateway.ledger.checker import RECORD_FAULTS
 from dandyroll_gateway.ledger.checkpoint import Tampering
-from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.reader import Progress, Reader
 from dandyroll_gateway.ledger.reading import Findings
 from dandyroll_gateway.ledger.record import STATUSES, UnknownVersionError
@@ -27,11 +26,16 @@ def survey(reader: Reader, progress: Progress = lambda share: None, *, full: boo
     period = max(period_for(seconds), 3600 if large and seconds > 3 * 3600 else 0)  # no finer than the totals
     readings: list[Findings] = []
 
-    def pages(counted: Tally) -> Iterable[Page]:
-        readings.append(Findings())
-        return reader.pages(progress, readings[-1], counted.take_totals if large and not full else None)
+    def read(counted: Aggregate) -> None:
+        def take_totals(tenant: str, stored: bytes, start: int, seconds: int) -> bool:
+            totals = Totals.decode(stored)
+            return totals is not None and counted.add_totals(tenant, totals, start, seconds)
 
-    counted = tally(reader.selection, period, pages)
+        readings.append(Findings())
+        for page in reader.pages(progress, readings[-1], take_totals if large and not full else None):
+            counted.add_page(page)
+
+    counted = aggregate(reader.selection, period, read)
     return build_report(counted, state_of(reader, readings[-1]))
 
 

@@ -1,11 +1,12 @@
-"""Figures in plain words, the same in every format."""
+"""The report's figures and findings as plain sentences, so that every format says the same."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from dandyroll_gateway.audit.report import Incident, Loss, Need, Report, Tampering
-from dandyroll_gateway.audit.totals import LONG, SHORT
+from dandyroll_gateway.audit.report import BackendTokens, Change, Gain, Incident, Loss, Need, Report, Tampering
+from dandyroll_gateway.ledger.aggregate import LONG
+from dandyroll_gateway.ledger.causes import SHORT
 
 
 class Term(NamedTuple):
@@ -16,7 +17,8 @@ class Term(NamedTuple):
 class Finding(NamedTuple):
     text: str
     filter: str | None
-    """Lists its requests, if it has any."""
+    """The query that lists its requests, if it has any."""
+    acknowledged: bool = False
 
 
 TERMS = {
@@ -40,21 +42,36 @@ TERMS = {
 }
 
 
+_FIGURES = {
+    "detectable_responses": "from the text alone",
+    "with_scorer": "with re-reading",
+    "matchable": "by served match",
+}
+
+
 def printable(text: str) -> str:
-    """Control and direction characters spelled out, so that a label can neither move the cursor nor reorder a line."""
+    """Spells out control and direction characters, so that a label can neither move the cursor nor reorder a line."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def percent(part: float | None, whole: float = 1) -> str:
-    """It says 0% and 100% only of none and all."""
+    """A share, rounded so that 0% means none and 100% means all."""
     if part is None or not whole:
         return "-"
     share = part / whole
     if 0 < share < 0.001 or 0.999 < share < 1:
         return "<0.1%" if share < 0.5 else ">99.9%"
     return f"{share:.1%}" if 0 < share < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+
+
+def points(low: float, high: float | None = None) -> str:
+    """A gain in a share, or a range of gains, in percentage points."""
+    least, most = round(100 * low), round(100 * (low if high is None else high))
+    if not most:
+        return "under 1 point"
+    return ("about " if least == most else f"{least} to " if least else "up to ") + counted(most, "point")
 
 
 def counted(number: int, noun: str) -> str:
@@ -89,17 +106,64 @@ def need(need: Need | None) -> str:
 
 
 def scope(report: Report) -> str:
-    """What the report covers."""
+    """One sentence on which records the report covers."""
     asked = report.scope
-    names = {"tenant": asked.tenants, "model": asked.models, "key": asked.keys, "workload": asked.workloads}
-    names |= asked.others
-    limits = [f"{kind} {listed(wanted, joiner='or')}" for kind, wanted in names.items() if wanted]
+    limits = [f"{kind} {listed(wanted, joiner='or')}" for kind, wanted in asked.names.items() if wanted]
     times = [f" {word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
     selected = (f" for {', '.join(limits)}" if limits else "") + " and".join(times)
     if not (report.first and report.last):
         return f"No records{selected}."
     size = f"{counted(report.total.responses, 'response')} and {counted(report.total.tokens, 'token')}"
     return f"{size}{selected}, recorded {between(report.first, report.last)}."
+
+
+def gains(expected: Sequence[Gain]) -> str:
+    return f"Expected gain: {listed([f'{points(one.low, one.high)} {_FIGURES[one.figure]}' for one in expected])}."
+
+
+def unforecast(report: Report) -> list[str]:
+    """A sentence on the `off` responses that the forecast leaves out, if there are any."""
+    forecast = report.total.if_marked
+    if not (count := report.total.outcomes["off"] - (forecast.responses if forecast else 0)):
+        return []
+    return [
+        f"No forecast can be made for {counted(count, 'unmarked response')}: the backend sent no log-probabilities, "
+        "or raw ones that miss a penalty or a grammar. `--logprobs-mode processed_logprobs` mends the second."
+    ]
+
+
+def comparison(report: Report) -> list[str]:
+    """The range before in one sentence, and then each change."""
+    if not (before := report.previous):
+        return []
+    when = f"The range before, {between(before.since, before.until)},"
+    if not before.responses:
+        return [f"{when} has no records."]
+    headline = before.headline
+    found = f"{percent(headline.detectable_responses)} could be traced"
+    if headline.if_marked is not None:
+        found += f", and the forecast for the unmarked ones was {percent(headline.if_marked)}"
+    doubt = " Some of its records have expired, were lost or differ from their seals." * (not before.whole)
+    changes = list(map(_change, before.changes)) or ["No share changed beyond chance."] * bool(report.total.responses)
+    return [f"{when} had {counted(before.responses, 'response')}, of which {found}.{doubt}", *changes]
+
+
+def _change(change: Change) -> str:
+    moved = (
+        f"{'rose' if change.after > change.before else 'fell'} from {percent(change.before)} to {percent(change.after)}"
+    )
+    if change.figure == "traffic":
+        return f"The share of responses in the {change.of} “{change.name}” {moved}."
+    figures = {"detectable": "The share that can be traced", "if_marked": "The forecast for unmarked responses"}
+    where = f" in the {change.of} “{change.name}”" if change.of else ""
+    return f"{figures.get(change.figure) or f'“{TERMS[change.figure].name}”'} {moved}{where}."
+
+
+def backend_tokens(count: BackendTokens) -> str:
+    own = f"{counted(count.generated, 'generated token')} {between(count.first, count.last)}"
+    ours = f"the records hold {count.recorded:,}, and probes took {count.probes:,}"
+    gap = f"About {count.gap:,} went round the gateway." if count.gap else "That leaves no gap."
+    return f"Backend {count.backend} counts {own}; {ours}. {gap}"
 
 
 def incident(incident: Incident) -> str:
@@ -127,7 +191,10 @@ def tampering(found: Tampering) -> str:
         "file_changed": "an archive file changed, added or removed",
         "loss_hidden": f"a count of {counted(found.count, 'lost record')} removed",
     }[found.kind]
-    return f"The ledger of {found.tenant} fails its seals {between(found.first, found.last)}: {what}{detail}."
+    sentence = f"The ledger of {found.tenant} fails its seals {between(found.first, found.last)}: {what}{detail}."
+    if known := found.acknowledged:
+        sentence += f" Acknowledged by {known.by} at {moment(known.time)} UTC: “{known.reason}”"
+    return sentence
 
 
 def expiry(report: Report) -> list[str]:
@@ -146,10 +213,15 @@ def expiry(report: Report) -> list[str]:
 
 
 def sealing(report: Report) -> list[str]:
-    """What was checked of the seals."""
+    """How the records were checked against their seals."""
     if not (seals := report.seals):
         return []
     lines = []
+    if seals.records + seals.in_totals + seals.unsealed > report.total.responses:
+        lines.append(
+            f"Seals cover whole minutes of a tenant, so the {counted(report.total.responses, 'selected record')} "
+            "could be checked only along with the others there. The counts that follow include those."
+        )
     if seals.check == "full":
         lines.append(f"{counted(seals.records, 'record')} checked against {counted(seals.seals, 'seal')}.")
     elif seals.check == "quick":
@@ -175,22 +247,17 @@ def verified(report: Report) -> str:
 
 
 def findings(report: Report) -> list[Finding]:
-    return [
-        *(Finding(tampering(found), found.filter) for found in report.tampering),
-        *(Finding(incident(found), found.filter) for found in report.incidents),
-        *(Finding(loss(lost), None) for lost in report.lost),
+    """Every fault, with the acknowledged ones last."""
+    found = [
+        *(Finding(tampering(one), one.filter, bool(one.acknowledged)) for one in report.tampering),
+        *(Finding(incident(one), one.filter) for one in report.incidents),
+        *(Finding(loss(one), None) for one in report.lost),
+        *(Finding(backend_tokens(one), None) for one in report.backend_tokens if one.gap),
     ]
+    return sorted(found, key=lambda finding: finding.acknowledged)
 
 
-def alerts(report: Report) -> list[str]:
-    return [finding.text for finding in findings(report)]
-
-
-def caveats(report: Report) -> list[str]:
-    return [caveat.text for caveat in linked_caveats(report)]
-
-
-def linked_caveats(report: Report) -> list[Finding]:
+def caveats(report: Report) -> list[Finding]:
     """What is short of perfect in the records, but no cause for alarm."""
     total = report.total
     stray = total.statuses["missing"] - sum(found.observed for found in report.incidents if found.kind == "missing")

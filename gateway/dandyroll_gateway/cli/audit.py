@@ -1,5 +1,6 @@
 import re
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ _FILTERS = {
     "complete": ("true|false", "Whether the reply ended with every token seen."),
     "min-tokens": ("N", "Only answers of at least N tokens."),
     "max-tokens": ("N", "Only answers of at most N tokens."),
-    "since": ("WHEN", "An age (90m, 24h, 7d), or an ISO month, date or time; UTC unless it has an offset."),
+    "since": ("WHEN", "An age (90m, 24h, 7d), yesterday, last-month, or a month, date or time. UTC by default."),
     "until": ("WHEN", "Likewise. A month or date is included whole."),
     "alpha": ("RATE", "The false-positive rate at which a response counts as detectable.  [default: 0.001]"),
 }
@@ -85,12 +86,13 @@ def _parse_share(text: str) -> Fraction:
 @click.option("-o", "--output", type=_OUTPUT, help="The same as FILE.")
 @click.option("--records", is_flag=True, help="Print the records, as JSON Lines or CSV, not a report.")
 @click.option("--bundle", type=_OUTPUT, help="Write a zip of the report and its evidence, which `verify` checks.")
+@click.option("--bundle-to-archive", is_flag=True, help="Write the bundle into the archive, under _bundles/.")
 @click.option("--full", is_flag=True, help="Check every record against its seal, however many there are.")
 @click.option(
     "--fail-under",
     type=_parse_share,
     metavar="PERCENT",
-    help=f"Exit with {UNDER_THRESHOLD} if fewer of the responses are verified as marked, or there are none.",
+    help=f"Exit with {UNDER_THRESHOLD} if fewer of the responses are detectable from their text, or there are none.",
 )
 def command(
     file: str | None,
@@ -99,59 +101,65 @@ def command(
     output: str | None,
     records: bool,
     bundle: str | None,
+    bundle_to_archive: bool,
     full: bool,
     fail_under: Fraction | None,
     **filters: tuple[str, ...],
 ) -> None:
     """Report how much output can be attributed, and why not the rest.
 
-    Writes to FILE, or else to standard output. Exits with 4 if the ledger differs from what was sealed.
+    Writes to FILE, or else to standard output. Exits with 4 if the ledger differs from what was sealed, and nobody
+    has acknowledged that.
     """
     import rich
 
     from dandyroll_gateway.audit import service, words
-    from dandyroll_gateway.audit.formats import render
-    from dandyroll_gateway.audit.table import as_table
+    from dandyroll_gateway.audit.render import as_table, render
 
     if file and output:
         raise click.UsageError("Give FILE or --output, not both.")
-    if bundle and (file or output or shape or records):
+    bundled = bool(bundle or bundle_to_archive)
+    if bundled and (file or output or shape or records or (bundle and bundle_to_archive)):
         raise click.UsageError("--bundle holds the report and the records; give no other file or format.")
     if records and shape not in (None, "json", "csv"):
         raise click.UsageError(f"--records prints JSON Lines or CSV, not {shape}.")
     path = bundle or file or output or "-"
-    shape = _shape_of(path, shape, _BUNDLE_ENDINGS if bundle else _RECORD_ENDINGS if records else _REPORT_ENDINGS)
+    shape = _shape_of(path, shape, _BUNDLE_ENDINGS if bundled else _RECORD_ENDINGS if records else _REPORT_ENDINGS)
     on_screen = path == "-" and sys.stdout.isatty()
 
-    with _question(folder, filters) as (source, selection), _writing(path) as stream:
+    with (
+        _question(folder, filters) as (source, selection),
+        _archiving(source, selection) if bundle_to_archive else _writing(path) as stream,
+    ):
         with _progress_bar(shown=not (records and on_screen)) as progress:
             if records:
-                statuses, tampering = service.export(source, selection, shape, stream, progress)
+                causes, tampering = service.export(source, selection, shape, stream, progress)
             else:
                 report = (
                     service.bundle(source, selection, stream, progress)
-                    if bundle
+                    if bundled
                     else service.report(source, selection, full, progress)
                 )
-                statuses, tampering = Counter(report.total.statuses), report.tampering
+                causes, tampering = Counter(report.total.outcomes), report.tampering
         if on_screen and shape == "table":
             click.echo(as_table(report, rich.get_console().width, colour=True), nl=False)
-        elif not (records or bundle):
+        elif not (records or bundled):
             stream.write(render(report, shape))
 
-    if tampering:
-        for found in tampering[:20] if (path, shape) != ("-", "table") else ():
-            click.echo(words.printable(words.tampering(found)), err=True)
+    tampering = sorted(tampering, key=lambda found: bool(found.acknowledged))
+    for found in tampering[:20] if (path, shape) != ("-", "table") else ():
+        click.echo(words.printable(words.tampering(found)), err=True)
+    if tampering and not tampering[0].acknowledged:
         sys.exit(TAMPERED)
-    responses, marked = statuses.total(), statuses["marked"]
-    if fail_under is not None and not (responses and marked >= fail_under * responses):
-        share = f"{marked:,} of {responses:,} responses are verified as marked" if responses else "There are no records"
-        click.echo(f"{share}: under {float(fail_under * 100):g}%.", err=True)
+    responses, detectable = causes.total(), causes["detectable"]
+    if fail_under is not None and not (responses and detectable >= fail_under * responses):
+        share = f"{detectable:,} of {responses:,} responses are detectable from their text"
+        click.echo(f"{share if responses else 'There are no records'}: under {float(fail_under * 100):g}%.", err=True)
         sys.exit(UNDER_THRESHOLD)
 
 
 def _shape_of(path: str, named: str | None, endings: dict[str, str]) -> str:
-    """No format is written under the name of another. An ending of digits is a date or a serial number."""
+    """The format to write, which must fit the file's ending. An ending of digits is a date, and names no format."""
     ending = "" if _is_stream(path) or Path(path).suffix[1:].isdigit() else Path(path).suffix.lower()
     by_ending = endings.get(ending)
     if named and ending in ("", ".txt", ".log", ".out", ".tmp"):
@@ -171,7 +179,7 @@ def _is_stream(path: str) -> bool:
 
 @contextmanager
 def _question(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, Any]]:
-    """The ledger's Source, and the Selection."""
+    """Gives the ledger's Source and the Selection, and turns their errors into the command's."""
     from dandyroll_gateway.audit.query import QueryError, parse_filters
     from dandyroll_gateway.audit.service import LedgerError, Source
     from dandyroll_gateway.identity import pseudonym
@@ -200,6 +208,27 @@ def _writing(path: str) -> Iterator[IO[bytes]]:
 
     with click.open_file(path, "wb") if _is_stream(path) else atomic_write(Path(path)) as stream:
         yield stream
+
+
+@contextmanager
+def _archiving(source: Any, selection: Any) -> Iterator[IO[bytes]]:
+    """A file that goes into the archive once it is whole, under the name of its range and tenants."""
+    from dandyroll_gateway.audit.query import name_of_range
+    from dandyroll_gateway.ledger.archive import Archive, ArchiveError
+
+    if not source.settings.archive:
+        raise click.ClickException("dandyroll.yaml has no `archive` to write the bundle to.")
+    if not (span := name_of_range(selection)):
+        raise click.UsageError("--bundle-to-archive needs --since and --until, which name the file.")
+    name = f"_bundles/{'_'.join((span, *sorted(selection.tenants)))}.zip"
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        draft.seek(0)
+        try:
+            Archive(source.settings.archive.url, source.config_folder).write(name, draft.read())
+        except ArchiveError as error:
+            raise click.ClickException(str(error)) from None
+    click.echo(f"Wrote {name} in the archive.", err=True)
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def command(results: BinaryIO, public_key: BinaryIO, text: BinaryIO | None, form
 
 def _verify_bundle(file: BinaryIO, keys: Any) -> None:
     from dandyroll_gateway.audit.bundle import BundleError, verify_bundle
-    from dandyroll_gateway.audit.table import as_table
+    from dandyroll_gateway.audit.render import as_table
     from dandyroll_gateway.audit.words import verified
 
     try:

@@ -9,7 +9,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from dandyroll_gateway.audit.page import environment
+from dandyroll_gateway.audit.html import environment
 from dandyroll_gateway.audit.words import counted, listed, percent, printable
 from dandyroll_gateway.compare.comparison import Comparison
 from dandyroll_gateway.compare.inputs import PRESENT, UNMARKED

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from scipy import special
 
-from dandyroll_gateway.audit.curves import wilson
+from dandyroll_gateway.audit.inference import wilson
 from dandyroll_gateway.compare.inputs import PRESENT, UNMARKED
 
 Values = dict[str, float]

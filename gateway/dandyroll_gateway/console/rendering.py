@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from markupsafe import Markup
 
 from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.formats import render as render_report
-from dandyroll_gateway.audit.page import engineering_values, environment, report_values
+from dandyroll_gateway.audit.html import engineering_values, environment, report_values
+from dandyroll_gateway.audit.render import render as render_report
 from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.ledger.selection import Selection
 

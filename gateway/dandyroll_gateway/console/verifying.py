@@ -17,7 +17,7 @@ from dandyroll_gateway.attribution.documents import File
 from dandyroll_gateway.attribution.page import as_section
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
-from dandyroll_gateway.audit.page import report_values
+from dandyroll_gateway.audit.html import report_values
 from dandyroll_gateway.console.pages import MAX_VISITOR_BYTES, VISITOR, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.console.sessions import signed_in

@@ -100,7 +100,8 @@ COLUMNS = np.dtype(
 
 _EXAMPLE = np.dtype([("field", f"V{FIELD.itemsize}"), ("label_id", "<u4"), ("tokens", "<u4"), ("outcome", "u1")])
 _FITS = causes.NEAR_TIES_NATS, causes.SCORER_FIT, causes.SCORER_FORECAST_FIT
-_LAYOUT = zlib.crc32(repr((COLUMNS.descr, _EXAMPLE.descr, ALPHA, _FITS)).encode())
+LAYOUT = zlib.crc32(repr((COLUMNS.descr, _EXAMPLE.descr, ALPHA, _FITS)).encode())
+"""It changes whenever stored totals would."""
 
 _ALL, _ANSWER = PARTS.index("all"), PARTS.index("answer")
 _DETECTABLE, _SHORT, _OFF, _MISSING = (OUTCOMES.index(name) for name in ("detectable", "short", "off", "missing"))
@@ -157,12 +158,12 @@ class Totals(NamedTuple):
         if len(self.labels) > MAX_STORED_LABELS:
             return None
         figures = np.hstack((self.times, self.vectors)).astype("<f8").T  # by column, which compresses better
-        return msgspec.msgpack.encode(_StoredTotals(_LAYOUT, self.labels, figures.tobytes(), self.examples.tobytes()))
+        return msgspec.msgpack.encode(_StoredTotals(LAYOUT, self.labels, figures.tobytes(), self.examples.tobytes()))
 
     @staticmethod
     def decode(content: bytes | None) -> "Totals | None":
         """None if another version laid them out otherwise. They must then be made anew from the records."""
-        if content is None or (stored := msgspec.msgpack.decode(content, type=_StoredTotals)).layout != _LAYOUT:
+        if content is None or (stored := msgspec.msgpack.decode(content, type=_StoredTotals)).layout != LAYOUT:
             return None
         rows = np.arange(len(stored.labels))
         figures = np.frombuffer(stored.figures, "<f8").reshape(-1, len(rows)).T

@@ -26,12 +26,15 @@ ALPHA = 0.001
 SHORT = 50
 """Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
 
-NEAR_TIES_NATS = (0.17, 0.45)
+NEAR_TIES_NATS = (0.19, 0.47)
 """The nats that `near_ties` leaves in a scored token of code, and of prose. A greedy reply's record cannot tell."""
 
-SCORER_FIT = (-0.5, 0.8, 0.2)
-SCORER_FORECAST_FIT = (-0.5, 0.8)
-"""Probit coefficients for detection with a scorer. `python -m benchmarks.audit_estimates --fit` prints them."""
+SCORER_FIT = (-1.96, 1.06, 0.69)
+SCORER_FORECAST_FIT = (-1.74, 1.13)
+"""Probit coefficients for detection with a scorer. `python -m benchmarks.audit_estimates --fit` prints them.
+
+`verify` recomputes a bundle's estimates, so other coefficients need another version of the bundle.
+"""
 
 _ALL, _ANSWER, _TOOL = (PARTS.index(name) for name in ("all", "answer", "tool"))
 _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("missing", "bypassed", "off"))

@@ -1,8 +1,9 @@
 """Reports, records and receipts for those who may read them, and the public key for anyone."""
 
 import asyncio
+import logging
+import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -12,9 +13,9 @@ import msgspec
 from aiohttp import web
 
 from dandyroll_gateway.audit import answers, service
-from dandyroll_gateway.audit.formats import MEDIA_TYPES
 from dandyroll_gateway.audit.listing import Record, receipt_in_redis
-from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging
+from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging, scope_of
+from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.audit.service import LedgerError, Source
 from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.identity import pseudonym
@@ -24,17 +25,17 @@ from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_policies.config import Caller
+from dandyroll_policies.config import TENANT_NAME_PATTERN, Caller
 
 Result = TypeVar("Result")
 
-MAX_AT_ONCE = 4
-"""Reports of one tenant, since all tenants share the workers."""
-
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
+_RECEIPT_PATIENCE = 2.0
+"""Seconds to wait for a recent request's record, which is written just after its reply, perhaps by another replica."""
+
+log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
-_running: Counter[str] = Counter()
 
 
 @routes.get("/v1/audit")
@@ -42,14 +43,8 @@ async def audit(request: web.Request) -> web.Response:
     caller, parameters, selection = await _question(request, ("check",))
     shape = _choice(parameters, "format", ("json", *(shape for shape in MEDIA_TYPES if shape != "json")))
     full = _choice(parameters, "check", ("quick", "full")) == "full"
-    if _running[caller.name] >= MAX_AT_ONCE:
-        problem = f"{MAX_AT_ONCE} reports of this tenant are already under way."
-        raise ApiError(429, "too_many_reports", problem, headers={"retry-after": "5"})
-    _running[caller.name] += 1
-    try:
-        body = await ask_ledger(request, caller, answers.report, selection, full, shape)
-    finally:
-        _running[caller.name] -= 1
+    body = await ask_ledger(request, caller, answers.report, selection, full, shape)
+    log_export(caller, f"report.{shape}", selection)
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS)
 
 
@@ -60,6 +55,7 @@ async def records(request: web.Request) -> web.Response:
     with naming_mistakes():
         paging = parse_paging(parameters)
     body, following = await ask_ledger(request, caller, answers.records, selection, paging, shape)
+    log_export(caller, f"records.{shape}", selection)
     link = {"link": f'<{request.rel_url.update_query(after=following)}>; rel="next"'} if following else {}
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS | link)
 
@@ -76,10 +72,24 @@ async def public_key(request: web.Request) -> web.Response:
 
 
 async def ask_ledger(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
-    """In another process, where `job` gets the ledger's Source and these arguments."""
+    """Runs `job(source, *arguments)` in another process, so that streams do not wait for it."""
     gateway = request.app[GATEWAY]
     with naming_mistakes():
         return await gateway.jobs.run(caller.name, job, Source.of(gateway.config, gateway.redis_url), *arguments)
+
+
+def log_export(caller: Caller, what: str, selection: Selection) -> None:
+    """Logs who was given which records. Of the other filters it names only the kinds, since a value may be a user."""
+    scope = scope_of(selection)
+    fields = {
+        "caller": caller.token_name or None,
+        "export": what,
+        "tenants": list(scope.tenants) or "all",
+        "since": scope.since and scope.since.isoformat(),
+        "until": scope.until and scope.until.isoformat(),
+        "filters": [name for name, values in scope.names.items() if values and name != "tenant"],
+    }
+    log.info("export", extra={"fields": fields})
 
 
 async def _question(request: web.Request, others: Sequence[str]) -> tuple[Caller, Parameters, Selection]:
@@ -95,16 +105,21 @@ def _choice(parameters: Parameters, name: str, choices: Sequence[str]) -> str:
 
 
 def selection_of(request: web.Request, caller: Caller, parameters: Parameters, others: Sequence[str]) -> Selection:
-    """Within the caller's tenants. `others` are the parameters that are allowed and no filters."""
+    """The records asked for, within the caller's tenants. `others` are the allowed parameters that are not filters.
+
+    An auditor of all tenants gets those that the ledger knows, so also one whose file has been removed.
+    """
     if not caller.may_audit:
         raise ApiError(403, "auditor_key_required", "The audit needs an auditor's token.")
     if parameters.keys() - {*others, *FILTERS}:  # a misspelt filter must not pass for a report of everything
         raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join((*others, *FILTERS))}.")
-    tenants = parameters.get("tenant") or list(caller.tenants)
-    if not tenants or set(tenants) - caller.tenants.keys():
+    tenants = parameters.get("tenant") or ([] if caller.all_tenants else list(caller.tenants))
+    allowed = partial(re.fullmatch, TENANT_NAME_PATTERN) if caller.all_tenants else caller.tenants.__contains__
+    if not (tenants or caller.all_tenants) or not all(map(allowed, tenants)):
         raise ApiError(403, "other_tenant", "An auditor's token sees its own tenants only.", param="tenant")
     with naming_mistakes():
-        return parse_filters({**parameters, "tenant": tenants}, partial(pseudonym, request.app[GATEWAY].config), ())
+        pseudonym_of = partial(pseudonym, request.app[GATEWAY].config)
+        return parse_filters({**parameters, "tenant": tenants}, pseudonym_of, list(caller.tenants))
 
 
 @contextmanager
@@ -115,9 +130,6 @@ def naming_mistakes() -> Iterator[None]:
         raise ApiError(400, "invalid_value", f"{error.parameter}: {error}.", param=error.parameter) from None
     except LedgerError as error:
         raise ApiError(*error.args[:3]) from None
-
-
-_PATIENCE = 2.0
 
 
 @routes.get("/v1/receipts/{id}")
@@ -140,8 +152,7 @@ async def _find(request: web.Request, caller: Caller, request_id: str) -> list[R
         found = (receipt_in_redis(client, tenant, request_id, scores=caller.may_audit) for tenant in caller.tenants)
         return next(filter(None, found), [])
 
-    # A record is written just after its reply, perhaps by another replica.
-    deadline = time.monotonic() + _PATIENCE * (age < 3600)
+    deadline = time.monotonic() + _RECEIPT_PATIENCE * (age < 3600)
     try:
         while not (choices := await asyncio.to_thread(read)) and time.monotonic() < deadline:
             await asyncio.sleep(0.04)

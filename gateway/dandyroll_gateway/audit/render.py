@@ -1,8 +1,9 @@
-"""The report for a terminal, and as CSV."""
+"""The report in each of its formats. The table for a terminal and the CSV are made here."""
 
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -14,12 +15,26 @@ from rich.table import Table
 from rich.text import Text
 
 from dandyroll_gateway.audit import words
-from dandyroll_gateway.audit.filters import as_options
-from dandyroll_gateway.audit.report import Figures, Report
+from dandyroll_gateway.audit.query import as_options
+from dandyroll_gateway.audit.report import Figures, Forecast, Report
 from dandyroll_gateway.audit.words import TERMS, percent, printable
+from dandyroll_gateway.ledger.aggregate import OBSTACLES
 from dandyroll_gateway.ledger.record import STATUSES
 
+MEDIA_TYPES = {"table": "text/plain", "json": "application/json", "csv": "text/csv", "html": "text/html"}
+
+_MOST_FINDINGS = 20
 _BEFORE_A_FORMULA = re.compile(r'(^|;)(?=[\s"]*[-+=@])')
+
+
+def render(report: Report, shape: str) -> bytes:
+    if shape == "json":
+        return msgspec.json.encode(report) + b"\n"
+    if shape == "html":
+        from dandyroll_gateway.audit.html import as_html  # slow to import
+
+        return as_html(report).encode()
+    return (as_csv(report) if shape == "csv" else as_table(report)).encode()
 
 
 def as_table(report: Report, width: int = 1000, colour: bool = False) -> str:
@@ -31,32 +46,59 @@ def as_table(report: Report, width: int = 1000, colour: bool = False) -> str:
 
 
 def _parts(report: Report, width: int) -> Iterator[RenderableType]:
-    total, headline = report.total, report.headline
+    total = report.total
     yield Text(printable(words.scope(report)), "bold")
-    if total.responses:
-        for title, responses, tokens in (
-            ("Verified as marked:", headline.marked_responses, headline.marked_tokens),
-            ("Detectable from the text:", headline.detectable_responses, headline.detectable_tokens),
-        ):
-            yield Text(f"{title:26}{percent(responses)} of responses, {percent(tokens)} of tokens")
-        if cause := headline.biggest_loss:
-            part = f"{percent(total.outcomes[cause], total.responses)} of responses"
-            yield Text(f"{'Biggest cause of loss:':26}{TERMS[cause].name.lower()}, {part}")
+    if total.responses and not report.observing:
+        yield from (Text(f"{title:26}{figures}") for title, figures in _headline(report))
+    if total.if_marked:
+        yield from _forecast(report, total.if_marked)
+    if total.responses and not report.observing:
         yield from _groups(report, width)
         fates = [(TERMS[fate].name, f"{n:,}", percent(n, total.tokens)) for fate, n in total.token_fates.items() if n]
         yield from ("", _table(["where the tokens went"], ["tokens", "share"], fates))
         yield from _needs(report)
-        if any(usage.caller for usage in report.usage):
-            yield from ("", _usage(report))
-    notes = [*words.caveats(report), words.long_unmarked(report)] if total.responses else []
+    if any(usage.caller for usage in report.usage):
+        yield from ("", _usage(report))
+    notes = [*(caveat.text for caveat in words.caveats(report)), *words.unforecast(report)]
+    notes += [words.long_unmarked(report)] * bool(total.responses)
     if total.near_ties:
         notes.append(
             f"{words.counted(total.near_ties, 'response')} asked for temperature 0 or near it: marked among near ties."
         )
+    notes += [words.backend_tokens(count) for count in report.backend_tokens if not count.gap]
+    yield from _list("Against the range before", [], words.comparison(report))
     yield from _list("Expired", [], words.expiry(report))
-    yield from _list("Integrity", words.alerts(report), notes + words.sealing(report))
+    yield from _list("Integrity", [finding.text for finding in words.findings(report)], notes + words.sealing(report))
     yield from _list("To list the records, add --records and", [], _listings(report))
     yield from _list("Advice", [], report.advice)
+
+
+def _headline(report: Report) -> Iterator[tuple[str, str]]:
+    total, headline = report.total, report.headline
+    both = "{} of responses, {} of tokens".format
+    yield "Verified as marked:", both(percent(headline.marked_responses), percent(headline.marked_tokens))
+    yield "Detectable from the text:", both(percent(headline.detectable_responses), percent(headline.detectable_tokens))
+    if headline.with_scorer:
+        yield "With re-reading:", f"about {percent(headline.with_scorer)} of responses (an estimate)"
+    if cause := headline.biggest_loss:
+        part = percent(total.outcomes[cause], total.responses)
+        yield "Biggest cause of loss:", f"{TERMS[cause].name.lower()}, {part} of responses"
+
+
+def _forecast(report: Report, total: Forecast) -> Iterator[RenderableType]:
+    def cells(forecast: Forecast) -> list[str]:
+        counts = forecast.detectable, forecast.with_scorer, *forecast.obstacles.values()
+        return [f"{forecast.responses:,}", *(percent(count, forecast.responses) for count in counts)]
+
+    alone, with_scorer = cells(total)[1:3]
+    unmarked = f"\nForecast for {words.counted(total.responses, 'response')} that had no mark, by policy."
+    yield Text("Nothing is marked yet, so this is a forecast." if report.observing else unmarked, "bold")
+    yield Text(f"{'If marked, traced:':26}about {alone} from the text alone, and {with_scorer} with re-reading")
+    headers = ["responses", "text alone", "re-read", "temp. 0", "short", "predictable"]
+    for kind in ("tenant", "model", "workload"):
+        named: dict[str, Figures] = getattr(report, f"{kind}s")
+        rows = [[name, *cells(figures.if_marked)] for name, figures in named.items() if figures.if_marked]
+        yield from ("", _table([f"forecast by {kind}"], headers, rows))
 
 
 def _groups(report: Report, width: int) -> Iterator[RenderableType]:
@@ -101,7 +143,7 @@ def _usage(report: Report) -> Table:
 def _listings(report: Report) -> list[str]:
     findings = [(f"{found.kind} on {found.backend}", found.filter) for found in report.incidents]
     findings += [(found.kind.replace("_", " "), found.filter) for found in report.tampering[:5]]
-    if cause := report.headline.biggest_loss:
+    if (cause := report.headline.biggest_loss) and not report.observing:
         findings.append((TERMS[cause].name.lower(), report.filters[cause]))
     if any(report.total.long_unmarked.values()):
         findings.append(("long and unmarked", report.filters["long_unmarked"]))
@@ -141,12 +183,30 @@ def _list(title: str, urgent: list[str], plain: list[str]) -> Iterator[Renderabl
 
 
 def as_csv(report: Report) -> str:
-    """One row a tenant, model and workload."""
-    output = io.StringIO()
+    """A row for each tenant, model and workload, with the tenant's findings.
+
+    Findings that no such row would show, as when all of a tenant's records are gone, get a row without figures.
+    """
+    findings: dict[str, list[str]] = defaultdict(list)
+    for found in report.tampering:
+        findings[found.tenant].append(words.tampering(found))
+    for lost in report.lost:
+        findings[lost.tenant].append(words.loss(lost))
+    shared = [
+        *map(words.incident, report.incidents),
+        *(words.backend_tokens(n) for n in report.backend_tokens if n.gap),
+    ]
+    rows = [(group.tenant, group.model, group.workload, _flat(group.figures)) for group in report.groups]
+    rows += [(tenant, "", "", {}) for tenant in sorted(findings.keys() - report.tenants.keys())]
+
+    output, columns = io.StringIO(), list(_flat(report.total))
     writer = csv.writer(output)
-    writer.writerow(["tenant", "model", "workload", *_flat(report.total)])
-    for group in report.groups:
-        writer.writerow([*map(inert, (group.tenant, group.model, group.workload)), *_flat(group.figures).values()])
+    writer.writerow(["tenant", "model", "workload", *columns, "findings"])
+    for *names, cells in rows or [("", "", "", {})] * bool(shared):
+        sentences = [*findings[names[0]], *shared]
+        more = [f"The JSON format has {len(sentences) - _MOST_FINDINGS:,} more."] * (len(sentences) > _MOST_FINDINGS)
+        said = " ".join(sentences[:_MOST_FINDINGS] + more)
+        writer.writerow([*map(inert, names), *map(cells.get, columns), inert(said)])
     return output.getvalue()
 
 
@@ -156,11 +216,16 @@ def _flat(figures: Figures) -> dict[str, Any]:
     for name, value in msgspec.structs.asdict(figures).items():
         if name in prefixes:
             cells |= {prefixes[name] + part: count for part, count in value.items()}
-        elif isinstance(value, int | float):
+        elif isinstance(value, int | float) and name != "with_scorer":
             cells[name] = value
-    return cells | {name: getattr(figures.entropy, name) for name in ("nats_per_token", "nats_per_response")}
+    cells |= {name: getattr(figures.entropy, name) for name in ("nats_per_token", "nats_per_response")}
+    forecast = figures.if_marked
+    expected = {name: getattr(forecast, name, None) for name in ("responses", "detectable", "with_scorer")}
+    expected |= forecast.obstacles if forecast else dict.fromkeys(OBSTACLES)
+    estimates = {"with_scorer": figures.with_scorer} | {f"if_marked_{name}": count for name, count in expected.items()}
+    return cells | {name: count and round(count, 1) for name, count in estimates.items()}
 
 
 def inert(label: str) -> str:
-    """No formula for a spreadsheet, not even one that splits cells at semicolons."""
+    """Keeps a spreadsheet from taking the label for a formula, even one that splits cells at semicolons."""
     return _BEFORE_A_FORMULA.sub(lambda match: match[0] + "'", printable(label))

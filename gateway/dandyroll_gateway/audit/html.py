@@ -1,5 +1,6 @@
 """The report as HTML: one file with no script and nothing to fetch, or the parts of it that the console shows."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ import msgspec
 from markupsafe import Markup
 
 from dandyroll_engine.summary import CANDIDATES, LEVEL
-from dandyroll_gateway.audit import totals, words
-from dandyroll_gateway.audit.curves import ENOUGH
-from dandyroll_gateway.audit.filters import as_options, filter_for
-from dandyroll_gateway.audit.report import Curve, Figures, Point, Report
-from dandyroll_gateway.audit.tally import OTHER
+from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.inference import ENOUGH
+from dandyroll_gateway.audit.query import as_options, filter_for
+from dandyroll_gateway.audit.report import Curve, Point, Report, biggest_loss, utc
+from dandyroll_gateway.ledger.aggregate import LONG, OTHER
+from dandyroll_gateway.ledger.causes import UNMARKED
 
 MAX_CHARTED_WORKLOADS = 8
 MAX_ROWS = 200
@@ -29,9 +31,9 @@ def as_html(report: Report) -> str:
 
 
 def report_values(report: Report, list_path: str | None = None, *, imply_tenants: bool = False) -> dict[str, Any]:
-    """With `list_path`, each figure links to its requests there. Without, a finding shows the command for them.
+    """What findings.html needs. Figures link to their requests at `list_path`; without it, commands list them.
 
-    If that list has the report's tenants by default, links leave them out: there may be more than an address holds.
+    `imply_tenants` leaves the report's tenants out of links, for a list that shows the same ones by default.
     """
     scope = msgspec.structs.replace(report.scope, tenants=()) if imply_tenants else report.scope
     implied = urlencode({"tenant": report.scope.tenants if imply_tenants else ()}, doseq=True)
@@ -39,6 +41,7 @@ def report_values(report: Report, list_path: str | None = None, *, imply_tenants
         "report": report,
         "total": report.total,
         "list_path": list_path,
+        "ticks": _ticks(report),
         "where": partial(filter_for, scope),
         "link": lambda query: f"{list_path}?{query.removeprefix(implied).lstrip('&')}",
     }
@@ -46,6 +49,7 @@ def report_values(report: Report, list_path: str | None = None, *, imply_tenants
 
 @contextmanager
 def engineering_values(report: Report) -> Iterator[dict[str, Any]]:
+    """What engineering.html needs beyond `report_values`."""
     from dandyroll_gateway.audit import charts  # slow to import, and the first part needs none
 
     measured = {name: list(map(_with_enough_answers, curves)) for name, curves in report.surface.items()}
@@ -62,7 +66,7 @@ def engineering_values(report: Report) -> Iterator[dict[str, Any]]:
 
 @cache
 def environment(*packages: str) -> jinja2.Environment:
-    """The report's templates, and those of other packages."""
+    """The Jinja environment for the report's templates, and for those of these packages."""
     templates = jinja2.Environment(
         loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (*packages, str(__package__))]),
         autoescape=True,
@@ -78,13 +82,31 @@ def environment(*packages: str) -> jinja2.Environment:
         "code": _with_code,
         "name": _name,
         "point": _point,
-        "biggest_loss": _biggest_loss,
+        "biggest_loss": biggest_loss,
         "options": as_options,
     }
     templates.globals |= {"words": words, "terms": words.TERMS, "max_rows": MAX_ROWS, "enough": ENOUGH}
-    templates.globals |= {"candidates": CANDIDATES, "level": LEVEL, "long": totals.LONG, "unmarked": totals.UNMARKED}
-    templates.globals |= {"utc": totals.utc, "other": OTHER}
+    templates.globals |= {"candidates": CANDIDATES, "level": LEVEL, "long": LONG, "unmarked": UNMARKED}
+    templates.globals |= {"utc": utc, "other": OTHER}
     return templates
+
+
+def _ticks(report: Report) -> list[tuple[float, str]]:
+    """Labels for the columns of "Over time": at most four, each with its place from 0 to 1."""
+    if not report.periods:
+        return []
+    start, step = report.periods[0].start.timestamp(), report.period_seconds
+    count = round((report.periods[-1].start.timestamp() - start) / step) + 1
+    shape = (
+        "%H:%M:%S"
+        if step < 60
+        else "%H:%M"
+        if step * count <= 86_400
+        else "%-d %b %H:%M"
+        if step < 86_400
+        else "%-d %b"
+    )
+    return [(index / count, f"{utc(start + index * step):{shape}}") for index in range(0, count, math.ceil(count / 4))]
 
 
 def _with_enough_answers(curve: Curve) -> Curve:
@@ -96,7 +118,7 @@ def _visible(value: Any) -> Any:
 
 
 def _with_code(text: str) -> Markup:
-    """What stands between backticks is set as code."""
+    """Sets what stands between backticks as code."""
     parts = words.printable(text).split("`")
     return Markup().join(
         Markup("<code>{}</code>" if index % 2 else "{}").format(part) for index, part in enumerate(parts)
@@ -104,7 +126,7 @@ def _with_code(text: str) -> Markup:
 
 
 def _name(name: str) -> Markup:
-    """It breaks only after a slash or a space, unless a part is too long for a line."""
+    """Lets a name break only after a slash or a space, unless a part is too long for a line."""
     parts = re.findall(r"[^/ ]*[/ ]?", words.printable(name))
     whole, breakable = Markup('<span class="whole">{}</span><wbr>'), Markup('<span class="breakable">{}</span>')
     return Markup().join((whole if len(part) <= _LONGEST_WORD else breakable).format(part) for part in parts if part)
@@ -112,8 +134,3 @@ def _name(name: str) -> Markup:
 
 def _point(point: Point) -> str:
     return f"{point.observed:.0%} ({100 * point.low:.0f} to {100 * point.high:.0f})"
-
-
-def _biggest_loss(figures: Figures) -> str | None:
-    losses = {cause: count for cause, count in figures.outcomes.items() if count and cause != "detectable"}
-    return max(losses, key=losses.__getitem__, default=None)
