@@ -1,43 +1,45 @@
-"""What `dandyroll check` finds about keys, storage and backends. docs/check.md says what to do about each."""
+"""`dandyroll check` tries what the config names: storage, the issuer, backends and tokenizers. See docs/check.md."""
 
 import asyncio
+import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Literal
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from redis import RedisCluster
 from redis.exceptions import ResponseError
 
+from dandyroll_engine.detect import DetectionError
+from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.sampling import Sampling
-from dandyroll_gateway.attribution.catalogue import configured_uses, shared_keys
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.backends.monitor import Prober
+from dandyroll_gateway.identity import FAILURES as ISSUER_FAILURES
+from dandyroll_gateway.identity import issuer_of
 from dandyroll_gateway.ledger import spool_file
 from dandyroll_gateway.ledger.archive import Archive, ArchiveError
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
-from dandyroll_gateway.ledger.embedded import EmbeddedServerError, server_binary
+from dandyroll_gateway.ledger.embedded import EmbeddedServerError, embedded_server, server_binary
 from dandyroll_gateway.ledger.key_history import changed_keys
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
+from dandyroll_gateway.ledger.store import redis_time
 from dandyroll_gateway.vllm.command_line import serve_line
 from dandyroll_gateway.vllm.probe import ProbeError, Traits, identify, sampler
 from dandyroll_policies.config import Config
+from dandyroll_policies.review import Line
 
-Line = tuple[Literal["ok", "note", "FAIL"], str]
 
-
-def check_storage(config: Config) -> Iterator[Line]:
-    yield from _keys(config)
+def check(config: Config) -> Iterator[Line]:
     yield from _signing(config)
     yield from _redis(config)
     for problem in spool_file.problems(config.state_folder):
         yield "FAIL", f"spool: {problem}"
-    if archive := config.settings.archive:
-        try:
-            Archive(archive.url, config.folder).check_reachable()
-            yield "ok", "archive: can be reached"
-        except ArchiveError as error:
-            yield "FAIL", str(error)
+    if config.settings.archive:
+        yield _archive(Archive(config.settings.archive.url, config.folder))
+    yield from asyncio.run(_issuer_and_backends(config))
 
 
 def _signing(config: Config) -> Iterator[Line]:
@@ -53,42 +55,47 @@ def _signing(config: Config) -> Iterator[Line]:
         yield "FAIL", f"signing: {error}"
 
 
-def _keys(config: Config) -> Iterator[Line]:
-    for path in sorted((config.folder / "keys").glob("*.key")):
-        if path.stat().st_mode & 0o004:
-            yield "note", f"{path} can be read by every user; chmod 600 it"
-    for key_ids, tenants in shared_keys(configured_uses(config), config.keys):
-        sharing = f"tenants {', '.join(tenants)} share the key {' = '.join(key_ids)}"
-        yield "note", f"{sharing}, so a detection can credit its text to none of them"
-
-
 def _redis(config: Config) -> Iterator[Line]:
-    embedded = config.settings.redis is None
     try:
-        if embedded:
-            yield "ok", f"redis: embedded, with {server_binary()}"
-            if not config.state_folder.exists():
-                return
-        with redis_url(config.folder, config.settings) as url, connect(url, timeout=5) as client:
-            if not embedded:
-                yield from _own_redis(client)
+        with _redis_url(config) as url, connect(url, timeout=5) as client:
+            redis_time(client)
+            kind = "" if config.settings.redis else f" (embedded, with {server_binary()})"
+            yield "ok", f"redis: took a write{kind}"
+            if config.settings.redis:
+                yield from _redis_settings(client)
             yield from _changed_keys(config, client)
     except (*FAILURES, EmbeddedServerError) as error:
         yield "FAIL", f"redis: {describe(error)}"
 
 
-def _own_redis(client: Client) -> Iterator[Line]:
-    client.ping()
-    yield "ok", "redis: answers"
-    with suppress(ResponseError):  # a restricted user may not ask
-        if client.config_get("appendonly").get("appendonly") == "no":
-            yield "note", "redis: appendonly is off, so a crash loses the records since the last snapshot"
-        if client.config_get("maxmemory-policy").get("maxmemory-policy", "noeviction") != "noeviction":
-            yield "note", "redis: when full it would evict records; set maxmemory-policy to noeviction"
+@contextmanager
+def _redis_url(config: Config) -> Iterator[str]:
+    """Leave no state folder where there was none, since `serve` may run as another user."""
+    if config.settings.redis or config.state_folder.exists():
+        with redis_url(config.folder, config.settings) as url:
+            yield url
+    else:
+        parent = next(filter(Path.exists, config.state_folder.absolute().parents))
+        with TemporaryDirectory(prefix=".check-", dir=parent) as folder, embedded_server(Path(folder)) as url:
+            yield url
+
+
+def _redis_settings(client: Client) -> Iterator[Line]:
+    """Read them from INFO, since managed services close CONFIG."""
+    try:
+        nodes = client.get_primaries() if isinstance(client, RedisCluster) else ()
+        servers = [client.info(target_nodes=node) for node in nodes] or [client.info()]
+    except ResponseError:
+        yield "note", "redis: this user may not run INFO, so its persistence and maxmemory-policy were not checked"
+        return
+    if any(info.get("aof_enabled") == 0 for info in servers):
+        yield "note", "redis: appendonly is off, so a crash loses the records since the last snapshot"
+    if any(info.get("maxmemory_policy", "noeviction") != "noeviction" for info in servers):
+        yield "note", "redis: when full it would evict records; set maxmemory-policy to noeviction"
 
 
 def _changed_keys(config: Config, client: Client) -> Iterator[Line]:
-    in_use = {key_id for _, key_id in configured_uses(config)}
+    in_use = {key_id for tenant in config.active_tenants.values() for key_id in tenant.key_ids}
     for key_id, *times in changed_keys(client, config.keys):
         first, last = (f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M}" for time in times)
         yield (
@@ -98,11 +105,49 @@ def _changed_keys(config: Config, client: Client) -> Iterator[Line]:
         )
 
 
-async def check_backends(config: Config) -> list[Line]:
+def _archive(archive: Archive) -> Line:
+    """Do to a scratch file all that maintenance does to real ones. No tenant's name starts with `_`."""
+    name = f"_check/{secrets.token_hex(8)}"
+    try:
+        archive.write(name, name.encode())
+        try:
+            if archive.read(name) != name.encode() or name not in archive.names("_check"):
+                return "FAIL", "archive: a file that was just written cannot be found again"
+        finally:
+            archive.delete(name)
+    except ArchiveError as error:
+        return "FAIL", str(error)
+    except OSError as error:
+        return "FAIL", f"archive: {error}"
+    return "ok", "archive: wrote, read, listed and deleted a file"
+
+
+async def _issuer_and_backends(config: Config) -> list[Line]:
     fleet = Fleet()
     fleet.backends = [Backend(config, settings) for settings in config.settings.backends]
-    lines = await asyncio.gather(*(_backend(config, backend) for backend in fleet.backends))
-    return [*(line for found in lines for line in found), *_tenants(config, fleet)]
+    found = await asyncio.gather(_issuer(config), *(_backend(config, backend) for backend in fleet.backends))
+    return [*(line for lines in found for line in lines), *_tokenizers(config, fleet), *_tenants(config, fleet)]
+
+
+async def _issuer(config: Config) -> list[Line]:
+    if not (oidc := config.settings.oidc):
+        return []
+    try:
+        count = await issuer_of(config, oidc).fetch_keys()
+        return [("ok" if count else "FAIL", f"issuer: read {count} signing key(s) from {oidc.issuer}")]
+    except ISSUER_FAILURES as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        return [("FAIL", f"issuer: {oidc.issuer}: {cause}")]
+
+
+def _tokenizers(config: Config, fleet: Fleet) -> Iterator[Line]:
+    """Load each model's tokenizer as a detection would. Without a key there is nothing to detect yet."""
+    generating = [backend for backend in fleet.backends if not backend.embeds_only]
+    for name in sorted({backend.tokenizer(model) for backend in generating for model in backend.models}):
+        try:
+            yield "ok", f"tokenizer {name}: loaded, with {load_tokenizer(name).size:,} tokens"
+        except DetectionError as error:
+            yield "FAIL" if config.keys else "note", f"{error}. Detection needs it"
 
 
 async def _backend(config: Config, backend: Backend) -> list[Line]:
@@ -161,7 +206,7 @@ def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
 def _tenants(config: Config, fleet: Fleet) -> Iterator[Line]:
     models = {model for backend in fleet.backends if not backend.embeds_only for model in backend.models}
     aliases = {model: fleet.aliases(model) for model in models}
-    for name, tenant in config.tenants.items():
+    for name, tenant in config.active_tenants.items():
         offered = {model for model in models if tenant.allows(model)}
         unserved = [
             model
@@ -189,8 +234,3 @@ def _tenants(config: Config, fleet: Fleet) -> Iterator[Line]:
 
 def _refusing_min_p(backends: list[Backend]) -> list[Backend]:
     return [backend for backend in backends if backend.traits and not backend.traits.takes_min_p]
-
-
-def diagnose(config: Config) -> Iterator[Line]:
-    yield from check_storage(config)
-    yield from asyncio.run(check_backends(config))

@@ -228,16 +228,21 @@ class Issuer:
         if self._fetching and (lacking or (now - self._fetched > 2 * self._refresh and not self._down)):
             await asyncio.shield(self._fetching)
 
+    async def fetch_keys(self) -> int:
+        """Read the discovery document and the keys, and return how many can sign. Raises one of FAILURES."""
+        async with self.client() as client:
+            url = f"{self._url.rstrip('/')}/.well-known/openid-configuration"
+            discovery = msgspec.json.decode(await _get(client, url), type=Discovery)
+            if discovery.issuer != self._url:
+                raise ValueError(f"it calls itself {discovery.issuer[:200]}; set oidc.issuer to exactly that")
+            published = msgspec.json.decode(await _get(client, secure_url(discovery.jwks_uri)), type=_KeySet)
+        self._discovery, self._keys = discovery, _signing_keys(published)
+        self._fetched, self._down = time.monotonic(), False
+        return len(set(self._keys.values()))
+
     async def _fetch(self) -> None:
         try:
-            async with self.client() as client:
-                url = f"{self._url.rstrip('/')}/.well-known/openid-configuration"
-                discovery = msgspec.json.decode(await _get(client, url), type=Discovery)
-                if discovery.issuer != self._url:
-                    raise ValueError(f"it calls itself {discovery.issuer[:200]}; set oidc.issuer to exactly that")
-                published = msgspec.json.decode(await _get(client, secure_url(discovery.jwks_uri)), type=_KeySet)
-            self._discovery, self._keys = discovery, _signing_keys(published)
-            self._fetched, self._down = time.monotonic(), False
+            await self.fetch_keys()
         except Exception as error:  # nobody may be waiting to hear of it
             self._down = True
             cause = f"{type(error).__name__}: {error}"

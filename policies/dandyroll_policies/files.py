@@ -145,7 +145,7 @@ def _digest(value: object) -> str:
     return digest
 
 
-def token_name(name: str) -> str:
+def _token_name(name: str) -> str:
     if not re.fullmatch(_TOKEN_NAME, name):
         raise ValueError("a token's name is a letter or digit, then at most 39 of those, '_', '.', '@' or '-'")
     return name
@@ -178,7 +178,7 @@ Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str
 class Token(Section):
     """A bearer token, of which only the digest is kept. One that is written as a bare digest has no name."""
 
-    name: Annotated[str, AfterValidator(token_name), written_as(_TOKEN_NAME)] = ""
+    name: Annotated[str, AfterValidator(_token_name), written_as(_TOKEN_NAME)] = ""
     digest: Annotated[str, BeforeValidator(_digest), written_as(_DIGEST)]
 
     @model_validator(mode="before")

@@ -313,6 +313,10 @@ class Settings(Section):
     ] = ConsoleSettings()
     pseudonym_secret_file: Path = Path("pseudonyms.secret")
 
+    def has_backend_for(self, mark: Watermark) -> bool:
+        """Return whether a backend is declared that can apply this mark."""
+        return any(backend.plugin or backend.watermark == mark for backend in self.backends)
+
     @model_validator(mode="after")
     def _backends_differ(self) -> Self:
         if len({backend.url for backend in self.backends}) < len(self.backends):

@@ -15,6 +15,7 @@ from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
+from dandyroll_harness.word_tokenizer import write_tokenizer
 
 OLD, NEW = {"key": "acme-1", "scheme": "gumbel"}, {"key": "acme-2", "scheme": "gumbel"}
 ACME = {"acme": {"watermark": OLD}}
@@ -36,7 +37,7 @@ def declared(backend, mark, **fields):
 
 
 def check(folder):
-    return dandyroll("check", "--config", folder, check=False)
+    return dandyroll("check", "--config", folder, check=False, cwd=write_tokenizer(folder).parent)
 
 
 def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock):

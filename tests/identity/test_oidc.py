@@ -15,7 +15,10 @@ from dandyroll_harness.issuer import AUDIENCE, Issuer
 from dandyroll_harness.processes import redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
 
+pytestmark = pytest.mark.slow
+
 CLAIMS = {
+    "joiner": {"groups": ["acme-apps", *(f"{number:0200}" for number in range(110))]},
     "billing": {"groups": ["staff", "acme-apps"]},
     "compliance": {"groups": ["auditors"]},
     "stranger": {"groups": ["staff"]},
@@ -66,6 +69,7 @@ def test_claims_decide_the_tenant_and_role_and_nothing_else_is_let_in(start):
             with running.http(tokens[name]) as http:
                 assert http.get("/v1/audit").status_code == status
 
+        assert len(tokens["joiner"]) > 30_000 and call(running, tokens["joiner"]).status_code == 200
         assert call(running, signed(issuer)).status_code == 200
         refused = [
             issuer.token("billing", audience="urn:other"),
@@ -81,6 +85,13 @@ def test_claims_decide_the_tenant_and_role_and_nothing_else_is_let_in(start):
             "..",
         ]
         assert [call(running, token).status_code for token in refused] == [401] * len(refused)
+        assert "`aud`" in call(running, refused[0]).text and "`iss`" in call(running, refused[5]).text
+        logged = running.logged("a token was refused")
+        assert {(line.get("iss"), line.get("aud"), line.get("expected_aud")) for line in logged} >= {
+            (issuer.url, "urn:other", AUDIENCE),
+            ("https://other.example", AUDIENCE, AUDIENCE),
+        }
+        assert logged[0]["missing_claims"] == ["org.team"]
 
         before, began = issuer.key_fetches, time.monotonic()
         assert {call(running, signed(issuer, kid=f"made-up-{n}")).status_code for n in range(30)} == {401}

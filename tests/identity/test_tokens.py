@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from multidict import CIMultiDict
 
-from dandyroll_gateway.identity import pseudonym
+from dandyroll_gateway.identity import identify, pseudonym
+from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_harness.calls import CHAT, body
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, free_port, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
@@ -20,8 +23,8 @@ PORT = free_port()
 
 @pytest.fixture
 def run(tmp_path):
-    dandyroll("init", tmp_path, "--plugin", "--backend", f"http://127.0.0.1:{PORT}")
-    return lambda line, **options: dandyroll(*line.split(), "--config", tmp_path, **options)
+    invoke("init", tmp_path, "--plugin", "--backend", f"http://127.0.0.1:{PORT}")
+    return lambda line, **options: invoke(*line.split(), "--config", tmp_path, **options)
 
 
 def rows(result):
@@ -70,8 +73,46 @@ def test_an_auditor_reaches_the_tenants_given_and_no_others(run, tmp_path):
     assert load_config(tmp_path).caller(every) is None
 
 
+async def outcome(folder, token, *headers, **options):
+    """The caller, or the code of the refusal."""
+    try:
+        return await identify(load_config(folder), CIMultiDict([("x-api-key", token), *headers]), **options)
+    except ApiError as error:
+        return error.code
+
+
+async def test_only_a_trusted_proxy_names_the_tenant_and_only_one_of_its_own(run, tmp_path):
+    for name in ("news", "gone", "other"):
+        run(f"tenants add {name}")
+    tenants = "--tenant acme --tenant news --tenant gone"
+    proxy = run(f"token --proxy {tenants} --name edge --tenant-header X-Team --user-header x-who").stdout.strip()
+    plain = run("token --tenant acme --name plain").stdout.strip()
+    run("tenants retire gone")
+
+    about = ("X-WHO", "ann"), ("x-dandyroll-workload", "mail")
+    caller = await outcome(tmp_path, proxy, ("x-team", "news"), *about)
+    assert (list(caller.tenants), caller.token_name, caller.user, caller.workload) == (["news"], "edge", "ann", "mail")
+    assert (caller.may_generate, caller.may_audit) == (True, False)
+    for name in ("other", "gone", "nobody", "acme, news"):
+        assert await outcome(tmp_path, proxy, ("x-team", name)) == "unknown_tenant"
+    assert await outcome(tmp_path, proxy) == await outcome(tmp_path, proxy, ("x-team", "")) == "tenant_required"
+    assert await outcome(tmp_path, proxy, ("x-team", "acme"), ("X-Team", "news")) == "repeated_header"
+    assert await outcome(tmp_path, plain, ("x-team", "news")) == "untrusted_token"
+    assert (await outcome(tmp_path, plain, ("x-team", "acme"), *about)).user is None
+
+
+async def test_a_token_for_verdicts_passes_nowhere_else(run, tmp_path):
+    token = run("token --verdicts --tenant acme --name regulator").stdout.strip()
+    assert await outcome(tmp_path, token) == "verdicts_only"
+    caller = await outcome(tmp_path, token, for_verdict=True)
+    assert (list(caller.tenants), caller.may_generate, caller.may_audit) == (["acme"], False, False)
+    assert rows(run("token list --format json"))[-1]["role"] == "verdicts"
+    run("token revoke regulator")
+    assert await outcome(tmp_path, token, for_verdict=True) == "invalid_api_key"
+
+
 def test_a_token_with_no_name_is_made_as_ever_and_revoked_by_its_digest(run, tmp_path):
-    token, digest = re.fullmatch(r"Token:  (\S+)\nDigest: (\S+)\n", dandyroll("token").stdout).groups()
+    token, digest = re.fullmatch(r"Token:  (\S+)\nDigest: (\S+)\n", invoke("token").stdout).groups()
     assert digest == token_digest(token)
     (tmp_path / "tenants/old.yaml").write_text(f'api_keys: ["{digest}"]  # by hand\nwatermark: off\n')
     (listed,) = rows(run("token list --tenant old --format json"))
@@ -80,8 +121,11 @@ def test_a_token_with_no_name_is_made_as_ever_and_revoked_by_its_digest(run, tmp
 
 
 def test_commands_at_once_lose_no_token(run, tmp_path):
+    def issue(name):
+        return dandyroll("token", "--tenant", "acme", "--name", name, "--config", tmp_path).stdout.strip()
+
     with ThreadPoolExecutor(4) as pool:
-        tokens = list(pool.map(lambda n: run(f"token --tenant acme --name {n}").stdout.strip(), range(4)))
+        tokens = list(pool.map(issue, range(4)))
     assert all(map(load_config(tmp_path).caller, tokens))
 
 
@@ -92,13 +136,17 @@ def test_a_mistake_is_named_and_changes_nothing(run, tmp_path):
         "token --tenant acne --name x": "no tenant acne",
         "token --tenant acme --name a:b": "a token's name is",
         "token --all-tenants --name x": "only an --auditor",
+        "token --tenant acme --name x --proxy --auditor": "one of --auditor",
+        "token --tenant acme --name x --proxy --user-header Authorization": "carries credentials",
+        "token --tenant acme --name x --proxy --tenant-header a:b": "a header's name",
+        "token --tenant acne --name x --verdicts": "no tenant acne",
         "token revoke app": "the last token",
         "token revoke dr-hunter2": "no token has that name",
         "tenants add acme": "exists already",
         "tenants add ../x": "a tenant's name is",
     }.items():
         result = run(line, check=False)
-        assert (bool(result.returncode), result.stdout) == (True, "")
+        assert (bool(result.exit_code), result.stdout) == (True, "")
         assert cause in result.stderr and "hunter2" not in result.stderr
     assert load_config(tmp_path) == before
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_harness.gateway import ensure_key
-from dandyroll_policies import editing
+from dandyroll_policies import admin
 from dandyroll_policies.config import load_config
 from dandyroll_policies.files import ConfigError, read_section
 from dandyroll_policies.settings import Settings
@@ -64,7 +64,7 @@ def test_a_starter_replaces_nothing(folder):
         (TENANT, "key: acme-1", "key: acme-9", "acme-9.key"),
         (TENANT, "retention: 90d", "retention: 90", "retention: expected a positive number and a unit"),
         (TENANT, "retention: 90d", "unmarkable: reject", "unmarkable is set twice"),
-        (TENANT, "retention: 90d", "\tretention: 90d", "line 13"),
+        (TENANT, "retention: 90d", "\tretention: 90d", "line 14"),
         (TENANT, "\nwatermark: {", "\n# watermark: {", "watermark: Field required"),
         (TENANT, "retention: 90d", "models: {m: {retention: 1d}}", "models.m.retention: unknown field"),
         (TENANT, "api_keys:\n  - ", "# ", "never runs without authentication"),
@@ -185,8 +185,8 @@ def test_the_examples_are_valid(folder):
 
 
 def test_rotation_keeps_comments_permissions_and_every_key(folder):
-    assert editing.rotate(load_config(folder), "acme") == ("acme-1", "acme-2")
-    assert editing.rotate(load_config(folder), "acme") == ("acme-2", "acme-3")
+    assert admin.rotate_key(load_config(folder), "acme") == ("acme-1", "acme-2")
+    assert admin.rotate_key(load_config(folder), "acme") == ("acme-2", "acme-3")
     config = load_config(folder)
     assert [mark.key for mark in config.tenants["acme"].marks] == ["acme-3", "acme-2", "acme-1"]
     assert len(set(config.keys.values())) == 3
@@ -194,10 +194,10 @@ def test_rotation_keeps_comments_permissions_and_every_key(folder):
     assert stat.S_IMODE((folder / TENANT).stat().st_mode) == 0o600
 
     with pytest.raises(ConfigError, match="current key"):
-        editing.retire(config, "acme-3")
+        admin.retire_key(config, "acme-3")
     with pytest.raises(ConfigError, match="would have no backend"):
-        editing.retire(config, "acme-1")
-    editing.retire(config, "acme-2")
+        admin.retire_key(config, "acme-1")
+    admin.retire_key(config, "acme-2")
     config = load_config(folder)
     assert config.tenants["acme"].previous_keys == ("acme-1",)
     assert "acme-2" in config.keys

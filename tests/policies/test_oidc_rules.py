@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from dandyroll_policies.settings import Oidc
+from dandyroll_policies.settings import Oidc, claim_values
 
 RULES = [
     {"when": {"scope": "generate", "email_verified": True}, "role": "caller", "tenant_claim": "https://x.example/team"},
@@ -31,6 +31,16 @@ def section(**changes):
 )
 def test_claims_give_one_role_and_only_the_tenants_of_that_role(claims, grant):
     assert section().grant(claims, {"a", "b", "c"}) == grant
+
+
+def test_a_dot_leads_into_a_claim_or_belongs_to_its_name():
+    claims = {"kubernetes": {"io": 1}, "kubernetes.io": {"namespace": "news", "serviceaccount": {"name": "bot"}}}
+    assert claim_values(claims, "kubernetes.io.namespace") == ["news"]
+    assert claim_values(claims, "kubernetes.io.serviceaccount.name") == ["bot"]
+    assert claim_values(
+        {"resource_access": {"app.example": {"roles": ["a"]}}}, "resource_access.app.example.roles"
+    ) == ["a"]
+    assert claim_values(claims, "kubernetes.io.pod") == claim_values(claims, "kubernetes.io.namespace.name") == []
 
 
 @pytest.mark.parametrize(

@@ -3,31 +3,30 @@ from pathlib import Path
 
 import click
 
-from dandyroll_gateway.cli._common import FOLDER, show_tokens
+from dandyroll_gateway.cli._common import FOLDER, backend_url, show_tokens
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=FOLDER)
 @click.option("--tenant", default="acme", show_default=True, help="The first tenant's name.")
-@click.option("--backend", default="http://127.0.0.1:8000", show_default=True, metavar="URL")
+@click.option("--backend", type=backend_url, default="http://127.0.0.1:8000", show_default=True, metavar="URL")
+@click.option("--observe", is_flag=True, help="Audit a vLLM as it is, with no key and no mark, and forecast the gain.")
 @click.option("--plugin", is_flag=True, help="The backend runs Dandyroll's plugin, not stock vLLM.")
-def command(folder: Path, tenant: str, backend: str, plugin: bool) -> None:
+def command(folder: Path, tenant: str, backend: str, observe: bool, plugin: bool) -> None:
     """Write a config folder with a random key and tokens."""
     from dandyroll_gateway.ledger.signing import create_signing_key
     from dandyroll_gateway.vllm.command_line import serve_line
     from dandyroll_policies.config import load_config
-    from dandyroll_policies.settings import backend_url
     from dandyroll_policies.starter import write_starter
 
-    try:
-        backend = backend_url(backend)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--backend") from None
-    tokens = write_starter(folder, tenant, backend, plugin=plugin, listen="127.0.0.1:8080")
+    tokens = write_starter(folder, tenant, backend, plugin=plugin, observe=observe, listen="127.0.0.1:8080")
     create_signing_key(folder / "keys")
-    mark = load_config(folder).tenants[tenant].watermark
-    quoted = shlex.quote(str(folder))
+    config = f"--config {shlex.quote(str(folder))}"
+    steps = [f"dandyroll check {config}", f"dandyroll serve {config}"]
+    if plugin or not observe:
+        mark = load_config(folder, need="settings").tenants[tenant].watermark
+        steps.insert(0, serve_line("MODEL", folder / "keys", mark, plugin=plugin))
+    if observe:
+        steps += f"dandyroll audit {config}  # what marking would give", f"dandyroll tenants mark {tenant} {config}"
     show_tokens(folder, tenant, tokens)
-    click.echo("\nNext:\n")
-    click.echo(f"  {serve_line('MODEL', folder / 'keys', mark, plugin=plugin)}")
-    click.echo(f"  dandyroll check --config {quoted}\n  dandyroll serve --config {quoted}")
+    click.echo("\n  ".join(["\nNext:\n", *steps]))

@@ -1,5 +1,6 @@
 """A Redis client for a URL: one server, Sentinel or Cluster, with or without TLS."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,7 @@ FAILURES = (*REDIS_FAILURES, OSError)
 
 
 def connect(url: str, *, timeout: float = 30, asynchronous: bool = False) -> Client:
-    """It never retries: callers know whether to wait. Replies are bytes."""
+    """Return a client whose replies are bytes. It never retries, since callers know whether to wait."""
     library: Any = redis.asyncio if asynchronous else redis
     options = {
         "socket_timeout": timeout,
@@ -42,15 +43,20 @@ def connect(url: str, *, timeout: float = 30, asynchronous: bool = False) -> Cli
         credentials, at, hosts = parts.netloc.rpartition("@")
         sentinels = [urlsplit(f"//{host}") for host in hosts.split(",")]
         options |= parse_url(f"redis://{credentials}{at}?{parts.query}") | {"ssl": scheme == "rediss"}
+        anonymous = options | {"username": None, "password": None, "db": 0}
         addresses = [(sentinel.hostname, sentinel.port or 26379) for sentinel in sentinels]
-        watcher = library.Sentinel(addresses, sentinel_kwargs=options, **options)
+        watcher = library.Sentinel(addresses, sentinel_kwargs=options | {"db": 0}, **options)
+        if options.get("password"):  # a sentinel that has no password refuses the master's
+            watcher.sentinels += library.Sentinel(addresses, sentinel_kwargs=anonymous).sentinels
         return watcher.master_for(parts.path.strip("/"), max_connections=2**20)
     return library.Redis.from_url(url, max_connections=2**20, **options)
 
 
 def describe(error: BaseException) -> str:
-    """redis-py names the address and the cause; in a pipeline it also quotes the command, which we leave out."""
-    return f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2]}"
+    """Return the cause, without the command that redis-py quotes from a pipeline or its dump of each sentinel."""
+    cause = str(error).rpartition("caused error: ")[2]
+    cause = "; ".join(dict.fromkeys(re.split(r"(?: :|,) <redis\..*?> - \S+: ", cause)))
+    return f"{type(error).__name__}: {cause}"
 
 
 @contextmanager

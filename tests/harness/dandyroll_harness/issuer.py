@@ -15,12 +15,15 @@ AUDIENCE = "urn:dandyroll"
 
 
 class Issuer:
-    """`claims` maps each name, which is both a machine client and a person, to the claims of its tokens."""
+    """`claims` maps each name, which is both a machine client and a person, to the claims of its tokens.
 
-    def __init__(self, folder, claims, redirect="http://127.0.0.1/unused"):
+    The client `console` must send its secret in this `way`. With `userinfo`, ID tokens leave the claims out.
+    """
+
+    def __init__(self, folder, claims, redirect="http://127.0.0.1/unused", way="basic", userinfo=False):
         self.url, self.keys = f"http://127.0.0.1:{free_port()}", {}
         self._folder, self._log = folder, folder / "issuer.log"
-        self._settings = {"url": self.url, "claims": claims, "redirect": redirect}
+        self._settings = {"url": self.url, "claims": claims, "redirect": redirect, "way": way, "userinfo": userinfo}
 
     @contextmanager
     def running(self, *key_ids):
@@ -47,6 +50,18 @@ class Issuer:
     def token(self, client, audience=AUDIENCE):
         form = {"grant_type": "client_credentials", "resource": audience}
         return httpx.post(f"{self.url}/token", data=form, auth=(client, "secret"), timeout=60).json()["access_token"]
+
+    def sign_in(self, url, person):
+        """Go through its login and consent forms from `url` on. Returns the query with which it sends us back."""
+        with httpx.Client(timeout=60) as browser:
+            prompts = iter(("login", "consent"))
+            while (url := httpx.URL(self.url).join(url)).port == httpx.URL(self.url).port:
+                if "/interaction/" in url.path:
+                    reply = browser.post(url, data={"prompt": next(prompts), "login": person, "password": "any"})
+                else:
+                    reply = browser.get(url)
+                url = reply.headers["location"]
+        return url.params
 
     @property
     def key_fetches(self):
