@@ -102,10 +102,10 @@ async def caller_of(config: Config, token: str) -> Caller:
         return caller
     if not ((oidc := config.settings.oidc) and _is_jwt(token)):
         raise invalid_token("This token is not known.")
-    return caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
+    return _caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
 
 
-def caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | None = None) -> Caller:
+def _caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | None = None) -> Caller:
     if not (grant := oidc.grant(claims, config.tenants, only)):
         _log_refusal("No rule gives it exactly one tenant.", missing_claims=oidc.missing_claims(claims))
         message = "The token is valid, but its claims give it no tenant here, or several where it can have only one."
@@ -187,7 +187,7 @@ class Issuer:
             raise invalid_token("This token has expired.")
         return claims
 
-    async def endpoints(self) -> Discovery:
+    async def discovery(self) -> Discovery:
         await self._freshen(lacking=self._discovery is None)
         if self._discovery is None:
             raise _unavailable()
@@ -332,7 +332,7 @@ async def authorization_url(config: Config, verifier: str, state: str) -> str:
         "code_challenge": _sha256(verifier),
         "code_challenge_method": "S256",
     }
-    discovery = await issuer_of(config, oidc).endpoints()
+    discovery = await issuer_of(config, oidc).discovery()
     return str(httpx.URL(discovery.authorization_endpoint).copy_merge_params(query))
 
 
@@ -343,7 +343,7 @@ async def redeem(config: Config, query: Mapping[str, str], verifier: str) -> Cla
         _log_sign_in_failure(f"{query.get('error')}: {query.get('error_description')}")
         raise ApiError(403, "sign_in_refused", "Your company's sign-in refused, or was cancelled.")
     issuer = issuer_of(config, oidc)
-    discovery = await issuer.endpoints()
+    discovery = await issuer.discovery()
     failed = ApiError(502, "sign_in_failed", "Your company's sign-in did not confirm this. The gateway's log says why.")
     form = {"grant_type": "authorization_code", "code": query["code"], "code_verifier": verifier}
     form["redirect_uri"] = f"{console.url}{CALLBACK}"
@@ -370,7 +370,7 @@ def auditor_of_claims(config: Config, claims: Claims) -> Caller:
     oidc, console = config.settings.oidc, config.settings.console
     if not (oidc and console and claims.get("iss") == oidc.issuer and console.client_id in claim_values(claims, "aud")):
         raise invalid_token("The issuer has changed. Sign in again.")
-    return caller_of_claims(config, oidc, claims, only="auditor")
+    return _caller_of_claims(config, oidc, claims, only="auditor")
 
 
 async def _exchange(
@@ -426,7 +426,3 @@ def _log_sign_in_failure(cause: str) -> None:
 
 def _sha256(text: str) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(text.encode(errors="replace")).digest()).decode().rstrip("=")
-
-
-def client_authentication(client_id: str, secret: str) -> httpx.Auth:
-    return httpx.BasicAuth(quote_plus(client_id), quote_plus(secret)) if secret else httpx.Auth()

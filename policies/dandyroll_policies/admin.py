@@ -55,9 +55,8 @@ def ignore_secrets(folder: Path) -> None:
 def log_changes(before: Config, command: str) -> None:
     """Append a line to the folder's change log for each file that now differs from `before`."""
     who = {"user": os.environ.get("SUDO_USER") or os.environ.get("USER"), "uid": os.getuid(), "command": command}
-    for path, changed in policy_changes(before, load_config(before.folder, need="settings")):
+    for file, changed in policy_changes(before, load_config(before.folder, need="settings")):
         with open(before.folder / CHANGE_LOG, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as log:
-            file = str(path.relative_to(before.folder))
             print(json.dumps({"time": _stamp(), **who, "file": file, "changed": changed}), file=log)
 
 

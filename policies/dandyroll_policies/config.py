@@ -127,10 +127,6 @@ class Config:
         return [self.folder / file for file in files]
 
     @property
-    def other_files(self) -> list[Path]:
-        return [*self.secret_files, *self.ca_files.values()]
-
-    @property
     def ca_files(self) -> dict[str, Path]:
         """The files of private certificate authorities, by the field that names each."""
         files = {f"backends[{index}]": backend.ca_file for index, backend in enumerate(self.settings.backends)}
@@ -360,15 +356,15 @@ class ConfigWatcher:
         return stamps
 
 
-def policy_changes(old: Config, new: Config) -> Iterator[tuple[Path, dict[str, list[Any]]]]:
-    """Yield each file that differs, with the old and new value of every field that does. No value is a secret."""
+def policy_changes(old: Config, new: Config) -> Iterator[tuple[str, dict[str, list[Any]]]]:
+    """Yield the name of each file that differs, with the old and new values of its changed fields. None is a secret."""
     old_files, new_files = _by_file(old), _by_file(new)
     for path in sorted(old_files.keys() | new_files.keys()):
         if old_files.get(path) != new_files.get(path):
             before, after = _loggable(old_files.get(path)), _loggable(new_files.get(path))
             names = (name for name in before | after if before.get(name) != after.get(name))
             if changed := {name: [before.get(name), after.get(name)] for name in names}:
-                yield path, changed
+                yield str(path.relative_to(new.folder)), changed
 
 
 def _by_file(config: Config) -> dict[Path, BaseModel]:

@@ -31,6 +31,7 @@ def rows(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_new_tenant_and_token_are_served_until_the_token_is_revoked(run, tmp_path):
     def status(token, header="Authorization"):
         headers = {header: f"Bearer {token}" if header == "Authorization" else token}
@@ -47,6 +48,8 @@ def test_a_new_tenant_and_token_are_served_until_the_token_is_revoked(run, tmp_p
         run("token revoke billing")
         wait_until(lambda: status(token) == 401)
         assert status(first) == 200
+        revoked = running.logged("a policy changed")[-1]
+        assert (revoked["file"], list(map(len, revoked["changed"]["api_keys"]))) == ("tenants/news.yaml", [2, 1])
         assert (tmp_path / "tenants/news.yaml").read_bytes() == before
 
         assert "Sign in" in httpx.get(running.url, timeout=60).text

@@ -200,5 +200,5 @@ def test_a_change_is_logged_with_who_made_it_and_no_secret(folder, monkeypatch):
     assert watcher.poll() is None
     (folder / "dandyroll.yaml").write_text((folder / "dandyroll.yaml").read_text().replace("choices: 0", "choices: 2"))
     changes = dict(policy_changes(before, watcher.poll()))
-    assert [limits["choices"] for limits in changes[folder / "dandyroll.yaml"]["limits"]] == [128, 2]
+    assert [limits["choices"] for limits in changes["dandyroll.yaml"]["limits"]] == [128, 2]
     assert "sesame" not in str(changes) and token not in str(changes)
