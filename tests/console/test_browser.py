@@ -128,7 +128,7 @@ def test_an_auditor_sees_nothing_of_another_tenant(site, page, tmp_path):
     assert page.goto(f"/console/requests/{site.other_id}").status == 404
     assert page.request.get("/console/download/requests.csv?tenant=globex").status == 403
     page.goto("/console/requests")
-    with download(page, "CSV", tmp_path).open() as file:
+    with download(page, "CSV", tmp_path).open(encoding="utf-8-sig") as file:
         assert [row["tenant"] for row in csv.DictReader(file)] == ["acme"] * 57
 
     press(page, "Sign out")
@@ -138,7 +138,7 @@ def test_an_auditor_sees_nothing_of_another_tenant(site, page, tmp_path):
 
 def test_a_text_is_checked_and_its_signed_result_verified(site, page, tmp_path):
     sign_in(page, path="/console/check")
-    assert check(page, site.story).startswith("This text carries acme’s watermark.")  # noqa: RUF001
+    assert check(page, site.story).startswith("This text carries acme's watermark.")
     signed, original = download(page, "signed result", tmp_path), download(page, "the text that", tmp_path)
     dandyroll("verify", signed, "--public-key", site.folder / "keys/signing.pub", "--text", original)
     assert "Genuine" in verify(page, signed, original)
@@ -301,10 +301,10 @@ def test_the_public_page_gives_a_verdict_alone_and_its_verdicts_look_different(s
     assert page.goto("/check/globex").status == page.goto("/check/nobody").status == 404
     page.goto("/check/acme")
     colour = "getComputedStyle(document.querySelector('.verdict')).backgroundColor"
-    assert check(page, site.story).startswith("This text carries")
+    assert check(page, site.story).startswith("This text, or part of it, carries")
     assert not re.search(r"acme-1|p =|<mark", page.content())
     found = page.evaluate(colour)
-    assert not check(page, HUMAN).startswith("This text carries")
+    assert "carries acme" not in check(page, HUMAN)
     assert page.evaluate(colour) != found and page.input_value("#text") == HUMAN
 
 

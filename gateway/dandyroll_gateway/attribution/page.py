@@ -1,9 +1,8 @@
-"""Results as HTML: the verdict in a sentence first, the statistics last."""
+"""Results as HTML: the verdict in a sentence first, the text with its highlight next, the statistics last."""
 
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from datetime import UTC, datetime
 
 from markupsafe import Markup
 
@@ -14,14 +13,14 @@ from dandyroll_gateway.audit.html import environment
 
 
 def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
-    """One file with no script and nothing to fetch, for answers and their texts."""
+    """Stream one file, with no script and nothing to fetch, for answers and their texts."""
     verdicts: list[tuple[str, float]] = []
 
     def sections() -> Iterator[Markup]:
-        for answer, text in answers:
+        for number, (answer, text) in enumerate(answers, start=1):
             if isinstance(answer, Result):
                 verdicts.append((answer.verdict, answer.alpha))
-            yield as_section(answer, text)
+            yield as_section(answer, text, number)
 
     def summary() -> str:
         found = sum(verdict == "watermarked" for verdict, _ in verdicts)
@@ -31,29 +30,45 @@ def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
 
 
 def as_section(
-    answer: Answer, text: str | None, examined: float | None = None, more: str = "", most_shown: int | None = None
+    answer: Answer,
+    text: str | None,
+    number: int,
+    *,
+    examined: datetime | None = None,
+    more: str = "",
+    most_shown: int | None = None,
 ) -> Markup:
-    """One answer, with its text highlighted. `more` stands under the verdict."""
-    result, shown = answer if isinstance(answer, Result) else None, (text or "")[:most_shown]
-    values: dict[str, Any] = {
-        "answer": answer,
-        "explanation": explain(answer),
-        "examined": examined or time.time(),
-        "pieces": list(_pieces(shown, result.spans if result else ())),
-        "cut_at": len(shown) if text and shown != text else None,
-        "statistics": [*statistics(result), *(line for line, _ in passages(result))] if result else [],
-        "more": more,
-    }
-    return Markup(environment(str(__package__)).get_template("result.html").render(values))
+    """Render the page's `number`th answer, with `more` under its verdict. A long text is cut around its highlight."""
+    result, text, excerpt = answer if isinstance(answer, Result) else None, text or "", None
+    spans = result.spans if result else ()
+    if most_shown and len(text) > most_shown:
+        first = min((span.start for span in spans if span.start is not None), default=0)
+        start = min(max(0, first - most_shown // 4), len(text) - most_shown)
+        excerpt = slice(start, start + most_shown)
+    pieces = list(_pieces(text, spans, excerpt or slice(None)))
+    kinds = [kind for _, kind in pieces]
+    html = environment(str(__package__)).get_template("result.html").render(
+        answer=answer,
+        explanation=explain(answer),
+        number=number,
+        examined=examined or datetime.now(UTC),
+        more=more,
+        pieces=pieces,
+        highlight=next((kinds.index(kind) for kind in ("sure", "edge") if kind in kinds), None),
+        excerpt=excerpt,
+        statistics=[*statistics(result), *(line for line, _ in passages(result))] if result else [],
+    )  # fmt: skip
+    return Markup(html)
 
 
-def _pieces(text: str, spans: Sequence[Span]) -> Iterator[tuple[str, str | None]]:
-    """The whole text in order. A piece is `sure` to be marked, at the `edge` of such a part, or neither."""
+def _pieces(text: str, spans: Sequence[Span], shown: slice) -> Iterator[tuple[str, str | None]]:
+    """Split the shown text into pieces that are `sure` to be marked, at the `edge` of such a part, or neither."""
     kinds = bytearray(len(text))
     edges, sure = [(span.outer_start, span.outer_end) for span in spans], [(span.start, span.end) for span in spans]
     for number, stretches in enumerate((edges, sure), start=1):
         for start, end in stretches:
             if start is not None:
                 kinds[start:end] = bytes([number]) * len(kinds[start:end])
+    text, kinds = text[shown], kinds[shown]
     for run in re.finditer(rb"\x00+|\x01+|\x02+", kinds):
         yield text[run.start() : run.end()], (None, "edge", "sure")[kinds[run.start()]]

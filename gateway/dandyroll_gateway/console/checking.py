@@ -1,149 +1,192 @@
-"""Check a text: in full for an auditor, and for the verdict alone on a tenant's public page."""
+"""Check texts: in full for an auditor, and for the verdict alone on a tenant's public page."""
 
-import asyncio
 import base64
+import csv
 import io
-from itertools import islice
-from pathlib import PurePath
-from typing import Any
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
 from markupsafe import Markup
 
 from dandyroll_engine.detect import DetectionError
-from dandyroll_engine.detect.detector import DEFAULT_ALPHA
-from dandyroll_gateway.attribution import remote
-from dandyroll_gateway.attribution.catalogue import Uses
-from dandyroll_gateway.attribution.display import chance_finds
-from dandyroll_gateway.attribution.documents import File
-from dandyroll_gateway.attribution.inputs import Input, Row, inputs_in
+from dandyroll_engine.detect.verdict import DEFAULT_ALPHA
+from dandyroll_gateway.attribution import service
 from dandyroll_gateway.attribution.page import as_section
-from dandyroll_gateway.attribution.search import Examined, unexamined
-from dandyroll_gateway.console.pages import MAX_FILES, MAX_VISITOR_BYTES, Form, for_anyone, page, take_turn
+from dandyroll_gateway.attribution.result import Answer, Examined, Failure, as_json
+from dandyroll_gateway.attribution.service import Asker, Body
+from dandyroll_gateway.attribution.wording import chance_finds, explain, parse_rate
+from dandyroll_gateway.audit.render import inert
+from dandyroll_gateway.console.pages import MAX_FILES, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.console.sessions import for_auditors, session_ended, signed_in
-from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.signing import PRIVATE_FILE
-from dandyroll_gateway.routes.detect import ask_detector
+from dandyroll_gateway.documents.files import FORMATS, File
+from dandyroll_gateway.documents.rows import Row, rows_in
+from dandyroll_gateway.routes.detect import ask_detector, log_detection, visitor
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_policies.config import Caller, Config
+from dandyroll_policies.config import Caller
 
-MAX_BYTES = remote.MAX_FILE_BODY_BYTES
-MAX_TEXTS = 500
-"""Each row of JSON Lines is one."""
-_MOST_SHOWN = 200_000
-"""Characters of a text. A small file can unpack to millions."""
-_PASTED = "Pasted text"
-_HINTS = ("prompt", "tenant", "model", "key", "since", "until", "temperature", "top_p", "alpha")
+MAX_BYTES, MAX_RESULTS = service.MAX_FILE_BODY_BYTES, 500
+_MAX_UNPACKED_BYTES = 5 * MAX_BYTES
+_MOST_SHOWN, _MOST_SHOWN_IN_ALL = 200_000, 2_000_000
+"""Characters of one text, and of all texts on a page. A small file can unpack to millions."""
+_NUMBERS = {"temperature": "from 0 to 2", "top_p": "above 0 and at most 1"}
+_TABLE_ORDER = (None, "watermarked", "uncertain", "not_watermarked")
+"""What could not be examined comes first, so that nobody takes it for cleared."""
 
 routes = web.RouteTableDef()
+
+
+class _Job(NamedTuple):
+    """What an auditor's form asks for."""
+
+    pasted: Row | None
+    files: list[File]
+    hints: Body
+    text_field: str | None
 
 
 @routes.get("/console/check")
 @for_auditors
 async def check_form(request: web.Request, caller: Caller) -> web.StreamResponse:
-    return await _check_page(request, Form(), caller)
+    return await _check_page(request, Form(), caller, Markup())
 
 
 @routes.post("/console/check")
 @for_anyone
 async def check(request: web.Request) -> web.StreamResponse:
-    caller, sections, summary = None, [], ""
+    caller, results = None, Markup()
     with (form := Form()).catching(request):
         if not (caller := await signed_in(request)):
             raise session_ended()
         async with form.received(request, caller, MAX_BYTES):
-            if not (uploads := [*_pasted(form), *form.files.get("files", ())]):
+            job = _Job(
+                _pasted(form), form.files.get("files", []), _hints(form), form.text("text_field").strip() or None
+            )
+            if not (job.pasted or job.files):
                 raise ApiError(400, "invalid_detection", "this is empty, and no file was chosen.", param="text")
-            hints, inputs = _hints(form), await asyncio.to_thread(_inputs, uploads)
-            results = [await ask_detector(request, caller, _section, found, hints) for found in inputs]
-        verdicts, sections = [verdict for verdict, _ in results if verdict], [html for _, html in results]
-        if verdicts[1:]:
-            summary = chance_finds(len(verdicts), verdicts.count("watermarked"), hints.alpha or DEFAULT_ALPHA)
-    return await _check_page(request, form, caller, sections=sections, summary=summary)
+            results, verdicts = await ask_detector(request, caller, _results, job)
+        for verdict in verdicts:
+            log_detection(request, caller, verdict)
+    return await _check_page(request, form, caller, results)
 
 
-async def _check_page(request: web.Request, form: Form, caller: Caller | None, **results: Any) -> web.Response:
-    limits = {"longest": MAX_BYTES // 10, "megabytes": MAX_BYTES // 10**6, "max_files": MAX_FILES}
-    tenants = list(caller.tenants) if caller else []
-    return await page(request, "Check a text", "check.html", form, tenants=tenants, **limits, **results)
-
-
-def _inputs(uploads: list[File]) -> list[Input]:
-    each = (found for name, content in uploads for found in inputs_in(name, io.BytesIO(content)))
-    if len(inputs := list(islice(each, MAX_TEXTS + 1))) > MAX_TEXTS:
-        raise ApiError(413, "too_many_texts", f"That is too many texts at once. The limit is {MAX_TEXTS}.")
-    if not inputs:
-        raise ApiError(400, "invalid_detection", "That file has no rows.")
-    return inputs
-
-
-def _hints(sent: Form) -> remote.Body:
-    given = {name: sent.text(name) if name == "prompt" else sent.text(name).strip() for name in _HINTS}
-    try:
-        return msgspec.convert({name: text for name, text in given.items() if text}, remote.Body, strict=False)
-    except msgspec.ValidationError as error:
-        name = str(error).rpartition("$.")[2].rstrip("`")
-        raise ApiError(400, "invalid_value", "expected a number in its range.", param=name) from None
+async def _check_page(request: web.Request, form: Form, caller: Caller | None, results: Markup) -> web.Response:
+    values: dict[str, Any] = {"tenants": list(caller.tenants) if caller else [], "formats": FORMATS}
+    values |= {"max_bytes": MAX_BYTES, "max_files": MAX_FILES}
+    return await page(request, "Check a text", "check.html", form, results=results, **values)
 
 
 @routes.get("/check/{tenant}")
 @routes.post("/check/{tenant}")
 @for_anyone
 async def public(request: web.Request) -> web.StreamResponse:
-    gateway, name, verdict = request.app[GATEWAY], request.match_info["tenant"].lower(), None
-    if not ((tenant := gateway.config.tenants.get(name)) and tenant.public_detections_per_minute):
-        raise web.HTTPNotFound
-    visitor = Caller("", {name: tenant}, may_generate=False, may_audit=False)
+    tenant, answer = request.match_info["tenant"].lower(), None
+    caller = visitor(request, tenant)
     with (form := Form()).catching(request):
         if request.method == "POST":
-            async with form.received(request, visitor, MAX_VISITOR_BYTES):
-                if not (uploads := _pasted(form)):
+            async with form.received(request, caller, service.MAX_PUBLIC_BYTES):
+                if not (row := _pasted(form)):
                     raise ApiError(400, "invalid_detection", "this is empty.", param="text")
-                await take_turn(request, f"{name}:public", tenant.public_detections_per_minute)
-                if not (verdict := await ask_detector(request, visitor, _verdict, _inputs(uploads)[0])):
-                    raise ApiError(503, "not_examined", "This text could not be examined. Try again later.")
-    values = {"tenant": name, "longest": MAX_VISITOR_BYTES // 4, "odds": round(1 / DEFAULT_ALPHA)}
-    return await page(request, "Check a text", "public.html", form, verdict=verdict, **values)
+                await take_turn(request, caller.name, caller.tenant.public_detections_per_minute)
+                answer, _ = await ask_detector(request, caller, service.answer, Body(), row)
+            log_detection(request, caller, answer.verdict)
+    values: dict[str, Any] = {"tenant": tenant, "max_bytes": service.MAX_PUBLIC_BYTES, "answer": answer}
+    if answer:
+        values |= {"explanation": explain(answer), "saving": _saving(answer, "Pasted text", _pasted(form))}
+    return await page(request, "Check a text", "public.html", form, **values)
 
 
-def _pasted(sent: Form) -> list[File]:
-    """As the clipboard's HTML if the page kept that, since it still has the lists and bold type."""
-    if not (text := sent.text("text")).strip():
-        return []
-    if html := sent.text("html"):
-        return [File(f"{_PASTED}.html", html.encode("utf-8-sig"))]  # the BOM outranks any charset that it declares
-    return [File(f"{_PASTED}.txt", text.encode())]
+def _pasted(form: Form) -> Row | None:
+    """Return the pasted text, as the clipboard's HTML if the page kept that, which still has lists and bold type."""
+    if not (text := form.text("text")).strip():
+        return None
+    if html := form.text("html"):
+        file = File("Pasted text.html", html.encode("utf-8-sig"))  # the BOM outranks any charset that it declares
+    else:
+        file = File("Pasted text.txt", text.encode())
+    return Row(source="Pasted text", file=file)
 
 
-def _section(config: Config, uses: Uses, redis_url: str, found: Input, hints: remote.Body) -> tuple[str | None, Markup]:
-    """The verdict, and the result as HTML."""
-    hints.sign = (config.folder / "keys" / PRIVATE_FILE).exists()
-    answer, text = _examine(config, uses, redis_url, True, found, hints)
-    name, stem, links = found.source, PurePath(found.source).stem, []
-    if "signed" in answer:
-        row = f"-{name.rpartition(':')[2]}" if isinstance(found.content, Row) else ""
-        links.append(("Download the signed result", f"{stem}{row}.signed.json", msgspec.json.encode(answer)))
-        if stem == _PASTED and isinstance(found.content, bytes):
-            links.append(("Download the text that it is signed for", name, found.content))
-    more = render("saving.html", links=[(words, name, base64.b64encode(data).decode()) for words, name, data in links])
-    source = _PASTED if stem == _PASTED else name
-    return answer["verdict"], as_section({"source": source} | answer, text, more=more, most_shown=_MOST_SHOWN)
-
-
-def _verdict(config: Config, uses: Uses, redis_url: str, found: Input) -> str | None:
-    verdict: str | None = _examine(config, uses, redis_url, False, found, remote.Body())[0]["verdict"]
-    return verdict
-
-
-def _examine(config: Config, uses: Uses, redis_url: str, auditor: bool, found: Input, hints: remote.Body) -> Examined:
-    """A row's own hints override the form's."""
+def _hints(form: Form) -> Body:
+    given: dict[str, Any] = {name: form.text(name).strip() for name in ("tenant", "model", "key", "since", "until")}
+    given |= {name: form.text(name).strip().replace(",", ".") for name in _NUMBERS} | {"prompt": form.text("prompt")}
     try:
-        question, file = found.opened()
-        own = {name: value for name, value in msgspec.structs.asdict(question).items() if value is not None}
-        body = msgspec.structs.replace(hints, **own)
-        body.file_name, body.file = file or (None, None)
-        return remote.answer(config, uses, redis_url, auditor, body)
-    except (ApiError, DetectionError) as error:
-        return unexamined(error)
+        given["alpha"] = form.text("alpha").strip() and parse_rate(form.text("alpha"))
+        return msgspec.convert({name: value for name, value in given.items() if value}, Body, strict=False)
+    except DetectionError as error:
+        raise ApiError(400, "invalid_value", str(error), param="alpha") from None
+    except msgspec.ValidationError as error:
+        name = str(error).rpartition("$.")[2].rstrip("`")
+        raise ApiError(400, "invalid_value", f"expected a number {_NUMBERS[name]}.", param=name) from None
+
+
+def _results(asker: Asker, job: _Job) -> tuple[Markup, list[str | None]]:
+    """Examine the job's texts in a worker process. Return the results as HTML, and their verdicts."""
+    job.hints.sign = service.can_sign(asker.config)
+    rows = list(_rows(job, MAX_RESULTS))
+    examined: list[Examined] = [service.answer(asker, job.hints, row) for row in rows]
+
+    answers, sections, names = [answer for answer, _ in examined], [], Counter[str]()
+    most_shown = min(_MOST_SHOWN, _MOST_SHOWN_IN_ALL // len(answers))
+    for number, (answer, text) in enumerate(examined, start=1):
+        names[name := re.sub(r"[^\w .-]+", "-", answer.source or "result")[-100:]] += 1
+        pasted = job.pasted if job.pasted and answer.source == job.pasted.source else None
+        saving = _saving(answer, name + f" ({names[name]})" * (names[name] > 1), pasted)
+        sections.append(as_section(answer, text, number, more=saving, most_shown=most_shown))
+    verdicts = [answer.verdict for answer in answers]
+    return render("check_results.html", sections=sections, **_overview(answers, job.hints.alpha)), list(verdicts)
+
+
+def _rows(job: _Job, most: int) -> Iterator[Row]:
+    count, size = 0, 0
+    if job.pasted:
+        yield job.pasted
+    for name, data in job.files:
+        before = count
+        for row in rows_in(name, io.BytesIO(data), text_field=job.text_field):
+            count, size = count + 1, size + len(row.file.data if row.file else row.text or "")
+            if count + bool(job.pasted) > most or size > _MAX_UNPACKED_BYTES:
+                limit = f"The limit is {most:,} texts and {_MAX_UNPACKED_BYTES // 10**6} MB unpacked."
+                raise ApiError(413, "too_many_texts", f"that is too much at once. {limit}", param="files")
+            yield row
+        if count == before:
+            yield Row(source=name, error="it has no rows")
+
+
+def _overview(answers: list[Answer], alpha: float | None) -> dict[str, Any]:
+    """Return what the table of several results needs, with the files to save it as."""
+    verdicts = [answer.verdict for answer in answers if answer.verdict]
+    listed = [(number, answer, explain(answer)) for number, answer in enumerate(answers, start=1)]
+    listed.sort(key=lambda item: _TABLE_ORDER.index(item[1].verdict))
+    cells = ([inert(answer.source or ""), words.label, inert(words.headline)] for _, answer, words in listed)
+    csv.writer(sheet := io.StringIO()).writerows([["source", "verdict", "meaning"], *cells])
+    links = [("The table, as a spreadsheet (CSV)", "results.csv", sheet.getvalue().encode("utf-8-sig", "replace"))]
+    if signed := [as_json(answer) for answer in answers if not isinstance(answer, Failure) and answer.signed]:
+        links.append(("All signed results, in one file", "results.signed.jsonl", b"\n".join(signed)))
+    return {
+        "listed": listed,
+        "unexamined": len(answers) - len(verdicts),
+        "chance": chance_finds(len(verdicts), verdicts.count("watermarked"), alpha or DEFAULT_ALPHA),
+        "saving": _links(links),
+    }
+
+
+def _saving(answer: Answer, name: str, pasted: Row | None) -> Markup:
+    """Return links that save a signed result and, if its text was pasted, the very bytes that it is signed for."""
+    if isinstance(answer, Failure) or not answer.signed:
+        return Markup()
+    links = [("Download the signed result", f"{name}.signed.json", as_json(answer))]
+    if pasted and pasted.file:
+        links.append(("Download the text that it is signed for", *pasted.file))
+    return _links(links)
+
+
+def _links(files: list[tuple[str, str, bytes]]) -> Markup:
+    """Return download links that hold their files, so that the gateway keeps nothing."""
+    link = Markup('<a download="{}" href="data:application/octet-stream;base64,{}">{}</a>')
+    each = (link.format(name, base64.b64encode(data).decode(), words) for words, name, data in files)
+    return Markup('<p class="links">{}</p>').format(Markup().join(each))

@@ -1,6 +1,7 @@
 """What all pages share: the frame, the security headers, the error page, and forms that come back filled in."""
 
 import asyncio
+import copyreg
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -14,9 +15,9 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from dandyroll_gateway.attribution.documents import File
 from dandyroll_gateway.audit.query import FILTERS
 from dandyroll_gateway.console.rendering import render
+from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.connection import FAILURES
 from dandyroll_gateway.proxy.admission import Reservation
@@ -216,3 +217,7 @@ async def asset(request: web.Request) -> web.StreamResponse:
 @cache
 def _joined(*paths: str) -> bytes:
     return b"".join(files("dandyroll_gateway").joinpath(path).read_bytes() for path in paths)
+
+
+# Lets a job in another process raise one.
+copyreg.pickle(ApiError, lambda error: (ApiError, (error.status, error.code, str(error)), vars(error)))

@@ -25,7 +25,7 @@ from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.proxy.transport import write
-from dandyroll_gateway.routes.audit import ask_ledger, naming_mistakes, public_key, selection_of
+from dandyroll_gateway.routes.audit import ask_ledger, log_export, naming_mistakes, public_key, selection_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
@@ -137,7 +137,9 @@ async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
         if "id" not in request.match_info:
             return redirect(f"{LIST_PATH}/{request_id}")
         began = time_of(field_of(request_id, 0))
-        moment = Selection(tuple(caller.tenants), since=began, until=math.nextafter(began, math.inf))
+        moment = Selection(
+            () if caller.all_tenants else tuple(caller.tenants), since=began, until=math.nextafter(began, math.inf)
+        )
         listed, _ = await ask_ledger(request, caller, service.records, moment, Paging(MOST_LISTED, newest_first=False))
         if not (records := [record for record in listed if record["id"] == request_id]):
             message = (
@@ -167,6 +169,7 @@ async def download(request: web.Request) -> web.StreamResponse:
         selection = Selection(selection.tenants, since=selection.since, until=selection.until)
     with tempfile.NamedTemporaryFile(prefix="dandyroll-download-") as file:
         sound = await ask_ledger(request, caller, rendering.write_download, selection, kind, suffix, Path(file.name))
+        log_export(caller, request.match_info["name"], selection)
         name = f"{_file_stem(request, kind, selection)}{'' if sound else '_SEALS-BROKEN'}.{suffix}"
         reply = web.StreamResponse(headers=HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'})
         reply.content_length = Path(file.name).stat().st_size

@@ -1,5 +1,6 @@
 """The parts of the console that run in a job's process, which starts sooner because this imports no gateway."""
 
+import codecs
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -25,7 +26,7 @@ class Labels(NamedTuple):
 
 
 def render(template: str, **values: Any) -> Markup:
-    return Markup(environment(str(__package__)).get_template(template).render(values))
+    return Markup(environment(str(__package__), "dandyroll_gateway.attribution").get_template(template).render(values))
 
 
 def report_html(source: Source, selection: Selection, full: bool, of_all: bool, engineers_link: str | None) -> Markup:
@@ -42,8 +43,10 @@ def write_download(source: Source, selection: Selection, kind: str, suffix: str,
     """Write a report, a list or a bundle, and return whether its records pass their seals."""
     with path.open("r+b") as file:
         if kind == "requests":
+            file.write(codecs.BOM_UTF8 * (suffix == "csv"))  # without it, Excel guesses another encoding
             return not service.export(source, selection, suffix.removesuffix("l"), file)[1]
         if kind == "bundle":
             return not service.bundle(source, selection, file).tampering
-        file.write(render_report(report := service.report(source, selection), suffix))
+        report = service.report(source, selection)
+        file.write(codecs.BOM_UTF8 * (suffix == "csv") + render_report(report, suffix))
         return not report.tampering

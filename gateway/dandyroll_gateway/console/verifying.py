@@ -5,22 +5,23 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
 
+import msgspec
 from aiohttp import web
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from dandyroll_gateway.attribution import signing
-from dandyroll_gateway.attribution.documents import File
 from dandyroll_gateway.attribution.page import as_section
+from dandyroll_gateway.attribution.signed import SignedResult, about, read_signed, what_is_shown
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
 from dandyroll_gateway.audit.html import report_values
 from dandyroll_gateway.console.pages import MAX_VISITOR_BYTES, VISITOR, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.console.sessions import signed_in
+from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.connection import FAILURES
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, public_pem, read_public_keys, trusted_keys
@@ -79,7 +80,7 @@ class _Account(NamedTuple):
 class _Verification:
     keys: PublicKeys
     most_unpacked: int
-    results: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    results: list[tuple[str, SignedResult]] = field(default_factory=list)
     """Each good result, with the name of its file."""
     texts: dict[str, str] = field(default_factory=dict)
     """By digest, the name of each text that a result is about."""
@@ -92,10 +93,10 @@ class _Verification:
                 return self._check_bundle(file, unpacked)
             if len(file.data) > _MAX_RESULT_BYTES or not _SIGNATURE.search(file.data):
                 return None
-            found = [signing.verify_saved(saved, self.keys) for saved in signing.saved_results(file.data)]
+            found = read_signed(file.data, self.keys)
         except (SigningError, BundleError) as error:
-            return _Account(file.name, False, f"{error}.")
-        self.results += [(file.name, claims) for claims in found]
+            return _Account(file.name, False, _sentence(error))
+        self.results += [(file.name, signed) for signed in found]
         return _Account(file.name, True, f"{words.counted(len(found), 'result')} with a good signature.")
 
     def _check_bundle(self, file: File, unpacked: int) -> _Account:
@@ -108,19 +109,27 @@ class _Verification:
         return _Account(file.name, True, f"A bundle with a good signature: {words.verified(report)}.")
 
     def check_text(self, file: File) -> _Account:
-        signed_for = {claims["sha256"]: name for name, claims in self.results}
-        if file.sha256 in signed_for:
-            self.texts[file.sha256] = file.name
-            return _Account(file.name, True, f"The very text that {signed_for[file.sha256]} is about.")
+        digest = file.sha256
+        if names := [name for name, signed in self.results if signed.claims.sha256 == digest]:
+            self.texts[digest] = file.name
+            return _Account(file.name, True, f"The very text that {names[0]} is about.")
+        finding = "It is no signed result or bundle, and no good result came with it."
         if file.data.lstrip().startswith(b"-----BEGIN PUBLIC KEY"):
-            finding = (
-                "A key is not trusted just because it came with the files. Remove it, or give it as the signer's key."
-            )
-        elif not self.results:
-            finding = "It is no signed result or bundle, and no good result came with it."
-        else:
-            finding = "The signature is good, but it is for another text."
+            finding = "A key is not trusted just because it came with the files. Give it as the signer's key."
+        elif self.results:
+            try:
+                about([signed for _, signed in self.results[:_MOST_SHOWN]], file.data)
+            except SigningError as error:
+                finding = _sentence(error)
         return _Account(file.name, False, finding)
+
+    def section(self, number: int, name: str, signed: SignedResult) -> Markup:
+        """Render a result under the names of its file and its text, with what its signature shows."""
+        text = self.texts.get(signed.claims.sha256)
+        title = f"{name}, about {text or signed.result.source or 'a text'}{'' if text else ' (not given)'}"
+        shown = Markup().join(map(Markup("<li>{}</li>").format, what_is_shown(signed, with_text=bool(text))))
+        result = msgspec.structs.replace(signed.result, source=title)
+        return as_section(result, None, number, examined=signed.time, more=Markup("<ul>{}</ul>").format(shown))
 
 
 def _finding(files: list[File], keys: bytes, signer: str, most_unpacked: int) -> Markup:
@@ -130,23 +139,18 @@ def _finding(files: list[File], keys: bytes, signer: str, most_unpacked: int) ->
         signed = [verification.check_signed(file) for file in files]
         accounts = [account or verification.check_text(file) for file, account in zip(files, signed, strict=True)]
         results, texts = verification.results, verification.texts
-        shown = [
-            as_section(
-                claims["result"]
-                | {"source": f"{name}, about {texts.get(claims['sha256'], 'a text that you did not give')}"},
-                None,
-                claims["iat"],
-            )
-            for name, claims in results[:_MOST_SHOWN]
-        ]
-    except (LookupError, TypeError, ValueError, AttributeError, UndefinedError):  # a stranger's key can sign anything
-        names = words.listed([file.name for file in files])
-        return render(
-            "verified.html", accounts=[_Account(names, False, "What was signed is no result or bundle.")], reports=()
-        )
+        results.sort(key=lambda item: item[1].claims.sha256 not in texts)
+        shown = [verification.section(number, *item) for number, item in enumerate(results[:_MOST_SHOWN], start=1)]
+    except (LookupError, TypeError, ValueError, ArithmeticError, UndefinedError):  # a stranger's key can sign anything
+        raise ApiError(400, "invalid_form", "what was signed is no result or bundle.", param="files") from None
     values = {"results": shown, "count": len(results), "reports": verification.reports}
-    without_text = sum(claims["sha256"] not in texts for _, claims in results)
+    without_text = sum(signed.claims.sha256 not in texts for _, signed in results)
     return render("verified.html", accounts=accounts, signer=signer, without_text=without_text, **values)
+
+
+def _sentence(error: Exception) -> str:
+    message = str(error)
+    return f"{message[:1].upper()}{message[1:]}."
 
 
 def _bundle_size(file: File) -> int | None:
