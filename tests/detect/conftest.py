@@ -3,12 +3,11 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from dandyroll_engine.detect import Candidate, Watermark
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_gateway.ledger import store
-from dandyroll_harness.bigram import Bigram
+from dandyroll_harness.bigram import trained
 
 _OTHER_SCRIPTS = "Việt Nam có nhiều cà phê. 한국어 문장은 짧다. Ελληνικά κείμενα εδώ. 这是 一个 句子 🙂 déjà été.\n"
 
@@ -19,24 +18,15 @@ def human():
     return "".join(sorted(set(topics.values()))).replace(" the object", f" {_OTHER_SCRIPTS}the object")
 
 
-def _trained(folder, text, size):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet))
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return Bigram(folder, Tokens(text, str(folder)).ids)
-
-
 @pytest.fixture(scope="session")
 def model(tmp_path_factory, human):
-    return _trained(tmp_path_factory.mktemp("tokenizer"), human, 4000)
+    return trained(tmp_path_factory.mktemp("tokenizer"), human, 4000)
 
 
 @pytest.fixture(scope="session")
 def other_model(tmp_path_factory, human):
     """With another vocabulary."""
-    return _trained(tmp_path_factory.mktemp("tokenizer"), human, 2500)
+    return trained(tmp_path_factory.mktemp("tokenizer"), human, 2500)
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,7 @@ def guesses(text):
 def test_any_text_has_versions_with_its_letters_and_with_chances_that_add_up(text):
     versions = versions_of(text)
     assert sum(version.chance for version in versions) == pytest.approx(1)
-    assert len({"".join(filter(str.isalpha, version.text)) for version in versions}) == 1
+    assert len({"".join(filter(str.isalpha, version.text.upper().lower())) for version in versions}) == 1
     assert undisguised(text).strip() in guesses(text)
 
 
@@ -92,6 +92,15 @@ def test_a_gap_within_a_block_survives_indenting(indents_line, gap):
 @pytest.mark.parametrize("copy", [PYTHON.replace("'", '"'), "class Files:\n" + textwrap.indent(PYTHON, "    ")])
 def test_a_scorer_is_offered_a_layout_of_which_the_text_has_no_trace(copy):
     assert PYTHON not in guesses(copy) and PYTHON in worth_reading(versions_of(copy))
+
+
+@pytest.mark.parametrize("head", ["", "diff --git a/a.py b/a.py\n--- /dev/null\n+++ b/a.py\n@@ -0,0 +1,6 @@\n"])
+def test_a_diffs_plus_signs_are_removed(head):
+    assert guesses(head + textwrap.indent(PYTHON, "+", bool))[0].endswith(PYTHON)
+
+
+def test_a_list_with_plus_signs_is_no_diff():
+    assert guesses(text := "Buy:\n\n+ milk\n+ eggs\n+ bread") == [text]
 
 
 def test_a_scorer_reads_once_what_no_formatter_has_touched():

@@ -16,7 +16,7 @@ from dandyroll_engine.detect.power import least_nats, power_of
 from dandyroll_engine.detect.runs import TestRun
 from dandyroll_engine.detect.sample import Hints, Sample
 from dandyroll_engine.detect.scorer import Scorer
-from dandyroll_engine.detect.tokens import Content, check_length, quick_encoder
+from dandyroll_engine.detect.tokens import Content, check_length, load_tokenizer, quick_encoder
 from dandyroll_engine.detect.verdict import (
     DEFAULT_ALPHA,
     Detection,
@@ -26,7 +26,7 @@ from dandyroll_engine.detect.verdict import (
     check_alpha,
     decide,
 )
-from dandyroll_engine.normalization.garbled import looks_garbled
+from dandyroll_engine.normalization.form import odd_form
 from dandyroll_engine.normalization.versions import Version, versions_of
 
 MOST_TOKENS_ON_CALL = 8192
@@ -155,8 +155,7 @@ class Detector:
         def grounds() -> Grounds:
             if self.excluded and self.excluded.finds(content):
                 untried.append(EXCLUDED_KEY)
-            garbled = text and looks_garbled(text, min(len(run.sample.likeliest.ids) for run in runs))
-            form = "the text looks encoded or garbled, which would hide one" if garbled else None
+            form = odd_form(content if isinstance(content, str) else text, self._count_tokens) if text else None
             power = power_of(runs, text, hints.sampling, self._strictest_level, self._min_entropy)
             return Grounds(tuple(unread), form, tuple(untried), power)
 
@@ -198,6 +197,9 @@ class Detector:
         """The p-value that each of `candidates` would get alone, before calibration."""
         runs, _ = self._run_tests(content, _versions(content), hints)
         return np.concatenate([run.p_values for run in runs]).clip(max=1)
+
+    def _count_tokens(self, text: str) -> int:
+        return min(len(load_tokenizer(name).encode(text)) for name in self._tokenizers if name)
 
     def _run_tests(self, content: Content, versions: list[Version], hints: Hints) -> tuple[list[TestRun], str]:
         """Return a test run for each family, and a warning if a fallback scorer failed."""

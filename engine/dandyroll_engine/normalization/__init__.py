@@ -1,1 +1,1 @@
-"""What copying does to a text, and how to get back what a model wrote. Plain text in, plain text out, and no key."""
+"""Undo what copying does to a text, to get back what a model wrote. It works on plain text, and uses no key."""

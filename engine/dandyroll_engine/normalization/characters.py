@@ -1,18 +1,17 @@
-"""Changes that a reader does not see, the words that survive them, and their places in the text as given."""
+"""Undo changes that a reader does not see, and map places in the result back to the text as it was given.
+
+These are invisible characters, look-alike letters, and odd forms and spaces. Models write them too, in Russian,
+Chinese or Persian, so each is undone only where it is out of place.
+"""
 
 import unicodedata
 from collections.abc import Callable
 from functools import cache
-from unicodedata import normalize
 
 import numpy as np
 import regex
 
 from dandyroll_engine.arrays import Ints
-
-# Changes that a reader does not see: invisible characters, look-alike letters, odd forms and odd spaces.
-#
-# Models write these too, in Russian, Chinese or Persian, so each is undone only where it is out of place.
 
 _SAVED = {"\ufeff": "", "\u00ad": "", "\u00a0": " ", "\r\n": "\n", "\r": "\n"}
 
@@ -29,16 +28,22 @@ _GAP = regex.compile(r"(?<=\S) +(?=\S)")
 _DOUBLED = regex.compile(r"[\w,]  +\w")
 _LONE_SPACE = regex.compile(r"(?<! ) (?! )")
 
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+"""The scripts that put no spaces between words."""
+_PLAIN_WORD = regex.compile(rf"[{UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--[{UNSPACED}]]+", regex.VERSION1)
+_HYPHEN = regex.compile(r"(?<=\p{Ll})-(?:\n[> ]*)?(?=\p{Ll})")
+_LIST_NUMBER = regex.compile(r"(?<!\w)\d{1,3}\.(?=\s)")
+
 
 def tidied(text: str) -> str:
-    """Without what saving does: a BOM, soft hyphens, no-break spaces, other line ends, split accents."""
+    """Undo what saving a file does: a BOM, soft hyphens, no-break spaces, other line ends, split accents."""
     for saved, plain in _SAVED.items():
         text = text.replace(saved, plain)
     return unicodedata.normalize("NFC", text)
 
 
 def undisguised(text: str) -> str:
-    """The tidied text, with every disguise taken off."""
+    """Tidy the text, and undo every disguise. Stored fingerprints depend on this, so it must not change."""
     text = tidied(text)
     if not text.isascii():
         text = _INVISIBLE.sub(_kept_joiner, text.replace("\u2028", "\n").replace("\u2029", "\n\n"))
@@ -52,16 +57,16 @@ def _kept_joiner(match: regex.Match[str]) -> str:
 
 
 def _in_plain_forms(line: str) -> str:
-    """Full-width punctuation is at home in a line of Chinese or Japanese."""
+    """Replace ligatures and full-width forms, except in a line of Chinese or Japanese, where they belong."""
     if _EAST_ASIAN.search(line):
         return line
     return _ODD_FORM.sub(lambda match: unicodedata.normalize("NFKC", match[0]), line)
 
 
 def _in_latin_letters(text: str) -> str:
-    """A word that mixes Latin letters with their twins gives a disguise away.
+    """Replace look-alike letters ("twins") with Latin ones, if enough words mix the two to show a disguise.
 
-    A word of twins alone is then part of it, unless its line also has words that are really in another script.
+    A word of twins alone is replaced too, unless its line also has words that are really in another script.
     """
     if not _FOREIGN_LETTER.search(text):
         return text
@@ -92,7 +97,7 @@ def _i_or_l(stroke: regex.Match[str]) -> str:
 
 @cache
 def _latin_twins() -> dict[int, str]:
-    """From Unicode's table of confusables, in which I and l are the same stroke."""
+    """Map each look-alike to its Latin letter. Unicode does not tell I from l, so both become `|`."""
     from confusable_homoglyphs.confusables import confusables_data
 
     return {
@@ -105,7 +110,7 @@ def _latin_twins() -> dict[int, str]:
 
 
 def _single_spaced(text: str) -> str:
-    """A model leaves two spaces before a comment or in a table, but not between one word in ten."""
+    """Undo doubled spaces if one gap in ten has them. A model doubles only a few, before comments or in tables."""
     if "  " not in text or 10 * len(_DOUBLED.findall(text)) < len(_GAP.findall(text)) + 20:
         return text
     if _LONE_SPACE.search(text):
@@ -114,7 +119,10 @@ def _single_spaced(text: str) -> str:
 
 
 def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
-    """`bounds` has a row of start and end for each stretch of `restored`. It shrinks to its first and last letter."""
+    """Find stretches of `restored` in `given` by counting letters, which restoring keeps in their order.
+
+    `bounds` has a row of start and end for each stretch. Each result runs from its first letter to its last.
+    """
     for counted in (str.isalnum, str.isalpha):  # digits count too, unless a list got its numbers back
         there, here = _running_count(given, counted), _running_count(restored, counted)
         if there[-1] == here[-1]:
@@ -126,13 +134,13 @@ def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
 
 
 def _running_count(text: str, counted: Callable[[str], bool]) -> Ints:
-    """Before each character, and after the last. A ligature counts as its letters."""
+    """How many letters come before each character, and in all. A ligature counts as its letters."""
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     letters, rare = _ascii_letters(counted).take(codes, mode="clip"), np.flatnonzero(codes > 127)
     if len(rare):
         distinct, which = np.unique(codes[rare], return_inverse=True)
-        signs = map(chr, distinct.tolist())
-        letters[rare] = np.array([sum(map(counted, normalize("NFKD", sign))) or counted(sign) for sign in signs])[which]
+        signs = ((sign, unicodedata.normalize("NFKD", sign)) for sign in map(chr, distinct.tolist()))
+        letters[rare] = np.array([sum(map(counted, plain)) or counted(sign) for sign, plain in signs])[which]
     return np.concatenate(([0], letters.cumsum()))
 
 
@@ -141,14 +149,11 @@ def _ascii_letters(counted: Callable[[str], bool]) -> Ints:
     return np.array([counted(chr(code)) for code in range(128)], np.int64)
 
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_PLAIN_WORD = regex.compile(rf"[{_UNSPACED}]|[\p{{L}}\p{{M}}\p{{N}}--[{_UNSPACED}]]+", regex.VERSION1)
-_HYPHEN = regex.compile(r"(?<=\p{Ll})-(?:\n[> ]*)?(?=\p{Ll})")
-_LIST_NUMBER = regex.compile(r"(?<!\w)\d{1,3}\.(?=\s)")
-
-
 def words_of(text: str) -> list[str]:
-    """In lower case. In a script without spaces, each character is a word."""
+    """The words in lower case, which are the same in every copy. Stored fingerprints depend on this definition.
+
+    In a script without spaces, each character is a word.
+    """
     return _PLAIN_WORD.findall(_LIST_NUMBER.sub(" ", _HYPHEN.sub("", undisguised(text))).lower())
 
 

@@ -1,4 +1,4 @@
-"""Undo what editors, formatters, pages and mail programs do to the layout of code and prose."""
+"""Undo what editors, formatters, diffs, pages and mail programs do to the layout of code and prose."""
 
 import re
 from collections.abc import Iterator
@@ -17,20 +17,50 @@ _UNFORMATTED = re.compile(r" \n|[(\[=,] ?'[^'\"\n]*'")
 _EMPTIED_BLOCK = re.compile(r"^(?:class|def|if|try|with)\b.*:\n+(?=\S)", re.MULTILINE)
 """What is left of a block that code was pasted into, once that code is back at the margin."""
 
+_BULLETS = "•◦▪■●○‣·\uf0b7\uf0a7"
+_MARKER = re.compile(rf"([ \t]*)(\d{{1,3}}\.|[-*+{_BULLETS}])[ \t]+")
+_WORD_PROCESSOR = re.compile(rf"^[ \t]*(?:[{_BULLETS}]|\d{{1,3}}\.\t)", re.MULTILINE)
+_MARKDOWN = re.compile(r"^(?:#{1,6}|[-*+]|\d{1,3}\.) |^```|\*\*", re.MULTILINE)
+_TITLED = re.compile(r"([^\s*.:][^*.:]{1,60}):(?= |$)")
+_SENTENCE_END = re.compile(r"[.:!?][\"'*)\u201d\u2019]*$")
+_WRAP = re.compile(r"\n(?<=[^\n]{31}\n) *[a-z]")
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_LONGEST_HEADING = 60
+
+_QUOTE_MARKS = re.compile(r"^(?:> ?)+", re.MULTILINE)
+_BEFORE_A_QUOTE = re.compile(r"^([^>\n].*):\n+(?=>)", re.MULTILINE)
+"""The line that says who wrote a quote. With its colon, it would seem to open a list."""
+_HUNK = re.compile(r"^@@ -\d.*\n(?:[-+ \\].*\n?|\n)+|(?:^\+.*\n?){3,}", re.MULTILINE)
+_DIFF_MARK = re.compile(r"^[-+ ]", re.MULTILINE)
+
+
+def unquoted(text: str) -> str:
+    """Remove what a diff or a mail's reply puts before each line."""
+    if "\n+" in text:
+        text = _HUNK.sub(_without_diff_marks, text)
+    if text.count("\n>") >= 2 and ">>> " not in text:
+        text = _QUOTE_MARKS.sub("", _BEFORE_A_QUOTE.sub(r"\1.\n\n", text))
+    return text
+
+
+def _without_diff_marks(hunk: re.Match[str]) -> str:
+    is_bulleted_list = all(re.match(r"\+ \S|\+[-=+]{3}", line) for line in hunk[0].splitlines())
+    return hunk[0] if is_bulleted_list else _DIFF_MARK.sub("", hunk[0])
+
 
 def is_code(line: str) -> bool:
     return bool(_CODE.match(line[:300]))
 
 
 def is_mostly_code(text: str) -> bool:
-    """Judged by lines from all over it."""
+    """Whether three lines in ten look like code. A text with a code fence is an answer that only contains code."""
     lines = [] if "```" in text else [line for line in text.split("\n") if line.strip()]
     sample = lines[:: len(lines) // 40 + 1]
     return sum(map(is_code, sample)) >= max(2, 0.3 * len(sample))
 
 
 def fence_for(text: str) -> str:
-    """What a model writes before code, and nothing for any other text."""
+    """The code fence that a model would have written before this text, or nothing if it is not code."""
     if not is_mostly_code(text):
         return ""
     return "```python\n" if re.search(r"(?m)^ *(?:def \w+\(.*:|class \w.*:|import \w+)$", text) else "```\n"
@@ -44,7 +74,7 @@ def with_spaces(code: str) -> str:
 
 
 def dedented(code: str) -> str:
-    """The margin is that of the least indented line, or of most that belong at the top of a Python file."""
+    """Remove the margin: that of the least indented line, or of indented lines that belong at Python's top level."""
     indents = [len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", code)]
     tops = [len(indent) for indent in re.findall(rf"(?m)^( *){_TOP_LEVEL}", code)]
     inner = re.findall(r"(?m)^( +)(?:import |from \w|class |(?:async )?def \w+\((?!\s*(?:self|cls)\b))", code)
@@ -55,7 +85,7 @@ def dedented(code: str) -> str:
 
 
 def _without_margin(code: str, width: int) -> str:
-    """Most tools leave a line of spaces alone, and it then stands a margin short of the line after it."""
+    """Remove `width` spaces from each line, except from blank lines that the indenting tool left alone."""
     margin = f" {{{width}}}"
     indented_every_line = re.search(rf"\n{margin}\n{margin}\S", code)
     left_alone = "" if indented_every_line else rf"(?!( +)\n\1{margin}\S)"
@@ -67,7 +97,7 @@ def looks_formatted(code: str) -> bool:
 
 
 def unformatted(code: str) -> str:
-    """With one empty line between definitions, and long calls on one line again."""
+    """Undo a formatter: put one empty line between definitions, and long calls on one line again."""
 
     def joined(match: re.Match[str]) -> str:
         return match[1] + " ".join(match[2].split()).removesuffix(",")
@@ -80,21 +110,10 @@ def single_quoted(code: str) -> str:
 
 
 def layouts(code: str) -> list[str]:
-    """Guesses for which the text itself gives no ground, so that only a scorer can weigh them."""
+    """Other layouts that the code may have had. The text shows no trace of them, so only a scorer can choose."""
     inner = _EMPTIED_BLOCK.sub("", code)
     may_be_formatted = not _UNFORMATTED.search(code)
     return [inner, single_quoted(inner)] if may_be_formatted else [inner]
-
-
-_BULLETS = "•◦▪■●○‣·\uf0b7\uf0a7"
-_MARKER = re.compile(rf"([ \t]*)(\d{{1,3}}\.|[-*+{_BULLETS}])[ \t]+")
-_WORD_PROCESSOR = re.compile(rf"^[ \t]*(?:[{_BULLETS}]|\d{{1,3}}\.\t)", re.MULTILINE)
-_MARKDOWN = re.compile(r"^(?:#{1,6}|[-*+]|\d{1,3}\.) |^```|\*\*", re.MULTILINE)
-_TITLED = re.compile(r"([^\s*.:][^*.:]{1,60}):(?= |$)")
-_SENTENCE_END = re.compile(r"[.:!?][\"'*)\u201d\u2019]*$")
-_WRAP = re.compile(r"\n(?<=[^\n]{31}\n) *[a-z]")
-_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_LONGEST_HEADING = 60
 
 
 class Style(NamedTuple):
@@ -122,9 +141,9 @@ class Line(NamedTuple):
     kind: Literal["heading", "item", "other"]
     text: str
     marker: str
-    """What the copy still has of an item's: its indent, and a number or a bullet."""
+    """An item's indent and its number or bullet, if the copy still has them."""
     gap: str
-    """Before it."""
+    """The line breaks before it."""
 
 
 def straightened(text: str) -> str:
@@ -132,12 +151,12 @@ def straightened(text: str) -> str:
 
 
 def is_as_written(text: str) -> bool:
-    """It has Markdown, and none of what a word processor puts in its place."""
+    """Whether the text still has its Markdown, and none of a word processor's bullets."""
     return bool(_MARKDOWN.search(text)) and not _WORD_PROCESSOR.search(text)
 
 
 def unwrapped(text: str) -> str:
-    """A line goes on in the next if that begins in lower case, or if the line is full and its sentence is not over."""
+    """Join each line to the next if that begins in lower case, or if the line is full and its sentence not over."""
     if not _WRAP.search(text):
         return text
     lines = text.split("\n")
@@ -168,7 +187,7 @@ def unwrapped(text: str) -> str:
 
 
 def outline(text: str) -> list[Line]:
-    """What each line probably was."""
+    """Guess whether each line was a heading, an item of a list, or something else."""
     lines = text.split("\n")
     rows, blank = [], 0
     for line, fenced in zip(lines, _fenced(lines), strict=True):
@@ -197,7 +216,7 @@ def outline(text: str) -> list[Line]:
 
 
 def in_style(lines: list[Line], style: Style) -> str:
-    """Numbers go to the items with titles. Other items among those, or among numbers that were kept, get bullets."""
+    """Write the lines as Markdown. Items with titles get numbers, and other items among numbered ones get bullets."""
     has_numbers = any(line.marker[-1:] == "." for line in lines)
     has_titles = any(line.kind == "item" and _TITLED.match(line.text) for line in lines)
     keeps_bold = any("**" in line.text for line in lines)

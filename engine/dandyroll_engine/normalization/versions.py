@@ -1,17 +1,15 @@
 """What a model may have written, given a copy of it: undo what can be undone, and guess the rest."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dandyroll_engine.normalization import layout
 from dandyroll_engine.normalization.characters import undisguised
+from dandyroll_engine.normalization.form import retyped
 
-_QUOTED = re.compile(r"^(?:> ?)+", re.MULTILINE)
-_BEFORE_A_QUOTE = re.compile(r"^([^>\n].*):\n+(?=>)", re.MULTILINE)
-"""Who wrote it. With its colon, it would seem to open a list."""
-_AS_GIVEN = 0.1
+_AS_GIVEN, _NOT_RETYPED = 0.1, 0.7
+"""The odds of the text as given against all guesses, and against the likeliest guess if that was retyped."""
 _WORTH_READING = 0.3
 _GUESSES_UP_TO = 30_000
 """Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
@@ -23,14 +21,19 @@ class Version(NamedTuple):
 
 
 def versions_of(text: str) -> list[Version]:
-    """The likeliest first. A text with no trace of copying has only itself."""
+    """The texts that a model may have written, the likeliest first. One with no trace of copying has only itself."""
     text = undisguised(text)
+    unquoted = layout.unquoted(text)
+    bare = retyped(unquoted)
     chances: dict[str, float] = defaultdict(float)
-    for guess, chance in _guesses(text):
+    for guess, chance in _guesses(bare, is_as_given=bare == text):
         chances[guess.strip()] += chance
         if len(text) > _GUESSES_UP_TO:
             break
-    chances[text.strip()] += _AS_GIVEN * sum(chances.values())
+    if bare == unquoted:
+        chances[text.strip()] += _AS_GIVEN * sum(chances.values())
+    else:  # a model may have been asked for capitals
+        chances[text.strip()] += _NOT_RETYPED * max(chances.values())
     total = sum(chances.values())
     return sorted((Version(guess, chance / total) for guess, chance in chances.items()), key=lambda each: -each.chance)
 
@@ -44,18 +47,16 @@ def worth_reading(versions: list[Version]) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def _guesses(text: str) -> Iterator[tuple[str, float]]:
-    is_reply = text.count("\n>") >= 2 and ">>> " not in text
-    bare = _QUOTED.sub("", _BEFORE_A_QUOTE.sub(r"\1.\n\n", text)) if is_reply else text
-    if layout.is_mostly_code(bare):
-        bare = layout.dedented(layout.with_spaces(layout.straightened(bare)))
+def _guesses(text: str, *, is_as_given: bool) -> Iterator[tuple[str, float]]:
+    if layout.is_mostly_code(text):
+        bare = layout.dedented(layout.with_spaces(layout.straightened(text)))
         if layout.looks_formatted(bare):
             yield (unformatted := layout.unformatted(bare)), 0.45
             yield layout.single_quoted(unformatted), 0.4
         yield bare, 0.15
         return
-    bare = layout.unwrapped(bare)
-    if bare == text and layout.is_as_written(text):
+    bare = layout.unwrapped(text)
+    if is_as_given and bare == text and layout.is_as_written(text):
         yield text, 1
         return
     lines = layout.outline(bare := layout.straightened(bare))

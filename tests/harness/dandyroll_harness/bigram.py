@@ -1,11 +1,12 @@
 """A language model that knows only which token follows which. It writes and re-scores real text in no time."""
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS
-from dandyroll_engine.detect.tokens import load_tokenizer
+from dandyroll_engine.detect.tokens import Tokens, load_tokenizer
 from dandyroll_engine.kernels.cpu import Row, draw
 
 _UNSEEN = -12.0
@@ -60,3 +61,13 @@ class Bigram(Scorer):
 
     def text(self, *arguments, **options):
         return self._codec.decode(self.write(*arguments, **options)).strip()
+
+
+def trained(folder, text, size):
+    """A model of the text, with a tokenizer of `size` tokens that is saved in the folder."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return Bigram(folder, Tokens(text, str(folder)).ids)
