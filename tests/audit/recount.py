@@ -7,7 +7,25 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from dandyroll_gateway.ledger.aggregate import Aggregate
+from dandyroll_gateway.ledger.page import page_of
+from dandyroll_gateway.ledger.selection import EVERYTHING
 from dandyroll_harness.processes import dandyroll
+
+
+def pages_of(entries):
+    for tenant in sorted({entry.tenant for entry in entries}):
+        own = [entry for entry in entries if entry.tenant == tenant]
+        yield page_of(tenant, [entry.field for entry in own], [entry.value for entry in own])[0]
+
+
+def aggregate_of(entries, selection=EVERYTHING, period=3600):
+    """Without a Redis."""
+    aggregate = Aggregate(selection, period)
+    for page in pages_of(entries):
+        if (wanted := selection.among(page)).any() and page.tenant in (selection.tenants or [page.tenant]):
+            aggregate.add_page(page.where(wanted))
+    return aggregate
 
 
 def report_and_records(folder, *options):

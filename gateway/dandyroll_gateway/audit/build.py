@@ -14,6 +14,7 @@ from dandyroll_gateway.audit.advice import as_sentences, remedies
 from dandyroll_gateway.audit.query import filter_for, scope_of
 from dandyroll_gateway.audit.report import Change, Figures, Report, share, utc
 from dandyroll_gateway.ledger.aggregate import LONG, OBSTACLES, RESPONSE_NATS_EDGES, Aggregate, Sum
+from dandyroll_gateway.ledger.backend_tokens import Count
 from dandyroll_gateway.ledger.causes import OUTCOMES, UNMARKED
 from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
 from dandyroll_policies.decision import WARNING_LABELS
@@ -26,7 +27,8 @@ _LEAST_CHANGE = 0.03
 _MOST_CHANGES = 10
 
 
-def build_report(aggregate: Aggregate, state: report.LedgerState) -> Report:
+def build_report(aggregate: Aggregate, state: report.LedgerState, counts: Mapping[str, Count] | None = None) -> Report:
+    """`counts` are the backends' own, and can be given only if the aggregate holds all the records of its range."""
     scope, whole, keys = scope_of(aggregate.selection), Sum(aggregate.groups.values()), _keys(aggregate)
     total, (first, last) = _figures(whole), map(utc, whole.span) if whole.responses else (None, None)
     workloads = _by(aggregate.groups, lambda group: group.workload)
@@ -59,6 +61,7 @@ def build_report(aggregate: Aggregate, state: report.LedgerState) -> Report:
         advice=[],
         usage=[report.Usage(*who, *map(int, aggregate.usage[who])) for who in sorted(aggregate.usage)],
         filters=_filters(scope),
+        backend_tokens=[inference.token_gap(aggregate, *item) for item in (counts or {}).items()],
         **msgspec.structs.asdict(state),
     )
     result.remedies = remedies(result, whole)

@@ -8,8 +8,9 @@ from statistics import NormalDist
 
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, TESTS
 from dandyroll_gateway.audit.query import filter_for
-from dandyroll_gateway.audit.report import Curve, Incident, Need, Point, Scope, utc
+from dandyroll_gateway.audit.report import BackendTokens, Curve, Incident, Need, Point, Scope, utc
 from dandyroll_gateway.ledger.aggregate import Aggregate, Sum
+from dandyroll_gateway.ledger.backend_tokens import Count
 from dandyroll_gateway.ledger.record import STATUSES
 
 GOAL = 0.95
@@ -31,6 +32,10 @@ _ODDS_ERROR = 3
 
 _MAX_STRETCHES = 5
 """A fault that comes and goes more often than this is one incident."""
+
+_UNDER_WAY, _ABANDONED, _FEW_TOKENS = 120, 0.02, 500
+"""A backend counts tokens that no record has: those of so many seconds of replies that have not ended, and a share
+that it generated after a client had left."""
 
 _NORMAL = NormalDist()
 _MISSING = STATUSES.index("missing")
@@ -106,6 +111,17 @@ def incidents(aggregate: Aggregate, scope: Scope) -> list[Incident]:
                 )
             )
     return sorted(found, key=lambda one: -abs(one.observed - one.expected))
+
+
+def token_gap(aggregate: Aggregate, backend: str, count: Count) -> BackendTokens:
+    """Sets a backend's own count beside the records of the same time, or of a somewhat longer one."""
+    periods = range(int((count.first - _UNDER_WAY) // aggregate.period), int(count.last // aggregate.period) + 1)
+    sums = Sum(sums for (name, period), sums in aggregate.backends.items() if name == backend and period in periods)
+    recorded = int(max(sums["status_tokens"].sum(), sums["usage"][2]))
+    excess = count.generated - count.probes - recorded
+    allowed = _FEW_TOKENS + recorded * (_ABANDONED + min(1, _UNDER_WAY / (count.last - count.first)))
+    times = utc(count.first), utc(count.last)
+    return BackendTokens(backend, *times, count.generated, count.probes, recorded, excess if excess > allowed else 0)
 
 
 def _bad_stretches(periods: list[Sum], surprise: Callable[[Sum], float]) -> list[Sum]:

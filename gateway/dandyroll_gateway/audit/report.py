@@ -171,9 +171,9 @@ class BackendTokens(Struct):
     probes: int
     """Tokens that the gateway's own probes asked for."""
     recorded: int
-    """Tokens in the records of the report's whole range."""
+    """Tokens in the records of the report's periods that those times touch."""
     gap: int
-    """Tokens that neither explains, or 0 if they are few enough for scoring and for requests under way."""
+    """Tokens that neither explains, or 0 if they are few enough to be those of requests under way."""
 
 
 class Acknowledgement(Struct):
@@ -277,7 +277,6 @@ class LedgerState(Struct):
     expired: list[Expired]
     seals: Seals | None
     tampering: list[Tampering]
-    backend_tokens: list[BackendTokens] = field(default_factory=list)
 
 
 class Gain(Struct):

@@ -162,7 +162,7 @@ def _change(change: Change) -> str:
 def backend_tokens(count: BackendTokens) -> str:
     own = f"{counted(count.generated, 'generated token')} {between(count.first, count.last)}"
     ours = f"the records hold {count.recorded:,}, and probes took {count.probes:,}"
-    gap = f"About {count.gap:,} went round the gateway." if count.gap else "That leaves no gap."
+    gap = f"About {count.gap:,} are in no record, as when requests go round the gateway." if count.gap else "No gap."
     return f"Backend {count.backend} counts {own}; {ours}. {gap}"
 
 
