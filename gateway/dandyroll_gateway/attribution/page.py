@@ -1,7 +1,7 @@
 """Results as HTML: the verdict in a sentence first, the text with its highlight next, the statistics last."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from markupsafe import Markup
@@ -26,19 +26,25 @@ def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
         found = sum(verdict == "watermarked" for verdict, _ in verdicts)
         return chance_finds(len(verdicts), found, verdicts[0][1]) if verdicts[1:] else ""
 
-    return environment(str(__package__)).get_template("results.html").generate(sections=sections(), summary=summary)
+    return as_page(sections(), summary)
+
+
+def as_page(sections: Iterable[str], summary: Callable[[], str]) -> Iterator[str]:
+    """Stream one file, with no script and nothing to fetch. `summary` is called after the last section."""
+    template = environment(str(__package__)).get_template("results.html")
+    return template.generate(sections=map(Markup, sections), summary=summary)
 
 
 def as_section(
     answer: Answer,
     text: str | None,
-    number: int,
+    number: int | str,
     *,
     examined: datetime | None = None,
     more: str = "",
     most_shown: int | None = None,
 ) -> Markup:
-    """Render the page's `number`th answer, with `more` under its verdict. A long text is cut around its highlight."""
+    """Render an answer under an id made of `number`, with `more` under its verdict. A long text is cut."""
     result, text, excerpt = answer if isinstance(answer, Result) else None, text or "", None
     spans = result.spans if result else ()
     if most_shown and len(text) > most_shown:
