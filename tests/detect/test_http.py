@@ -53,7 +53,8 @@ def post(running, token, body=None, **options):
 def test_an_auditor_tests_only_their_tenants_keys(running, texts):
     token = auditor_token("acme")
     own = post(running, token, {"text": texts["acme"], "spans": True}).json()
-    assert (own["verdict"], own["key"], own["candidates"], len(own["spans"])) == ("watermarked", "acme-1", 1, 1)
+    passages = {(span["outer_start"], span["outer_end"]) for span in own["spans"]}
+    assert (own["verdict"], own["key"], own["candidates"], len(passages)) == ("watermarked", "acme-1", 1, 1)
     foreign = post(running, token, {"text": texts["beta"], "alpha": 1e-9})
     assert foreign.json()["verdict"] != "watermarked" and "beta" not in foreign.text
     assert post(running, token, {"text": texts["beta"], "tenant": "beta"}).status_code == 403
@@ -140,8 +141,8 @@ def test_a_token_for_verdicts_has_no_limit_and_gets_nothing_else(running, texts)
         paths = [ROUTE, "/v1/watermark/check/acme", *["/v1/watermark/check/beta"] * 5]
         replies = [http.post(path, json={"text": texts["acme"]}).raise_for_status() for path in paths]
         assert [reply.json()["verdict"] == "watermarked" for reply in replies] == [True] * 2 + [False] * 5
-        assert "signed" in replies[0].json() and not re.search("p_value|acme|beta", replies[0].json()["reason"])
-        assert replies[0].json().keys() == {"verdict", "reason", "key_history", "signed"}
+        assert "signed" in replies[0].json() and not re.search("p_value|acme|beta", replies[0].text)
+        assert replies[0].json()["searched"] == {"tenants": []}
         assert (
             http.post(ROUTE, json={"text": "a", "spans": True}).status_code == http.get("/v1/audit").status_code == 403
         )

@@ -69,7 +69,7 @@ def detect(texts, *options):
     return list(map(json.loads, result.stdout.splitlines()))
 
 
-def as_auditor(running, tenant, text, **more):
+def as_auditor(running, tenant, text, /, **more):
     with running.http(auditor_token(tenant)) as http:
         return http.post("/v1/watermark/detect", json={"text": text, **more}).raise_for_status().json()
 
@@ -111,7 +111,7 @@ def test_a_removed_tenants_text_is_found_by_an_auditor_of_all(running, marked):
 
 
 def test_a_forgotten_key_is_not_denied_under_a_scheme_that_nobody_uses_any_more(running, model, human):
-    text = model.text(2500, Watermark(key="k", scheme="synthid"), read_key(running.folder / "keys", "old"))
+    text = model.text(2500, Watermark(key="k", scheme="dual_key_gumbel"), read_key(running.folder / "keys", "old"))
     assert as_auditor(running, "all", human[:60_000] + text)["doubt"] == "untried"
 
 

@@ -38,7 +38,9 @@ _KIMI_SIZE = 163_584
 _PROBE = "It's 12345 o'clock,  Zo\u00eb\u2019s \u201cCAF\u00c9\u201d.\n\n- x = f(y)\n\tend \u4e2d\u6587"
 """A text on which two implementations of a tokenizer must agree."""
 
-_SENTENCE_END = re.compile(r"""[.!?]["')\]*\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f\u0964]|\n(?![ \t]*[a-z])""")
+_SENTENCE_END = r"""[.!?]["')\]*\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f\u0964]|\n(?![ \t]*[a-z])|\Z"""
+_SENTENCE = re.compile(rf"(?:[^\W\d_]|\d{{3}}).*?(?:{_SENTENCE_END})", re.DOTALL)
+"""It needs a letter or a long number, so a blank line or a list's number belongs to the sentence after it."""
 
 
 class Tokenizer(NamedTuple):
@@ -200,7 +202,7 @@ class Tokens:
         if self._given is None:
             return None
         pieces = [piece_of(self._name, token) for token in self.ids.tolist()]
-        ends = [end.end() for end in _SENTENCE_END.finditer("".join(pieces))]
+        ends = [sentence.end() for sentence in _SENTENCE.finditer("".join(pieces))]
         inner = np.searchsorted(np.cumsum(list(map(len, pieces))), ends) + 1
         return np.unique(np.concatenate(([0], inner, [len(pieces)])))
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import msgspec
 
@@ -24,17 +24,6 @@ from dandyroll_gateway.ledger.key_history import ChangedKey, changed_keys
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.store import Served, read_served
 from dandyroll_policies.config import Config
-
-Uses = set[tuple[str, str]]
-"""Pairs of a tenant and a key id."""
-
-
-class SharedKey(NamedTuple):
-    """A key that several tenants mark with. Text under it cannot be credited to any of them."""
-
-    key_ids: tuple[str, ...]
-    """Several, where files hold the same value."""
-    tenants: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -80,7 +69,7 @@ class Catalogue:
             (name, mark) for name, tenant in config.tenants.items() for each in tenant.policies for mark in each.marks
         ]
         known = {(tenant, mark.key) for tenant, mark in marks} | {(each.tenant, each.watermark.key) for each in served}
-        uses = known | configured_uses(config)
+        uses = known | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
 
         # Nothing says how the other keys marked. Schemes that nobody uses are only ruled out, at no cost in power.
         others = sorted(uses - known) + [("", key) for key in sorted(config.keys.keys() - {key for _, key in uses})]
@@ -104,8 +93,7 @@ class Catalogue:
         return cls(
             config.folder / "keys", config.keys, entries, tokenizer, tuple(tenants), hidden,
             changed_keys(client, {key_id: config.keys[key_id] for key_id in own}),
-            {key_id for key in shared_keys(uses, config.keys) for key_id in key.key_ids},
-            _tie_margins(config), _histories(config, served),
+            _shared(uses, config.keys), _tie_margins(config), _histories(config, served),
         )  # fmt: skip
 
     def narrowed(self, selection: Selection) -> list[Served]:
@@ -153,21 +141,12 @@ class Catalogue:
         return msgspec.structs.replace(self.histories.get(key_id) or KeyHistory(""), commitment=commitment)
 
 
-def configured_uses(config: Config) -> Uses:
-    """The keys that each tenant's policy names, and those that keys.yaml gives it."""
-    named = {(name, key_id) for name, tenant in config.tenants.items() for key_id in tenant.key_ids}
-    return named | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
-
-
-def shared_keys(uses: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> list[SharedKey]:
-    by_secret: dict[int, list[tuple[str, str]]] = defaultdict(list)
+def _shared(uses: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> set[str]:
+    """The ids of the keys that several tenants have, by id or by value. `uses` are pairs of a tenant and a key id."""
+    tenants: dict[int | None, set[str]] = defaultdict(set)
     for tenant, key_id in uses:
-        if key_id in secrets:
-            by_secret[secrets[key_id]].append((key_id, tenant))
-    keys = (
-        SharedKey(*(tuple(sorted(set(names))) for names in zip(*pairs, strict=True))) for pairs in by_secret.values()
-    )
-    return sorted(key for key in keys if len(key.tenants) > 1)
+        tenants[secrets.get(key_id)].add(tenant)
+    return {key_id for key_id, secret in secrets.items() if len(tenants[secret]) > 1}
 
 
 def _models(config: Config, served: Sequence[Served], tokenizers: Mapping[str, str]) -> list[tuple[str, str]]:

@@ -123,8 +123,9 @@ def _verified(saved: object, keys: PublicKeys) -> SignedResult:
     token = str(saved.get("signed") if isinstance(saved, dict) else saved).encode(errors="replace")
     try:
         claims = signing.read_unverified(token, Claims)
-        kind = Result if "p_value" in claims.result else PublicResult
-        signed = SignedResult(msgspec.convert(claims.result, kind), datetime.fromtimestamp(claims.iat, UTC), claims)
+        fields = claims.result
+        result = msgspec.convert(fields, Result) if "p_value" in fields else msgspec.convert(fields, PublicResult)
+        signed = SignedResult(result, datetime.fromtimestamp(claims.iat, UTC), claims)
     except (ValueError, OverflowError, OSError, msgspec.ValidationError):
         raise SigningError("not a signed detection result") from None
     signing.read_verified(token, Claims, keys)
