@@ -27,7 +27,8 @@ from dandyroll_gateway.ledger.key_history import changed_keys
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
 from dandyroll_gateway.ledger.store import redis_time
 from dandyroll_gateway.vllm.command_line import serve_line
-from dandyroll_gateway.vllm.probe import ProbeError, Traits, identify, sampler
+from dandyroll_gateway.vllm.probe import ProbeError, identify, sampler
+from dandyroll_gateway.vllm.traits import Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.review import Line
 

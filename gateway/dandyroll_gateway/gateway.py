@@ -23,8 +23,12 @@ from dandyroll_gateway.telemetry.traces import Traces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 
+log = logging.getLogger(__name__)
+
 
 class Connections:
+    """Finds idle connections on which nobody has authenticated, since those could be opened without limit."""
+
     def __init__(self) -> None:
         self._trusted: set[RequestHandler] = set()
         self._silent_since: dict[RequestHandler, float] = {}
@@ -36,7 +40,7 @@ class Connections:
         self._silent_since[connection] = math.inf if busy else time.monotonic()
 
     def close_silent(self, connections: Iterable[RequestHandler], patience: float) -> int:
-        """Forgets those that are not among `connections`, and returns how many it closed."""
+        """Close the untrusted connections that have been idle for `patience` seconds, and return how many."""
         now, still_open = time.monotonic(), set(connections)
         self._trusted &= still_open
         self._silent_since = {each: self._silent_since.get(each, now) for each in still_open - self._trusted}
@@ -46,24 +50,20 @@ class Connections:
         return len(overdue)
 
 
-log = logging.getLogger(__name__)
-
-
 class Gateway:
+    """The state of one worker. Every route reaches it as `request.app[GATEWAY]`."""
+
     def __init__(self, config: Config, redis_url: str) -> None:
         settings = config.settings
         self.config, self.redis_url = config, redis_url
         self.draining = False
         self.in_flight = 0
         self.held_bytes: Counter[str] = Counter()
-        """By tenant."""
+        """The memory that each tenant's open requests have reserved."""
         self.connections, self.fleet, self.limiter = Connections(), Fleet(), Limiter(redis_url)
-        self.jobs = Jobs(niceness=10, most_of_a_tenant=32)
-        self.taps = Jobs()
-        """For large replies, which must not wait behind a report."""
+        self.jobs = Jobs()
         self.writer = Writer(redis_url, config.folder, settings)
         self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
-        self.recorder = Recorder(self.writer, self.metrics)
         self.session = aiohttp.ClientSession(
             # vLLM closes an idle connection after 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
@@ -73,17 +73,18 @@ class Gateway:
             headers={"Accept-Encoding": "identity", "Content-Type": "application/json"},
             read_bufsize=64 * 1024,
         )
+        self.recorder = Recorder(self.writer, self.metrics, self.session)
         self.traces = Traces(self.fleet, stopped=lambda: self.session.closed)
         self._tasks: list[asyncio.Task[None]] = []
         self.adopt(config)
 
     def adopt(self, config: Config) -> None:
-        """Requests in flight finish under the config that they began with."""
+        """Switch to a reloaded config. Requests in flight finish under the one that they began with."""
         self.fleet.adopt(config)
         self.config = config
 
     def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        """Until the gateway closes. If it fails, that is logged and counted, and it starts again."""
+        """Run a background task until the gateway closes. A failure is logged and counted, and the task restarts."""
 
         async def restarting() -> None:
             while True:
@@ -103,7 +104,6 @@ class Gateway:
         for task in self._tasks:
             task.cancel()
         self.jobs.close()
-        self.taps.close()
         await asyncio.gather(*self._tasks, self.fleet.close(), self.session.close(), return_exceptions=True)
         self.writer.close()
         self.metrics.close()
@@ -126,6 +126,7 @@ async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]
 
 
 async def authenticate(http: web.Request, *, for_verdict: bool = False) -> Caller:
+    """Return the request's caller, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
     gateway = http.app[GATEWAY]
     caller = await identify(gateway.config, http.headers, for_verdict=for_verdict)
     gateway.connections.trust(http.protocol)

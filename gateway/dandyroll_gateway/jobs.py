@@ -1,7 +1,6 @@
-"""Long jobs, such as reports and detections, run in other processes, so streams never wait. Tenants take turns."""
+"""The worker's one process pool. Reports, detections and very large replies run there, so that streams never wait."""
 
 import asyncio
-import math
 import multiprocessing
 import os
 import signal
@@ -11,40 +10,47 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from dandyroll_gateway.wire.errors import ApiError
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
-_PROCESSES, _PROCESSES_OF_A_TENANT = 3, 2
+MAX_JOBS = 32
+"""The most jobs of one tenant that may be running or waiting."""
+
+_PROCESSES_FOR_JOBS, _PROCESSES_FOR_REPLIES, _TURNS, _NICENESS = 3, 3, 2, 10
 
 
 class Jobs:
-    def __init__(self, *, niceness: int = 0, most_of_a_tenant: float = math.inf) -> None:
-        self._niceness, self._most = niceness, most_of_a_tenant
+    """Tenants take turns: each uses at most two processes for jobs and two for replies. Processes start on demand."""
+
+    def __init__(self) -> None:
         self._pool: ProcessPoolExecutor | None = None
         self._unfinished: Counter[str] = Counter()
-        # A job queues for a process only once it has one of its tenant's turns, so no tenant fills that queue.
-        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_PROCESSES_OF_A_TENANT)
-        )
-        self._processes = asyncio.Semaphore(_PROCESSES)
+        self._job_processes = asyncio.Semaphore(_PROCESSES_FOR_JOBS)
+        self._turns: defaultdict[tuple[str, str], asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _TURNS))
 
-    async def run(self, tenant: str, function: Callable[..., Result], *arguments: Any) -> Result:
-        if self._unfinished[tenant] >= self._most:
-            message = f"{self._most} of your reports or detections are under way. Let some finish."
+    async def run(self, tenant: str, function: Callable[..., Returned], *arguments: Any) -> Returned:
+        """Run a report or a detection. Raises a 429 if the tenant has MAX_JOBS already."""
+        if self._unfinished[tenant] >= MAX_JOBS:
+            message = f"{MAX_JOBS} of your reports or detections are under way. Let some finish."
             raise ApiError(429, "too_many_jobs", message, headers={"retry-after": "1"})
         self._unfinished[tenant] += 1
         try:
-            async with self._turns[tenant], self._processes:
-                return await self._run(function, *arguments)
+            async with self._turns[tenant, "jobs"], self._job_processes:
+                return await self._submit(function, *arguments)
         finally:
             self._unfinished[tenant] -= 1
 
-    async def _run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        context = multiprocessing.get_context("spawn")
-        pool = self._pool = self._pool or ProcessPoolExecutor(_PROCESSES, context, _begin, (self._niceness,))
+    async def run_for_reply(self, tenant: str, function: Callable[..., Returned], *arguments: Any) -> Returned:
+        """Work on a reply that is under way. This is never refused, and never waits behind a job."""
+        async with self._turns[tenant, "replies"]:
+            return await self._submit(function, *arguments)
+
+    async def _submit(self, function: Callable[..., Returned], *arguments: Any) -> Returned:
+        pool = self._pool = self._pool or process_pool(_PROCESSES_FOR_JOBS + _PROCESSES_FOR_REPLIES, os.nice, _NICENESS)
         try:
             job = asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
             return await asyncio.shield(job)
@@ -63,18 +69,23 @@ class Jobs:
             process.kill()
 
 
-def _begin(niceness: int) -> None:
-    os.nice(niceness)
+def process_pool(processes: int, initializer: Callable[..., object], *arguments: Any) -> ProcessPoolExecutor:
+    """A pool of spawned processes that ignore Ctrl-C and end with their parent."""
+    return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _begin, (initializer, arguments))
+
+
+def _begin(initializer: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_with_parent()
+    initializer(*arguments)
 
 
 def end_with_parent() -> None:
-    """In a child of `multiprocessing`: get a SIGTERM when the parent is gone, however it went."""
+    """Make a child of `multiprocessing` get a SIGTERM when its parent is gone, however that happened."""
 
-    def watch() -> None:
+    def wait() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()

@@ -37,11 +37,11 @@ class Limiter:
         self._wake, self._next_exchange = asyncio.Event(), asyncio.Event()
 
     async def admit(self, name: str, limits: Limits) -> dict[str, str]:
-        """Raises a 429, or returns the headers for the reply. The request is open until `release`."""
+        """Count a request as open until `release`. Returns the rate-limit headers, or raises a 429."""
         return await self._claim(name, limits, requests=1, in_flight=1)
 
     async def reserve(self, name: str, limits: Limits, tokens: int) -> dict[str, str]:
-        """The same for the tokens of an admitted request, once it is known how many it may use."""
+        """Reserve tokens for an admitted request. Returns the rate-limit headers, or raises a 429."""
         try:
             return await self._claim(name, Limits(tokens_per_minute=limits.tokens_per_minute), reserved_tokens=tokens)
         except ApiError:
@@ -52,6 +52,7 @@ class Limiter:
         self._add(name, tokens=used, in_flight=-1, reserved_tokens=-reserved)
 
     async def take(self, name: str, per_minute: int) -> None:
+        """Count one use against a plain limit per minute, or raise a 429."""
         await self._claim(name, Limits(requests_per_minute=per_minute), requests=1)
 
     async def _claim(self, name: str, limits: Limits, **amounts: int) -> dict[str, str]:

@@ -23,7 +23,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     operation: str
     model: str
     workload: str | None
-    """The client's own label."""
+    """The label that the client sent, if any."""
     stream: bool
     max_tokens: int | None
 
@@ -35,7 +35,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
 
     choices: tuple[Choice, ...]
     has_ids: bool
-    """If not, the choices' tokens are stand-ins."""
+    """False if the backend sent no token ids, and the choices' tokens are stand-ins."""
     usage: Usage
     failed: bool
     interruption: Ending
@@ -57,7 +57,7 @@ class Record(msgspec.Struct, frozen=True):
 
     facts: Facts
     summary: Summary
-    """Under `mark`."""
+    """The choice's figures under `mark`."""
     mark: Watermark | None
-    """The one that the text bears, or was to bear."""
+    """The mark that the text bears, or was to bear."""
     entry: Entry

@@ -1,7 +1,7 @@
 """Anthropic's API under a policy, and where the backend fails. test_same_as_vllm.py holds it against real vLLM."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 
 import anthropic
 import httpx
@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.messages import MessagesRequest
-from dandyroll_gateway.apis.request import Capture
+from dandyroll_gateway.apis.request import Capture, ChatTemplate
+from dandyroll_gateway.vllm.probe import RefusalError
+from dandyroll_gateway.vllm.traits import learn_chat_template
 from dandyroll_gateway.wire.body import encode, split_body
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.filter import RecordNeeds
-from dandyroll_harness.calls import CHAT, body, headers
 from dandyroll_harness.gateway import api_token
-from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
 
 MARK = {"key": "acme-1", "scheme": "gumbel"}
@@ -74,33 +74,79 @@ def test_a_cut_stream_raises_in_the_client(gateway):
         streamed(gateway)
 
 
-def test_system_turns_move_to_the_front_for_a_template_that_refuses_them(gateway):
-    gateway.backend.change(force={"script": {"status": 400}})
-    served, turns = gateway.backend.seen()["served"], [*ASKED["messages"], {"role": "system", "content": "brief"}]
-    with pytest.raises(anthropic.BadRequestError, match="scripted"):
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("reason", ['"abort"', '"error"', "null"])
+def test_a_reply_that_the_engine_gave_up_on_is_an_error_with_a_record(gateway, stream, reason):
+    gateway.backend.change(force={"script": {"replace": [['"finish_reason":"length"', f'"finish_reason":{reason}']]}})
+    with pytest.raises(anthropic.APIStatusError, match="cut off") as error:
+        streamed(gateway) if stream else client(gateway).messages.create(**ASKED)
+    assert gateway.receipt("acme", error.value.request_id)["tokens"] == 60
+
+
+def test_a_strict_template_gets_its_system_text_first_in_one_call(plugin_gateway):
+    turns = [*ASKED["messages"], {"role": "system", "content": "brief"}]
+    with plugin_gateway(backend_settings={"system_first": True}) as gateway:
         client(gateway).messages.create(**ASKED | {"system": "Be ", "messages": turns})
-    seen = gateway.backend.seen()
+        seen = gateway.backend.seen()
     assert seen["body"]["messages"] == [{"role": "system", "content": "Be brief"}, *ASKED["messages"]]
-    assert seen["served"] == served + 2
+    assert seen["served"] == 1
 
 
-def test_a_queued_stream_gets_comments_and_then_its_reply_or_its_error(gateway):
-    def queued(**script):
-        request = http.build_request("POST", CHAT, json=body(stream=True, script={"hold": True} | script))
-        return pool.submit(http.send, request, stream=True)
+def test_what_does_not_reach_the_model_is_named_in_a_header(gateway):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "No such file", "is_error": True}
+    turns = [{"role": "assistant", "content": [{"type": "redacted_thinking"}]}, {"role": "user", "content": [result]}]
+    create = client(gateway).messages.with_raw_response.create
+    reply = create(**ASKED | {"messages": turns}, extra_body={"service_tier": "auto", "a\r\nb: 中": 1})
+    named = "a%0D%0Ab%3A%20%E4%B8%AD, is_error, redacted_thinking, service_tier"
+    assert reply.headers["x-dandyroll-ignored"] == named
+    assert reply.parse()._request_id == reply.headers["x-request-id"]
+    assert "x-dandyroll-ignored" not in create(**ASKED).headers
 
-    with httpx.Client(base_url=gateway.url, headers=headers(), timeout=120) as http, ThreadPoolExecutor() as pool:
-        served, refused = (reply.result() for reply in [queued(), queued(status=400)])
-        wait_until(lambda: gateway.backend.seen()["open"] >= 2)
-        gateway.backend.change(release=True)
-        assert served.headers["x-dandyroll-watermark"] == "on"
-        assert served.read().startswith(b": keep-alive\n\n") and served.text.count('"content":" w') == 60
-        assert refused.read().startswith(b": keep-alive\n\n") and '"message":"scripted"' in refused.text
-    assert gateway.receipt("acme", served.headers["x-request-id"])["complete"]
+
+class Templated:
+    """A probe client whose backend renders with `template`, and whose own Messages route adapts as it is told."""
+
+    def __init__(self, template, merges, effort):
+        self.template, self.merges, self.effort = template, merges, effort
+
+    async def call(self, path, body, shape):
+        turns, effort = [(turn["role"], turn["content"]) for turn in body["messages"]], body.get("reasoning_effort")
+        if path == "/v1/messages":
+            system = [("system", "".join(text for role, text in turns if role == "system"))]
+            turns = system + [turn for turn in turns if turn[0] != "system"] if self.merges and turns[1:] else turns
+            effort = self.effort if "thinking" in body else None
+        if (prompt := self.template(turns, effort)) is None:
+            raise RefusalError(path, httpx.Response(400))
+        return shape(list(prompt.encode()), {"input_tokens": len(prompt) - 5, "cache_read_input_tokens": 5})
+
+
+@pytest.mark.parametrize(
+    ("template", "merges", "effort"),
+    [
+        (lambda turns, effort: f"{turns}{effort == 'none'}", False, "none"),
+        (lambda turns, effort: f"{turns}{effort == 'none'}", True, "none"),
+        (lambda turns, effort: f"{turns}", True, "low"),
+        (lambda turns, effort: None if effort == "none" else f"{turns}{effort}", False, "low"),
+        (lambda turns, effort: f"{turns}{effort if effort in ('low', 'high') else 'max'}", False, "low"),
+        (lambda turns, effort: f"{turns}{effort}", False, "medium"),
+    ],
+    ids=["lenient", "misplaces system turns", "has no thinking", "refuses none", "takes none for max", "operator's"],
+)
+async def test_the_probe_learns_each_adaptation_of_vllms_own_route_apart(template, merges, effort):
+    learnt = await learn_chat_template(Templated(template, merges, effort), MODEL)
+    assert learnt == ChatTemplate(merges, effort)
+    turns = [*ASKED["messages"], {"role": "system", "content": "Be brief"}]
+    fields = chat_fields({"messages": turns, "thinking": {"type": "disabled"}})
+    sent = json.loads(encode(fields | MessagesRequest().template_fields(fields, learnt)))
+    assert (sent["messages"], sent["reasoning_effort"]) == (turns[::-1] if merges else turns, effort)
+
+
+def chat_fields(fields):
+    return MessagesRequest.for_the_backend(split_body(json.dumps(ASKED | fields).encode())).fields
 
 
 def translated(fields):
-    return json.loads(encode(MessagesRequest.for_the_backend(split_body(json.dumps(ASKED | fields).encode())).fields))
+    return json.loads(encode(chat_fields(fields)))
 
 
 def test_pictures_become_data_urls_also_in_a_tools_result():
@@ -113,8 +159,49 @@ def test_pictures_become_data_urls_also_in_a_tools_result():
     ]
 
 
+def said(*blocks, role="user"):
+    return {"messages": [{"role": role, "content": list(blocks)}]}
+
+
+def test_documents_and_search_results_reach_the_model_as_text():
+    document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "It rained."}}
+    found = {"type": "search_result", "title": "Rome", "source": "r.org", "content": [{"type": "text", "text": "Sun"}]}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [document, found]}
+    assert translated(said(result, document))["messages"] == [
+        {"role": "tool", "tool_call_id": "a", "content": "Notes\nIt rained.\nRome\nr.org\nSun"},
+        {"role": "user", "content": [{"type": "text", "text": "Notes"}, {"type": "text", "text": "It rained."}]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        (said({"type": "document", "source": {"type": "base64", "media_type": "application/pdf"}}), "base64"),
+        (said({"type": "image", "source": {"type": "file", "file_id": "a"}}), "file"),
+        (said({"type": "tool_result", "content": [{"type": "browser_state"}]}), "browser_state"),
+        (said({"type": "server_tool_use"}, role="assistant"), "server_tool_use"),
+        (said({"type": "tool_use", "name": "f"}), "tool_use"),
+        (said({"type": "My private words"}), "unknown"),
+        ({"system": [{"type": "image", "source": {}}]}, "image"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
+        ({"tool_choice": {"type": "any"}}, "tool_choice"),
+        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+    ],
+)
+def test_what_cannot_be_passed_on_is_refused_by_name(fields, name):
+    with pytest.raises(ApiError, match=f"`{name}`"):
+        translated(fields)
+
+
+def test_assistant_text_that_comes_last_is_continued():
+    sent = translated({"messages": [*ASKED["messages"], {"role": "assistant", "content": "Once"}]})
+    assert (sent["continue_final_message"], sent["add_generation_prompt"]) == (True, False)
+    assert "continue_final_message" not in translated({})
+
+
 names = st.sampled_from(["type", "role", "content", "text", "source", "input", "tool", "name", "input_schema", "data"])
 words = st.sampled_from(["user", "system", "text", "image", "tool_use", "tool_result", "thinking", "tool_removal", '"'])
+words |= st.sampled_from(["document", "search_result", "content", "url"])
 values = st.recursive(st.none() | st.integers() | words, lambda inner: st.lists(inner) | st.dictionaries(names, inner))
 blocks = st.builds(lambda kind, rest: rest | {"type": kind}, words, st.dictionaries(names, values, max_size=3))
 turns = st.fixed_dictionaries({"role": st.sampled_from(["user", "system"]), "content": st.lists(blocks) | values})
@@ -128,16 +215,17 @@ def test_any_request_becomes_valid_json_or_gets_a_400(fields):
         assert error.status == 400
 
 
+def events_for(deltas):
+    choices = [*({"delta": delta} for delta in deltas), {"finish_reason": "tool_calls"}]
+    chunks = [*({"choices": [choice]} for choice in choices), {"usage": {"completion_tokens": 3}}]
+    streaming = MessagesRequest(stream=True).response_filter(Capture(RecordNeeds(), 0))
+    passed = streaming.feed(b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks))
+    return [json.loads(line[6:]) for line in passed.split(b"\n") if line.startswith(b"data: ")]
+
+
 def test_text_that_comes_during_a_tool_call_follows_its_block():
     calls = [{"id": "a", "function": {"name": "f", "arguments": '{"x"'}}], [{"function": {"arguments": ":1}"}}]
-    deltas = [{"tool_calls": calls[0]}, {"content": "Done"}, {"tool_calls": calls[1]}]
-    chunks = [*({"choices": [{"delta": delta}]} for delta in deltas), {"usage": {"completion_tokens": 3}}]
-    passed = (
-        MessagesRequest(stream=True)
-        .response_filter(Capture(RecordNeeds(), 0))
-        .feed(b"".join(b"data: %b\n\n" % encode(c) for c in chunks))
-    )
-    events = [json.loads(line[6:]) for line in passed.split(b"\n") if line.startswith(b"data: ")]
+    events = events_for([{"tool_calls": calls[0]}, {"content": "Done"}, {"tool_calls": calls[1]}])
     assert [
         (event["index"], *event["delta"].values()) for event in events if event["type"] == "content_block_delta"
     ] == [
@@ -146,3 +234,26 @@ def test_text_that_comes_during_a_tool_call_follows_its_block():
         (1, "text_delta", "Done"),
     ]
     assert events[-1]["delta"]["stop_reason"] == "tool_use"
+
+
+@given(st.permutations([0] * 14 + [1] * 14 + [2] * 14 + ["content"] * 3 + ["reasoning"] * 3))
+def test_no_interleaving_of_tool_calls_text_and_thinking_loses_anything(order):
+    arguments = {index: list(f'{{"a":{{"b}}":{index}}}}}') for index in range(3)}
+    deltas, begun = [], set()
+    for what in order:
+        if isinstance(what, str):
+            deltas.append({what: "x"})
+            continue
+        function = {"arguments": arguments[what].pop(0), "name": None if what in begun else f"f{what}"}
+        deltas.append({"tool_calls": [{"index": what, "id": f"call{what}", "function": function}]})
+        begun.add(what)
+    found, open_block = defaultdict(str), None
+    for event in events_for(deltas):
+        if event["type"] == "content_block_start":
+            assert open_block is None
+            open_block = event["content_block"].get("name") or event["content_block"]["type"]
+        elif event["type"] == "content_block_stop":
+            open_block = None
+        elif event["type"] == "content_block_delta" and "signature" not in event["delta"]:
+            found[open_block] += list(event["delta"].values())[1]
+    assert found == {"text": "xxx", "thinking": "xxx"} | {f"f{n}": f'{{"a":{{"b}}":{n}}}}}' for n in range(3)}

@@ -1,7 +1,6 @@
 """A backend that stops marking is out within a minute, whatever its traffic and however its probe fares."""
 
 import asyncio
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -14,8 +13,8 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends import backend as backend_module
 from dandyroll_gateway.backends import monitor
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_harness.calls import chat, receipt
-from dandyroll_harness.gateway import ensure_key, gateway, write_config
+from dandyroll_harness.calls import CHAT, body, chat, receipt
+from dandyroll_harness.gateway import api_token, ensure_key, gateway, write_config
 from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.toy_model import marked
@@ -30,7 +29,7 @@ HELD = {"script": {"hold": True}}
 @pytest.fixture
 def start(tmp_path, stack):
     ensure_key(tmp_path, "acme-1")
-    return lambda mark=MARK: stack.enter_context(scripted_backend(tmp_path / "keys", mark))
+    return lambda mark=MARK, *flags: stack.enter_context(scripted_backend(tmp_path / "keys", mark, *flags))
 
 
 def configure(folder, *backends, mark=MARK, tenants=ACME):
@@ -47,6 +46,7 @@ def test_short_replies_together_get_a_backend_probed(tmp_path, start):
         assert chat(running).status_code == 503
 
 
+@pytest.mark.slow
 def test_a_backend_whose_traffic_shows_nothing_is_out_within_a_minute(tmp_path, start):
     backend = start()
     with gateway(configure(tmp_path, backend)) as running:
@@ -67,7 +67,7 @@ def test_others_take_the_traffic_while_a_suspect_waits_for_its_probe(tmp_path, s
 
 
 @pytest.mark.parametrize("garbage", ['"top_logprobs":[null],"x":[', '"top_logprobs":[{}],"x":['])
-def test_the_watch_outlives_a_reply_that_it_cannot_read(tmp_path, start, garbage):
+def test_the_monitor_outlives_a_reply_that_it_cannot_read(tmp_path, start, garbage):
     sound, odd = start(), start()
     odd.change(probes={"script": {"replace": [['"top_logprobs":[', garbage]]}})
     with gateway(configure(tmp_path, sound, odd), timeout=60) as running:
@@ -79,7 +79,7 @@ def test_the_watch_outlives_a_reply_that_it_cannot_read(tmp_path, start, garbage
 
 @pytest.fixture
 def hasty(monkeypatch):
-    """The watch in this process, with its minute cut to two seconds."""
+    """The monitor in this process, with its minute cut to two seconds."""
     monkeypatch.setattr(backend_module, "PROOF_LASTS", 2.0)
     monkeypatch.setattr(monitor, "ROUTINE_INTERVAL", 0.5)
     monkeypatch.setattr(monitor, "HEALTH_INTERVAL", 0.05)
@@ -125,27 +125,69 @@ async def test_a_probe_stuck_in_the_queue_holds_marked_requests_unless_the_traff
         await until(lambda: chosen(fleet) and not backend.problems)
 
 
-def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start):
+QUICK_KEEP_ALIVE = "from dandyroll_gateway.proxy import transport", "transport.KEEP_ALIVE_SECONDS = 1"
+
+
+def begun_stream(running, **fields):
+    """Returns as soon as the headers have come."""
+    http = running.http(api_token("acme"))
+    return http.send(http.build_request("POST", CHAT, json=body(stream=True, **fields)), stream=True)
+
+
+def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start, patched):
     """With the minute cut to three seconds, and no patience for any other wait."""
     backend = start()
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site/sitecustomize.py").write_text(
-        "from dandyroll_gateway.backends import backend, fleet, monitor\n"
-        "backend.PROOF_LASTS, monitor.ROUTINE_INTERVAL, fleet.PATIENCE = 3, 0.5, 0.1\n"
+    env = patched(
+        "from dandyroll_gateway.backends import backend, fleet, monitor",
+        "backend.PROOF_LASTS, monitor.ROUTINE_INTERVAL, fleet.PATIENCE = 3, 0.5, 0.1",
+        *QUICK_KEEP_ALIVE,
     )
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")])}
     with gateway(configure(tmp_path, backend), env=env) as running, ThreadPoolExecutor() as pool:
         wait_until(lambda: running.logged("a backend passed its probe"))
         backend.change(probes=HELD)
         wait_until(lambda: "no probe has shown its mark" in str(running.logged(FAILED)))
-        waiting = pool.submit(chat, running)
-        time.sleep(1)
+        waiting, stream = pool.submit(chat, running), begun_stream(running, temperature=0)
         assert not waiting.done() and backend.seen()["served"] == 0
         backend.change(probes={}, release=True)
         assert receipt(running, waiting.result())["status"] == "marked"
 
+        assert stream.read().startswith(b": keep-alive\n\n") and "error" not in stream.text
+        announced = stream.headers["x-dandyroll-watermark"], [stream.headers["x-dandyroll-warning"]]
+        assert announced == tuple(map(receipt(running, stream).get, ("status", "warnings")))
 
-async def test_a_bug_in_a_probe_is_logged_and_the_watch_goes_on(tmp_path, start, hasty, monkeypatch, caplog):
+
+def test_a_queued_stream_gets_comments_and_then_its_reply_or_its_error(tmp_path, start, patched):
+    backend = start()
+    with gateway(configure(tmp_path, backend), env=patched(*QUICK_KEEP_ALIVE)) as running:
+        served, refused = (begun_stream(running, script={"hold": True} | more) for more in ({}, {"status": 400}))
+        wait_until(lambda: backend.seen()["open"] >= 2)
+        backend.change(release=True)
+        assert served.headers["x-dandyroll-watermark"] == "on"
+        assert served.read().startswith(b": keep-alive\n\n") and served.text.count('"content":" w') == 60
+        assert refused.read().startswith(b": keep-alive\n\n") and '"message":"scripted"' in refused.text
+        assert receipt(running, served)["complete"]
+
+
+def test_the_watermark_headers_are_true_of_the_backend_that_answers(tmp_path, start, patched):
+    """The first backend has the current key and a greedy default. The second has the previous key."""
+    ensure_key(tmp_path, "acme-2")
+    first, second = start(new := MARK | {"key": "acme-2"}), start()
+    first.change(temperature=0, force={"script": {"status": 503}})
+    backends = [{"url": first.url, "watermark": new}, {"url": second.url, "watermark": MARK}]
+    tenants = {"acme": {"watermark": new, "previous_keys": ["acme-1"]}}
+    with gateway(write_config(tmp_path, backends, tenants), env=patched(*QUICK_KEEP_ALIVE)) as running:
+        for stream in (False, True):
+            headers = chat(running, stream=stream).headers
+            assert (headers["x-dandyroll-watermark"], headers["x-dandyroll-warning"]) == ("on", "previous-key")
+        first.change(force={"script": {"status": 503, "hold": True}})
+        served, early = second.seen()["served"], begun_stream(running)
+        wait_until(lambda: first.seen()["open"])
+        first.change(release=True)
+        assert early.headers["x-dandyroll-watermark"] == "bypassed"
+        assert b"backend_changed" in early.read() and second.seen()["served"] == served
+
+
+async def test_a_bug_in_a_probe_is_logged_and_the_monitor_goes_on(tmp_path, start, hasty, monkeypatch, caplog):
     async with hasty(configure(tmp_path, start())) as fleet:
         with monkeypatch.context() as patch:
             patch.setattr(monitor, "still_bears", lambda *_: 1 / 0)

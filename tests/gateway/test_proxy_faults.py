@@ -222,3 +222,11 @@ async def test_19_nothing_is_left_behind_by_distinct_or_aborted_requests(gateway
     async with session() as http:
         await asyncio.gather(*map(abort, range(200)))
     wait_until(lambda: metric(METRICS, "dandyroll_backend_in_flight") == gateway.backend.seen()["open"] == 0)
+
+
+def test_a_token_with_hundreds_of_groups_fits_and_a_longer_header_gets_a_json_error(gateway):
+    assert chat(gateway, extra_headers={"Cookie": "g" * 60_000}).status_code == 200
+    assert chat(gateway, extra_headers={"Authorization": "Bearer " + "g" * 60_000}).status_code == 401
+    refusal = chat(gateway, extra_headers={"Authorization": "Bearer " + "g" * 66_000})
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (431, "header_too_large")
+    assert "ggg" not in refusal.text + gateway.log.read_text()

@@ -17,7 +17,7 @@ from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.filter import RecordNeeds
 from dandyroll_gateway.wire.tokens import observed_workload
 
-# Text that looks like the patterns which the tap searches for.
+# Text that looks like the patterns which the filter searches for.
 PIECES = ['"logprobs":{', '},"finish_reason":null,', '"token_ids":[1]}]}', '"delta":{},', "\\", '"', "\n\n", "中", "a"]
 texts = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
 values = st.recursive(
@@ -118,7 +118,7 @@ def test_choices_are_prompts_times_n(prompt, count):
     assert CompletionsRequest.read(fields).choices(fields) == count
 
 
-def tap(**fields):
+def filter_for(**fields):
     return ChatRequest(**fields).response_filter(Capture(RecordNeeds(), 0))
 
 
@@ -133,7 +133,7 @@ def test_a_stream_loses_our_fields_and_nothing_else(contents, cuts, spell):
     def chunks(audited):
         return [{"id": "x", "choices": [choice("delta", text, token, audited)]} for token, text in enumerate(contents)]
 
-    streaming = tap(stream=True)
+    streaming = filter_for(stream=True)
     stream = b"".join(b"data: %b\n\n" % spell(chunk) for chunk in chunks(True))
     passed = b"".join(map(streaming.feed, pieces(stream, cuts)))
     assert [json.loads(event[6:]) for event in passed.split(b"\n\n")[:-1]] == chunks(False)
@@ -147,7 +147,7 @@ def test_a_whole_reply_loses_our_fields_and_nothing_else(text, extra):
     def reply(audited):
         return {"choices": [choice("message", text, 7, audited, "stop")], "extra": extra}
 
-    assert json.loads(tap().whole(compact(reply(True)))) == reply(False)
+    assert json.loads(filter_for().whole(compact(reply(True)))) == reply(False)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +177,6 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     streaming = ResponsesRequest(stream=True).response_filter(Capture(RecordNeeds(), 0))
     for event in (*events, {"type": "response.completed", "response": response}):
         streaming.feed(b"data: %b\n\n" % compact(event))
-    generation = streaming.buffers[0].ended().generation()
+    generation = streaming.buffers[0].choice().generation()
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

@@ -1,4 +1,4 @@
-"""The APIs that clients speak. Each is a class of request, which brings its own tap and error shape. No I/O."""
+"""The APIs that clients speak. Each is a class of request, which brings its own filter and error shape. No I/O."""
 
 from dandyroll_gateway.apis import request
 from dandyroll_gateway.apis.chat import BatchRequest, ChatRequest

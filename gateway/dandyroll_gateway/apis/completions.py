@@ -1,7 +1,7 @@
 """Completions.
 
 vLLM leaves an `echo` out of the text once token ids are asked for. So a prelude, which generates
-nothing, fetches the echo, and the tap puts it in front of each choice.
+nothing, fetches the echo, and the filter puts it in front of each choice.
 """
 
 import re
@@ -83,7 +83,7 @@ class CompletionsFilter(ChoicesFilter):
         self._echoes = msgspec.json.decode(capture.prelude, type=_Echoes).choices if capture.prelude else []
         self._streams_prompt_ids = bool(self._echoes and request.stream)  # as vLLM does with an echo
         self._echo_lengths: dict[int, int] = {}
-        """For each choice that has begun."""
+        """The length of the echo, for each choice that has begun."""
 
     def _trimmed(self, logprobs: Fields, count: int) -> Fields:
         if "top_logprobs" not in logprobs:
@@ -115,7 +115,7 @@ def _concatenated(*lists: Raw) -> Raw:
 
 
 def _first_ranks(entry: dict[str, float] | None, count: int) -> dict[str, float] | None:
-    """The sampled token stands beside the top `count`, and may be one of them."""
+    """Keep the top `count` alternatives and the sampled token, which may be one of them."""
     if not entry:
         return entry
     values = list(entry.values())

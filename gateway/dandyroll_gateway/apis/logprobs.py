@@ -26,7 +26,7 @@ class Spelt(Struct, gc=False):
 
     @property
     def text(self) -> str:
-        """`token` may be an id, at the client's wish."""
+        """The token's text, from its bytes if the client asked for tokens as ids."""
         if self.token.startswith("token_id:") and (spelling := msgspec.json.decode(self.spelling)):
             return bytes(spelling).decode(errors="replace")
         return self.token
@@ -43,7 +43,7 @@ def alternatives_of(entries: Sequence[Scored]) -> Values:
 
 
 def each_entry(entries: Raw, change: Callable[[Any], Any]) -> Raw:
-    """One at a time, since as objects they would take ten times the memory."""
+    """Change a JSON list's entries one at a time, since as objects they would take ten times the memory."""
     if not (items := decode_entries(entries)):
         return entries
     for index, item in enumerate(items):
@@ -52,5 +52,5 @@ def each_entry(entries: Raw, change: Callable[[Any], Any]) -> Raw:
 
 
 def first_alternatives(entries: Raw, count: int) -> Raw:
-    """vLLM lists the sampled token first, so a shorter list is a prefix of a longer one."""
+    """Cut each entry to `count` alternatives. In vLLM a shorter list is a prefix of a longer one."""
     return each_entry(entries, lambda entry: entry | {"top_logprobs": entry["top_logprobs"][:count]})

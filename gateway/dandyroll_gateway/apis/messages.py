@@ -1,21 +1,45 @@
-"""Anthropic's Messages API. vLLM's own route gives no ids or log-probabilities, so it gets a chat request."""
+"""Anthropic's Messages API.
 
+vLLM's own route returns no token ids or log-probabilities. So the request becomes the chat request that gives the same
+prompt, and the reply is translated back. Texts and pictures stay JSON bytes throughout.
+"""
+
+import re
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from dandyroll_gateway.apis.chat import ChatRequest
-from dandyroll_gateway.apis.choices import ChoicesFilter, ChoicesRequest, Message
-from dandyroll_gateway.apis.request import Capture, ModelRequest
+from dandyroll_gateway.apis.choices import NULL, ChoicesFilter, ChoicesRequest, Message
+from dandyroll_gateway.apis.request import Capture, ChatTemplate, ModelRequest
 from dandyroll_gateway.wire.body import Body, Fields, decode_fields, encode, raw
 from dandyroll_gateway.wire.errors import ApiError, backend_error
 from dandyroll_gateway.wire.filter import ResponseFilter, leniently
 from dandyroll_gateway.wire.sse import END, named_event, payload
 
-_TYPES = {
+Json = dict[str, Any]
+Read = TypeVar("Read")
+
+MAX_VALUES = 250_000
+"""The most list items and fields in a body. Lower than for other APIs, since every block is read."""
+
+_SAME_IN_CHAT = (
+    "model", "max_tokens", "stream", "temperature", "top_p", "top_k",
+    "min_tokens", "watermarking", "cache_salt", "vllm_xargs", "chat_template_kwargs",
+)  # fmt: skip
+_KNOWN = frozenset((
+    *_SAME_IN_CHAT, "messages", "system", "stop_sequences", "metadata", "tools", "tool_choice", "output_config",
+    "thinking", "cache_control",
+))  # fmt: skip
+_REFUSED = ("mcp_servers", "container", "thread", "resumption", "output_format")
+"""Fields without which the reply would answer another question. Other unknown ones are only reported."""
+
+_ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -23,27 +47,75 @@ _TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+_FINISHED = ("stop", "tool_calls", "length")
+"""With any other finish reason, such as `abort` when vLLM shuts down, the reply is only part of an answer."""
 
-
-def error_body(error: ApiError) -> bytes:
-    kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return encode({"type": "error", "error": {"type": kind, "message": str(error)}})
-
-
-def backend_error_body(status: int, body: bytes) -> bytes:
-    return error_body(backend_error(status, body))
-
-
-Json = dict[str, Any]
-Read = TypeVar("Read")
-
-_SAME_IN_CHAT = (
-    "model", "max_tokens", "stream", "temperature", "top_p", "top_k",
-    "min_tokens", "watermarking", "cache_salt", "vllm_xargs", "chat_template_kwargs",
-)  # fmt: skip
-_EMPTY, _NULL, _NO_FIELDS = Raw(b'""'), Raw(b"null"), Raw(b"{}")
+_EMPTY, _NO_FIELDS, _SYSTEM = Raw(b'""'), Raw(b"{}"), Raw(b'"system"')
 _BILLING_NOTE = b'"x-anthropic-billing-header'
-"""A coding agent's, different in every request. It would defeat the prefix cache."""
+"""Starts a system text that coding agents vary in every request. vLLM drops it, as it defeats the prefix cache."""
+
+
+class _AnthropicRoute(ModelRequest):
+    id_headers = ("x-request-id", "request-id")
+
+    @staticmethod
+    def error_body(error: ApiError) -> bytes:
+        kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        return encode({"type": "error", "error": {"type": kind, "message": str(error)}})
+
+    @classmethod
+    def error_event(cls, error: ApiError) -> bytes:
+        return named_event("error", cls.error_body(error))
+
+
+class CountTokensRequest(_AnthropicRoute):
+    operation = "tokenize"
+    prompt_fields = ()  # vLLM reads no `uuid` here, and a tool's input may have one
+
+
+class MessagesRequest(_AnthropicRoute, ChatRequest):
+    api = "messages"
+    backend_path = "/v1/chat/completions"
+    quick_bytes = 64_000
+
+    @classmethod
+    def for_the_backend(cls, body: Body) -> Body:
+        if body.shape.values > MAX_VALUES:
+            raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
+        ignored = body.fields.keys() - _KNOWN
+        chat = _as_chat(body.fields, ignored)
+        return Body(chat, msgspec.structs.replace(body.shape, uuids=0), tuple(sorted(ignored)))
+
+    @classmethod
+    def backend_error_body(cls, status: int, body: bytes) -> bytes:
+        return cls.error_body(backend_error(status, body))
+
+    def capture_fields(self, alternatives: int | None) -> Json:
+        return super().capture_fields(alternatives) | self._usage_fields
+
+    def side_channel_fields(self, choices: int) -> Json | None:
+        return self._usage_fields | {"include_reasoning": True}
+
+    @property
+    def _usage_fields(self) -> Json:
+        """A streamed message has its usage in the first event as well as the last."""
+        return {"stream_options": {"include_usage": True, "continuous_usage_stats": True}} if self.stream else {}
+
+    def template_fields(self, fields: Json, template: ChatTemplate) -> Json:
+        changes: Json = {}
+        if fields.get("reasoning_effort") == Raw(b'"none"'):
+            changes["reasoning_effort"] = template.disabled_thinking_effort
+        turns = msgspec.json.decode(fields["messages"], type=list[Fields]) if template.system_first else []
+        if any(turn["role"] == _SYSTEM for turn in turns[1:]):
+            system = {"role": _SYSTEM, "content": _joined(turn["content"] for turn in turns if turn["role"] == _SYSTEM)}
+            changes["messages"] = raw([system, *(turn for turn in turns if turn["role"] != _SYSTEM)])
+        return changes
+
+    def response_filter(self, capture: Capture) -> ResponseFilter:
+        return MessagesFilter(self, capture)
+
+
+# The request, as far as it is read.
 
 
 class _Source(Struct, gc=False):
@@ -51,15 +123,17 @@ class _Source(Struct, gc=False):
     media_type: str = "image/jpeg"
     data: Raw = _EMPTY
     url: Raw = _EMPTY
+    content: Raw = _EMPTY
 
 
 class _Tool(Struct, gc=False):
-    name: str
-    type: Literal["custom"] | None = None
-    description: Raw = _NULL
+    name: str = ""
+    type: str | None = None
+    description: Raw = NULL
     input_schema: Raw = _NO_FIELDS
     strict: bool | None = None
     defer_loading: bool | None = None
+    input_examples: Raw = NULL
 
 
 class _ToolChange(Struct, gc=False):
@@ -71,13 +145,17 @@ class _Block(Struct, gc=False):
     type: str
     text: Raw = _EMPTY
     thinking: Raw = _EMPTY
-    source: _Source | None = None
+    source: _Source | str | None = None
+    title: Raw = NULL
+    context: Raw = NULL
+    citations: Raw = NULL
     id: str | None = None
     name: str | None = None
     input: Raw = _NO_FIELDS
     tool_use_id: str | None = None
     tool_name: str | None = None
     content: Raw = _EMPTY
+    is_error: bool | None = None
     tool: _ToolChange | None = None
 
 
@@ -98,7 +176,7 @@ class _Thinking(Struct):
 
 
 class _Format(Struct):
-    schema: Raw = _NULL
+    schema: Raw = NULL
 
 
 class _OutputConfig(Struct):
@@ -107,89 +185,93 @@ class _OutputConfig(Struct):
 
 
 class _Metadata(Struct):
-    user_id: Raw = _NULL
+    user_id: Raw = NULL
 
 
 _decode_blocks = msgspec.json.Decoder(list[_Block]).decode
 
 
-def as_chat(fields: Fields) -> Fields:
+def _as_chat(fields: Fields, ignored: set[str]) -> Fields:
+    """Translate a request. What has no place in a chat prompt is refused, or else named in `ignored`."""
+
     def read(name: str, shape: type[Read]) -> Read | None:
         try:
-            return None if fields.get(name, _NULL) == _NULL else msgspec.json.decode(fields[name], type=shape)
+            return None if fields.get(name, NULL) == NULL else msgspec.json.decode(fields[name], type=shape)
         except msgspec.ValidationError as error:
             place = str(error).partition(" - at `$")[2].rstrip("`")  # what comes before it may quote the request
             raise _invalid(f"`{name}{place}` is not as the Messages API defines it.") from None
 
     for name in ("model", "messages", "max_tokens"):
-        if fields.get(name, _NULL) == _NULL:
+        if fields.get(name, NULL) == NULL:
             raise _invalid(f"`{name}` is required.")
     try:
-        messages = read("messages", list[_Message]) or []
+        for name in _REFUSED:
+            if name in fields and msgspec.json.decode(fields[name]):
+                raise _unsupported("The field", name)
+        messages, system = read("messages", list[_Message]) or [], fields.get("system", NULL)
+        turns = [*_system_turn(system if _is_string(system) else _system_text(system))]
+        turns += (turn for message in messages for turn in _turns(message, ignored))
+        tools = _tools_in_effect(read("tools", list[_Tool]), messages)
         chat: Json = {
-            "messages": [*_system(fields.get("system", _NULL)), *(turn for each in messages for turn in _turns(each))],
+            "messages": turns,
             "max_completion_tokens": fields["max_tokens"],
             "stop": fields.get("stop_sequences"),
             "user": (read("metadata", _Metadata) or _Metadata()).user_id,
-            **_tool_fields(_tools_in_effect(read("tools", list[_Tool]), messages), read("tool_choice", _ToolChoice)),
+            **_prefill_fields(turns[-1] if turns else {}),
+            **_tool_fields(tools, read("tool_choice", _ToolChoice), ignored),
             **_reasoning_fields(read("output_config", _OutputConfig), read("thinking", _Thinking)),
         }
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise _invalid("A message's content or a tool's schema is not as the Messages API defines it.") from None
     same = {name: fields[name] for name in _SAME_IN_CHAT if name in fields}
-    return same | {name: raw(value) for name, value in chat.items() if value not in (None, _NULL)}
-
-
-def for_a_strict_template(chat: Json) -> Json:
-    """Changes for a chat template that wants all system text first, or that cannot turn thinking off."""
-    changes: Json = {"reasoning_effort": "low"} if chat.get("reasoning_effort") == Raw(b'"none"') else {}
-    turns, system = msgspec.json.decode(chat["messages"], type=list[Fields]), Raw(b'"system"')
-    if any(turn["role"] == system for turn in turns[1:]):
-        first = {"role": "system", "content": _joined(turn["content"] for turn in turns if turn["role"] == system)}
-        changes["messages"] = raw([first, *(turn for turn in turns if turn["role"] != system)])
-    return changes
+    return same | {name: raw(value) for name, value in chat.items() if value not in (None, NULL)}
 
 
 def _blocks(content: Raw) -> list[_Block]:
-    if content == _NULL:
+    if content == NULL:
         return []
     return [_Block("text", content)] if _is_string(content) else _decode_blocks(content)
 
 
-def _system(content: Raw) -> Iterator[Json]:
-    texts = (block.text for block in _blocks(content) if block.type == "text")
-    text = _joined(text for text in texts if memoryview(text)[: len(_BILLING_NOTE)].tobytes() != _BILLING_NOTE)
+def _system_text(content: Raw, also: tuple[str, ...] = ()) -> Raw:
+    """Join a system prompt's text. It may hold other blocks only of the types in `also`."""
+    texts = []
+    for block in _blocks(content):
+        if block.type != "text" and block.type not in also:
+            raise _unsupported("In a system prompt, a block of type", block.type)
+        if memoryview(block.text)[: len(_BILLING_NOTE)].tobytes() != _BILLING_NOTE:
+            texts.append(block.text)
+    return _joined(texts)
+
+
+def _system_turn(text: Raw) -> Iterator[Json]:
     if text != _EMPTY:
         yield {"role": "system", "content": text}
 
 
-def _turns(message: _Message) -> Iterator[Json]:
-    """Chat has a turn of its own for each tool's result."""
+def _turns(message: _Message, ignored: set[str]) -> Iterator[Json]:
+    """Yield the chat turns for one message. Each tool result is a turn of its own."""
     if message.role == "system":
-        yield from _system(message.content)
+        yield from _system_turn(_system_text(message.content, also=("tool_addition", "tool_removal")))
         return
     if _is_string(message.content):
         yield {"role": message.role, "content": message.content}
         return
     parts, calls, thoughts = list[Json](), [], []
     for block in _blocks(message.content):
-        match block.type:
-            case "text" if block.text not in (_EMPTY, _NULL):
-                parts.append({"type": "text", "text": block.text})
-            case "image" if block.source:
-                parts.append(_picture(block.source))
-            case "thinking":
+        match message.role, block.type:
+            case "assistant", "thinking":
                 thoughts.append(block.thinking)
-            case "tool_use":
-                arguments = _NO_FIELDS if block.input == _NULL else block.input
+            case "assistant", "tool_use":
+                arguments = _NO_FIELDS if block.input == NULL else block.input
                 function = {"name": block.name or "", "arguments": str(arguments, "utf-8")}
                 calls.append({"id": block.id or "call", "type": "function", "function": function})
-            case "tool_result":
-                yield from _tool_result(block)
-            case "text" | "image" | "redacted_thinking" | "tool_reference":
-                pass
+            case "user", "tool_result":
+                yield from _tool_result(block, ignored)
+            case _, "redacted_thinking" | "tool_reference":
+                ignored.add(block.type)
             case _:
-                raise _invalid("A content block has a type that vLLM does not take.")
+                parts += (part for part in _parts(block, ignored) if part.get("text") not in (_EMPTY, NULL))
     turn: Json = {"reasoning": _joined(thoughts)} if thoughts else {}
     turn |= {"tool_calls": calls} if calls else {}
     if parts:
@@ -198,28 +280,59 @@ def _turns(message: _Message) -> Iterator[Json]:
         yield {"role": message.role} | turn
 
 
-def _tool_result(result: _Block) -> Iterator[Json]:
-    blocks = _blocks(result.content)
-    text = _joined((block.text for block in blocks if block.type == "text"), rb"\n")
-    parts: list[Json] = [
-        {"type": "tool_reference", "name": name}
-        for block in blocks
-        if block.type == "tool_reference" and (name := block.tool_name or block.name)
-    ]
-    if parts and text != _EMPTY:
-        parts.append({"type": "text", "text": text})
-    yield {"role": "tool", "tool_call_id": result.tool_use_id or "", "content": parts or text}
-    if pictures := [_picture(block.source) for block in blocks if block.type == "image" and block.source]:
+def _parts(block: _Block, ignored: set[str]) -> list[Json]:
+    """Return the texts and pictures in a block. A document or search result is its heading, then its content."""
+    if len(block.citations) > len(NULL):
+        ignored.add("citations")
+    match block.type, block.source:
+        case "text", _:
+            return [{"type": "text", "text": block.text}]
+        case "image", _Source(type="url", url=url):
+            return [{"type": "image_url", "image_url": {"url": url}}]
+        case "image", _Source(type="base64", media_type=kind, data=data):
+            return [{"type": "image_url", "image_url": {"url": _joined((raw(f"data:{kind};base64,"), data))}}]
+        case "document", _Source(type="text", data=content) | _Source(type="content", content=content):
+            heading = block.title, block.context
+        case "search_result", str(address):
+            heading, content = (block.title, raw(address)), block.content
+        case "image" | "document", _Source(type=kind):
+            raise _unsupported(f"In a block of type `{block.type}`, a source of type", kind)
+        case _:
+            raise _unsupported("In this place or form, a block of type", block.type)
+    texts = [{"type": "text", "text": text} for text in heading if text != NULL]
+    inner = _blocks(content)
+    if nested := next((each.type for each in inner if each.type not in ("text", "image")), None):
+        raise _unsupported(f"Inside a `{block.type}`, a block of type", nested)
+    return texts + [part for each in inner for part in _parts(each, ignored)]
+
+
+def _tool_result(result: _Block, ignored: set[str]) -> Iterator[Json]:
+    """Yield the tool's turn, and then a user's turn with its pictures, since a tool's cannot hold any."""
+    parts, references = list[Json](), list[Json]()
+    for block in _blocks(result.content):
+        if block.type == "tool_reference" and (name := block.tool_name or block.name):
+            references.append({"type": "tool_reference", "name": name})
+        else:
+            parts += _parts(block, ignored)
+    if result.is_error:
+        ignored.add("is_error")
+    text = _joined((part["text"] for part in parts if "text" in part), rb"\n")
+    if references and text != _EMPTY:
+        references.append({"type": "text", "text": text})
+    yield {"role": "tool", "tool_call_id": result.tool_use_id or "", "content": references or text}
+    if pictures := [part for part in parts if "image_url" in part]:
         yield {"role": "user", "content": pictures}
 
 
-def _picture(source: _Source) -> Json:
-    url = source.url if source.type == "url" else _joined((raw(f"data:{source.media_type};base64,"), source.data))
-    return {"type": "image_url", "image_url": {"url": url}}
+def _prefill_fields(last: Json) -> Json:
+    """Assistant text that comes last is the start of the reply, which the model continues."""
+    if last.get("role") != "assistant" or last.get("content", _EMPTY) == _EMPTY or "tool_calls" in last:
+        return {}
+    return {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def _tools_in_effect(declared: list[_Tool] | None, messages: list[_Message]) -> list[_Tool]:
-    """A system turn may add and remove tools, but a chat template has one list."""
+    """Apply the system turns that add and remove tools, since a chat template takes one list."""
     tools, removed = {tool.name: tool for tool in declared or ()}, set[str]()
     for block in (block for message in messages if message.role == "system" for block in _blocks(message.content)):
         if not block.tool:
@@ -235,10 +348,14 @@ def _tools_in_effect(declared: list[_Tool] | None, messages: list[_Message]) -> 
     return [tool for name, tool in tools.items() if name not in removed]
 
 
-def _tool_fields(tools: list[_Tool], choice: _ToolChoice | None) -> Json:
-    if not tools:
-        return {}
+def _tool_fields(tools: list[_Tool], choice: _ToolChoice | None, ignored: set[str]) -> Json:
     choice = choice or _ToolChoice("auto")
+    if not tools:
+        if choice.type in ("any", "tool"):
+            raise _invalid("`tool_choice` demands a tool, and there is none.")
+        return {}
+    if any(tool.input_examples != NULL for tool in tools):
+        ignored.add("input_examples")
     named = {"type": "function", "function": {"name": choice.name}}
     return {
         "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
@@ -248,6 +365,10 @@ def _tool_fields(tools: list[_Tool], choice: _ToolChoice | None) -> Json:
 
 
 def _function(tool: _Tool) -> Json:
+    if tool.type not in (None, "custom"):
+        raise _unsupported("A tool of type", tool.type)
+    if not tool.name:
+        raise _invalid("A tool needs a `name`.")
     schema: Json = decode_fields(tool.input_schema)
     schema.setdefault("type", "object")
     options = {"strict": tool.strict, "defer_loading": tool.defer_loading}
@@ -256,7 +377,7 @@ def _function(tool: _Tool) -> Json:
 
 def _reasoning_fields(output: _OutputConfig | None, thinking: _Thinking | None) -> Json:
     fields: Json = {"reasoning_effort": output and output.effort}
-    if output and output.format and output.format.schema != _NULL:
+    if output and output.format and output.format.schema != NULL:
         schema = {"name": "json_schema", "schema": output.format.schema}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     if thinking and thinking.type == "enabled":
@@ -271,8 +392,8 @@ def _is_string(json: Raw) -> bool:
 
 
 def _joined(strings: Iterable[Raw], separator: bytes = b"") -> Raw:
-    """JSON strings as one."""
-    given = [string for string in strings if string != _NULL]
+    """Concatenate JSON strings without decoding them."""
+    given = [string for string in strings if string != NULL]
     if not all(map(_is_string, given)):
         raise _invalid("A content block's text must be a string.")
     if len(given) == 1:
@@ -283,6 +404,15 @@ def _joined(strings: Iterable[Raw], separator: bytes = b"") -> Raw:
 
 def _invalid(message: str) -> ApiError:
     return ApiError(400, "invalid_value", message)
+
+
+def _unsupported(what: str, name: str) -> ApiError:
+    """The name is quoted only if it looks like one of the API's, and not like a user's text."""
+    shown = name if re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) else "unknown"
+    return ApiError(400, "unsupported_parameter", f"{what} `{shown}` cannot be given to this model.")
+
+
+# The chat reply, as far as it is translated.
 
 
 class _Cached(Struct, gc=False):
@@ -307,7 +437,7 @@ class _Error(Struct, gc=False):
     code: Any = None
 
 
-class _Reply(Struct, gc=False):
+class _ChatReply(Struct, gc=False):
     id: str = ""
     model: str = ""
     choices: list[_ChatChoice] = []
@@ -315,130 +445,144 @@ class _Reply(Struct, gc=False):
     error: _Error | None = None
 
 
-_decode = msgspec.json.Decoder(_Reply).decode
+_decode_reply = msgspec.json.Decoder(_ChatReply).decode
+
+
+@dataclass(slots=True)
+class _StreamedBlock:
+    """A content block of the reply. `head` is its first event's content, and `pieces` its text or arguments."""
+
+    head: Json
+    pieces: list[str] = field(default_factory=list)
+    sent: int | None = None
+    """How many pieces have gone out; None until the block has been started."""
 
 
 class MessagesFilter(ChoicesFilter):
+    """Turns a chat reply into a message, and its chunks into a message's events."""
+
     def __init__(self, request: ChoicesRequest, capture: Capture) -> None:
         super().__init__(request, capture)
-        self._begun, self._blocks = False, 0
-        self._open: str | int | None = None
-        """The block under way: `thinking`, `text`, or a tool call's index."""
-        self._held_text = ""
-        """What came during a tool call, whose block cannot be interrupted."""
-        self._arguments: list[str] | None = None
-        """Of the latest tool call."""
-        self._last = _ChatChoice()
+        self._begun, self._index, self._last = False, 0, _ChatChoice()
+        self._queue: deque[_StreamedBlock] = deque()
+        """Blocks go out one at a time, while chat may interleave them. The first is open, and the others wait."""
+        self._calls: dict[int, _StreamedBlock] = {}
 
     def _whole(self, body: bytes) -> bytes:
         self._keep(body := self._without_prompt(body))
         self.settle()
-        self.ended, reply = True, leniently(_decode, body)
+        self.ended, reply = True, leniently(_decode_reply, body)
         choice = reply.choices[0] if reply.choices else _ChatChoice()
-        message, content = choice.message or Message(), list[Json]()
+        message, content, inputs = choice.message or Message(), list[Json](), []
         if thinking := message.reasoning or message.reasoning_content:
             content.append({"type": "thinking", "thinking": thinking, "signature": uuid.uuid4().hex})
         if message.content:
             content.append({"type": "text", "text": message.content})
         for call in message.tool_calls or ():
             name, arguments = (call.function.name, call.function.arguments) if call.function else (None, None)
-            self._arguments = [arguments or "{}"]
-            content.append({"type": "tool_use", "id": call.id, "name": name, "input": self._input() or {}})
-        ending = {name: value for name, value in self._ending(choice).items() if value}
+            inputs.append(_as_json(arguments or "{}"))
+            content.append({"type": "tool_use", "id": call.id, "name": name, "input": inputs[-1] or {}})
+        ending = {name: value for name, value in _ending(choice, inputs).items() if value}
+        self.failed = choice.finish_reason not in _FINISHED or (ending["stop_reason"] == "tool_use" and not all(inputs))
         return encode(_message(reply, content or [{"type": "text", "text": ""}]) | ending)
 
     def _event(self, event: bytes) -> bytes:
         if (data := payload(event)) is None:
             return event + END
         if data == b"[DONE]":
-            self.ended = True
-            return b"" if self.failed else _framed("message_stop")
+            # An unfinished reply does not count as ended, so the relay ends it with an error event.
+            self.ended = self.failed or self._last.finish_reason in _FINISHED
+            return _framed("message_stop") if self.ended and not self.failed else b""
         self._keep(data := self._without_prompt(data))
-        return b"".join(self._translated(leniently(_decode, data), data))
+        return b"".join(self._translated(leniently(_decode_reply, data), data))
 
-    def _translated(self, chunk: _Reply, data: bytes) -> Iterator[bytes]:
+    def _translated(self, chunk: _ChatReply, data: bytes) -> Iterator[bytes]:
         if chunk.error:
             self.failed = True
-            yield from self._close()
+            yield from self._flush(closing=True)
             status = chunk.error.code if isinstance(chunk.error.code, int) else 500
-            yield named_event("error", backend_error_body(status, data))
+            yield MessagesRequest.error_event(backend_error(status, data))
         elif not self._begun:
             self._begun = True
             yield _framed("message_start", message=_message(chunk, []) | {"stop_reason": None, "stop_sequence": None})
         if chunk.choices:
             self._last = chunk.choices[0]
-            yield from self._deltas(self._last.delta or Message())
-        elif chunk.usage:
-            yield from self._close()
-            yield _framed("message_delta", delta=self._ending(self._last), usage=_usage(chunk.usage))
+            self._enqueue(self._last.delta or Message())
+            yield from self._flush()
+        elif chunk.usage and self._last.finish_reason in _FINISHED:
+            yield from self._flush(closing=True)
+            inputs = [_as_json("".join(call.pieces)) for call in self._calls.values()]
+            yield _framed("message_delta", delta=_ending(self._last, inputs), usage=_usage(chunk.usage))
 
-    def _deltas(self, delta: Message) -> Iterator[bytes]:
-        if thinking := delta.reasoning or delta.reasoning_content:
-            yield from self._prose("thinking", thinking)
-        if delta.content and isinstance(self._open, int):
-            self._held_text += delta.content
-        elif delta.content:
-            yield from self._prose("text", delta.content)
+    def _enqueue(self, delta: Message) -> None:
+        for kind, text in (("thinking", delta.reasoning or delta.reasoning_content), ("text", delta.content)):
+            if text:
+                if not self._queue or self._queue[-1].head["type"] != kind:
+                    self._queue.append(_StreamedBlock({"type": kind, kind: ""}))
+                self._queue[-1].pieces.append(text)
         for call in delta.tool_calls or ():
-            if call.function and call.function.name and call.index != self._open:
-                block: Json = {"type": "tool_use", "id": call.id, "name": call.function.name, "input": {}}
-                yield from self._begin(call.index, block)
-                self._arguments = []
-            if call.function and call.function.arguments and call.index == self._open and self._arguments is not None:
-                self._arguments.append(call.function.arguments)
-                yield self._delta(type="input_json_delta", partial_json=call.function.arguments)
+            if not (block := self._calls.get(call.index)):
+                block = _StreamedBlock({"type": "tool_use", "id": None, "name": None, "input": {}})
+                self._queue.append(self._calls.setdefault(call.index, block))
+            block.head["id"] = block.head["id"] or call.id
+            block.head["name"] = block.head["name"] or (call.function and call.function.name)
+            if call.function and call.function.arguments:
+                block.pieces.append(call.function.arguments)
 
-    def _prose(self, kind: str, text: str) -> Iterator[bytes]:
-        if self._open != kind:
-            yield from self._begin(kind, {"type": kind, kind: ""})
-        yield self._delta(type=f"{kind}_delta", **{kind: text})
+    def _flush(self, *, closing: bool = False) -> Iterator[bytes]:
+        """Send what is new in the open block. It closes when another waits, unless it is an unfinished tool call."""
+        while self._queue:
+            block = self._queue[0]
+            kind = block.head["type"]
+            if block.sent is None:
+                if kind == "tool_use" and not (block.head["name"] or closing):
+                    return
+                yield _framed("content_block_start", index=self._index, content_block=block.head)
+            name, key = ("input_json_delta", "partial_json") if kind == "tool_use" else (f"{kind}_delta", kind)
+            for piece in block.pieces[block.sent :]:
+                yield _framed("content_block_delta", index=self._index, delta={"type": name, key: piece})
+            block.sent = len(block.pieces)
+            if not closing and (len(self._queue) == 1 or (kind == "tool_use" and not _is_whole(block.pieces))):
+                return
+            if kind == "thinking":
+                signature = {"type": "signature_delta", "signature": uuid.uuid4().hex}
+                yield _framed("content_block_delta", index=self._index, delta=signature)
+            yield _framed("content_block_stop", index=self._index)
+            self._queue.popleft()
+            self._index += 1
 
-    def _begin(self, what: str | int, block: Json) -> Iterator[bytes]:
-        yield from self._close()
-        self._open = what
-        yield _framed("content_block_start", index=self._blocks, content_block=block)
 
-    def _delta(self, **delta: str) -> bytes:
-        return _framed("content_block_delta", index=self._blocks, delta=delta)
+def _as_json(arguments: str) -> Raw | None:
+    try:
+        return msgspec.json.decode(arguments, type=Raw)
+    except msgspec.DecodeError:
+        return None
 
-    def _close(self) -> Iterator[bytes]:
-        if self._open is None:
-            return
-        if self._open == "thinking":
-            yield self._delta(type="signature_delta", signature=uuid.uuid4().hex)
-        yield _framed("content_block_stop", index=self._blocks)
-        self._open, self._blocks, text, self._held_text = None, self._blocks + 1, self._held_text, ""
-        if text:
-            yield from self._prose("text", text)
-            yield from self._close()
 
-    def _input(self) -> Raw | None:
-        """The latest tool call's, if it is complete."""
-        try:
-            return msgspec.json.decode("".join(self._arguments or ()), type=Raw)
-        except msgspec.DecodeError:
-            return None
+def _is_whole(arguments: list[str]) -> bool:
+    return bool(arguments) and "}" in arguments[-1] and _as_json("".join(arguments)) is not None
 
-    def _ending(self, choice: _ChatChoice) -> Json:
-        """A tool call that a stop string cut short must not be run."""
-        if choice.finish_reason == "length":
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
-        if isinstance(choice.stop_reason, str) and not self._input():
-            return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
-        return {"stop_reason": "end_turn" if self._arguments is None else "tool_use", "stop_sequence": None}
+
+def _ending(choice: _ChatChoice, inputs: list[Raw | None]) -> Json:
+    """Why the message stopped. A tool call that a stop string cut short must not be run."""
+    if choice.finish_reason == "length":
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if isinstance(choice.stop_reason, str) and not (inputs and inputs[-1]):
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+    return {"stop_reason": "tool_use" if inputs else "end_turn", "stop_sequence": None}
 
 
 def _framed(event: str, /, **fields: Any) -> bytes:
     return named_event(event, encode({"type": event, **fields}))
 
 
-def _message(reply: _Reply, content: list[Json]) -> Json:
+def _message(reply: _ChatReply, content: list[Json]) -> Json:
     head = {"id": reply.id, "type": "message", "role": "assistant"}
     return head | {"content": content, "model": reply.model, "usage": _usage(reply.usage or _Usage())}
 
 
 def _usage(usage: _Usage) -> dict[str, int]:
-    """Anthropic counts cached tokens apart from the input."""
+    """Anthropic's usage, which counts cached tokens apart from the input."""
     cached = usage.prompt_tokens_details or _Cached()
     counts = {
         "cache_read_input_tokens": cached.cached_tokens,
@@ -447,57 +591,3 @@ def _usage(usage: _Usage) -> dict[str, int]:
     known = {name: count for name, count in counts.items() if count is not None}
     uncached = max(0, usage.prompt_tokens - sum(known.values()))
     return {"input_tokens": uncached, "output_tokens": usage.completion_tokens or 0, **known}
-
-
-MAX_VALUES = 250_000
-"""Lower than for other APIs, since every block is read."""
-
-
-class MessagesRequest(ChatRequest):
-    api = "messages"
-    backend_path = "/v1/chat/completions"
-    quick_bytes = 64_000
-
-    @classmethod
-    def for_the_backend(cls, body: Body) -> Body:
-        if body.shape.values > MAX_VALUES:
-            raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
-        return Body(as_chat(body.fields), msgspec.structs.replace(body.shape, uuids=0))
-
-    @staticmethod
-    def error_body(error: ApiError) -> bytes:
-        return error_body(error)
-
-    @staticmethod
-    def backend_error_body(status: int, body: bytes) -> bytes:
-        return backend_error_body(status, body)
-
-    @staticmethod
-    def error_event(error: ApiError) -> bytes:
-        return named_event("error", error_body(error))
-
-    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
-        return super().capture_fields(alternatives) | self._usage_fields
-
-    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
-        return self._usage_fields | {"include_reasoning": True}
-
-    @property
-    def _usage_fields(self) -> dict[str, Any]:
-        """A message starts with its usage."""
-        return {"stream_options": {"include_usage": True, "continuous_usage_stats": True}} if self.stream else {}
-
-    def reworded(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return for_a_strict_template(fields)
-
-    def response_filter(self, capture: Capture) -> ResponseFilter:
-        return MessagesFilter(self, capture)
-
-
-class CountTokensRequest(ModelRequest):
-    operation = "tokenize"
-    prompt_fields = ()  # vLLM reads no `uuid` here, and a tool's input may have one
-
-    @staticmethod
-    def error_body(error: ApiError) -> bytes:
-        return error_body(error)

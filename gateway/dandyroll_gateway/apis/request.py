@@ -1,4 +1,8 @@
-"""What a client asked for: the fields that bear on the mark or the audit."""
+"""The base classes of every API's request, and the requests that generate nothing.
+
+Only the fields that bear on the mark or the record are read. They are read with pydantic's lax rules, as vLLM reads
+them, so that "0", "off" and false mean here what they would mean there. All other fields pass through unread.
+"""
 
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -13,13 +17,8 @@ from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter
 from dandyroll_gateway.wire.sse import DATA, END
 from dandyroll_policies.decision import Intent
 
-# What a client asked for: the fields that bear on the mark or the audit.
-#
-# They are read with pydantic's lax rules, as vLLM reads them, so that "0", "off" and false mean here
-# what they would mean there. All other fields pass through unread.
-
 MAX_READ_BYTES = 64_000
-"""Of a field that is read here. None of them holds a prompt."""
+"""The largest field that is read here. None of them holds a prompt."""
 
 _LOWEST_SAMPLED_TEMPERATURE = 0.01  # vLLM raises anything between 0 and this to it
 _ONLY_WHETHER_SET = ("logit_bias", "allowed_token_ids", "bad_words")
@@ -30,13 +29,15 @@ class Lax(BaseModel):
 
 
 class ModelRequest(Lax):
-    """Any request for a model. Unless it is a `generation`, it is passed through."""
+    """Any request for a model. One that generates nothing is passed through, with no mark and no record."""
 
     operation: ClassVar[str]
-    """OpenTelemetry's name for it."""
+    """The operation's name in OpenTelemetry's GenAI conventions."""
     prompt_fields: ClassVar[tuple[str, ...]]
     backend_path: ClassVar[str | None] = None
-    """Where it is not the client's."""
+    """The backend's route, if it differs from the one that the client called."""
+    id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)
+    """The reply headers in which this API's clients look for the request's id."""
     quick_bytes: ClassVar[int] = 10**6
     """A larger body is read in a thread."""
 
@@ -46,7 +47,7 @@ class ModelRequest(Lax):
 
     @classmethod
     def for_the_backend(cls, body: Body) -> Body:
-        """Where the backend is asked through another API than the client's. Comes before `read`."""
+        """Translate the body, if the backend is asked through another API. This comes before `read`."""
         return body
 
     @classmethod
@@ -66,37 +67,53 @@ class ModelRequest(Lax):
     def error_body(error: ApiError) -> bytes:
         return error.body
 
-    @staticmethod
-    def backend_error_body(status: int, body: bytes) -> bytes:
+    @classmethod
+    def error_event(cls, error: ApiError) -> bytes:
+        """The event that ends a stream so that the API's official client raises."""
+        return DATA + error.body + END + DATA + b"[DONE]" + END
+
+    @classmethod
+    def backend_error_body(cls, status: int, body: bytes) -> bytes:
         return body
 
     @property
     def generation(self) -> "GenerationRequest | None":
-        """Itself, if it makes the model generate."""
+        """This request if it makes the model generate, else None."""
         return None
 
     def choices(self, fields: Fields) -> int:
         return 1
 
     def pass_through_fields(self) -> dict[str, Any]:
-        """Those that keep a request from generating, whatever the backend makes of the client's spelling."""
+        """The fields that keep a request from generating, whatever the backend makes of the client's spelling."""
         return {}
 
 
 class Capture(NamedTuple):
-    """What a tap has to know of the request that the backend got."""
+    """What the gateway added to a request for the record's sake, which the response filter must undo."""
 
     needs: RecordNeeds
     alternatives: int | None
-    """How many came with each log-probability; None for no log-probabilities."""
+    """How many alternatives come with each log-probability; None for no log-probabilities."""
     fingerprint: str | None = None
     prelude: bytes | None = None
     """The backend's reply to `GenerationRequest.prelude`."""
 
 
+class ChatTemplate(NamedTuple):
+    """How vLLM's own Messages route adapts a request to the model's chat template."""
+
+    system_first: bool = False
+    """System turns from mid-conversation are merged into the leading one."""
+    disabled_thinking_effort: str = "none"
+    """The reasoning effort that stands for `thinking: disabled`."""
+
+
 class GenerationRequest(ModelRequest):
+    """A request that generates text. Each API overrides the methods that spell its fields."""
+
     api: ClassVar[str]
-    """Its name in a record."""
+    """The API's name in a record."""
     returns_prompt_ids: ClassVar[bool] = True
 
     stream: bool | None = None
@@ -125,11 +142,6 @@ class GenerationRequest(ModelRequest):
     def generation(self) -> "GenerationRequest | None":
         return self
 
-    @staticmethod
-    def error_event(error: ApiError) -> bytes:
-        """Ends a stream so that the official client raises."""
-        return DATA + error.body + END + DATA + b"[DONE]" + END
-
     @property
     def end_user(self) -> str | None:
         return next((name for name in (self.safety_identifier, self.user) if name and isinstance(name, str)), None)
@@ -151,7 +163,7 @@ class GenerationRequest(ModelRequest):
 
     @property
     def previous_backend_tag(self) -> str | None:
-        """Where this continues a stored reply, the one that was put in that reply's name."""
+        """The backend tag in `previous_response_id`, if any."""
         return None
 
     def check(self) -> None:
@@ -172,23 +184,23 @@ class GenerationRequest(ModelRequest):
         raise NotImplementedError
 
     def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
-        """Those to send instead where the backend has the plugin's trail; None if this request cannot use it."""
+        """The fields to send instead if the backend has the side channel. None if this request cannot use it."""
         return None
 
     def naming_fields(self, request_id: str, tag: str) -> dict[str, Any]:
-        """Where the backend stores a reply, those that name it. `tag` stands for the tenant and the backend."""
+        """The fields that name a reply which the backend stores. `tag` stands for the tenant and the backend."""
         return {}
 
     def chunking_fields(self, tokens: int) -> dict[str, Any]:
-        """Those that put at least this many tokens in a streamed chunk, if the API has any."""
+        """The fields that put at least this many tokens in a streamed chunk, if the API has any."""
         return {}
 
-    def reworded(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """Changes to try where the backend refused what `for_the_backend` made of the request."""
+    def template_fields(self, fields: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+        """The changes that a translated request needs under this backend's chat template."""
         return {}
 
     def prelude(self, fields: dict[str, Any]) -> dict[str, Any] | None:
-        """A request that generates nothing and goes first, for what the audit's fields take out of a reply."""
+        """A request that generates nothing and goes first, to fetch what the capture fields would remove."""
         return None
 
     def response_filter(self, capture: Capture) -> ResponseFilter:

@@ -1,6 +1,11 @@
-"""What is known of one backend, from its probes and its traffic, and so what it may be given."""
+"""What is known of one backend, and so which requests it may be given. `monitor` keeps that knowledge true.
+
+Nothing that a tenant sends can take a backend out. A failed request or a record without the mark only asks for a
+probe, and the probe decides.
+"""
 
 import asyncio
+import math
 import time
 from collections import deque
 from functools import cache
@@ -10,63 +15,19 @@ from yarl import URL
 from dandyroll_engine.summary import FATES, Summary
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.probe import Card, Traits
+from dandyroll_gateway.vllm.probe import Card
+from dandyroll_gateway.vllm.traits import Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
+
+PROOF_LASTS = 55.0
+"""Seconds for which a probe, or the traffic itself, vouches for a backend's mark."""
+
+_SLOW_SECONDS = 1.0
 
 # In nats of likelihood ratio. A sound backend's traffic falls by x with a chance of at most e^-x from each start.
 _SUSPICIOUS, _ALARMING, _CONVINCING = 7.0, 14.0, 20.0
 _UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
-
-
-class Evidence:
-    """Page's cumulative sums, which a long good past cannot blunt: for each key, and for all keys together."""
-
-    def __init__(self) -> None:
-        self.suspects: dict[str, None] = {}
-        """Ids of the keys to probe, the oldest suspicion first."""
-        self.alarming = False
-        self._against: dict[str | None, float] = {}
-        self._in_favour = 0.0
-        self._recent: deque[float] = deque(maxlen=64)
-
-    def add(self, key_id: str, summary: Summary, *, skewed: bool) -> bool:
-        """True each time that the traffic has proved the mark anew."""
-        ratio = float(summary.log_ratio)
-        if skewed or summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS:
-            # The ratio cannot be relied on, but a long reply that shows no mark is worth a probe.
-            finding = summary.finding
-            if finding == "missing" or (finding == "weak" and not ratio):
-                self.suspects[key_id] = None
-            return False
-        for pool in (key_id, None):
-            self._against[pool] = against = max(0.0, self._against.get(pool, 0.0) - ratio)
-            if against > _SUSPICIOUS:
-                self.suspects[key_id] = None
-                self.alarming |= against > _ALARMING
-        if ratio in self._recent:  # the same reply again, whose luck must not count twice
-            return False
-        self._recent.append(ratio)
-        self._in_favour = max(0.0, self._in_favour + ratio)
-        if proved := self._in_favour > _CONVINCING:
-            self._in_favour = 0.0
-        return proved
-
-    def settle(self, key_id: str) -> None:
-        """A probe has decided about this key."""
-        self.suspects.pop(key_id, None)
-        self._against.pop(key_id, None)
-        self._against.pop(None, None)
-        self.alarming = False
-
-
-# What is known of one backend, and so what it may be given. `watch` keeps that knowledge true.
-#
-# Nothing a tenant sends can take a backend out. A failed request or a record without the mark only
-# asks for a probe, and the probe decides.
-
-PROOF_LASTS = 55.0
-"""Seconds for which a probe, or the traffic itself, vouches for a backend's mark."""
 
 
 class Backend:
@@ -77,19 +38,19 @@ class Backend:
         self.url_of = cache(lambda path: URL(settings.url + path))
         self.in_flight = 0
         self.models: dict[str, Card] = {}
-        """As last seen."""
+        """The model cards as last seen, by name."""
         self.up = False
         self.probed = False
         """Each of its keys has been probed since it came up, with whatever result."""
         self.changed = asyncio.Event()
-        """Set when the watch has something new to do."""
+        """Set when the health monitor has something new to do."""
         self.keys: dict[str, int] = {}
-        """Those that it should mark with."""
+        """The keys that it should mark with, by id."""
         self.forget()
         self.adopt(config)
 
     def forget(self) -> None:
-        """It may come back with other flags."""
+        """Drop all that was learnt, since a backend that went down may come back with other flags."""
         self.traits: Traits | None = None
         self.embeds_only = False
         self.leaves_unmarked = False
@@ -99,6 +60,10 @@ class Backend:
         """Ids of the keys that it was seen to mark with."""
         self.failed: dict[str, str] = {}
         """Why each other key that was tried is not verified, in the order in which to try them again."""
+        self.needs_sweep: set[str] = set()
+        """Ids of the keys that failed among many samples. One good sample does not clear them."""
+        self.quickest_sample = math.inf
+        """The fewest seconds that a probe of the mark has taken."""
         self.faults: dict[str, str] = {}
         """What is wrong with the backend as a whole, by the job that found it."""
         self.evidence = Evidence()
@@ -109,7 +74,7 @@ class Backend:
     def adopt(self, config: Config) -> None:
         """Follow a config in which this backend's own settings are the same."""
         if self.settings.plugin:
-            policies = (policy for tenant in config.tenants.values() for policy in tenant.policies)
+            policies = (policy for tenant in config.active_tenants.values() for policy in tenant.policies)
             names = {mark.key for policy in policies for mark in policy.marks}
         else:
             names = {self.settings.watermark.key} if self.settings.watermark else set()
@@ -120,6 +85,11 @@ class Backend:
         self.probed &= same == names
         self.keys = keys
         self.changed.set()
+
+    @property
+    def too_slow(self) -> bool:
+        """It is so slow, as on a CPU, that probing for several engines would swamp it, and none are declared."""
+        return self.settings.engines is None and self.quickest_sample > _SLOW_SECONDS
 
     @property
     def problems(self) -> list[str]:
@@ -156,12 +126,12 @@ class Backend:
         return self.settings.tokenizer or base.get("root") or model
 
     def weights(self, model: str) -> str:
-        """What the name stands for. A path may hold other weights on another machine."""
+        """Name the weights behind a model's name. A path gets the backend's name, as it may differ between machines."""
         root: str = self.models[model].get("root") or model
         return f"{self.name}:{root}" if root.startswith(("/", ".")) else root
 
     def observe(self, mark: Watermark, summary: Summary, *, skewed: bool = False) -> None:
-        """Take note of a choice that was to bear this mark."""
+        """Add a served choice, which was to bear this mark, to the evidence."""
         if mark.key not in self.verified:
             return
         self.in_use[mark.key] = None
@@ -176,12 +146,56 @@ class Backend:
             self.evidence.suspects[key_id] = None
         self.changed.set()
 
-    def lacks_side_channel(self) -> None:
-        """A reply ended without one, so an older engine may have taken its place. The next probe looks again."""
+    def doubt_side_channel(self) -> None:
+        """Stop using the side channel until a probe finds it again. A reply came without it."""
         self.side_channel_in_doubt = True
-        self.traits = self.traits and self.traits._replace(has_side_channel=False)
+        self.traits = self.traits and self.traits._replace(side_channel=False)
 
     def want(self, key_id: str) -> None:
-        """A request needs this key, so it is the next to be tried again."""
+        """Make a failed key the next to be tried again, since a request needs it."""
         if key_id in self.failed and next(iter(self.failed)) != key_id:
             self.failed = {key_id: self.failed[key_id]} | self.failed
+
+
+class Evidence:
+    """What a backend's traffic says of its mark, pooled over records that are each too short to say it.
+
+    These are CUSUMs, which a long good past cannot blunt: one for each key, and one for all keys together.
+    """
+
+    def __init__(self) -> None:
+        self.suspects: dict[str, None] = {}
+        """Ids of the keys to probe, the oldest suspicion first."""
+        self.alarming = False
+        self._against: dict[str | None, float] = {}
+        self._in_favour = 0.0
+        self._recent: deque[float] = deque(maxlen=64)
+
+    def add(self, key_id: str, summary: Summary, *, skewed: bool) -> bool:
+        """Add one choice. Returns True each time that the traffic has proved the mark anew."""
+        ratio = float(summary.log_ratio)
+        if skewed or summary.fates[_UNKNOWN] >= _SUSPICIOUS_UNKNOWNS:
+            # The ratio cannot be relied on, but a long reply that shows no mark is worth a probe.
+            finding = summary.finding
+            if finding == "missing" or (finding == "weak" and not ratio):
+                self.suspects[key_id] = None
+            return False
+        for pool in (key_id, None):
+            self._against[pool] = against = max(0.0, self._against.get(pool, 0.0) - ratio)
+            if against > _SUSPICIOUS:
+                self.suspects[key_id] = None
+                self.alarming |= against > _ALARMING
+        if ratio in self._recent:  # the same reply again, whose luck must not count twice
+            return False
+        self._recent.append(ratio)
+        self._in_favour = max(0.0, self._in_favour + ratio)
+        if proved := self._in_favour > _CONVINCING:
+            self._in_favour = 0.0
+        return proved
+
+    def settle(self, key_id: str) -> None:
+        """Clear the suspicion against a key, since a probe has decided."""
+        self.suspects.pop(key_id, None)
+        self._against.pop(key_id, None)
+        self._against.pop(None, None)
+        self.alarming = False

@@ -26,7 +26,7 @@ class Fleet:
         self._monitors: dict[Backend, asyncio.Task[None]] = {}
 
     def adopt(self, config: Config) -> None:
-        """A backend whose settings did not change keeps what is known of it."""
+        """Follow a new config. A backend whose settings did not change keeps what is known of it."""
         known = {backend.settings: backend for backend in self.backends}
         backends = []
         for settings in config.settings.backends:
@@ -44,8 +44,8 @@ class Fleet:
             self._monitors.pop(gone).cancel()
 
     async def close(self) -> None:
-        for watch in self._monitors.values():
-            watch.cancel()
+        for monitor in self._monitors.values():
+            monitor.cancel()
         await asyncio.gather(*self._monitors.values(), return_exceptions=True)
 
     @property
@@ -54,7 +54,7 @@ class Fleet:
 
     @property
     def started(self) -> bool:
-        """Unlike `probed`, it stays true while a backend that a reload brought is probed."""
+        """Whether the first probes are over. Unlike `probed`, it stays true while a reload's new backend is probed."""
         impatient = time.monotonic() > self._since + PATIENCE and any(backend.traits for backend in self.backends)
         self._started = self._started or self.probed or impatient
         return self._started
@@ -77,7 +77,7 @@ class Fleet:
         return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]
 
     def awaits_probe(self, model: str) -> bool:
-        """A backend for this model is back as soon as its engine gets round to the probe in its queue."""
+        """Whether a backend for this model is held back only by a probe that waits in its queue."""
         return any(backend.awaits_probe for backend in self.serving(model))
 
     def choose(

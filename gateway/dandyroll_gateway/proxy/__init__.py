@@ -1,1 +1,1 @@
-"""The path of a request to a model. Start at pipeline.py."""
+"""The path of a request for a model. Start at `pipeline.serve`."""

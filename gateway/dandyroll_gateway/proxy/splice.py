@@ -1,7 +1,7 @@
 """Move a stream from a backend to a client without waking a task for each chunk.
 
 Most of what a relayed chunk costs is the wake-up, not the bytes. So while both sides keep up, a
-chunk is read, tapped and written inside the event loop's own read callback. The request's task wakes
+chunk is read, filtered and written inside the event loop's own read callback. The request's task wakes
 only when the stream ends or the client falls behind.
 """
 
@@ -18,15 +18,17 @@ _CLIENT_BUFFER, _BACKLOG = 64 * 1024, 32 * 1024
 
 
 class ClientStalledError(ConnectionResetError):
-    pass
+    """The client stopped reading, and was cut off."""
 
 
 class Splice(asyncio.Protocol):
-    def __init__(self, upstream: ClientResponse, request: web.Request, tap: Callable[[bytes], bytes]) -> None:
+    """Passes each read of the backend's stream through `feed`, and writes the result to the client."""
+
+    def __init__(self, upstream: ClientResponse, request: web.Request, feed: Callable[[bytes], bytes]) -> None:
         if request.transport is None:
             raise ConnectionResetError
         self.first_chunk_at: float | None = None
-        self._upstream, self._content, self._request, self._tap = upstream, upstream.content, request, tap
+        self._upstream, self._content, self._request, self._feed = upstream, upstream.content, request, feed
         self._client = request.transport
         self._chunked = request.version >= HttpVersion11
         plain = upstream.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in upstream.headers
@@ -57,7 +59,7 @@ class Splice(asyncio.Protocol):
         self._reads += 1
         if self._client.is_closing():
             raise ConnectionResetError
-        if data := self._tap(read):
+        if data := self._feed(read):
             self._write(data)
             if self.first_chunk_at is None:
                 self.first_chunk_at = time.monotonic()
@@ -68,7 +70,7 @@ class Splice(asyncio.Protocol):
         self._quiet_looks = 0
 
     def _keep_alive(self, look: float) -> None:
-        """The tap writes whole events, so a comment can go in at any time."""
+        """Send a comment after a silence. The filter returns whole events, so one can go in at any time."""
         self._quiet_looks += 1
         if self._quiet_looks * look >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
             self._write(KEEP_ALIVE)

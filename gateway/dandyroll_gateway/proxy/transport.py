@@ -1,30 +1,196 @@
-"""Move bodies and event streams between client and backend, in pieces and never waiting for ever."""
+"""The two ends of a request, the client's and the backend's.
+
+Large bodies move in pieces, so that other streams go on meanwhile, and every wait has a timeout.
+"""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import aiohttp
 from aiohttp import HttpVersion11, StreamReader, web
 
-from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
+from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.gateway import GATEWAY
+from dandyroll_gateway.gateway import ERROR_PAGE, GATEWAY, Gateway
+from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.wire.body import PIECE, Pieces, encode_in_pieces, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
-REQUEST_ID = web.RequestKey("request_id", str)
-REPLY_HEADERS = web.RequestKey("reply_headers", dict[str, str])
-"""For whichever reply the request gets."""
-ERROR_BODY: web.RequestKey[Callable[[ApiError], bytes]] = web.RequestKey("error_body")
-"""Set where errors do not have OpenAI's shape."""
+log = logging.getLogger(__name__)
+
+Headers = dict[str, str]
+Cause = Literal["dropped", "unreachable", "overloaded", "logprobs"]
+"""Why a backend did not take a request. `logprobs` means those that only the gateway asked for."""
+
+_SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Reply(NamedTuple):
+    """A reply that is not streamed."""
+
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+class Downstream:
+    """The client's end of one request. It ends with `finish` or `fail`."""
+
+    def __init__(self, gateway: Gateway, http: web.Request, api: type[ModelRequest] = ModelRequest) -> None:
+        self.gateway, self.http, self.api, self.id = gateway, http, api, new_request_id()
+        self.headers: Headers = dict.fromkeys(api.id_headers, self.id)
+        """Sent with any reply, including an error."""
+        self.stream: web.StreamResponse | None = None
+        """Set once the status and headers of an event stream have gone out."""
+        self._announcement: Headers = {}
+        self._keep_alive: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def announce(self, announcement: Headers) -> None:
+        """Set the headers that describe the watermark. Fails if a keep-alive has already sent different ones."""
+        if self.stream is not None and announcement != self._announcement:
+            message = "The backend changed after the watermark headers were sent. Send the request again."
+            raise ApiError(503, "backend_changed", message)
+        self._announcement = announcement
+
+    def keep_alive(self, expected: Callable[[], Headers]) -> None:
+        """Send comments while a stream waits to begin. `expected` gives the announcement if none is made by then."""
+
+        async def send_comments() -> None:
+            with suppress(ConnectionError):
+                while True:
+                    self._announcement = self._announcement or expected()
+                    if self._announcement:
+                        await (await self._begun()).write(KEEP_ALIVE)
+                    await asyncio.sleep(KEEP_ALIVE_SECONDS)
+
+        def start() -> None:
+            self._keep_alive = asyncio.create_task(send_comments())
+
+        self._keep_alive = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, start)
+
+    def stop_keep_alive(self) -> None:
+        if self._keep_alive:
+            self._keep_alive.cancel()
+            self._keep_alive = None
+
+    async def begin_stream(self) -> web.StreamResponse:
+        self.stop_keep_alive()
+        return await self._begun()
+
+    async def _begun(self) -> web.StreamResponse:
+        if self.stream is None:
+            self.stream = web.StreamResponse(headers=_SSE | self.headers | self._announcement)
+            if self.http.version < HttpVersion11:  # only closing the connection can end the reply
+                self.stream.force_close()
+            await self.stream.prepare(self.http)
+        return self.stream
+
+    async def finish(self, reply: Reply | None) -> web.StreamResponse:
+        """Send a whole reply. None ends the stream, which the relay has written."""
+        self.stop_keep_alive()
+        if reply is None:
+            assert self.stream is not None
+            return self.stream
+        headers = self.headers | {"Content-Type": reply.content_type}
+        if reply.status == 200:
+            headers |= self._announcement
+        response = web.Response(status=reply.status, body=reply.body, headers=headers)
+        return await send_large(self.http, response) if len(reply.body) > PIECE else response
+
+    async def fail(self, cause: Exception) -> web.StreamResponse:
+        """Answer with an error in the API's shape: as an event if the stream has begun, else with a status."""
+        self.stop_keep_alive()
+        error = _api_error(cause, self.id)
+        cause.__traceback__ = None  # its frames hold the request's body, in a cycle that would wait for the collector
+        self.gateway.metrics.count_refusal(error)
+        if self.stream is not None:
+            with suppress(ConnectionError):
+                await self.stream.write(self.api.error_event(error))
+            return self.stream
+        if (render := self.http.app.get(ERROR_PAGE)) and (page := await render(self.http, error)) is not None:
+            page.headers.update(self.headers)
+            return page
+        headers, body = {**self.headers, **error.headers}, self.api.error_body(error)
+        return web.Response(status=error.status, body=body, headers=headers, content_type="application/json")
+
+
+def _api_error(cause: Exception, request_id: str) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    if isinstance(cause, web.HTTPException):
+        return ApiError(cause.status, cause.reason.lower().replace(" ", "_"), f"{cause.reason}.")
+    if isinstance(cause, web.RequestPayloadError):
+        message = "The body does not match its Content-Encoding or Transfer-Encoding."
+        return ApiError(400, "invalid_body", message, headers={"Connection": "close"})
+    log.error("a request failed", exc_info=cause, extra={"fields": {"id": request_id}})
+    return ApiError(500, "internal_error", "The gateway failed. Its log has the cause, under this request's id.")
+
+
+async def send_large(http: web.Request, response: web.Response) -> web.StreamResponse:
+    """Write a large response now, with timeouts. Left to aiohttp, it would wait for a stalled reader for ever."""
+    assert isinstance(response.body, bytes)
+    stream = web.StreamResponse(status=response.status, headers=response.headers)
+    stream.content_length = len(response.body)
+    with suppress(ConnectionError):  # the client left
+        await stream.prepare(http)
+        await write(http, stream, response.body)
+    return stream
+
+
+async def write(http: web.Request, stream: web.StreamResponse, data: bytes) -> None:
+    """Write to a client. Raises ConnectionError if it leaves, or is cut off for not reading."""
+    gateway = http.app[GATEWAY]
+    timeouts = gateway.config.settings.timeouts
+    try:
+        async with asyncio.timeout(timeouts.idle):
+            async for piece in _one_by_one(in_pieces(data)):
+                async with asyncio.timeout(timeouts.stall):
+                    await stream.write(piece)
+    except TimeoutError:
+        gateway.metrics.count_error("client_timeout")
+        if http.transport:
+            http.transport.abort()
+        raise ConnectionResetError from None
+
+
+class NotTakenError(Exception):
+    """The backend generated nothing, so the request can be sent again."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
+
+
+async def post(
+    session: aiohttp.ClientSession, backend: Backend, path: str, fields: Mapping[str, Any], headers: Headers
+) -> aiohttp.ClientResponse:
+    """Send a request to a backend once, and return when the reply's headers have come."""
+    if session.closed:
+        raise NotTakenError("unreachable")
+    pieces, headers = encode_in_pieces(fields), backend.headers | headers
+    if len(pieces) > 1:
+        headers["Content-Length"] = str(sum(map(len, pieces)))
+    data = _one_by_one(pieces) if len(pieces) > 1 else aiohttp.BytesPayload(pieces[0], content_type="application/json")
+    try:
+        response = await session.request(
+            "POST", backend.url_of(path), data=data, headers=headers, ssl=backend.tls, allow_redirects=False
+        )
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        raise NotTakenError("unreachable") from None
+    except aiohttp.ClientError:
+        raise NotTakenError("dropped") from None
+    if response.status in (401, 502, 503) or response.status // 100 == 3:
+        response.close()
+        raise NotTakenError("overloaded" if response.status == 503 else "unreachable")
+    return response
 
 
 async def read_pieces(content: StreamReader, grew: Callable[[int], None], pause: float, total: float) -> list[bytes]:
-    """`grew` is told the size so far. Raises TimeoutError after a `pause`, or when `total` seconds are over."""
+    """Read a body, telling `grew` its size so far. Raises TimeoutError after a `pause`, or `total` seconds in all."""
     pieces, size, deadline = [], 0, time.monotonic() + total
     while not content.at_eof():
         if not (piece := content.read_nowait()):
@@ -38,136 +204,11 @@ async def read_pieces(content: StreamReader, grew: Callable[[int], None], pause:
 
 
 async def joined(pieces: list[bytes]) -> bytes:
-    large = sum(map(len, pieces)) > 4 * PIECE  # then `join` lets go of the interpreter
+    large = sum(map(len, pieces)) > 4 * PIECE  # then `join` releases the GIL
     return await asyncio.to_thread(b"".join, pieces) if large else b"".join(pieces)
 
 
-async def one_by_one(pieces: Pieces) -> AsyncIterator[bytes | memoryview]:
+async def _one_by_one(pieces: Pieces) -> AsyncIterator[bytes | memoryview]:
     for piece in pieces:
         yield piece
         await asyncio.sleep(0)
-
-
-async def deliver(http: web.Request, reply: web.StreamResponse) -> web.StreamResponse:
-    """Send a large reply now, while it still counts as its tenant's. aiohttp would wait for its reader for ever."""
-    if not (type(reply) is web.Response and isinstance(reply.body, bytes) and len(reply.body) > PIECE):
-        return reply
-    stream = web.StreamResponse(status=reply.status, headers=reply.headers)
-    stream.content_length = len(reply.body)
-    with suppress(ConnectionError):  # the client left
-        await stream.prepare(http)
-        await write(http, stream, reply.body)
-    return stream
-
-
-async def write(http: web.Request, stream: web.StreamResponse, data: bytes) -> None:
-    """Raises ConnectionError if the client leaves, or is cut off for not reading."""
-    gateway = http.app[GATEWAY]
-    timeouts = gateway.config.settings.timeouts
-    try:
-        async with asyncio.timeout(timeouts.idle):
-            async for piece in one_by_one(in_pieces(data)):
-                async with asyncio.timeout(timeouts.stall):
-                    await stream.write(piece)
-    except TimeoutError:
-        gateway.metrics.count_error("client_timeout")
-        if http.transport:
-            http.transport.abort()
-        raise ConnectionResetError from None
-
-
-Cause = Literal["dropped", "unreachable", "overloaded", "logprobs", "wording"]
-"""The last two are of our making: log-probabilities that only the gateway asked for, and a translated request."""
-
-
-class Failure(NamedTuple):
-    backend: Backend
-    cause: Cause
-
-
-class NotTakenError(Exception):
-    """The backend generated nothing and the client has had nothing, so the request can be sent again."""
-
-    def __init__(self, cause: Cause) -> None:
-        self.cause = cause
-
-
-def stopped() -> ApiError:
-    return ApiError(503, "gateway_stopped", "The gateway shut down before the reply was complete.")
-
-
-async def post(
-    session: aiohttp.ClientSession, backend: Backend, path: str, fields: Mapping[str, Any], headers: dict[str, str]
-) -> aiohttp.ClientResponse:
-    if session.closed:
-        raise stopped()
-    pieces, headers = encode_in_pieces(fields), backend.headers | headers
-    if len(pieces) > 1:
-        headers["Content-Length"] = str(sum(map(len, pieces)))
-    data = one_by_one(pieces) if len(pieces) > 1 else aiohttp.BytesPayload(pieces[0], content_type="application/json")
-    cause: Cause
-    try:
-        response = await session.request(
-            "POST", backend.url_of(path), data=data, headers=headers, ssl=backend.tls, allow_redirects=False
-        )
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-        cause = "unreachable"
-    except aiohttp.ClientError:
-        cause = "dropped"
-    else:
-        if response.status not in (401, 502, 503) and response.status // 100 != 3:
-            return response
-        cause = "overloaded" if response.status == 503 else "unreachable"
-        response.close()
-    if session.closed:
-        raise stopped()
-    backend.suspect()
-    raise NotTakenError(cause)
-
-
-_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-
-
-class EventStream:
-    """It begins with the backend's reply, or sooner if that takes so long that a load balancer might give up."""
-
-    def __init__(self, http: web.Request, request: GenerationRequest) -> None:
-        self.reply = web.StreamResponse(headers=_HEADERS)
-        if http.version < HttpVersion11:  # only the connection's end can end the reply
-            self.reply.force_close()
-        self._http, self._request = http, request
-
-    def __enter__(self) -> None:
-        self._http[EVENT_STREAM], self._waiting = self, asyncio.create_task(self._keep_alive())
-
-    def __exit__(self, *_: object) -> None:
-        self._waiting.cancel()
-        if not self.reply.prepared:
-            del self._http[EVENT_STREAM]
-
-    async def _keep_alive(self) -> None:
-        with suppress(ConnectionError):
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await self.reply.prepare(self._http)
-                await self.reply.write(KEEP_ALIVE)
-
-    async def begin(self) -> web.StreamResponse:
-        self._waiting.cancel()
-        await self.reply.prepare(self._http)
-        return self.reply
-
-    async def end_with(self, error: ApiError) -> web.StreamResponse:
-        """For an error that came after the status had gone out."""
-        with suppress(ConnectionError):
-            await self.reply.write(self._request.error_event(error))
-        return self.reply
-
-
-EVENT_STREAM: web.RequestKey[EventStream] = web.RequestKey("event_stream", EventStream)
-
-
-def kept_alive(http: web.Request, request: ModelRequest) -> AbstractContextManager[object]:
-    """Gives a request for a stream its EVENT_STREAM."""
-    generation = request.generation
-    return EventStream(http, generation) if generation and generation.stream else nullcontext()

@@ -18,7 +18,7 @@ from aiohttp import web
 
 from dandyroll_gateway import console
 from dandyroll_gateway.gateway import Gateway, open_gateway
-from dandyroll_gateway.routes.app import build_app
+from dandyroll_gateway.routes.app import ClientConnection, build_app
 from dandyroll_gateway.server.warm import warm, warm_at_start
 from dandyroll_policies.config import Config, ConfigWatcher, policy_changes
 from dandyroll_policies.files import ConfigError
@@ -129,17 +129,13 @@ async def _serve(config: Config, redis_url: str, listener: socket.socket, superv
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with open_gateway(config, redis_url) as gateway:
         console.add_to(app := build_app(gateway))
-        runner = web.AppRunner(
-            app,
-            access_log=None,
-            handler_cancellation=True,
-            keepalive_timeout=3600,
-            shutdown_timeout=1,
-        )
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         await runner.setup()
         await _until(lambda: gateway.fleet.started, _HEAD_START)
         assert runner.server
-        accepting = gateway.keep_running("accept", partial(accept_forever, listener, runner.server))
+        accepting = gateway.keep_running(
+            "accept", partial(accept_forever, listener, partial(ClientConnection, runner.server))
+        )
         gateway.keep_running("reload", partial(follow, gateway))
         gateway.keep_running("connections", partial(_close_silent_connections, gateway, runner))
         loop.add_reader(supervisor.fileno(), answer_supervisor)

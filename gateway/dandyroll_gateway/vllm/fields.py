@@ -36,7 +36,7 @@ def tenant_fields(body: Body, request: ModelRequest, tenant: str) -> dict[str, A
 
 
 def _with_own_uuids(prompt: Raw, tenant: str) -> Raw:
-    """vLLM keeps a picture under the `uuid` of its content part, with no salt."""
+    """Prefix each content part's `uuid` with the tenant, since vLLM caches a picture under it with no salt."""
     members, view = uuid_members(prompt, MAX_UUIDS + 1), memoryview(prompt)
     if len(members) > MAX_UUIDS:
         raise ApiError(400, "too_many_values", f"A prompt may hold {MAX_UUIDS:,} fields named `uuid`.")
@@ -53,18 +53,19 @@ def _with_own_uuids(prompt: Raw, tenant: str) -> Raw:
 
 
 def _append(target: bytearray, data: memoryview) -> None:
-    """In pieces, between which the thread that reads a large body lets the event loop run."""
+    """Copy in pieces, between which this thread lets the event loop run."""
     for piece in in_pieces(data):
         target += piece
 
 
 @lru_cache(maxsize=65_536)
 def backend_tag(tenant: str, backend: str) -> str:
-    """Ends the name of a stored response, so that only that tenant continues it, and on that backend."""
+    """The suffix of a stored response's id, by which only that tenant can continue it, and only on that backend."""
     return _digest(f"{tenant}/{backend}", 8)
 
 
 def policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *, plugin: bool) -> dict[str, Any]:
+    """The fields that apply the decision. They replace whatever the client said about watermarking."""
     xargs = {
         name: f"{tenant}/{value}" if name == "session_id" else value
         for name, value in (request.vllm_xargs or {}).items()
@@ -78,7 +79,7 @@ def policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *
 
 
 def alternatives_to_ask(request: GenerationRequest, *, for_the_record: bool) -> int:
-    """Enough for the client and, if the record needs them, for that. -1 is all."""
+    """How many alternatives satisfy both the client and the record. -1 means all."""
     own = request.own_alternatives or 0
     return max(own, ALTERNATIVES) if for_the_record and own >= 0 else own
 

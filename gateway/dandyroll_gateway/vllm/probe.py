@@ -1,40 +1,39 @@
-"""Find out what a backend really does, by having it generate a few tokens."""
+"""Probes: have a backend generate a few tokens, and test them for a mark and a dedup scope."""
 
 import asyncio
 import math
 import random
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import httpx
 import msgspec
 import numpy as np
 from scipy import special
 
-from dandyroll_engine import trail
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.carrier.p_values import text_test
-from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.prf import text_words, uniforms
-from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Dedup, Watermark
 from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.wire.tokens import NO_VALUE
-from dandyroll_policies.settings import SamplingDefaults, Timeouts
+from dandyroll_policies.settings import Timeouts
 
 # At this temperature a small model's tokens carry about 8 nats each, so a handful leave no doubt.
 # A model that is surer of itself needs longer samples.
 FREE = {"temperature": 2.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
+# The number comes first, so that a router which keeps a prefix with its engine spreads the probes over all engines.
 # A repetition penalty applies to the prompt's tokens too, so with these common ones it soon shows.
-_PROMPT = "Some random words, list {}: the, a, and, of, to, in, it, is, was. A story about them: One day,"
-_FIRST_IN_LINE = -(2**31)  # counts under --scheduling-policy priority, and is ignored otherwise
+_PROMPT = "{} Some random words: the, a, and, of, to, in, it, is, was. A story about them: One day,"
+FIRST_IN_LINE = -(2**31)  # counts under --scheduling-policy priority, and is ignored otherwise
 _HEALTH_TIMEOUT = 15
 
 Card = dict[str, Any]
+Sampler = Callable[[int], Awaitable[Ints]]
+"""Has the backend generate this many tokens."""
 Shape = TypeVar("Shape")
 _Token = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Alternatives = Annotated[dict[str, float], msgspec.Meta(min_length=1)]
@@ -49,6 +48,8 @@ class SilenceError(ProbeError):
 
 
 class RefusalError(ProbeError):
+    """The backend answered with an error status."""
+
     def __init__(self, path: str, response: httpx.Response) -> None:
         self.status, self._said = response.status_code, response.text
         hint = "; check api_key_file" if self.status in (401, 403) else ""
@@ -109,19 +110,24 @@ def fresh_prompt() -> str:
 
 
 class ProbeClient:
+    """Sends probes to one backend. Whatever it answers, a result is either well formed or a ProbeError."""
+
     def __init__(self, access: Access, timeouts: Timeouts) -> None:
         self._http = httpx.AsyncClient(
             **access.httpx_options,
             timeout=httpx.Timeout(timeouts.idle, connect=timeouts.connect),
             # No limit, or probes that wait in the engine's queue would hold up the health check.
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=3),
+            # No reuse, since a Kubernetes Service picks an engine for each connection.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
+        self.generated_tokens = 0
+        """How many tokens the probes have made the backend generate."""
 
     async def close(self) -> None:
         await self._http.aclose()
 
     async def models(self) -> dict[str, Card]:
-        """By name. This is also the health check."""
+        """Check the backend's health, and return its model cards by name."""
         await self._request("/health", None, timeout=_HEALTH_TIMEOUT)
         cards = (await self.call("/v1/models", None, _Cards, timeout=_HEALTH_TIMEOUT)).data
         if not cards:
@@ -133,7 +139,7 @@ class ProbeClient:
 
     async def completion(self, model: str, tokens: int, fields: Mapping[str, Any]) -> Completion:
         body = {"model": model, "prompt": fresh_prompt(), "max_tokens": tokens, "ignore_eos": True}
-        body |= {"return_token_ids": True, "priority": _FIRST_IN_LINE, **fields}
+        body |= {"return_token_ids": True, "priority": FIRST_IN_LINE, **fields}
         reply = await self.call("/v1/completions", body, Completion)
         if not all(
             each.tokens and ("logprobs" not in body or len(each.steps) == len(each.tokens)) for each in reply.choices
@@ -145,8 +151,8 @@ class ProbeClient:
         return (await self.completion(model, tokens, fields)).choices[0]
 
     async def unread(self, model: str, fields: Mapping[str, Any], headers: Mapping[str, str]) -> bytes:
-        """A completion of one token."""
-        body = {"model": model, "prompt": fresh_prompt(), "max_tokens": 1, "priority": _FIRST_IN_LINE, **fields}
+        """Return the raw bytes of a completion of one token."""
+        body = {"model": model, "prompt": fresh_prompt(), "max_tokens": 1, "priority": FIRST_IN_LINE, **fields}
         return await self._request("/v1/completions", body, headers=headers)
 
     async def call(self, path: str, body: Mapping[str, Any] | None, shape: type[Shape], **options: Any) -> Shape:
@@ -165,6 +171,8 @@ class ProbeClient:
             ) from None
         if response.status_code != 200:
             raise RefusalError(path, response)
+        if body:
+            self.generated_tokens += body.get("max_tokens", body.get("max_output_tokens", 0)) * body.get("n", 1)
         return response.content
 
 
@@ -172,257 +180,14 @@ def _malformed(path: str) -> ProbeError:
     return ProbeError(f"{path} did not answer in vLLM's format")
 
 
-Known = dict[str, float]
-
-_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS = 2, 32, 128
-_CHOICES = 4
-# A looser cut than these takes too little from the distribution to matter.
-_LOOSEST_TOP_K, _LOOSEST_MIN_P = 500, 0.005
-
-
-class Told(msgspec.Struct):
-    """What the engine says of them. None where it does not."""
-
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-
-    @property
-    def known(self) -> Known:
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-
-
-class _Rendered(msgspec.Struct):
-    sampling_params: Told
-
-
-async def learn_defaults(client: ProbeClient, model: str, known: Known, *, raw: bool) -> tuple[Sampling, list[str]]:
-    """The defaults, and the request fields whose default raw log-probabilities hide from the estimate of entropy."""
-    known = await _rendered(client, model) | known
-    if "temperature" not in known and await _is_greedy(client, model, {"top_k": 0, "top_p": 1}):
-        known["temperature"] = 0
-    if "top_k" not in known and await _is_greedy(client, model, {"temperature": 2.0, "top_p": 1.0, "min_p": 0.0}):
-        known["top_k"] = 1
-    unseen = []
-    if raw:
-        known |= await _measured(client, model, known)
-        unseen = [name for name in Sampling._fields if name not in known] + await _penalties(client, model, known)
-    settings: dict[str, Any] = {name: known[name] for name in Sampling._fields if name in known}
-    return Sampling(**settings | {"top_k": max(settings.get("top_k", 0), 0)}), unseen
-
-
-async def _rendered(client: ProbeClient, model: str) -> Known:
-    """An engine started with --enable-scale-out tells them all."""
-    try:
-        body = {"model": model, "prompt": fresh_prompt()}
-        (rendered,) = await client.call("/v1/completions/render", body, tuple[_Rendered])
-    except RefusalError as error:
-        if not error.lasting:
-            raise
-        return {}
-    return Sampling()._asdict() | NO_PENALTY | rendered.sampling_params.known
-
-
-async def _measured(client: ProbeClient, model: str, known: Known) -> Known:
-    """Top-k and min-p, from how far into the tail the model's samples reach when nothing else holds them back."""
-    measures = {name: measure for name, measure in (("top_k", _top_k), ("min_p", _min_p)) if name not in known}
-    values = await asyncio.gather(*(measure(client, model) for measure in measures.values()))
-    return {name: value for name, value in zip(measures, values, strict=True) if value is not None}
-
-
-async def _top_k(client: ProbeClient, model: str) -> int | None:
-    async def lowest_rank(choices: int, tokens: int, top_k: int | None) -> int:
-        fields = FREE | NO_PENALTY | {"top_k": top_k, "n": choices, "watermarking": False}
-        ranks = []
-        for choice in (await client.completion(model, tokens, fields)).choices:
-            # Only a prompt's tokens come with their ranks.
-            again = {"prompt": (choice.prompt_token_ids or []) + choice.tokens, "prompt_logprobs": 0}
-            rows = ((await client.complete(model, 1, again)).prompt_logprobs or [])[-len(choice.tokens) :]
-            ranks += [row[token].rank for token, row in zip(choice.tokens, rows, strict=False) if row and token in row]
-        return max(ranks, default=0)
-
-    try:
-        if await lowest_rank(1, 4 * _FEW_TOKENS, None) > _LOOSEST_TOP_K:
-            return 0
-        if not (rank := await lowest_rank(_CHOICES, _MANY_TOKENS // _CHOICES, None)):
-            return None
-        if (
-            rank > _LOOSEST_TOP_K or await lowest_rank(1, _SOME_TOKENS, 0) < 2 * rank
-        ):  # then it is the model's own doing
-            return 0
-    except RefusalError as error:
-        if not error.lasting:
-            raise
-        return None
-    return round(roundest(rank * 0.94, rank * 1.06))
-
-
-async def _min_p(client: ProbeClient, model: str) -> float:
-    async def least_share(choices: int, tokens: int, min_p: float | None) -> float:
-        """Of a sampled token's probability in the likeliest's."""
-        fields = FREE | NO_PENALTY | {"min_p": min_p, "n": choices, "logprobs": 1, "watermarking": False}
-        steps = [step for choice in (await client.completion(model, tokens, fields)).choices for step in choice.steps]
-        return math.exp(min(0.0, *(own - max(others.values()) for own, others in steps)) / FREE["temperature"])
-
-    if await least_share(1, 4 * _FEW_TOKENS, None) < _LOOSEST_MIN_P:
-        return 0
-    share = await least_share(_CHOICES, _MANY_TOKENS // _CHOICES, None)
-    if share < _LOOSEST_MIN_P or await least_share(1, _SOME_TOKENS, 0) > share / 2:
-        return 0
-    return roundest(share * 0.85, share * 1.001)
-
-
-def roundest(low: float, high: float) -> float:
-    """The number in this range that a person would most likely have written."""
-    steps = (lead * 10.0**power for power in range(3, -9, -1) for lead in (5, 1))
-    return next(round(found, 9) for step in steps if (found := math.floor(high / step) * step) >= low)
-
-
-async def _penalties(client: ProbeClient, model: str, known: Known) -> list[str]:
-    """Those that the model may set."""
-    if NO_PENALTY.keys() <= known.keys():
-        return [name for name, neutral in NO_PENALTY.items() if known[name] != neutral]
-    # At temperature 0, only a penalty can put another token before the likeliest.
-    if await _all_likeliest(client, model, _SOME_TOKENS, {"temperature": 0}):
-        return []
-    return [name for name, neutral in NO_PENALTY.items() if known.get(name) != neutral]
-
-
-async def _is_greedy(client: ProbeClient, model: str, settings: Known) -> bool:
-    """A low temperature can pass for greedy over a few dozen tokens."""
-    for count in (_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS):
-        if not await _all_likeliest(client, model, count, NO_PENALTY | settings):
-            return False
-    return True
-
-
-async def _all_likeliest(client: ProbeClient, model: str, count: int, settings: Known) -> bool:
-    choice = await client.complete(model, count, settings | {"logprobs": 1})
-    return all(own >= max(others.values()) for own, others in choice.steps)
-
-
-# What the gateway adds to a Responses request. It can do without the first kind, at a loss to the record.
-_AUDIT_FIELDS = {
-    "enable_response_messages": True,
-    "include_reasoning": True,
-    "top_logprobs": 0,
-    "include": ["message.output_text.logprobs"],
-}
-_POLICY_FIELDS = {"watermarking": False, "vllm_xargs": None, "cache_salt": "probe"}
-
-
-class Traits(NamedTuple):
-    logprobs_mode: str
-    defaults: Sampling
-    fingerprint: str | None
-    unseen_defaults: tuple[str, ...]
-    """Request fields whose default we could not learn, and which raw log-probabilities do not show."""
-    responses_refuses: frozenset[str] = frozenset()
-    """Fields of ours that its Responses API answers with a 400, as vLLM's Rust front end does."""
-    takes_min_p: bool = True
-    """Before 0.36, vLLM refuses it under speculative decoding."""
-    has_side_channel: bool = False
-    """It has the plugin's middleware, and nothing on the way drops the trail."""
-
-
-async def learn_traits(client: ProbeClient, model: str, declared: SamplingDefaults) -> Traits:
-    (mode, fingerprint), (echoed, refused), takes_min_p, trailed = await asyncio.gather(
-        _logprobs_mode(client, model),
-        _responses(client, model),
-        _takes_min_p(client, model),
-        has_side_channel(client, model),
-    )
-    known = echoed | declared.model_dump(exclude_none=True)
-    defaults, unseen = await learn_defaults(client, model, known, raw=mode == "raw_logprobs")
-    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p, trailed)
-
-
-async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | None]:
-    for alternatives in (ALTERNATIVES, 1):
-        try:
-            reply = await client.completion(model, 1, FREE | {"top_k": 1, "logprobs": alternatives})
-            break
-        except RefusalError as error:
-            if not error.blames("logprobs"):
-                raise
-    else:
-        raise ProbeError("it refuses to give log-probabilities; start it with --max-logprobs 1 or more")
-    own, others = reply.choices[0].steps[0]
-    total = sum(math.exp(min(value, 1)) for value in others.values())
-    # Processed values leave nothing to the tokens that top_k removed.
-    if alternatives < ALTERNATIVES and abs(own) > 1e-6:
-        raise ProbeError(
-            f"its --max-logprobs is under {ALTERNATIVES}, too few to estimate entropy from raw log-probabilities; "
-            "raise it, or use --logprobs-mode processed_logprobs"
-        )
-    if min(others.values()) <= NO_VALUE or len(others) == 1:
-        mode = "processed_logprobs" if abs(total - 1) < 0.01 else "processed_logits"
-    else:
-        mode = "raw_logprobs" if 1e-6 < total < 1.001 else "raw_logits"
-    if mode.endswith("logits"):
-        raise ProbeError(f"it reports {mode}, from which no entropy can be read")
-    return mode, reply.system_fingerprint
-
-
-async def has_side_channel(client: ProbeClient, model: str) -> bool:
-    for stream in (False, True):
-        try:
-            reply = await client.unread(model, {"stream": stream}, {trail.HEADER: trail.TOKENS})
-        except RefusalError:  # as from a router that expects JSON
-            return False
-        if trail.COMMENT not in reply:
-            return False
-    return True
-
-
-async def _takes_min_p(client: ProbeClient, model: str) -> bool:
-    try:
-        await client.complete(model, 1, FREE | {"min_p": 0.4})
-    except RefusalError as error:
-        if not error.blames("min_p"):
-            raise
-        return False
-    return True
-
-
-async def _responses(client: ProbeClient, model: str) -> tuple[Known, frozenset[str]]:
-    """The defaults that the Responses API echoes, and the fields that it refuses."""
-    fields: dict[str, Any] = _AUDIT_FIELDS | _POLICY_FIELDS
-    while True:
-        body = {"model": model, "input": fresh_prompt(), "max_output_tokens": 1, **fields}
-        try:
-            echoed = await client.call("/v1/responses", body, Told)
-        except RefusalError as error:
-            if not error.lasting:
-                raise
-            # gpt-oss refuses log-probabilities under that name.
-            blamed = (
-                name
-                for name in fields
-                if error.blames(f'"{name}"') or (name == "include" and error.blames('"logprobs"'))
-            )
-            if (name := next(blamed, None)) is None:
-                return {}, frozenset()  # no such route, or no chat template
-            if name in _POLICY_FIELDS:
-                raise ProbeError(f"/v1/responses refuses `{name}`, without which no policy can be applied") from None
-            del fields[name]
-        else:
-            return echoed.known, frozenset(_AUDIT_FIELDS.keys() - fields.keys())
-
-
-Sampler = Callable[[int], Awaitable[Ints]]
-"""Has the backend generate this many tokens."""
-
-_QUICK_TOKENS, _THOROUGH_TOKENS, _DECISIVE_TOKENS = 5, 32, 128
-_CONVINCING, _REASSURING, _SUGGESTIVE = 1e-6, 1e-4, 0.05
+SAMPLE_LENGTHS = _QUICK_TOKENS, _, _THOROUGH_TOKENS, _DECISIVE_TOKENS = 5, 12, 32, 128
+"""In scored tokens. A sample that leaves doubt is followed by a longer one."""
+_CONVINCING, _REASSURING, _PLAUSIBLE, _SUGGESTIVE = 1e-6, 1e-4, 0.02, 0.05
+_SAMPLES_AT_ONCE = 20
 
 
 def plugin_test_mark(key_id: str) -> Watermark:
-    """A plugin that has a key applies it with any scheme, so use the one that shows soonest."""
+    """The mark with which to probe a plugin. It applies a key with any scheme, and this one shows soonest."""
     return Watermark(key=key_id, scheme="gumbel", context_width=1)
 
 
@@ -436,7 +201,7 @@ def sampler(client: ProbeClient, model: str, *, plugin_mark: Watermark | None = 
 
 
 async def bears(sample: Sampler, mark: Watermark, key: int, *, expected: bool = True) -> bool:
-    """A sample that only hints at the mark leads to a longer one."""
+    """Whether one sample proves the mark. A sample that only hints at it leads to a longer one."""
     if expected and await _sampled_p_value(sample, _QUICK_TOKENS, mark, key) < _CONVINCING:
         return True
     found = await _sampled_p_value(sample, _THOROUGH_TOKENS, mark, key)
@@ -445,12 +210,25 @@ async def bears(sample: Sampler, mark: Watermark, key: int, *, expected: bool = 
     return found < _CONVINCING
 
 
-async def still_bears(sample: Sampler, mark: Watermark, key: int) -> bool:
-    """For a backend that is in use. It is asked thousands of times a day, so one unlucky sample must not fail it."""
-    for scored in (_QUICK_TOKENS, _THOROUGH_TOKENS, _DECISIVE_TOKENS):
-        if await _sampled_p_value(sample, scored, mark, key) < _REASSURING:
-            return True
-    return False
+async def still_bears(
+    sample: Sampler, mark: Watermark, key: int, first: int = 1, later: int = 1, shortest: int = _QUICK_TOKENS
+) -> int:
+    """Return the length at which every sample shows the mark, or 0 if there is none.
+
+    Each sample may come from another engine, so one good sample does not outweigh a bad one. But a short sample can
+    lack the mark by chance. So `first` samples are drawn, and after any bad one `later` samples of the next length.
+    """
+    count = first
+    for scored in SAMPLE_LENGTHS[SAMPLE_LENGTHS.index(shortest) :]:
+        found: list[float] = []
+        for start in range(0, count, _SAMPLES_AT_ONCE):
+            found += await _sampled_p_values(sample, min(_SAMPLES_AT_ONCE, count - start), scored, mark, key)
+            if max(found) >= _PLAUSIBLE:
+                break
+        if max(found) < _PLAUSIBLE and min(found) < _REASSURING:
+            return scored
+        count = later
+    return 0
 
 
 async def identify(sample: Sampler, declared: Watermark, keys: Mapping[str, int]) -> Watermark | None:
@@ -463,6 +241,18 @@ async def identify(sample: Sampler, declared: Watermark, keys: Mapping[str, int]
         for width in range(1, 17)
     )
     return next((guess for guess in guesses if _p_value(tokens, guess, keys[guess.key]) < _CONVINCING**2), None)
+
+
+async def _sampled_p_values(sample: Sampler, count: int, scored: int, mark: Watermark, key: int) -> list[float]:
+    """Draw samples at once. Fewer than half may fail, since an engine that gives errors serves no unmarked text."""
+    drawn = (_sampled_p_value(sample, scored, mark, key) for _ in range(count))
+    results = await asyncio.gather(*drawn, return_exceptions=True)
+    errors = [result for result in results if isinstance(result, BaseException)]
+    for error in errors:
+        refuses_key = isinstance(error, RefusalError) and error.status == 400
+        if refuses_key or 2 * len(errors) >= count or not isinstance(error, ProbeError):
+            raise error
+    return [result for result in results if not isinstance(result, BaseException)]
 
 
 async def _sampled_p_value(sample: Sampler, scored: int, mark: Watermark, key: int) -> float:
@@ -480,20 +270,18 @@ def _p_value(tokens: Ints, mark: Watermark, key: int) -> float:
 # the contexts that stood earlier in the reply, and another for those that stood only in the prompt.
 
 WIDEST = 8
-"""Longer contexts repeat too seldom."""
-
+"""The widest context whose dedup scope can be probed. Wider ones repeat too seldom."""
 _TWO_WORDS = "Tossing a coin: red blue"
 _DEDUP_CHOICES, _ROUNDS = 4, 8
 _TRUST = 0.7  # allows for drafts, which a stock engine keys in another way
 _TO_AGREE, _TO_DIFFER = 4.0, 12.0
 """In nats. It takes more to contradict the config than to bear it out."""
-
 _KEYED: dict[Dedup, tuple[bool, bool]] = {"none": (True, True), "single_turn": (False, True), "all": (False, False)}
 """Whether a context is keyed if it stood earlier in the reply, and if it stood only in the prompt."""
 
 
 async def applied_dedup(client: ProbeClient, model: str, mark: Watermark, key: int, *, raw: bool) -> Dedup | None:
-    """None if the samples do not tell."""
+    """Return the dedup scope that a stock engine applies, or None if the samples do not tell."""
     if mark.context_width > WIDEST:
         return None
     pair = ((await client.complete(model, 1, {"prompt": _TWO_WORDS})).prompt_token_ids or [])[-2:]

@@ -1,1 +1,1 @@
-"""Bytes in, bytes and tokens out. No I/O."""
+"""JSON bodies, server-sent events, and the tokens in a reply. No I/O."""

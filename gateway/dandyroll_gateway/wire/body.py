@@ -1,4 +1,4 @@
-"""A request's JSON body, measured and then split into its top-level fields. What we do not touch stays bytes."""
+"""A request's JSON body: measured in one compiled pass, then split into its top-level fields, which stay bytes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +12,23 @@ from dandyroll_engine.arrays import Ints
 from dandyroll_engine.jit import compiled, inlined
 from dandyroll_gateway.wire.errors import ApiError
 
+# vLLM has about 70 fields, and the longest prompt of token ids has a million items.
+MAX_NESTING, MAX_FIELDS, MAX_NAME_BYTES, MAX_VALUES = 128, 256, 256, 2_000_000
+
+PIECE = 256 * 1024
+"""The most that is copied, or written to a socket, in one go."""
 MEDIA_RUN = 4096
 """A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
 
+Fields = dict[str, Raw]
+Pieces = list[bytes | memoryview]
+u8 = np.uint8
+Bytes = NDArray[u8]
+
+decode_fields = msgspec.json.Decoder(Fields).decode
+encode = msgspec.json.Encoder().encode
+
+_BOM = b"\xef\xbb\xbf"
 _QUOTE, _BACKSLASH, _SLASH, _COMMA, _COLON, _PLUS, _EQUALS, _LETTER_A = b'"\\/,:+=a'
 _OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
 _BLOCK = 128
@@ -22,22 +36,71 @@ _UUID = np.frombuffer(b"uuid", np.uint8)
 _UUID_ESCAPED = np.frombuffer(rb"\u0075\u0075\u0069\u0064", np.uint8).reshape(4, 6)
 _NOWHERE = np.empty((0, 2), np.int64)
 
-u8 = np.uint8
-Bytes = NDArray[u8]
-
 
 class Shape(msgspec.Struct, frozen=True, gc=False):
+    """The measurements of a JSON text."""
+
     depth: int
     values: int
-    """At any depth. An empty list or object counts as if it held one."""
+    """List items and fields at any depth. An empty list or object counts as if it held one."""
     children: int
-    """The outermost value's own."""
+    """Items or fields of the outermost value."""
     longest_name: int
-    """Among the outermost object's, in bytes."""
+    """The longest field name of the outermost object, in bytes."""
     text_bytes: int
-    """All but what media take beyond MEDIA_RUN."""
+    """The size, with each picture or sound counted as MEDIA_RUN bytes."""
     uuids: int
     """Members named `uuid`, in any spelling."""
+
+
+class Body(msgspec.Struct, frozen=True):
+    fields: Fields
+    shape: Shape
+    ignored: tuple[str, ...] = ()
+    """What a translation to another API left out, by name."""
+
+    @property
+    def estimated_tokens(self) -> int:
+        return self.shape.text_bytes // 4
+
+
+def split_body(data: bytes) -> Body:
+    """Check a body against the limits and split it. Of two equal names only the last is kept, as in vLLM."""
+    shape = shape_of(data)
+    if shape.depth > MAX_NESTING:
+        raise ApiError(400, "too_deeply_nested", f"The body is nested more than {MAX_NESTING} levels deep.")
+    if shape.children > MAX_FIELDS or shape.longest_name > MAX_NAME_BYTES:
+        message = f"A body may have {MAX_FIELDS} fields, with names of up to {MAX_NAME_BYTES} bytes."
+        raise ApiError(400, "too_many_fields", message)
+    if shape.values > MAX_VALUES:
+        raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
+    try:
+        return Body(decode_fields(memoryview(data)[len(_BOM) * data.startswith(_BOM) :]), shape)
+    except msgspec.DecodeError as error:
+        raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}") from None
+    except UnicodeDecodeError:
+        raise ApiError(400, "invalid_json", "The body is not UTF-8.") from None
+
+
+def encode_in_pieces(fields: Mapping[str, Any]) -> Pieces:
+    """Encode the fields as one JSON object, without copying a large field."""
+    large = [name for name, value in fields.items() if type(value) is Raw and len(value) > PIECE]
+    if not large:
+        return [encode(fields)]
+    pieces: Pieces = []
+    for name, value in fields.items():
+        pieces.append(b"%b%b:" % (b"," if pieces else b"{", encode(name)))
+        pieces += in_pieces(value) if name in large else [encode(value)]
+    return [*pieces, b"}"]
+
+
+def in_pieces(data: bytes | memoryview | Raw) -> Pieces:
+    view = memoryview(data)
+    return [view[start : start + PIECE] for start in range(0, len(view), PIECE)]
+
+
+def raw(value: Any) -> Raw:
+    return Raw(encode(value))
 
 
 def shape_of(json: bytes | memoryview | msgspec.Raw) -> Shape:
@@ -124,66 +187,3 @@ def _spells_uuid(json: Bytes, position: int, end: int) -> bool:
                 return False
             position += 1
     return position == end
-
-
-# vLLM has about 70 fields, and the longest prompt of token ids has a million items.
-MAX_NESTING, MAX_FIELDS, MAX_NAME_BYTES, MAX_VALUES = 128, 256, 256, 2_000_000
-
-PIECE = 256 * 1024
-"""The most that is copied, or written to a socket, in one go."""
-
-Fields = dict[str, Raw]
-Pieces = list[bytes | memoryview]
-
-decode_fields = msgspec.json.Decoder(Fields).decode
-encode = msgspec.json.Encoder().encode
-
-_BOM = b"\xef\xbb\xbf"
-
-
-class Body(msgspec.Struct, frozen=True):
-    fields: Fields
-    shape: Shape
-
-    @property
-    def estimated_tokens(self) -> int:
-        return self.shape.text_bytes // 4
-
-
-def split_body(data: bytes) -> Body:
-    """Of two equal names the last counts, as in vLLM, and only that one is passed on."""
-    shape = shape_of(data)
-    if shape.depth > MAX_NESTING:
-        raise ApiError(400, "too_deeply_nested", f"The body is nested more than {MAX_NESTING} levels deep.")
-    if shape.children > MAX_FIELDS or shape.longest_name > MAX_NAME_BYTES:
-        message = f"A body may have {MAX_FIELDS} fields, with names of up to {MAX_NAME_BYTES} bytes."
-        raise ApiError(400, "too_many_fields", message)
-    if shape.values > MAX_VALUES:
-        raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
-    try:
-        return Body(decode_fields(memoryview(data)[len(_BOM) * data.startswith(_BOM) :]), shape)
-    except msgspec.DecodeError as error:
-        raise ApiError(400, "invalid_json", f"The body is not a JSON object: {error}") from None
-    except UnicodeDecodeError:
-        raise ApiError(400, "invalid_json", "The body is not UTF-8.") from None
-
-
-def encode_in_pieces(fields: Mapping[str, Any]) -> Pieces:
-    """One JSON object. A large field is not copied."""
-    large = [name for name, value in fields.items() if type(value) is Raw and len(value) > PIECE]
-    if not large:
-        return [encode(fields)]
-    pieces: Pieces = []
-    for name, value in fields.items():
-        pieces.append(b"%b%b:" % (b"," if pieces else b"{", encode(name)))
-        pieces += in_pieces(value) if name in large else [encode(value)]
-    return [*pieces, b"}"]
-
-
-def in_pieces(data: bytes | memoryview | Raw) -> Pieces:
-    view = memoryview(data)
-    return [view[start : start + PIECE] for start in range(0, len(view), PIECE)]
-
-
-def raw(value: Any) -> Raw:
-    return Raw(encode(value))

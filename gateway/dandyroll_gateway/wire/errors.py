@@ -25,6 +25,10 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.param, self.headers = status, code, param, headers
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Lets a job in another process raise one."""
+        return ApiError, (self.status, self.code, str(self)), vars(self)
+
     @property
     def body(self) -> bytes:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
@@ -41,7 +45,7 @@ class _Refusal(msgspec.Struct):
 
 
 def backend_error(status: int, body: bytes) -> ApiError:
-    """A backend's error, for the caller whom it concerns. Unlike ours, its message can quote the request."""
+    """Wrap a backend's error. Its message can quote the request, so it goes to that caller only, never to a log."""
     try:
         message = msgspec.json.decode(body, type=_Refusal).error.message
     except (msgspec.DecodeError, UnicodeDecodeError):

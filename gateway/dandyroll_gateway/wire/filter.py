@@ -1,4 +1,4 @@
-"""A tap stands in a reply: it keeps the tokens, and passes on what the client asked for."""
+"""A response filter keeps a reply's tokens for the record, and passes on only what the client asked for."""
 
 import json
 from collections import defaultdict
@@ -15,7 +15,7 @@ from dandyroll_gateway.wire.tokens import SideChannel, TokenBuffer
 Decoded = TypeVar("Decoded")
 
 LARGE = 2 * 10**6
-"""A reply or event of more bytes is tapped in another process, since that would hold up other streams."""
+"""A reply or event of more bytes is filtered in another process, since that would hold up other streams."""
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, json.JSONDecodeError, EventTooLargeError, OverflowError)
 """Raised for a reply that cannot be audited, and so is not passed on."""
@@ -27,7 +27,7 @@ class RecordNeeds(NamedTuple):
     alternatives: bool = False
     prompt: bool = False
     text: bool = False
-    """All of it, for served match or to find its parts in the trail."""
+    """All of the text, for served match or to find its parts among the side channel's tokens."""
     side_channel: bool = False
     """The ids and log-probabilities come beside the reply."""
 
@@ -38,14 +38,14 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
 
 
 class LargeEventError(Exception):
-    """`feed` has left these bytes for `events`, and goes on after them."""
+    """Raised by `feed` for a very large event. Pass its pieces to `events`, and then go on feeding."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces
 
 
 class ResponseFilter:
-    """By itself, the tap of a reply that never came."""
+    """Base class. Also used when the backend sent nothing."""
 
     def __init__(self, needs: RecordNeeds) -> None:
         self.needs = needs
@@ -55,10 +55,10 @@ class ResponseFilter:
         """The backend said that the reply is over, well or badly."""
         self.failed = False
         self.has_ids = True
-        self._framer, self._trail, self._awaits_trail = Framer(), SideChannel(), needs.side_channel
+        self._framer, self._side_channel, self._awaits_tokens = Framer(), SideChannel(), needs.side_channel
 
     def feed(self, data: bytes) -> bytes:
-        """Bytes of a stream in, whole events out."""
+        """Take the next bytes of a stream, and return the whole events for the client."""
         if self._framer.pending > LARGE:
             if pieces := self._framer.feed_in_pieces(data):
                 raise LargeEventError(pieces)
@@ -69,30 +69,31 @@ class ResponseFilter:
         return b"".join(map(self._event_or_piece, events))
 
     def events(self, data: bytes) -> bytes:
+        """Filter bytes that are known to be whole events."""
         events = events_in(data)
         del data  # perhaps the last hold on many megabytes
         return b"".join(map(self._event_or_piece, events))
 
     def whole(self, body: bytes) -> bytes:
-        """A reply that is not streamed."""
-        body = self._trail.taken_from(body)
+        """Filter a reply that is not streamed."""
+        body = self._side_channel.taken_from(body)
         reply = self._whole(body)
         self.close()  # now, while this may be in a process of its own
         return reply
 
     def close(self) -> None:
-        """Nothing more will come."""
+        """Finish the buffers, since nothing more will come."""
         try:
             self.settle()
         finally:
-            if self._awaits_trail:
-                self._follow_trail()
+            if self._awaits_tokens:
+                self._take_tokens()
 
-    def _follow_trail(self) -> None:
-        choices, self._awaits_trail = self._trail.take(), False
+    def _take_tokens(self) -> None:
+        choices, self._awaits_tokens = self._side_channel.take(), False
         self.has_ids = bool(choices) or not self.ended
         for choice in choices:
-            self.buffers[choice.index].follow(choice)
+            self.buffers[choice.index].take_tokens(choice)
         if choices and self.usage.completion_tokens is None:
             all_ended = all(choice.closing_tokens is not None for choice in choices)
             tokens = sum(choice.count for choice in choices)
@@ -101,7 +102,7 @@ class ResponseFilter:
     def _event_or_piece(self, event: bytes) -> bytes:
         if not event.startswith(COMMENT):
             return self._event(event)
-        self._trail.add(event)
+        self._side_channel.add(event)
         return b""
 
     def _whole(self, body: bytes) -> bytes:
@@ -115,7 +116,7 @@ class ResponseFilter:
         """Bring `buffers` and `usage` up to date."""
 
     def error_event(self, event: bytes) -> bytes:
-        """The API's error event, fitted to the events before it."""
+        """Fit the API's error event to the events before it."""
         return event
 
 

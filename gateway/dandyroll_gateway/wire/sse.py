@@ -18,7 +18,7 @@ class Framer:
 
     def __init__(self) -> None:
         self.pending = 0
-        """The bytes of an event that has begun."""
+        """The size of the event that has begun and not ended."""
         self._partial: list[bytes] = []
         self._after_cr = False
 
@@ -29,7 +29,7 @@ class Framer:
         return events_in(b"".join(self.feed_in_pieces(data)))
 
     def feed_in_pieces(self, data: bytes) -> list[bytes]:
-        """The same, as the pieces in which they came, so that a long event is not copied."""
+        """Like `feed`, but return the events in the pieces in which they came, so that a long one is not copied."""
         if not (data := self._without_cr(data)):
             return []
         end = data.rfind(END) + 2
@@ -52,7 +52,7 @@ class Framer:
 
 
 def events_in(data: bytes) -> list[bytes]:
-    """Of a stretch that ends with a blank line."""
+    """Split bytes that end with a blank line into events."""
     return data.split(END)[:-1]
 
 

@@ -1,4 +1,4 @@
-"""What has been seen of each choice: its tokens, from the reply or the plugin's trail, and its kind of output."""
+"""The tokens and text of each choice, as collected from a reply or from the plugin's side channel."""
 
 import re
 from array import array
@@ -15,40 +15,22 @@ from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.trail import COMMENT, Piece
 from dandyroll_gateway.wire.sse import END
 
-SAMPLE_CHARACTERS = 2000
-
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))|[^`]*```json')
-_CODE_LINE = re.compile(r"\s*(def |class |import |from \S+ import |return\b|#include|SELECT |[\w.\[\]]+ [+-]?= )")
-_CODE_ENDINGS = (";", "{", "}", "):")
-
-
-def observed_workload(answer: str, called_tool: bool) -> str:
-    if called_tool:
-        return "tool_call"
-    if _JSON.match(answer):
-        return "json"
-    if "```" in answer:
-        return "code"
-    lines = [line for line in answer.split("\n") if line.strip()]
-    code = sum(line.rstrip().endswith(_CODE_ENDINGS) or bool(_CODE_LINE.match(line)) for line in lines)
-    return "code" if code >= 2 and code >= 0.3 * len(lines) else "prose"
-
-
 NO_VALUE = -9999.0
-"""vLLM's floor, which also stands for a missing entry."""
+"""vLLM's lowest log-probability, which also stands for a missing one."""
+SAMPLE_CHARACTERS = 2000
+"""How much of an answer is kept to tell its workload."""
 
 Values = list[float | None]
 
 _PADDING: Values = [None] * ALTERNATIVES
-
-
-def padded(rows: Sequence[Values]) -> Values:
-    """ALTERNATIVES values for each row, in one list."""
-    return [value for row in rows for value in (row + _PADDING)[:ALTERNATIVES]]
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))|[^`]*```json')
+_CODE_LINE = re.compile(r"\s*(def |class |import |from \S+ import |return\b|#include|SELECT |[\w.\[\]]+ [+-]?= )")
+_CODE_ENDINGS = (";", "{", "}", "):")
+_decode = msgspec.json.Decoder(Piece).decode
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """A buffer that has ended."""
+    """One finished choice of a reply."""
 
     tokens: Sequence[int]
     logprobs: Sequence[float]
@@ -81,9 +63,11 @@ class Choice(msgspec.Struct, frozen=True):
 
 
 class TokenBuffer:
+    """Collects one choice while its reply passes."""
+
     def __init__(self, keeps_all_text: bool = False) -> None:
         self.keeps_all_text = keeps_all_text
-        """Otherwise only the start of the answer, for its workload label."""
+        """If false, only the start of the answer is kept."""
         self.tokens = array("i")
         self.logprobs = array("f")
         self.alternatives = array("f")
@@ -94,7 +78,7 @@ class TokenBuffer:
         self.visible_end = 0
         """Where the latest text of the answer ended."""
         self.closing_tokens = 0
-        """The last ones, which no text holds: the end-of-text token, or a stop string."""
+        """How many of the last tokens are in no text: the end-of-text token, or a stop string."""
         self.finish_reason: str | None = None
         self.reasoning_texts: list[str] = []
         self.tool_texts: list[str] = []
@@ -102,7 +86,7 @@ class TokenBuffer:
         self._characters = 0
 
     def add(self, tokens: list[int], logprobs: Values, alternatives: Values | None) -> None:
-        """Log-probabilities that do not pair off with the tokens count as unknown."""
+        """Append tokens. Log-probabilities that do not pair off with them count as unknown."""
         count = len(tokens)
         self.tokens.fromlist(tokens)
         _extend(self.logprobs, logprobs if len(logprobs) == count else [None] * count)
@@ -115,7 +99,7 @@ class TokenBuffer:
             self._characters += len(text)
 
     def find_parts(self, token_texts: list[str], reasoning: str, answer: str, *, called_tool: bool) -> None:
-        """A whole reply says nothing of which tokens are which, so look for its parts in their text."""
+        """Find where the answer starts and ends among the tokens, by searching for its text in theirs."""
         spelt, ends = "".join(token_texts), list(accumulate(map(len, token_texts)))
         reasoning, answer = reasoning.strip(), answer.strip()
         start = max(spelt.find(reasoning[:40]), 0) + len(reasoning)
@@ -126,16 +110,16 @@ class TokenBuffer:
         if called_tool:
             self.answer_end = bisect_right(ends, start + len(answer)) if answer else self.answer_start
 
-    def follow(self, trail: Piece) -> None:
-        """Take the tokens from the plugin's trail. The reply has given the texts, which tell the parts."""
-        self.tokens, self.logprobs = array("i", trail.tokens), array("f", trail.logprobs)
-        self.prompt = array("i", trail.prompt)
+    def take_tokens(self, piece: Piece) -> None:
+        """Take all tokens from the side channel. The texts, which tell the parts, have come from the reply."""
+        self.tokens, self.logprobs = array("i", piece.tokens), array("f", piece.logprobs)
+        self.prompt = array("i", piece.prompt)
         reasoning, called_tool = "".join(self.reasoning_texts), self.answer_end is not None
-        self.answer_start, self.closing_tokens = 0, trail.closing_tokens or 0
+        self.answer_start, self.closing_tokens = 0, piece.closing_tokens or 0
         if reasoning or called_tool:
-            self.find_parts(trail.token_texts, reasoning, "".join(self._texts), called_tool=called_tool)
+            self.find_parts(piece.token_texts, reasoning, "".join(self._texts), called_tool=called_tool)
 
-    def ended(self) -> Choice:
+    def choice(self) -> Choice:
         text = all_text = "".join(self._texts)
         if self.keeps_all_text:
             all_text = "\n".join(("".join(self.reasoning_texts), text, "".join(self.tool_texts)))
@@ -143,6 +127,48 @@ class TokenBuffer:
         return Choice(
             self.tokens, self.logprobs, self.alternatives, self.prompt, *bounds, text, all_text, self.finish_reason
         )
+
+
+class SideChannel:
+    """Collects the pieces in which the plugin sends tokens beside a reply."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[int, list[Piece]] = {}
+
+    def add(self, comment: bytes | memoryview) -> None:
+        piece = _decode(comment[len(COMMENT) :])
+        self._pieces.setdefault(piece.index, []).append(piece)
+
+    def taken_from(self, body: bytes) -> bytes:
+        """Take the pieces from the front of a reply that is not streamed, and return the rest."""
+        start = 0
+        while body.startswith(COMMENT, start) and (end := body.find(b"\n", start)) > 0:
+            self.add(memoryview(body)[start:end])
+            start = end + len(END)
+        return body[start:]
+
+    def take(self) -> list[Piece]:
+        """Return one joined piece for each choice, and forget them."""
+        choices, self._pieces = self._pieces.values(), {}
+        return [_joined(pieces) if len(pieces) > 1 else pieces[0] for pieces in choices]
+
+
+def padded(rows: Sequence[Values]) -> Values:
+    """ALTERNATIVES values for each row, in one list."""
+    return [value for row in rows for value in (row + _PADDING)[:ALTERNATIVES]]
+
+
+def observed_workload(answer: str, called_tool: bool) -> str:
+    """Label the kind of output from the start of the answer."""
+    if called_tool:
+        return "tool_call"
+    if _JSON.match(answer):
+        return "json"
+    if "```" in answer:
+        return "code"
+    lines = [line for line in answer.split("\n") if line.strip()]
+    code = sum(line.rstrip().endswith(_CODE_ENDINGS) or bool(_CODE_LINE.match(line)) for line in lines)
+    return "code" if code >= 2 and code >= 0.3 * len(lines) else "prose"
 
 
 def _extend(target: "array[float]", values: Values) -> None:
@@ -156,31 +182,6 @@ def _known(values: Sequence[float]) -> Floats:
     known = np.array(values, np.float64)
     known[known <= NO_VALUE] = np.nan
     return known
-
-
-_decode = msgspec.json.Decoder(Piece).decode
-
-
-class SideChannel:
-    def __init__(self) -> None:
-        self._pieces: dict[int, list[Piece]] = {}
-
-    def add(self, comment: bytes | memoryview) -> None:
-        piece = _decode(comment[len(COMMENT) :])
-        self._pieces.setdefault(piece.index, []).append(piece)
-
-    def taken_from(self, body: bytes) -> bytes:
-        """A reply that is not streamed, without the comments in front of it."""
-        start = 0
-        while body.startswith(COMMENT, start) and (end := body.find(b"\n", start)) > 0:
-            self.add(memoryview(body)[start:end])
-            start = end + len(END)
-        return body[start:]
-
-    def take(self) -> list[Piece]:
-        """One for each choice, with all that has come of it."""
-        choices, self._pieces = self._pieces.values(), {}
-        return [_joined(pieces) if len(pieces) > 1 else pieces[0] for pieces in choices]
 
 
 def _joined(pieces: list[Piece]) -> Piece:

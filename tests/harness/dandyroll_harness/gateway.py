@@ -46,7 +46,12 @@ def write_tenant(folder, name, **fields):
 
 
 def write_config(folder, backends, tenants, **settings):
-    """`backends` is the list of dandyroll.yaml; `tenants` maps a name to the fields of its file."""
+    """`backends` is the list of dandyroll.yaml; `tenants` maps a name to the fields of its file.
+
+    A backend is declared to be one engine, which saves probes. Give `engines: None` for the gateway's default.
+    """
+    declared = [{"engines": 1} | backend for backend in backends]
+    backends = [{name: value for name, value in each.items() if value is not None} for each in declared]
     for name, fields in tenants.items():
         write_tenant(folder, name, **fields)
     (folder / "dandyroll.yaml").write_text(yaml.safe_dump({"backends": backends, **settings}))

@@ -161,7 +161,7 @@ class ScriptedBackend:
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
         self.settings |= {"models": json.loads(options.models), "responses": options.responses, "trail": options.trail}
         self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
-        self.settings["tokenizes"] = False
+        self.settings |= {"tokenizes": False, "off_at_ports": [], "system_first": False}
         self.stored, self.rng = set(), np.random.default_rng(0)
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
         self.fields = {}
@@ -196,7 +196,7 @@ class ScriptedBackend:
             raise web.HTTPNotFound
         fields = msgspec.json.decode(raw := await request.read(), type=dict[str, msgspec.Raw])
         body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
-        probe = body.get("priority") == -(2**31) or str(body.get("input") or body.get("prompt")).startswith("Some rand")
+        probe = body.get("priority") == -(2**31) or "Some random words" in str(body.get("input"))
         self.seen["probes" if probe else "served"] += 1
         if probe:
             body |= self.settings["probes"]
@@ -206,6 +206,8 @@ class ScriptedBackend:
         self.seen["open"] += 1
         self.seen["peak"] = max(self.seen["peak"], self.seen["open"])
         try:
+            if self.settings["system_first"] and bytes(fields.get("messages", b"")).rfind(b'"system"') > 20:
+                raise refusal("System message must be at the beginning.")
             return await self.play(request, body, self.events(request, body, len(raw)), body.get("script", {}))
         except (asyncio.CancelledError, ConnectionError):
             self.seen["aborted"] += 1
@@ -232,6 +234,8 @@ class ScriptedBackend:
         if text == "plugin":
             text = (body.get("vllm_xargs") or {}).get("dandyroll", "off")
         elif body.get("watermarking") is False and not self.settings["enforce"]:
+            text = "off"
+        if request.transport and request.transport.get_extra_info("sockname")[1] in self.settings["off_at_ports"]:
             text = "off"
         try:
             mark, key = (None, 0) if text == "off" else self.keyed(text)
@@ -322,7 +326,8 @@ async def serve(options):
     if options.certificate:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         context.load_cert_chain(options.certificate)
-    await web.TCPSite(runner, "127.0.0.1", options.port, ssl_context=context, backlog=4096).start()
+    for port in (*options.more_ports, options.port):
+        await web.TCPSite(runner, "127.0.0.1", port, ssl_context=context, backlog=4096).start()
     await asyncio.Event().wait()
 
 
@@ -360,13 +365,14 @@ def scripted_backend(keys, mark="plugin", *flags, port=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--more-ports", type=int, nargs="*", default=[], help="each stands for another engine")
     parser.add_argument("--keys", type=Path, required=True)
     parser.add_argument("--mark", default="plugin")
     parser.add_argument("--raw", action="store_true", help="report raw log-probabilities")
     parser.add_argument("--pace", type=float, default=0, help="seconds between tokens")
     parser.add_argument("--models", default=json.dumps({MODEL: MODEL}), help="JSON: a name's root, or its whole card")
     parser.add_argument("--responses", action="store_true")
-    parser.add_argument("--trail", action="store_true", help="send the plugin's trail where it is asked for")
+    parser.add_argument("--trail", action="store_true", help="use the plugin's side channel where it is asked for")
     parser.add_argument("--api-key")
     parser.add_argument("--certificate")
     uvloop.run(serve(parser.parse_args()))
