@@ -13,8 +13,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
 from dandyroll_engine.watermark import Watermark
@@ -29,7 +27,7 @@ from dandyroll_policies.config import (
     policy_changes,
     token_digest,
 )
-from dandyroll_policies.editing import editing
+from dandyroll_policies.editing import editing, flow
 from dandyroll_policies.files import SHORT_DIGEST, ConfigError
 from dandyroll_policies.tenant import Policy
 
@@ -163,7 +161,8 @@ def _describe_keys(config: Config, changes: Mapping[str, dict[str, Any]]) -> Non
             update(entries)
     else:
         with atomic_write(path, private=True) as file:
-            file.write((_KEYS_HEADER + yaml.safe_dump(update({}), default_flow_style=None, sort_keys=False)).encode())
+            lines = (f"{flow(key_id)}: {flow(entry)}\n" for key_id, entry in update({}).items())
+            file.write("".join([_KEYS_HEADER, *lines]).encode())
 
 
 def _key_ids(config: Config) -> set[str]:

@@ -122,7 +122,7 @@ class Config:
         settings = self.settings
         files = [Path("keys", f"{key_id}.key") for key_id in sorted(self.named_keys)]
         files += filter(None, (backend.api_key_file for backend in settings.backends))
-        files += filter(None, [settings.console and settings.console.client_secret_file])
+        files += filter(None, [settings.console.client_secret_file] if settings.console else [])
         files += [settings.pseudonym_secret_file] * any(tenant.pseudonyms for tenant in self.tenants.values())
         return [self.folder / file for file in files]
 
@@ -195,8 +195,9 @@ def load_config(folder: Path, need: Literal["settings", "policies", "secrets"] =
             return None
 
     def secret(file: Path | None, read: Callable[[Path], str] = _read_secret) -> str:
-        is_due = file and (need == "secrets" or (folder / file).exists())
-        return (file and is_due and attempt(read, folder / file)) or ""
+        if file and (need == "secrets" or (folder / file).exists()):
+            return attempt(read, folder / file) or ""
+        return ""
 
     settings = attempt(load_settings, folder)
     files = {path: tenant for path in tenant_files(folder) if (tenant := attempt(read_section, path, Tenant))}
@@ -345,7 +346,7 @@ class ConfigWatcher:
         config, stamps = self._config, {}
         paths: list[Path | os.DirEntry[str]] = [config.folder / SETTINGS_FILE, config.folder / KEYS_FILE]
         paths += config.folder / config.settings.pseudonym_secret_file, *config.ca_files.values()
-        paths += (path for path in config.secret_files if path.parent.name != "keys")
+        paths += (path for path in config.secret_files if path.parent != config.folder / "keys")
         for name in ("tenants", "keys"):
             with suppress(OSError), os.scandir(config.folder / name) as entries:
                 paths += entries

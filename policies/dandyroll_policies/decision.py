@@ -1,4 +1,4 @@
-"""A policy and a request become a decision, with a warning for each way in which it falls short."""
+"""Decide how a request is marked under a policy, with a warning for each way in which that falls short."""
 
 from enum import IntFlag
 from typing import Any, Literal, NamedTuple
@@ -25,14 +25,13 @@ class Warnings(IntFlag):
 
     @property
     def labels(self) -> list[str]:
-        """As they stand in headers, logs and receipts: `temperature-zero`."""
+        """The names used in headers, logs and receipts, such as `temperature-zero`."""
         return [str(flag.name).lower().replace("_", "-") for flag in self]
 
 
 NO_WARNINGS = Warnings(0)
 WARNING_LABELS = tuple((~NO_WARNINGS).labels)
-"""Of all, in the order of their bits."""
-
+"""The label of every warning, in the order of their bits."""
 
 # Past these, nearly every token is the likeliest one, whatever the key says.
 LOWEST_TOP_P, HIGHEST_MIN_P = 0.1, 0.9
@@ -48,7 +47,7 @@ class Intent(NamedTuple):
     beam_search: bool = False
     opt_out: bool = False
     scoring: bool = False
-    """An evaluation that reads the prompt's log-probabilities and throws its one token away."""
+    """Whether it is an evaluation, which reads the prompt's log-probabilities and throws its one token away."""
 
 
 class Decision(NamedTuple):
@@ -56,7 +55,7 @@ class Decision(NamedTuple):
     mark: Watermark | None
     warnings: Warnings
     sampling: Sampling
-    """As it will be sampled."""
+    """The sampling settings after the policy's changes."""
     changes: dict[str, Any]
     """Request fields that the policy overrides."""
 
@@ -73,12 +72,12 @@ class UnmarkableError(ValueError):
 
 
 def acceptable_marks(policy: Policy, opt_out: bool) -> tuple[Watermark | None, ...]:
-    """What a backend must be able to apply, best first; None is no mark."""
+    """Return the marks that may serve a request, best first. None stands for no mark."""
     return (None,) if policy.watermark is None or (opt_out and policy.allow_opt_out) else policy.marks
 
 
 def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
-    """`mark` is the one of `acceptable_marks` that the chosen backend can apply."""
+    """Settle a request's sampling and warnings, given the acceptable mark that the chosen backend can apply."""
     if mark is None:
         return Decision("off", None, Warnings.OPTED_OUT if policy.watermark else NO_WARNINGS, intent.sampling, {})
 
@@ -109,7 +108,7 @@ def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
 
 
 def _obstacles(intent: Intent, policy: Policy) -> tuple[Warnings, dict[str, Any]]:
-    """What keeps the sampler from choosing, and the changes that would free it."""
+    """Return the settings that leave the sampler no choice, and the changes that would give it one."""
     temperature, top_p, top_k, min_p = intent.sampling
     warnings = NO_WARNINGS
     changes: dict[str, Any] = {}

@@ -84,11 +84,11 @@ def _changes(text: str, node: Any, old: Any, new: Any) -> Iterator[_Splice]:
                 yield _removal(text, node, child)
         if node.flow_style and new[kept:]:
             last_stays = kept and new[kept - 1] == old[-1]
-            yield _Splice(end := _end(node.value[-1]), end, ", " * bool(last_stays) + _flow(new[kept:])[1:-1])
+            yield _Splice(end := _end(node.value[-1]), end, ", " * bool(last_stays) + flow(new[kept:])[1:-1])
         else:
-            yield from (_addition(text, node, f"- {_flow(value)}") for value in new[kept:])
+            yield from (_addition(text, node, f"- {flow(value)}") for value in new[kept:])
     else:
-        yield _Splice(_after(r"&\S+\s+", text, node.start_mark.index), _end(node), _flow(new))  # its anchor stays
+        yield _Splice(_after(r"&\S+\s+", text, node.start_mark.index), _end(node), flow(new))  # its anchor stays
 
 
 def _same_entries(old: list[Any], new: Any) -> bool:
@@ -100,8 +100,8 @@ def _same_entries(old: list[Any], new: Any) -> bool:
 
 def _field(name: str, value: Any, *, may_span_lines: bool) -> str:
     if may_span_lines and isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        return f"{_flow(name)}:" + "".join(f"\n  - {_flow(item)}" for item in value)
-    return f"{_flow(name)}: {_flow(value)}"
+        return f"{flow(name)}:" + "".join(f"\n  - {flow(item)}" for item in value)
+    return f"{flow(name)}: {flow(value)}"
 
 
 def _addition(text: str, collection: Any, entry: str) -> _Splice:
@@ -151,7 +151,8 @@ def _after(pattern: str, text: str, index: int) -> int:
     return match.end() if match else index
 
 
-def _flow(value: Any) -> str:
+def flow(value: Any) -> str:
+    """Write a value as YAML on one line."""
     return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=2**30).strip()[1:-1]
 
 

@@ -27,6 +27,11 @@ SHORT_DIGEST = len("sha256:") + 12
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800, "y": 31_557_600}
 _BYTES = {"kb": 10**3, "mb": 10**6, "gb": 10**9}
+_PASTED = {
+    rb" *\t\s*[^#\s]": "it is indented with a tab; use spaces",
+    rb"[^#'\"]*\xc2\xa0": "it has a no-break space; type a plain one",
+    rb"```": "remove Markdown's ``` lines",
+}
 _DIGEST = "^sha256:[0-9a-f]{64}$"
 _TOKEN_NAME = "^[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}$"
 
@@ -72,9 +77,7 @@ def read_section(path: Path, model: type[Model]) -> Model:
     except (ValueError, KeyError):
         raise ConfigError(f"{path}: a value looks like a number or has a tag, but cannot be read; quote it") from None
     except yaml.MarkedYAMLError as error:
-        # Not str(error), which quotes the line.
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ConfigError(f"{path}: {line}{error.problem}") from None
+        raise ConfigError(f"{path}: {_syntax_problem(error, content)}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: not UTF-8 text") from None
     if not isinstance(fields, dict):
@@ -83,6 +86,15 @@ def read_section(path: Path, model: type[Model]) -> Model:
         return model.model_validate(fields)
     except ValidationError as error:
         raise ConfigError(*(f"{path}: {_describe(detail, model)}" for detail in error.errors())) from None
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    """PyYAML's own message quotes the line, and does not name the characters that pasting brings in."""
+    for number, line in enumerate(content.splitlines(), 1):
+        for pattern, cause in _PASTED.items():
+            if re.match(pattern, line):
+                return f"line {number}: {cause}"
+    return f"line {error.problem_mark.line + 1}: {error.problem}" if error.problem_mark else str(error.problem)
 
 
 def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:

@@ -27,7 +27,7 @@ class _ForEditors(GenerateJsonSchema):
 def json_schemas() -> dict[str, dict[str, Any]]:
     """Return the schemas by the names of their files."""
     settings, tenant, keys = (
-        {"$schema": _ForEditors.schema_dialect} | model.model_json_schema(schema_generator=_ForEditors)
+        dict[str, Any]({"$schema": _ForEditors.schema_dialect}, **model.model_json_schema(schema_generator=_ForEditors))
         for model in (Settings, Tenant, KeysFile)
     )
     # An override inherits what it leaves out, so nothing in it is required.

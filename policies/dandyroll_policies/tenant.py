@@ -76,7 +76,7 @@ class Tenant(Policy):
         return self.allowed_models is None or model in self.allowed_models
 
     def policy_for(self, model: str, aliases: Iterable[str] = ()) -> Policy:
-        """An override that marks covers the model's other names too. One that is off covers its own name alone."""
+        """Return a model's policy. An override that marks also covers the model's aliases; one that is off does not."""
         if model in self.models:
             return self.models[model]
         overrides = (self.models[name] for name in sorted(self.models.keys() & aliases))
@@ -111,7 +111,7 @@ SILENCE = 15.0
 
 
 class Usage(NamedTuple):
-    """One worker's share. The last minute is estimated from the count of this clock minute and the one before."""
+    """What one worker has used of a tenant's limits. Each pair counts the previous clock minute and this one."""
 
     as_of: float = 0
     requests: tuple[int, int] = (0, 0)
@@ -137,6 +137,7 @@ class Usage(NamedTuple):
 
 
 def total(shares: Iterable[Usage], now: float) -> Usage:
+    """Add up all workers' usage as of `now`."""
     requests, tokens, in_flight, reserved = (0, 0), (0, 0), 0, 0
     for share in shares:
         if now - share.as_of < SILENCE:
@@ -148,10 +149,12 @@ def total(shares: Iterable[Usage], now: float) -> Usage:
 
 
 class Allowance(NamedTuple):
+    """How one of a tenant's limits stands."""
+
     kind: Literal["requests", "tokens", "concurrent requests"]
     limit: int
     remaining: float
-    """Before the request at hand, which needs 1."""
+    """What is left before the request at hand, which needs 1."""
     wait: float
     """Seconds until there is room."""
     reset: float
@@ -173,6 +176,7 @@ def allowances(limits: Limits, used: Usage) -> list[Allowance]:
 
 
 def _window(limit: int, previous: int, current: int, second: float) -> tuple[float, float, float]:
+    """Return remaining, wait and reset for a sliding minute, in which the previous minute's count fades evenly."""
     remaining = limit - current - previous * (1 - second / 60)
     if remaining >= 1:
         wait = 0.0

@@ -10,12 +10,18 @@ from dandyroll_harness.tools import tool
 from tests.deploy.image import DEPLOY
 from tests.deploy.manifests import CHART, LEAST, helm, pod, render
 
+pytestmark = pytest.mark.slow
+
 TENANT = '--set-json=tenants={"acme": {"watermark": "off"}}'
 OWN_ENGINE = '--set-json=settings.backends=[{"url": "http://engine:8000", "watermark": "plugin"}]'
+BUNDLE = "--set=bundle.enabled=true,settings.archive=s3://audit/ledger"
+MANAGER = "--set=secrets.providerClass.gateway=all-keys,secrets.providerClass.vllm=marks,gateway.serviceAccount=default"
 VARIANTS = {
     "defaults": [],
     "own-engines": [OWN_ENGINE, "--set=vllm.replicas=0,gateway.autoscaling.enabled=false,networkPolicy.enabled=false"],
     "everything": [
+        BUNDLE,
+        MANAGER,
         "--set=vllm.replicas=3,gateway.volume.storageClass=fast,gateway.serviceType=LoadBalancer",
         "--set=vllm.args={--max-model-len,8192},gateway.nodeSelector.pool=cpu,secrets.pull[0].name=registry",
         "--set=gateway.env[0].name=OTEL_SERVICE_NAME,gateway.env[0].value=edge",
@@ -99,6 +105,9 @@ def test_the_gateway_meets_the_restricted_pod_security_standard(kubernetes):
     objects = render(TENANT)
     gateway, vllm = (first_pod(objects["StatefulSet", f"r-{name}"]) for name in ("gateway", "vllm"))
     assert create(kubernetes, "restricted", gateway).status_code == 201
+    job = render(TENANT, BUNDLE, MANAGER)["CronJob", "r-bundle"]["spec"]["jobTemplate"]["spec"]["template"]
+    bundle = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "bundle"}, "spec": job["spec"]}
+    assert create(kubernetes, "restricted", bundle).status_code == 201
     assert "PodSecurity" in create(kubernetes, "restricted", vllm).text  # vLLM's image runs as root
 
 
@@ -122,6 +131,33 @@ def test_an_engine_mounts_the_watermark_keys_and_no_other_secret():
     secrets = ["name: signing", "name: password", "name: dandyroll-watermark-keys"]
     assert [secret in gateway.lower() for secret in secrets] == [True, True, True]
     assert [secret in vllm.lower() for secret in secrets] == [False, False, True]
+
+
+def test_keys_from_a_secret_manager_replace_the_secrets():
+    objects = render(TENANT, MANAGER)
+    for name, wanted in (("gateway", "all-keys"), ("vllm", "marks")):
+        (keys,) = (volume for volume in pod(objects, name)["spec"]["volumes"] if volume["name"] == "keys")
+        assert keys.keys() == {"name", "csi"} and keys["csi"]["volumeAttributes"] == {"secretProviderClass": wanted}
+
+
+def test_numbers_and_mappings_in_a_values_file_arrive_as_they_were_written(tmp_path):
+    tenant = {"watermark": "off", "limits": {"tokens_per_minute": 20_000_000}}
+    arguments = ["--max-model-len", 1048576, "--gpu-memory-utilization", 0.9, "--compilation-config", {"level": 3}]
+    keys = {"acme-1": {"compromised": "2027-01-01T00:00:00Z"}}
+    (tmp_path / "values.yaml").write_text(
+        yaml.safe_dump({"vllm": {"args": arguments}, "tenants": {"acme": tenant}, "keys": keys})
+    )
+    objects = render("--values", tmp_path / "values.yaml")
+    assert pod(objects, "vllm")["spec"]["containers"][0]["args"][-5::2] == ["1048576", "0.9", '{"level":3}']
+    assert yaml.safe_load(objects["ConfigMap", "r-tenants"]["data"]["acme.yaml"]) == tenant
+    assert yaml.safe_load(objects["ConfigMap", "r-settings"]["data"]["keys.yaml"]) == keys
+
+
+def test_the_bundles_job_gets_no_traffic_and_reaches_no_engine():
+    objects = render(TENANT, BUNDLE)
+    job = objects["CronJob", "r-bundle"]["spec"]["jobTemplate"]["spec"]["template"]
+    assert not selects({"matchLabels": objects["Service", "r-gateway"]["spec"]["selector"]}, job)
+    assert not selects(objects["NetworkPolicy", "r-engines"]["spec"]["ingress"][0]["from"][0]["podSelector"], job)
 
 
 @pytest.mark.parametrize("flags", [[], ["--set-json=networkPolicy.scrapers=[]"]])
@@ -174,6 +210,8 @@ def test_the_operators_objects_carry_the_alerts():
         ([TENANT, "--set=gateway.image="], "set gateway.image"),
         ([TENANT, "--set=vllm.model="], "set vllm.model"),
         ([TENANT, "--set=vllm.replicas=0"], "set vllm.replicas or settings.backends"),
+        ([TENANT, "--set=bundle.enabled=true"], "needs settings.archive"),
+        ([TENANT, "--set=secrets.providerClass.gateway=keys"], "set secrets.providerClass.vllm"),
         ([TENANT, "--set=settings.state=/tmp"], "settings.state is set by the chart"),
         ([TENANT, "--set=settings.timeouts.drain=1h"], "set drainSeconds"),
     ],

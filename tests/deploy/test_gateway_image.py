@@ -17,13 +17,17 @@ import yaml
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.ledger.embedded import server_binary
 from dandyroll_harness.calls import chat, receipt
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import RunningGateway, write_tenant
-from dandyroll_harness.processes import dandyroll, free_port, redis_server, running, wait_until
+from dandyroll_harness.processes import free_port, redis_server, running, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.tools import tool, unavailable
+from dandyroll_harness.word_tokenizer import write_tokenizer
 from dandyroll_policies.settings import Timeouts
 from tests.deploy.image import DEPLOY, Image, run
 from tests.deploy.manifests import compose, pod, render
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +168,7 @@ def served(gateway, tenant, stream):
 
 def test_composes_gateway_serves_a_new_config_and_its_redis_survives_a_kill(image, tmp_path):
     config, port = tmp_path / "config", free_port()
-    tokens = re.findall(r"dr-\S+", dandyroll("init", config, "--plugin").stdout)
+    tokens = re.findall(r"dr-\S+", invoke("init", config, "--plugin").stdout)
     services = compose(config)["services"]
     service, redis_url = services["gateway"], f"redis://127.0.0.1:{port}"
     image.path("/data").mkdir()
@@ -186,7 +190,8 @@ def test_composes_gateway_serves_a_new_config_and_its_redis_survives_a_kill(imag
                 run("cp", "-aT", source, target)
                 run("chown", "-R", service["user"], target)
             else:
-                target.write_text(localised(image, source.read_text(), backend))
+                tokenizer = f"    tokenizer: {write_tokenizer(image.path('/tmp'))}\n"
+                target.write_text(localised(image, source.read_text(), backend) + tokenizer)
         with container(image, service["user"], service["command"], redis_url, tmp_path / "gateway.log") as gateway:
             with gateway.http(tokens[0]) as http:
                 reply = http.post("/v1/completions", json={"model": MODEL, "prompt": "Once", "max_tokens": 200})

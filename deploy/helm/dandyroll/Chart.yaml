@@ -1,6 +1,6 @@
 apiVersion: v2
 name: dandyroll
 description: An OpenAI-compatible gateway for vLLM that applies each tenant's watermark policy and audits the result.
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.30.0-0"

@@ -6,10 +6,16 @@ secrets:
   keys: dandyroll-keys
   # A Secret whose `url` is the Redis URL.
   redis: dandyroll-redis
+  # To mount keys from a secret manager in place of the first two Secrets, name two SecretProviderClasses of the
+  # Secrets Store CSI Driver. The gateway's lists every file of both Secrets, and vLLM's only the *.key files.
+  providerClass: {gateway: "", vllm: ""}
   pull: []
 
 # A name to the tenant's file: as a mapping, or as text with --set-file tenants.acme=config/tenants/acme.yaml
 tenants: {}
+
+# Each key's tenants and dates, with no secret: --set-file keys=config/keys.yaml
+keys: {}
 
 # Goes into dandyroll.yaml. `backends` here are served beside the chart's own vLLM.
 settings: {}
@@ -33,6 +39,8 @@ gateway:
   # For each pod. It must hold settings.spool.size (1GB by default), and the tokenizers that detection downloads.
   volume: {size: 4Gi, storageClass: ""}
   serviceType: ClusterIP
+  # An existing one, by which a secret manager or S3 knows the pods.
+  serviceAccount: ""
   # Such as OTEL_EXPORTER_OTLP_ENDPOINT or HF_TOKEN, in Kubernetes' own form.
   env: []
   nodeSelector: {}
@@ -45,6 +53,7 @@ vllm:
   image: ""
   model: ""
   args: []
+  serviceAccount: ""
   resources:
     limits: {nvidia.com/gpu: 1}
   # For each pod: the model and compiled kernels.
@@ -53,6 +62,14 @@ vllm:
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# A CronJob that writes last month's signed bundle into settings.archive, as _bundles/YYYY-MM.zip.
+bundle:
+  enabled: false
+  schedule: "0 3 1 * *"  # in UTC
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+    limits: {memory: 4Gi}
 
 # Lists of NetworkPolicy peers. To shield an engine of your own in this namespace, label it dandyroll/engine: RELEASE.
 networkPolicy:

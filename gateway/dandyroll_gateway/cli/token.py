@@ -18,7 +18,7 @@ from dandyroll_gateway.cli._common import config_option, config_to_edit, format_
 @click.option("--user-header", metavar="NAME", help="With --proxy.  [default: x-dandyroll-user]")
 @click.pass_context
 def command(
-    context: click.Context, folder: Path, tenants: tuple[str, ...], all_tenants: bool, name: str | None, **given: str
+    context: click.Context, /, folder: Path, tenants: tuple[str, ...], all_tenants: bool, name: str | None, **given: str
 ) -> None:
     """Make a bearer token, or list or revoke them.
 

@@ -19,6 +19,9 @@ labels: {{- include "dandyroll.labels" . | nindent 2 }}
 {{- $values := get (first .).Values (last .) -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
+{{- with $values.serviceAccount }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 imagePullSecrets: {{ toJson (first .).Values.secrets.pull }}
 nodeSelector: {{ toJson $values.nodeSelector }}
 tolerations: {{ toJson $values.tolerations }}
@@ -45,4 +48,67 @@ metadata:
 spec:
   clusterIP: None
   selector: {{- include "dandyroll.labels" . | nindent 4 }}
+{{- end }}
+
+{{/* This takes the name of a SecretProviderClass. */}}
+
+{{- define "dandyroll.csi" -}}
+csi:
+  driver: secrets-store.csi.k8s.io
+  readOnly: true
+  volumeAttributes: {secretProviderClass: {{ quote . }}}
+{{- end }}
+
+{{/* What the gateway and the bundle's job share. These take $. */}}
+
+{{- define "dandyroll.gatewayPod" -}}
+{{ include "dandyroll.pod" (list . "gateway") }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "dandyroll.container" -}}
+image: {{ required "set gateway.image" .Values.gateway.image | quote }}
+env:
+  - name: DANDYROLL_REDIS
+    valueFrom:
+      secretKeyRef: {name: {{ quote .Values.secrets.redis }}, key: url}
+  {{- range .Values.gateway.env }}
+  - {{ toJson . }}
+  {{- end }}
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+# No subPath: such a mount never sees an update.
+volumeMounts:
+  - {name: settings, mountPath: /etc/dandyroll, readOnly: true}
+  - {name: tenants, mountPath: /etc/dandyroll/tenants, readOnly: true}
+  - {name: keys, mountPath: /etc/dandyroll/keys, readOnly: true}
+  - {name: data, mountPath: /var/lib/dandyroll}
+  - {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{- define "dandyroll.volumes" -}}
+- name: settings
+  configMap: {name: {{ include "dandyroll.name" (list . "settings") }}}
+- name: tenants
+  configMap: {name: {{ include "dandyroll.name" (list . "tenants") }}}
+- name: keys
+  {{- with .Values.secrets.providerClass.gateway }}
+  {{- include "dandyroll.csi" . | nindent 2 }}
+  {{- else }}
+  projected:
+    defaultMode: 0440
+    sources:
+      - secret: {name: {{ quote .Values.secrets.keys }}}
+      - secret: {name: {{ quote .Values.secrets.watermarkKeys }}, optional: {{ not (int .Values.vllm.replicas) }}}
+  {{- end }}
+- name: tmp
+  emptyDir: {}
 {{- end }}

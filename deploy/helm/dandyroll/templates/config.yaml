@@ -20,6 +20,9 @@ kind: ConfigMap
 metadata: {{- include "dandyroll.metadata" (list . "settings") | nindent 2 }}
 data:
   dandyroll.yaml: {{ mergeOverwrite $settings $own | toYaml | toJson }}
+  {{- with .Values.keys }}
+  keys.yaml: {{ ternary . (toYaml .) (kindIs "string" .) | toJson }}
+  {{- end }}
 ---
 apiVersion: v1
 kind: ConfigMap

@@ -23,16 +23,9 @@ spec:
         # A change to these needs a restart. The rest is reloaded.
         dandyroll/settings: {{ pick .Values.settings "spool" "seals" "archive" "limits" "timeouts" | toJson | sha256sum | quote }}
     spec:
-      {{- include "dandyroll.pod" $me | nindent 6 }}
+      {{- include "dandyroll.gatewayPod" . | nindent 6 }}
       # The drain, and a minute for preStop and for flushing records and telemetry.
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 60 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        fsGroup: 10001
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -41,15 +34,8 @@ spec:
             matchLabels: {{- include "dandyroll.labels" $me | nindent 14 }}
       containers:
         - name: gateway
-          image: {{ required "set gateway.image" $gateway.image | quote }}
+          {{- include "dandyroll.container" . | nindent 10 }}
           args: [serve, --listen, "0.0.0.0:8080", --workers, {{ quote $gateway.workers }}]
-          env:
-            - name: DANDYROLL_REDIS
-              valueFrom:
-                secretKeyRef: {name: {{ quote .Values.secrets.redis }}, key: url}
-            {{- range $gateway.env }}
-            - {{ toJson . }}
-            {{- end }}
           ports:
             - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 9464}
@@ -70,30 +56,7 @@ spec:
             preStop:
               sleep: {seconds: 10}
           resources: {{ toJson $gateway.resources }}
-          securityContext:
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
-          # No subPath: such a mount never sees an update.
-          volumeMounts:
-            - {name: settings, mountPath: /etc/dandyroll, readOnly: true}
-            - {name: tenants, mountPath: /etc/dandyroll/tenants, readOnly: true}
-            - {name: keys, mountPath: /etc/dandyroll/keys, readOnly: true}
-            - {name: data, mountPath: /var/lib/dandyroll}
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        - name: settings
-          configMap: {name: {{ include "dandyroll.name" (list . "settings") }}}
-        - name: tenants
-          configMap: {name: {{ include "dandyroll.name" (list . "tenants") }}}
-        - name: keys
-          projected:
-            defaultMode: 0440
-            sources:
-              - secret: {name: {{ quote .Values.secrets.keys }}}
-              - secret: {name: {{ quote .Values.secrets.watermarkKeys }}, optional: {{ not (int .Values.vllm.replicas) }}}
-        - name: tmp
-          emptyDir: {}
+      volumes: {{- include "dandyroll.volumes" . | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service

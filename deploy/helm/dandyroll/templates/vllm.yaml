@@ -26,7 +26,11 @@ spec:
         - name: vllm
           image: {{ required "set vllm.image, or vllm.replicas to 0" $vllm.image | quote }}
           {{- $own := list (required "set vllm.model" $vllm.model) "--port" 8000 "--shutdown-timeout" $drain }}
-          args: {{ concat $own $vllm.args | toStrings | toJson }}
+          args:
+            {{- range concat $own $vllm.args }}
+            {{- /* As JSON, since Helm would write 1048576 as 1.048576e+06, and a mapping in Go's own form. */}}
+            - {{ ternary . (toJson .) (kindIs "string" .) | toJson }}
+            {{- end }}
           env: {{ toJson $vllm.env }}
           ports:
             - {name: http, containerPort: 8000}
@@ -47,7 +51,11 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       volumes:
         - name: keys
+          {{- if .Values.secrets.providerClass.gateway }}
+          {{- include "dandyroll.csi" (required "set secrets.providerClass.vllm too" .Values.secrets.providerClass.vllm) | nindent 10 }}
+          {{- else }}
           secret: {secretName: {{ quote .Values.secrets.watermarkKeys }}, defaultMode: 0400}
+          {{- end }}
         - name: shm
           emptyDir: {medium: Memory}
 ---
