@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.attribution.passages import passages_of
+from dandyroll_gateway.corpus.calibration import passages_of
 
 _STDLIB, _DOCS = Path(sysconfig.get_path("stdlib")), Path("/usr/share/doc")
 _SOURCES = {

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 
 from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
-from dandyroll_gateway.cli import _examining, main
+from dandyroll_gateway.cli import main
+from dandyroll_gateway.corpus import run as corpus_run
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.gateway import write_config
@@ -40,7 +41,7 @@ def keys(tmp_path, model):
 
 @pytest.fixture
 def marked(tmp_path, model):
-    (path := tmp_path / "marked.txt").write_bytes(b"\xef\xbb\xbf" + model.text(200, GUMBEL, 1).encode() + b"\r\n")
+    (path := tmp_path / "marked.txt").write_text(model.text(200, GUMBEL, 1) + "\n", "utf-8-sig", newline="\r\n")
     return path
 
 
@@ -75,7 +76,7 @@ def test_highlighted_text_stays_text(keys, model, human, tmp_path):
     (path := tmp_path / "<b>.txt").write_text(human[:9000] + story + human[9000:18_000])
     page = run("detect", path, *keys, "--format", "html").stdout
     assert re.search(r'class="(sure|edge)">[^<]*&lt;script&gt;', page)
-    assert "<script>" not in page and "<b>" not in page
+    assert "<script>" not in page and "<b>.txt" not in page and "&lt;b&gt;.txt" in page
     path.write_text("\x1b[2J".join(story.split(" ", 1)))
     shown = run("detect", path, *keys, "--spans", color=True).stdout
     assert "Marked under k-1" in shown and "\x1b[2J" not in shown
@@ -181,9 +182,9 @@ def test_a_long_run_is_spread_over_processes_and_says_what_chance_would_find(key
     alone = run("detect", folder, *keys, "--format", "json")
     assert "of 100 texts" in alone.stderr and "chance alone would find about 0.1." in alone.stderr
 
-    examined_here, one = [], _examining.Examiner.one
-    monkeypatch.setattr(_examining.Examiner, "one", lambda *arguments: examined_here.append(1) or one(*arguments))
-    monkeypatch.setattr(_examining, "_ALONE_SECONDS", -1)
+    examined_here, one = [], corpus_run.Worker.examine
+    monkeypatch.setattr(corpus_run.Worker, "examine", lambda *arguments: examined_here.append(1) or one(*arguments))
+    monkeypatch.setattr(corpus_run, "_ALONE_SECONDS", -1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     assert run("detect", folder, *keys, "--format", "json").stdout == alone.stdout
     assert len(examined_here) == 1

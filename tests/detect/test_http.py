@@ -158,3 +158,14 @@ def test_each_detection_leaves_a_log_line_with_who_asked_and_no_text(running, te
         ("", ["beta"], "uncertain"),
     ]
     assert "plugh" not in running.log.read_text()
+
+
+def test_an_auditor_may_send_a_group(running, texts):
+    words = texts["acme"].split(" ")
+    body = {"texts": ["Nothing here."] + [" ".join(words[at : at + 8]) for at in range(0, len(words), 8)]}
+    found = post(running, auditor_token("acme"), body).json()
+    assert (found["verdict"], found["key"], found["group"]) == ("watermarked", "acme-1", "all")
+    assert found["texts"] == len(set(body["texts"])) and "0" not in [each["source"] for each in found["strongest"]]
+    assert post(running, auditor_token("beta"), body).json()["verdict"] != "watermarked"
+    assert post(running, "for-verdicts", body).status_code == 403
+    assert post(running, auditor_token("acme"), {"texts": []}).status_code == 400

@@ -8,25 +8,8 @@ from markupsafe import Markup
 
 from dandyroll_engine.detect import Span
 from dandyroll_gateway.attribution.result import Answer, Result
-from dandyroll_gateway.attribution.wording import chance_finds, explain, passages, statistics
+from dandyroll_gateway.attribution.wording import explain, passages, statistics
 from dandyroll_gateway.audit.html import environment
-
-
-def as_html(answers: Iterable[tuple[Answer, str | None]]) -> Iterator[str]:
-    """Stream one file, with no script and nothing to fetch, for answers and their texts."""
-    verdicts: list[tuple[str, float]] = []
-
-    def sections() -> Iterator[Markup]:
-        for number, (answer, text) in enumerate(answers, start=1):
-            if isinstance(answer, Result):
-                verdicts.append((answer.verdict, answer.alpha))
-            yield as_section(answer, text, number)
-
-    def summary() -> str:
-        found = sum(verdict == "watermarked" for verdict, _ in verdicts)
-        return chance_finds(len(verdicts), found, verdicts[0][1]) if verdicts[1:] else ""
-
-    return as_page(sections(), summary)
 
 
 def as_page(sections: Iterable[str], summary: Callable[[], str]) -> Iterator[str]:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from dandyroll_engine.detect import Detection
+from dandyroll_engine.detect.groups import Member
 from dandyroll_engine.detect.verdict import Verdict
 
 _LEAST_NATS, _LEAST_NATS_A_TOKEN = 7, 0.05
 """A served match with less surprisal than either is predictable. Seven nats are a chance of 1 in 1,000."""
 
-_OPTIONAL = ("source", "id", "text", "signed")
+_OPTIONAL = ("source", "id", "text", "signed", "group", "texts", "marked_share", "strongest")
 """The fields that the JSON leaves out when they are None."""
 
 
@@ -85,6 +86,11 @@ class Result(Detection, kw_only=True):
     searched: Searched = Searched()
     served: list[Match] = msgspec.field(default_factory=list)
     signed: str | None = None
+    group: str | None = None
+    """The name of a group. The next three fields are those of a `GroupDetection`."""
+    texts: int | None = None
+    marked_share: tuple[float, float] | None = None
+    strongest: list[Member] | None = None
 
 
 class PublicResult(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -114,27 +114,36 @@ class Search:
     audience: Audience = "auditor"
     _scopes: dict[object, Scope] = field(default_factory=dict)
 
-    def examine_row(self, row: Row, defaults: Mapping[str, Any]) -> Examined:
+    def examine_row(self, row: Row, defaults: Mapping[str, Any], screen: bool = False) -> Examined:
         """Examine a row, whose own hints override the `defaults`. What is wrong with it comes back as a Failure."""
         try:
-            return self.examine(question_of(row).with_defaults(defaults), row.file, row)
+            return self.examine(question_of(row).with_defaults(defaults), row.file, row, screen)
         except DetectionError as error:
             return unexamined(error, row.source)
 
-    def examine(self, question: Question, file: File | None = None, row: Row | None = None) -> Examined:
-        """Examine the question's text, or the `file` in its place. Raises DetectionError on bad input."""
+    def examine(
+        self, question: Question, file: File | None = None, row: Row | None = None, screen: bool = False
+    ) -> Examined:
+        """Examine the question's text, or the `file` in its place. Raises DetectionError on bad input.
+
+        With `screen`, a text gets the full tests and served match only if a quick test passes it on.
+        """
         form, unread = (row.format, row.unread) if row else ("text", ())
         if file:
             text, form, unread = read_document(*file)
             question = msgspec.structs.replace(question, text=text, token_ids=None)
         scope, content = self.scope(question), question.content
-        detection = scope.detector.detect(content, question.hints, unread) if scope.detector else self._no_keys(unread)
+        detector = scope.detector
+        screened = detector.screen(content) if detector and screen and not (file or unread) else None
+        detection = screened or (
+            detector.detect(content, question.hints, unread) if detector else self._no_keys(unread)
+        )
         result = self.result_of(detection, scope)
         result.source, result.id, result.format = row.source if row else None, question.id, form
         if isinstance(content, str) and (spans := result.spans):
             result.sure_share = _share(((span.start, span.end) for span in spans), content)
             result.passage_share = _share(((span.outer_start, span.outer_end) for span in spans), content)
-        if scope.fingerprinted:
+        if scope.fingerprinted and not screened:
             result.served, unmatched = find_matches(
                 self.client, self.catalogue, scope.fingerprinted, content, scope.selection
             )
@@ -142,6 +151,19 @@ class Search:
         if file and form != "text" and (result.spans or result.served):
             result.text = question.text  # places mean nothing in the file's own bytes
         return Examined(self.for_audience(result, scope, unread, file or question), question.text)
+
+    def examine_group(
+        self, question: Question, contents: Mapping[str, str | list[int]], name: str, unread: Sequence[str] = ()
+    ) -> Examined:
+        """Examine texts together, with the question's hints. A signature is for their JSON array, without spaces."""
+        has_text = any(isinstance(content, str) for content in contents.values())
+        scope = self.scope(msgspec.structs.replace(question, text="", token_ids=None if has_text else []))
+        detector = scope.detector
+        detection = detector.detect_group(contents, question.hints, unread) if detector else self._no_keys(unread)
+        result = self.result_of(detection, scope)
+        result.source, result.group, result.id = name, name, question.id
+        subject = File(name, msgspec.json.encode(list(contents.values())) if self.signing_key else b"")
+        return Examined(self.for_audience(result, scope, unread, subject), None)
 
     def result_of(self, detection: Detection, scope: Scope) -> Result:
         """Add what was searched, and what is on record about the key that was found."""

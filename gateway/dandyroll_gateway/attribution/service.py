@@ -1,13 +1,16 @@
 """A detection asked for over HTTP. It runs in a worker process, and keeps and logs nothing."""
 
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from dandyroll_engine.detect import DetectionError, Scorer
 from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.groups import examine_groups
 from dandyroll_gateway.attribution.result import Examined, as_json
 from dandyroll_gateway.attribution.search import Audience, Question, Search
 from dandyroll_gateway.documents.files import File, UnreadableError
@@ -46,6 +49,8 @@ class Body(Question, kw_only=True, forbid_unknown_fields=True):
     min_entropy: float | None = None
     scorer: str | bool | None = None
     """A model that must re-score the text, or false for none."""
+    texts: list[str] | None = None
+    """A group, which gets one verdict."""
     file: bytes | None = None
     file_name: str | None = None
     sign: bool = False
@@ -66,8 +71,10 @@ def parse(data: bytes) -> Body:
         raise ApiError(400, "invalid_json", "the body is not UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ApiError(400, "invalid_json", str(error)[:200]) from None
-    if [body.text, body.token_ids, body.file].count(None) != 2:
-        raise ApiError(400, "invalid_detection", "expected one of `text`, `token_ids` and `file`", param="text")
+    if [body.text, body.token_ids, body.texts, body.file].count(None) != 3:
+        raise ApiError(
+            400, "invalid_detection", "expected one of `text`, `token_ids`, `texts` and `file`", param="text"
+        )
     if has_rows(body.file_name or ""):
         raise ApiError(400, "invalid_detection", "JSON Lines holds many texts; send a row at a time", param="file")
     if len(data) - len(body.file or b"") * 4 // 3 > MAX_BODY_BYTES:
@@ -89,14 +96,38 @@ def answer(asker: Asker, body: Body, row: Row | None = None) -> Examined:
 
     What is wrong with an auditor's row comes back as a `Failure`, so that the rows after it can go on.
     """
-    try:
+    with _api_errors(asker):
         search = _search(asker, body)
         if row and asker.audience != "auditor":
             return search.examine(Question(text=row.text), row.file)
         if row:
             search.selection(body)  # a bad hint is the form's fault, not the row's
-            return search.examine_row(row, {name: getattr(body, name) for name in Question.__struct_fields__})
+            return search.examine_row(row, _hints(body))
+        if body.texts is not None:
+            if isinstance(body.scorer, str):
+                raise DetectionError("a group is tested from its texts alone, without a scorer", "scorer")
+            return search.examine_group(body, {str(at): text for at, text in enumerate(body.texts)}, "all")
         return search.examine(body, None if body.file is None else File(body.file_name or "", body.file))
+
+
+def answer_groups(asker: Asker, body: Body, rows: Iterable[Row], field: str | None) -> list[Examined]:
+    """Examine an auditor's rows by their value in `field`, or all together, with the body as their hints."""
+    if asker.audience != "auditor":
+        raise ApiError(403, "auditor_key_required", "groups need an auditor's token")
+    with _api_errors(asker):
+        search = _search(asker, body)
+        search.selection(body)
+        return examine_groups(search, _hints(body), rows, field)
+
+
+def _hints(body: Body) -> dict[str, Any]:
+    return {name: getattr(body, name) for name in Question.__struct_fields__}
+
+
+@contextmanager
+def _api_errors(asker: Asker) -> Iterator[None]:
+    try:
+        yield
     except ScorerError as error:
         raise ApiError(502, "scorer_failed", str(error)) from None
     except DetectionError as error:

@@ -53,22 +53,24 @@ def explain(answer: Answer) -> Explanation:
     if isinstance(answer, Failure):
         return Explanation("Not examined", "This could not be examined.", [f"The cause: {answer.error}."], "")
     result = answer if isinstance(answer, Result) else None
+    subject = "this group of texts" if result and result.group else "this text"
     if answer.verdict == "watermarked":
         headline, details = _found(answer)
         step = "Before you act on it, weigh it with other evidence: a watermark is not proof of who used the AI."
     elif answer.verdict == "not_watermarked":
         tenants = answer.searched.tenants
-        headline = f"{_whose(tenants, 'Our') if len(tenants) == 1 else 'Our'} watermark was not found in this text."
+        headline = f"{_whose(tenants, 'Our') if len(tenants) == 1 else 'Our'} watermark was not found in {subject}."
         details = [
             answer.reason,
             "Rewording removes the mark, some of our output never has one, and no other AI's mark was looked for.",
         ]
         step = "If you suspect one passage, check it by itself."
     else:
-        headline = "It cannot be told whether this text carries our watermark."
+        headline = f"It cannot be told whether {subject} carries our watermark."
         details = [answer.reason, "This is no evidence either way."]
         step = _NEXT_STEPS[result and result.doubt]
     if result:
+        details += _members(result)
         if answer.verdict != "watermarked" and result.alpha != DEFAULT_ALPHA:
             details.append(_rate(result.alpha))
         details += (f"Not tried: {problem.rstrip('.')}." for problem in result.untested if problem not in result.reason)
@@ -85,7 +87,9 @@ def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
         own = [span for span in answer.spans if span.key == answer.key]
         if own and (share is None or own != answer.spans):
             share = sum(span.token_end - span.token_start for span in own) / answer.tokens
-        if share:
+        if answer.group:
+            subject = "This group of texts, taken together,"
+        elif share:
             subject = "This text" if share >= _NEARLY_ALL else f"About {percent(share)} of this text"
         if answer.sure_share is not None and answer.sure_share < 0.99:
             details.append(
@@ -97,6 +101,21 @@ def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
     details += answer.reason, _rate(alpha)
     details += _service(answer.key_history) if answer.key_history else ()
     return f"{subject} carries {_whose(owners, 'our')} watermark.", details
+
+
+def _members(result: Result) -> Iterator[str]:
+    """What can be said of the texts in a group."""
+    if not (result.texts and result.marked_share):
+        return
+    low, high = result.marked_share
+    texts = counted(result.texts, "different text")
+    if low:
+        yield f"Of its {texts}, from {percent(low)} to {percent(high)} are marked, with 95% confidence."
+    else:
+        yield f"It has {texts}." + f" At most {percent(high)} of them are marked, with 95% confidence." * (high < 1)
+    if result.strongest:
+        sources = listed([member.source for member in result.strongest])
+        yield f"The strongest evidence is in {sources}. That does not show that any one of them is ours."
 
 
 def _whose(tenants: tuple[str, ...], otherwise: str) -> str:
@@ -187,9 +206,9 @@ def chance(p_value: float) -> str:
     return f"{p_value:.2g}" if p_value else "less than 1e-300"
 
 
-def chance_finds(examined: int, found: int, alpha: float) -> str:
+def chance_finds(examined: int, found: int, alpha: float, noun: str = "texts") -> str:
     return (
-        f"A mark was found in {found:,} of {examined:,} texts. "
+        f"A mark was found in {found:,} of {examined:,} {noun}. "
         f"Had none been marked, chance alone would find about {examined * alpha:.2g}."
     )
 

@@ -1,10 +1,10 @@
-"""What `detect` and `calibrate` share: where the candidates come from, and how texts are read."""
+"""What `detect` and `calibrate` share: where the candidates come from, which inputs are read, and the progress."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -13,14 +13,16 @@ from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
 if TYPE_CHECKING:
     from dandyroll_engine.detect import Scorer
     from dandyroll_gateway.attribution.search import Search
-    from dandyroll_gateway.documents.rows import Row
+    from dandyroll_gateway.corpus.files import Input
     from dandyroll_policies.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+_LOG_SECONDS = 15
 _SCHEMES = click.Choice(["gumbel", "dual_key_gumbel", "synthid", "greenlist"], case_sensitive=False)
 _OPTIONS = (
-    click.argument("paths", nargs=-1, type=click.Path(exists=True, allow_dash=True, path_type=Path), metavar="FILE..."),
+    click.argument("paths", nargs=-1, metavar="FILE..."),
+    click.option("--text-field", metavar="NAME", help="The column with the text. No other column is then a hint."),
     click.option("--jsonl", is_flag=True, help="Read every input as JSON Lines, whatever its name."),
     config_option,
     click.option(
@@ -44,32 +46,41 @@ def search_options(command: Command) -> Command:
     return command
 
 
-@contextmanager
-def open_search(given: dict[str, Any], *, use_backends: bool = False, **options: Any) -> Iterator["Search"]:
-    """`given` holds the values of `search_options`; `options` go to the detector."""
-    from dandyroll_engine.detect import DetectionError
-    from dandyroll_gateway.attribution.catalogue import Catalogue
-    from dandyroll_gateway.attribution.search import Search
-    from dandyroll_gateway.ledger.signing import SigningError
-    from dandyroll_gateway.vllm.scorer import scorers_of
-    from dandyroll_policies.config import load_config
+class SearchOptions(NamedTuple):
+    """All that it takes to open a search, here or in another process."""
 
-    try:
-        if given["keys"]:
-            catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
-            yield Search(catalogue, options | {"scorer": _scorer(given, None)})
-            return
-        if given["scheme"] or given["context_width"] or given["parameters"]:
+    given: dict[str, Any]
+    """The values of `search_options`."""
+    for_detector: dict[str, Any]
+    use_backends: bool = False
+    sign: bool = False
+
+    @contextmanager
+    def open(self) -> Iterator["Search"]:
+        from dandyroll_engine.detect import DetectionError
+        from dandyroll_gateway.attribution.catalogue import Catalogue
+        from dandyroll_gateway.attribution.search import Search
+        from dandyroll_gateway.ledger.signing import SigningError, read_signing_key
+        from dandyroll_gateway.vllm.scorer import scorers_of
+        from dandyroll_policies.config import load_config
+
+        given = self.given
+        if not given["keys"] and (given["scheme"] or given["context_width"] or given["parameters"]):
             raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
-        config = load_config(given["folder"])
-        scorers = scorers_of(config)
-        tokenizers = {name: scorer.tokenizer for name, scorer in scorers.items()}
-        with open_ledger(given["folder"]) as client:
-            catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
-            options["scorer"] = _scorer(given, config)
-            yield Search(catalogue, options, client, scorers if use_backends else {})
-    except (DetectionError, SigningError) as error:
-        raise click.ClickException(str(error)) from None
+        config = None if given["keys"] else load_config(given["folder"])
+        try:
+            with open_ledger(given["folder"]) if config else nullcontext() as client:
+                scorers = scorers_of(config) if config else {}
+                if config:
+                    tokenizers = {name: scorer.tokenizer for name, scorer in scorers.items()}
+                    catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
+                else:
+                    catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
+                options = self.for_detector | {"scorer": _scorer(given, config)}
+                signing_key = read_signing_key(catalogue.keys_folder) if self.sign else None
+                yield Search(catalogue, options, client, scorers if self.use_backends else {}, signing_key)
+        except (DetectionError, SigningError) as error:
+            raise click.ClickException(str(error)) from None
 
 
 def _mark_fields(given: dict[str, Any]) -> dict[str, Any]:
@@ -107,26 +118,37 @@ def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
     return LocalScorer(name)
 
 
-def inputs_with_progress(given: dict[str, Any]) -> Iterator["Row"]:
-    """The bar goes to standard error, and only to a terminal."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    from dandyroll_gateway.documents.rows import STANDARD_INPUT, files_under, read_rows
+def inputs_of(given: dict[str, Any]) -> list["Input"]:
+    from dandyroll_gateway.corpus.files import inputs_at
 
     if not given["paths"] and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")
-    if not (files := files_under(given["paths"] or [STANDARD_INPUT])):
+    try:
+        inputs = [each for place in given["paths"] or ["-"] for each in inputs_at(place)]
+    except FileNotFoundError as error:
+        raise click.UsageError(f"{error.filename} does not exist") from None
+    if not inputs:
         raise click.ClickException("there is no file in that folder")
-    total = None if STANDARD_INPUT in files else sum(file.stat().st_size for file in files)
-    console = Console(stderr=True, soft_wrap=True)
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=sys.stdout.isatty()
-    ) as progress:
-        task, empty = progress.add_task("Reading", total=total), True
-        for found in read_rows(files, jsonl=given["jsonl"]):
-            yield found
-            progress.advance(task, found.size)
-            empty = False
-    if empty:
-        raise click.ClickException("the input has no rows")
+    return inputs
+
+
+@contextmanager
+def progress(total_bytes: int | None, noun: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that counts bytes and things done. A terminal gets a bar, and a log a line now and then."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, done, logged = Console(stderr=True, soft_wrap=True), 0, time.monotonic()
+    with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
+        task = bar.add_task("Reading", total=total_bytes)
+
+        def advance(size: int, count: int) -> None:
+            nonlocal done, logged
+            done += count
+            bar.update(task, advance=size, description=f"{done:,} {noun}")
+            if not console.is_terminal and time.monotonic() > logged + _LOG_SECONDS:
+                share = f", {bar.tasks[0].percentage:.0f}% of the input" if total_bytes else ""
+                click.echo(f"{done:,} {noun} examined{share}", err=True)
+                logged = time.monotonic()
+
+        yield advance

@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dandyroll_gateway.cli._detecting import inputs_with_progress, open_search, search_options
+from dandyroll_gateway.cli._detecting import SearchOptions, inputs_of, progress, search_options
 
 if TYPE_CHECKING:
     from dandyroll_engine.detect import Candidate
@@ -24,32 +24,33 @@ def command(tokens: int, dry_run: bool, form: str, **given: Any) -> None:
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.detect.calibration import store_calibration
-    from dandyroll_gateway.attribution.passages import samples_for
     from dandyroll_gateway.attribution.search import Question, question_of
     from dandyroll_gateway.audit.words import printable
+    from dandyroll_gateway.corpus.calibration import calibrators_for
     from dandyroll_gateway.documents.files import read_document
 
-    with open_search(given) as search:
+    with SearchOptions(given, {}).open() as search:
         selection = search.selection(Question(**{name: given[name] for name in ("tenant", "key", "model")}))
         candidates, untested = search.catalogue.candidates(search.catalogue.narrowed(selection), for_text=True)
         for problem in untested:
             click.echo(f"Not calibrated: {problem}", err=True)
-        if not (samples := samples_for(candidates, tokens, search.options)):
+        if not (calibrators := calibrators_for(candidates, tokens, search.options)):
             raise DetectionError("there is no key to calibrate")
-        for found in inputs_with_progress(given):
-            source = found.source
-            try:
-                question = question_of(found)
-                content = read_document(*found.file).text if found.file else question.content
-            except DetectionError as error:
-                click.echo(printable(f"Skipped {source}: {error}"), err=True)
-                continue
-            try:
-                for sample in samples:
-                    sample.add(source, content)
-            except DetectionError as error:
-                raise DetectionError(printable(f"{source}: {error}")) from None
-        results = [result for sample in samples for result in sample.calibrations()]
+        inputs = inputs_of(given)
+        with progress(sum(each.size or 0 for each in inputs) or None, "texts") as advance:
+            for row in (row for each in inputs for row in each.rows(given["text_field"], given["jsonl"])):
+                advance(row.size, 1)
+                try:
+                    content = read_document(*row.file).text if row.file else question_of(row).content
+                except DetectionError as error:
+                    click.echo(printable(f"Skipped {row.source}: {error}"), err=True)
+                    continue
+                try:
+                    for calibrator in calibrators:
+                        calibrator.add(row.source, content)
+                except DetectionError as error:
+                    raise DetectionError(printable(f"{row.source}: {error}")) from None
+        results = [result for calibrator in calibrators for result in calibrator.calibrations()]
 
         if form == "json":
             for candidate, calibration in results:

@@ -17,12 +17,13 @@ _BEYOND_CHANCE = 1e-5
 
 
 def passages_of(tokens: Ints, length: int) -> Iterator[Ints]:
+    """Cut a text into passages of `length` tokens. A very short rest is left out."""
     for start in range(0, len(tokens) - min(length, _SHORTEST) + 1, length):
         yield tokens[start : start + length]
 
 
-class Sample:
-    """The p-values of different passages under the candidates that share a tokenizer."""
+class Calibrator:
+    """Collects the p-values of different passages under the candidates that share a tokenizer."""
 
     def __init__(self, candidates: list[Candidate], length: int, options: dict[str, Any]) -> None:
         self._detector, self._tokenizer, self._length = Detector(candidates, **options), candidates[0].tokenizer, length
@@ -38,7 +39,7 @@ class Sample:
                 self._p_values.append(self._detector.p_values(self._for_scorer(passage)))
 
     def _for_scorer(self, passage: Ints) -> str | Ints:
-        """A scorer with another vocabulary needs text."""
+        """Turn a passage back into text if there is a scorer, since that may have another vocabulary."""
         if self._detector.scorer and self._tokenizer:
             return load_tokenizer(self._tokenizer).decode(passage.tolist())
         return passage
@@ -56,8 +57,9 @@ class Sample:
             yield candidate, measure(p_values, candidate.mark, self._tokenizer, rescored=rescored)
 
 
-def samples_for(candidates: Iterable[Candidate], length: int, options: dict[str, Any]) -> list[Sample]:
+def calibrators_for(candidates: Iterable[Candidate], length: int, options: dict[str, Any]) -> list[Calibrator]:
+    """One for each tokenizer."""
     by_tokenizer = defaultdict(list)
     for candidate in candidates:
         by_tokenizer[candidate.tokenizer].append(candidate)
-    return [Sample(group, length, options) for group in by_tokenizer.values()]
+    return [Calibrator(group, length, options) for group in by_tokenizer.values()]
