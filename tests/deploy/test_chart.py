@@ -1,10 +1,12 @@
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import pytest
 import trustme
 import yaml
 
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.processes import free_port, running, wait_until
 from dandyroll_harness.tools import tool
 from tests.deploy.image import DEPLOY
@@ -153,11 +155,19 @@ def test_numbers_and_mappings_in_a_values_file_arrive_as_they_were_written(tmp_p
     assert yaml.safe_load(objects["ConfigMap", "r-settings"]["data"]["keys.yaml"]) == keys
 
 
-def test_the_bundles_job_gets_no_traffic_and_reaches_no_engine():
+def test_the_bundles_job_writes_last_months_and_gets_no_traffic(tmp_path, redis_url):
     objects = render(TENANT, BUNDLE)
     job = objects["CronJob", "r-bundle"]["spec"]["jobTemplate"]["spec"]["template"]
     assert not selects({"matchLabels": objects["Service", "r-gateway"]["spec"]["selector"]}, job)
     assert not selects(objects["NetworkPolicy", "r-engines"]["spec"]["ingress"][0]["from"][0]["podSelector"], job)
+
+    invoke("init", tmp_path, "--plugin")
+    with (tmp_path / "dandyroll.yaml").open("a") as settings:
+        settings.write(f"redis: {redis_url}\narchive: old\n")
+    invoke(*job["spec"]["containers"][0]["args"], "--config", tmp_path)
+    (bundle,) = tmp_path.glob("old/_bundles/*")
+    assert bundle.name == f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}.zip"
+    invoke("verify", bundle, "--public-key", tmp_path / "keys/signing.pub")
 
 
 @pytest.mark.parametrize("flags", [[], ["--set-json=networkPolicy.scrapers=[]"]])

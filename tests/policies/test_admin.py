@@ -1,6 +1,7 @@
 """The commands that change a config, and a config that lives in git."""
 
 import json
+import random
 import re
 import subprocess
 from datetime import UTC, datetime
@@ -202,3 +203,29 @@ def test_a_change_is_logged_with_who_made_it_and_no_secret(folder, monkeypatch):
     changes = dict(policy_changes(before, watcher.poll()))
     assert [limits["choices"] for limits in changes["dandyroll.yaml"]["limits"]] == [128, 2]
     assert "sesame" not in str(changes) and token not in str(changes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_run_of_commands_keeps_the_config_valid_and_every_key_with_its_owners(tmp_path, seed):
+    """A command that is refused changes nothing."""
+    shared = {
+        "watermark": {"key": "a-1"},
+        "models": {"m": {"watermark": {"scheme": "gumbel"}}, "n": {"watermark": "off"}},
+    }
+    backends = PLUGIN if seed % 2 else [{"url": "http://engine.invalid", "watermark": {"key": "a-1"}}]
+    config, rng = load_config(write_config(tmp_path, backends, {"a": shared, "b": shared})), random.Random(seed)
+    for _ in range(30):
+        tenant, key = rng.choice("abcd"), rng.choice(sorted(config.keys))
+        lines = [
+            f"tenants add {tenant}", f"tenants add {tenant} --observe", f"tenants mark {tenant} --plugin",
+            f"tenants retire {tenant}", f"keys rotate {tenant}", f"keys rotate {tenant} --model m",
+            f"keys retire {key}", f"keys compromise {key} --since 1d", f"token --tenant {tenant} --name x",
+            f"token revoke app --tenant {tenant}",
+        ]  # fmt: skip
+        result, before, config = run(tmp_path, rng.choice(lines), check=False), config, load_config(tmp_path)
+        assert "a fault in" not in result.stderr
+        assert result.exit_code == 0 or config == before
+        assert before.keys.items() <= config.keys.items()
+        for name, old in before.tenants.items():
+            assert all(name in config.info_of(key).tenants for key in old.key_ids - config.tenants[name].key_ids)
+        assert not any(config.info_of(key).retired for each in config.active_tenants.values() for key in each.key_ids)

@@ -29,9 +29,8 @@ def add(name: str, folder: Path, observe: bool) -> None:
     from dandyroll_policies.starter import add_tenant
 
     with config_to_edit(folder) as config:
-        tokens = add_tenant(config, name, observe=observe)
+        show_tokens(folder / f"tenants/{name}.yaml", name, add_tenant(config, name, observe=observe))
     config = load_config(folder, need="settings")
-    show_tokens(config.tenant_file(name), name, tokens)
     show_stock_engine(config, config.tenants[name].watermark)
 
 
