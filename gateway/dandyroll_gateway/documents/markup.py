@@ -78,7 +78,7 @@ class Markdown:
         self._cell = None if self._cell is None else self._cell + len(words)
 
     def gap(self, newlines: int) -> None:
-        if not (self._columns and self._newlines and self._cell == 0):
+        if not (self._newlines and self._cell == 0):  # a cell's first paragraph does not start a line
             self._newlines, self._space = max(self._newlines, newlines), ""
 
     def line_break(self) -> None:
@@ -115,12 +115,15 @@ class Markdown:
 
 def read_html(account: Account, data: bytes, charset: str | None) -> None:
     """Everything but style sheets: what is shown, then what is hidden in attributes, comments and scripts."""
-    from selectolax.lexbor import LexborHTMLParser
+    from selectolax.lexbor import LexborHTMLParser, SelectolaxError
 
     account.count_markup(len(data))
     declared = _CHARSET.search(data[:4096])
     text = decode(data, charset or (declared[1].decode() if declared else None)).removeprefix("\ufeff")
-    page, document = _Page(), LexborHTMLParser(text).root
+    try:
+        page, document = _Page(), LexborHTMLParser(text).root
+    except SelectolaxError:  # any text is valid to an HTML5 parser
+        raise MemoryError from None
     assert document and document.parent
     for node, entering in _walk(document.parent):
         page.enter(node) if entering else page.leave(node)

@@ -97,19 +97,31 @@ def rows_in(name: str, file: IO[bytes], *, text_field: str | None = None, jsonl:
 class _Stream(io.RawIOBase):
     """Any source of bytes as a raw file, so that it can be buffered. It does not wait for more than a pipe has."""
 
-    def __init__(self, file: IO[bytes], is_packed: bool = False) -> None:
-        self.file, self.bytes_read = file, 0
+    def __init__(self, file: IO[bytes], *, is_packed: bool = False) -> None:
+        self.file, self.bytes_read, self._is_packed = file, 0, is_packed
         self.can_seek = not is_packed and hasattr(file, "seekable") and file.seekable()
-        self._read = file.read if is_packed or self.can_seek else getattr(file, "read1", file.read)
+        self._read = file.read if self.can_seek else getattr(file, "read1", file.read)
+        self._error: EOFError | None = None
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
-        buffer[: len(data)] = data
-        self.bytes_read += len(data)
-        return len(data)
+        size = 0
+        while not self._error and size < len(buffer) and (self._is_packed or not size):
+            try:
+                data = self._read(len(buffer) - size)
+            except EOFError as error:  # a compressed file was cut short, and what came before that is still good
+                self._error = error
+                break
+            if not data:
+                break
+            buffer[size : size + len(data)] = data
+            size += len(data)
+        if self._error and not size:
+            raise self._error
+        self.bytes_read += size
+        return size
 
 
 class _Splitter(NamedTuple):
@@ -134,7 +146,9 @@ class _Splitter(NamedTuple):
         head, suffix, inner = file.peek(), PurePath(name).suffix.lower(), self._replace(depth=self.depth + 1)
         form = formats.format_of(name, head)
         if form in formats.DECOMPRESSORS:
-            yield from inner.rows(source, PurePath(name).stem, _Stream(formats.DECOMPRESSORS[form](file), True))
+            yield from inner.rows(
+                source, PurePath(name).stem, _Stream(formats.DECOMPRESSORS[form](file), is_packed=True)
+            )
         elif form == "tar":
             yield from inner._members(source, form, file)
         elif form == "zip":
@@ -156,7 +170,7 @@ class _Splitter(NamedTuple):
             or (form == "text" and suffix not in _CSV and self._is_json(suffix, head))
         ):
             yield from self._json(source, file, head)
-        elif form == "text" and (suffix in _CSV or (self.text_field and name == str(STANDARD_INPUT))):
+        elif form == "text" and (suffix in _CSV or self._names_the_field(head)):
             lines = _lines(file, encoding_of(head), "replace", newline="")
             cells = tables.csv_rows(lines, column_key(self.text_field or "text"), tabs=suffix == ".tsv")
             yield from self._table(source, "csv", cells)
@@ -170,7 +184,7 @@ class _Splitter(NamedTuple):
             except (RuntimeError, NotImplementedError):
                 yield Row(source=f"{source}/{name}", error="it is locked or packed in a rare way; unpack it")
             else:
-                yield from self.rows(f"{source}/{_valid(name)}", name, _Stream(member, True))
+                yield from self.rows(f"{source}/{_valid(name)}", name, _Stream(member, is_packed=True))
 
     def _document(self, source: str, name: str, file: IO[bytes], form: str) -> Iterator[Row]:
         data = file.read(MAX_BYTES + 1)
@@ -194,6 +208,11 @@ class _Splitter(NamedTuple):
             yield _whole(source, name, data, form)
         elif rest.unread or is_passage(rest.text):
             yield Row(source=f"{source}:other parts", format=form, text=rest.text, unread=rest.unread)
+
+    def _names_the_field(self, head: bytes) -> bool:
+        """Whether the first line is a table's header, as in a pipe or in the .txt files that Excel saves."""
+        line = head[:10_000].decode(json.detect_encoding(head), "ignore").partition("\n")[0]
+        return bool(self.text_field) and self._text_column(re.split(r'[,;\t|"]', line)) is not None
 
     def _is_json(self, suffix: str, head: bytes) -> bool:
         """JSON without the text's field is one text, since a model may have written it."""
