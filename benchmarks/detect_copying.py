@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cache
 
 from benchmarks.detect_corpus import cached
-from dandyroll_gateway.attribution.documents import read_document
+from dandyroll_gateway.documents.files import read_document
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 

@@ -15,7 +15,7 @@ from benchmarks.detect_human import KINDS, passages
 from dandyroll_engine.detect import Candidate, Detector, Hints, Watermark
 from dandyroll_engine.detect.calibration import interval, measure
 from dandyroll_engine.detect.tokens import load_tokenizer
-from dandyroll_gateway.attribution.documents import read_document
+from dandyroll_gateway.documents.files import read_document
 from dandyroll_harness import copies
 from dandyroll_harness.bigram import Bigram
 

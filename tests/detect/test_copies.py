@@ -12,7 +12,7 @@ from dandyroll_engine.detect import Candidate, Detector, Watermark, rescoring
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_engine.normalization.characters import words_of
 from dandyroll_engine.normalization.versions import versions_of, worth_reading
-from dandyroll_gateway.attribution.documents import read_document
+from dandyroll_gateway.documents.files import read_document
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.local_engine import MODEL

@@ -50,12 +50,13 @@ def command(
 
     from dandyroll_engine.detect import DetectionError
     from dandyroll_engine.files import atomic_write
-    from dandyroll_gateway.attribution.documents import MAX_BYTES, read_document
     from dandyroll_gateway.audit.words import printable
     from dandyroll_gateway.compare import display
     from dandyroll_gateway.compare.comparison import Job, Journal, compare
     from dandyroll_gateway.compare.inputs import CompareError, read_prompts, read_variant
     from dandyroll_gateway.compare.trials import Options
+    from dandyroll_gateway.documents.files import read_document
+    from dandyroll_gateway.documents.parts import MAX_BYTES
     from dandyroll_policies.config import load_config
 
     journal_path = journal_path or source.with_name(f"{source.name}.journal")

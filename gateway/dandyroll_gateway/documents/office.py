@@ -270,7 +270,7 @@ class _Reader:
         text, self._characters = "".join(self._characters), []
         if self._tags[-1] in ("binary-data", "binaryData", "binData"):
             self._account.file("an embedded file", "", base64.b64decode(text))
-        elif self._tags[-1] != "f" and any(map(str.isalpha, text)):  # neither a formula nor a number
+        elif self._tags[-1] not in ("f", "config-item") and any(map(str.isalpha, text)):  # no formula or setting
             self._loose.append(text)
 
     def _section(self, name: str) -> None:
