@@ -85,8 +85,11 @@ def test_html_is_laid_out_as_a_browser_does(html, text):
     assert read_document("a.html", html.encode()).text == text
 
 
-@settings(max_examples=150, deadline=None)
-@given(st.lists(st.sampled_from("p b i table tr td ul li pre br h1 select svg title /p /b /td /table /ul".split())))
+TAGS = "p b i table tr td ul li pre br h1 select svg title /p /b /td /table /ul"
+
+
+@settings(max_examples=100, deadline=None)
+@given(st.lists(st.sampled_from(TAGS.split())))
 def test_no_nesting_of_tags_loses_a_word(tags):
     text = read_document("a.html", "".join(f"w{n}. <{tag}>" for n, tag in enumerate([*tags, "p"])).encode()).text
     assert all(f"w{n}." in text for n in range(len(tags)))

@@ -47,7 +47,11 @@ FILES = {
     "excel.CSV": (as_csv(TABLE, "utf-8-sig", quoting=csv.QUOTE_ALL), ":2", ":3"),
     "german.csv": (as_csv(TABLE, "cp1252", delimiter=";"), ":2", ":3"),
     "unicode.txt": (as_csv(TABLE, "utf-16", delimiter="\t"), ":2", ":3"),
-    "titled.csv": (b"sep=;\r\n" + as_csv([["Reviews, May"], [], *TABLE[:2], ["", ""], TABLE[2]], delimiter=";"), ":4", ":6"),
+    "titled.csv": (
+        b"sep=;\r\n" + as_csv([["Reviews, May"], [], *TABLE[:2], ["", ""], TABLE[2]], delimiter=";"),
+        ":4",
+        ":6",
+    ),
     "a.csv.gz": (gzip.compress(as_csv(TABLE)), ":2", ":3"),
     "a.xlsx": (workbook({"May": [["Reviews"], [], *TABLE]}), ":May!B4", ":May!B5"),
     "sheets.xlsx": (workbook({"A": TABLE[:2], "Empty": [], "B": TABLE[::2]}), ":A!B2", ":B!B2"),
@@ -59,9 +63,13 @@ FILES = {
     "a.jsonl.bz2": (bz2.compress(LINES), ":1", ":2"),
     "a.jsonl.xz": (lzma.compress(LINES), ":1", ":2"),
     "a.jsonl.zst": (zstd.compress(LINES), ":1", ":2"),
-    "a.zip": (zipped({"in/a.xlsx": workbook({"S": TABLE}), "__MACOSX/._a": "\0"}), "/in/a.xlsx:S!B2", "/in/a.xlsx:S!B3"),
+    "a.zip": (
+        zipped({"in/a.xlsx": workbook({"S": TABLE}), "__MACOSX/._a": "\0"}),
+        "/in/a.xlsx:S!B2",
+        "/in/a.xlsx:S!B3",
+    ),
     "a.tgz": (containers.tarred("a.jsonl", LINES), "/a.jsonl:1", "/a.jsonl:2"),
-}  # fmt: skip
+}
 
 
 class Pipe(io.RawIOBase):
@@ -135,6 +143,12 @@ def test_without_a_text_column_all_cells_of_a_row_are_examined(name):
     assert [row.text for row in rows(name, FILES[name][0])] == [f"al\n\n{ONE}\n\ngpt-4", f"bo\n\n{TWO}\n\ngpt-4"]
 
 
+def test_text_in_a_column_that_nobody_ruled_out_is_named_as_unread():
+    data = as_csv([["text", "reply"], [ONE, NOTE]])
+    assert "column reply" in rows("a.csv", data)[0].unread[0]
+    assert rows("a.csv", data, text_field="text")[0].unread == ()
+
+
 def test_a_table_without_a_header_loses_no_row():
     assert found("a.csv", as_csv([[NOTE], [TWO]])) == [("a.csv:1", NOTE), ("a.csv:2", TWO)]
 
@@ -151,7 +165,8 @@ def test_json_without_texts_is_one_text_since_a_model_may_have_written_it():
 
 
 def test_what_a_workbook_holds_besides_its_cells_is_a_row_of_its_own():
-    data = zipped({"xl/media/1.png": containers.picture(NOTE * 5)}, workbook({"A": TABLE}, comment=NOTE))
+    members = {"xl/media/1.png": containers.picture(NOTE * 5), "xl/unused.xml": "<sst><si><t>A cell</t></si></sst>"}
+    data = zipped(members, workbook({"A": TABLE}, comment=NOTE))
     *_, rest = rows("a.xlsx", data, text_field="Review")
     assert (rest.source, rest.text.strip()) == ("a.xlsx:other parts", NOTE.strip())
     assert rest.unread == ("xl/media/1.png: it is a picture that may show text; run OCR on it first",)

@@ -148,7 +148,8 @@ def read_data_url(account: Account, url: str) -> None:
 
 def _walk(root: "LexborNode") -> Iterator[tuple["LexborNode", bool]]:
     """Each node on the way in, and each element on the way out. It does not recurse, so any depth will do."""
-    parents, node = [], root.first_child
+    parents: list[LexborNode] = []
+    node = root.first_child
     while node is not None or parents:
         if node is None:
             node = parents.pop()

@@ -87,7 +87,7 @@ def read_xml(
 
 def _notes_only(cells: re.Match[bytes]) -> bytes:
     """OpenDocument keeps comments and text boxes inside the rows."""
-    return cells[0] if b"<office:annotation" in cells[0] or b"<draw:" in cells[0] else b""
+    return cells[0] if b"<office:annotation" in cells[0] or b"<draw:" in cells[0] else b"<cells/>"
 
 
 def _tree(archive: ZipFile | None, name: str) -> ElementTree.Element:

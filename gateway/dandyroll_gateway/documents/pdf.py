@@ -33,7 +33,7 @@ def read_pdf(account: Account, data: bytes) -> None:
     reader = PdfReader(io.BytesIO(data))
     if len(reader.pages) > MAX_PAGES:
         raise LimitError(f"it has more than {MAX_PAGES:,} pages; split it")
-    objects, texts = _Objects(account), []
+    objects, texts = _Objects(account), list[str]()
     logging.getLogger("pypdf").addHandler(damage := _Damage())
     try:
         for number, page in enumerate(reader.pages, start=1):

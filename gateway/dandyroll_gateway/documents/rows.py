@@ -225,7 +225,7 @@ class _Splitter(NamedTuple):
             re.match(r'\[\s*"', start) or re.match(r'\[?\s*\{.*?"(?:text|token_ids)"\s*:', start, re.DOTALL | re.I)
         )
 
-    def _json(self, source: str, file: io.BufferedReader, head: bytes) -> Iterator[Row]:
+    def _json(self, source: str, file: IO[bytes], head: bytes) -> Iterator[Row]:
         encoding = json.detect_encoding(head)
         start = head[:1000].decode(encoding, "ignore").lstrip()
         if re.match(r"\[|\{\s*\n", start):  # an array, or objects over several lines
@@ -284,7 +284,7 @@ class _Splitter(NamedTuple):
             raise UnreadableError(self._no_text(names))
         batches = table.iter_batches(256, use_threads=False)
         for number, fields in enumerate((each for batch in batches for each in batch.to_pylist()), start=1):
-            row = _table_row(f"{source}:{number}", "parquet", fields, None if column is None else names[column])
+            row = self._table_row(f"{source}:{number}", "parquet", fields, None if column is None else names[column])
             if not self.text_field and isinstance(fields.get("token_ids"), list):
                 row.hints["token_ids"] = fields["token_ids"]
             yield row
@@ -322,22 +322,23 @@ class _Splitter(NamedTuple):
             elif cells != header:  # files that were joined repeat it
                 own = names + [tables.column_letters(index) for index in range(len(names), len(cells))]
                 fields = dict(zip(own, map(_as_typed, cells), strict=False))
-                row = _table_row(place, form, fields, None if column is None else names[column])
+                row = self._table_row(place, form, fields, None if column is None else names[column])
                 row.fields = {"sheet": sheet} | fields if sheet else fields
                 yield row
 
-
-def _table_row(source: str, form: str, fields: dict[str, Any], text_column: str | None) -> Row:
-    """Without a column for the text, all cells are examined together."""
-    cells = (
-        [fields[text_column]]
-        if text_column
-        else [cell for cell in fields.values() if isinstance(cell, str | list | dict)]
-    )
-    row = Row(source=source, format=form, fields=fields, text="\n\n".join(_strings(cells)))
-    if isinstance(row_id := row.field("id"), str | int) and row_id != "":
-        row.hints["id"] = row_id
-    return row
+    def _table_row(self, source: str, form: str, fields: dict[str, Any], column: str | None) -> Row:
+        """Without a column for the text, all cells that hold text are examined together."""
+        text = fields[column] if column else [cell for cell in fields.values() if isinstance(cell, str | list | dict)]
+        row = Row(source=source, format=form, fields=fields)
+        row.text = text if isinstance(text, str) else "\n\n".join(_strings(text))
+        if isinstance(row_id := fields.get("id"), str | int) and row_id != "":
+            row.hints["id"] = row_id
+        if column and not self.text_field:  # nobody chose the column, so the others are not ruled out
+            others = (name for name, cell in fields.items() if name != column and is_passage("".join(_strings(cell))))
+            row.unread = tuple(
+                f"column {name}: it also holds text; choose a column with --text-field" for name in others
+            )
+        return row
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -367,7 +368,7 @@ def _whole(source: str, name: str, data: bytes, form: str) -> Row:
     return Row(source=source, format=form, file=File(name, data), fields=mail.fields_of(data) if form == "eml" else {})
 
 
-def _lines(file: io.BufferedReader, encoding: str, errors: str, newline: str) -> Iterator[str]:
+def _lines(file: IO[bytes], encoding: str, errors: str, newline: str) -> Iterator[str]:
     text = io.TextIOWrapper(file, encoding, errors, newline)
     for number, line in enumerate(iter(lambda: text.readline(MAX_BYTES + 1), ""), start=1):
         if len(line) > MAX_BYTES:

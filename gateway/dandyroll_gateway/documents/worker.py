@@ -89,7 +89,7 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold users' text
     with suppress(ValueError):  # a lower limit is set already, or the system has none
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-    while calls.peek(1):  # type: ignore[attr-defined]
+    while calls.peek(1):  # type: ignore[union-attr]
         function, arguments = pickle.load(calls)
         signal.setitimer(signal.ITIMER_PROF, _BASE_SECONDS)
         try:

@@ -1,0 +1,91 @@
+"""How often real human files are cleared, and what reading the largest files takes.
+
+python -m benchmarks.files cleared FOLDER... [--peer PATH_OF_ANOTHER_DANDYROLL]
+python -m benchmarks.files limits
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import psutil
+
+from dandyroll_gateway.documents.files import UnreadableError, read_document
+from dandyroll_harness import containers
+from dandyroll_harness.local_engine import MODEL
+
+KINDS = {"txt": 200, "md": 100, "html": 200, "py": 100, "pdf": 50, "docx": 50, "eml": 50}
+"""How many files of each kind are drawn."""
+
+
+def cleared(folders, peer):
+    commands = {"here": [sys.executable, "-m", "dandyroll_gateway.cli"]} | ({"peer": [peer]} if peer else {})
+    with tempfile.TemporaryDirectory() as name:
+        (keys := Path(name, "keys")).mkdir()
+        (keys / "k.key").write_text("20270104")
+        (sample := Path(name, "files")).mkdir()
+        for kind, count in KINDS.items():
+            paths = (path for folder in folders for path in folder.rglob(f"*.{kind}") if path.is_file())
+            paths = sorted(
+                path for path in paths if 3000 < path.stat().st_size < (500_000 if kind == "pdf" else 100_000)
+            )
+            for number, path in enumerate(random.Random(0).sample(paths, min(count, len(paths)))):
+                shutil.copy(path, sample / f"{number}-{path.name}")
+        for label, command in commands.items():
+            options = ["--keys", keys, "--scheme", "gumbel", "--tokenizer", MODEL, "--format", "json"]
+            output = subprocess.run([*command, "detect", sample, *options], stdout=subprocess.PIPE, check=False).stdout
+            verdicts = defaultdict(Counter)
+            for result in map(json.loads, output.splitlines()):
+                outcome = result.get("doubt") or result["verdict"] or "error"
+                verdicts[result["source"].rpartition(".")[2]][outcome] += 1
+            for kind, counts in sorted(verdicts.items()):
+                print(f"{label:5} {kind:5} {counts.pop('not_watermarked', 0):4} cleared; the others: {dict(counts)}")
+
+
+def large_files(scale):
+    """At `scale` 1, each is close to its limit."""
+    sentence = "The quick brown fox jumps over the lazy dog, and then it runs away. "
+    row = "<w:tr>" + "<w:tc><w:p><w:r><w:t>a</w:t></w:r></w:p></w:tc>" * 4 + "</w:tr>"
+    yield "table.docx", containers.word("", f"<w:tbl>{row * int(90_000 * scale)}</w:tbl>")
+    yield "table.html", b"<table>" + b"<tr><td>a<td>a" * int(280_000 * scale)
+    yield "prose.html", f"<p>{sentence * 5}".encode() * int(55_000 * scale)
+    yield "attachment.eml", bytes(containers.mail("Hello.", ("a.txt", sentence.encode() * int(280_000 * scale))))
+
+
+def limits():
+    """Each file is read in a new process, whose child does the parsing."""
+    for scale in (0.25, 1):
+        for name, data in large_files(scale):
+            subprocess.run([sys.executable, "-m", "benchmarks.files", "read", name], input=data, check=True)
+
+
+def read(name):
+    def peak(process):
+        return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    before, data, start = peak(here := psutil.Process()), sys.stdin.buffer.read(), time.perf_counter()
+    try:
+        outcome = f"{len(read_document(name, data).text):,} characters"
+    except UnreadableError as error:
+        outcome = str(error)
+    seconds, memory = time.perf_counter() - start, peak(here) - before + sum(map(peak, here.children()))
+    print(f"{name:15} {len(data) / 1e6:5.1f} MB: {seconds:4.1f} s, {memory / 1e6:3.0f} MB, {outcome}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["cleared", "limits", "read"])
+    parser.add_argument("paths", nargs="*", type=Path)
+    parser.add_argument("--peer")
+    given = parser.parse_args()
+    if given.what == "cleared":
+        cleared(given.paths, given.peer)
+    else:
+        limits() if given.what == "limits" else read(str(given.paths[0]))
