@@ -166,7 +166,7 @@ def _single(parameters: Parameters, name: str, parse: Callable[[str], Any], defa
 
 def _span(parameter: str, text: str) -> tuple[float, float]:
     """The start and the end of the time that the text names. They are the same for an age or a time of day."""
-    now, text = time.time(), " ".join(text.replace(", ", " ").replace("/", "-").split())
+    now, text = math.ceil(time.time()), " ".join(text.replace(", ", " ").replace("/", "-").split())
     today, month = now // _DAY * _DAY, _months_later(now, 0, whole=True)
     named = {
         "now": (now, now),

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -185,14 +185,13 @@ def _question(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tup
     from dandyroll_gateway.identity import pseudonym
     from dandyroll_gateway.ledger.connection import redis_url
     from dandyroll_gateway.ledger.embedded import EmbeddedServerError
-    from dandyroll_policies.config import load_config, load_settings, tenant_files
+    from dandyroll_policies.config import load_config
 
-    config, settings = cache(lambda: load_config(folder)), load_settings(folder)  # only --user needs a secret
+    config = load_config(folder, need="secrets" if filters["user"] else "settings")  # a pseudonym takes a secret
     try:
-        tenants = [path.stem for path in tenant_files(folder)]
-        selection = parse_filters(filters, lambda tenant, user: pseudonym(config(), tenant, user), tenants)
-        with redis_url(folder, settings) as url:
-            yield Source(url, folder, settings), selection
+        selection = parse_filters(filters, partial(pseudonym, config), list(config.tenants))
+        with redis_url(folder, config.settings) as url:
+            yield Source.of(config, url), selection
     except QueryError as error:
         raise click.BadParameter(str(error), param_hint=f"--{error.parameter.replace('_', '-')}") from None
     except EmbeddedServerError as error:

@@ -99,7 +99,7 @@ COLUMNS = np.dtype(
 """What is summed. All are doubles, so that they add as one vector. Counts are exact up to 2**53."""
 
 _EXAMPLE = np.dtype([("field", f"V{FIELD.itemsize}"), ("label_id", "<u4"), ("tokens", "<u4"), ("outcome", "u1")])
-_FITS = causes.NEAR_TIES_NATS, causes.SCORER_FIT, causes.SCORER_FORECAST_FIT
+_FITS = causes.NEAR_TIES_NATS, causes.SCORE_PER_NAT, causes.SCORER_FIT, causes.SCORER_FORECAST_FIT
 LAYOUT = zlib.crc32(repr((COLUMNS.descr, _EXAMPLE.descr, ALPHA, _FITS)).encode())
 """It changes whenever stored totals would."""
 

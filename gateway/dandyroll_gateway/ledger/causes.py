@@ -29,6 +29,9 @@ SHORT = 50
 NEAR_TIES_NATS = (0.19, 0.47)
 """The nats that `near_ties` leaves in a scored token of code, and of prose. A greedy reply's record cannot tell."""
 
+SCORE_PER_NAT = (0.03, 0.65)
+"""A line in the nats per scored token, since a rare token adds more for each of its nats."""
+
 SCORER_FIT = (-1.96, 1.06, 0.69)
 SCORER_FORECAST_FIT = (-1.74, 1.13)
 """Probit coefficients for detection with a scorer. `python -m benchmarks.audit_estimates --fit` prints them.
@@ -85,10 +88,11 @@ def chances_if_marked(scored: NDArray[Any], nats: NDArray[Any], alpha: float) ->
     """The chance that the default scheme would be found in such texts: a row for the text alone, and one with a scorer.
 
     The first is a normal approximation, corrected for skew, of `dual_key_gumbel`'s score. An unmarked token adds 1
-    to it, with a variance of 0.82. Each nat of a marked one adds about 0.66 more, and 0.28 to the variance.
+    to it, with a variance of 0.82. Each nat of a marked one adds SCORE_PER_NAT, and 0.28 to the variance.
     """
-    z = _z_score(alpha)
-    margin = 0.66 * nats - z * np.sqrt(0.82 * scored) - 0.3 * z**2
+    z, nats = _z_score(alpha), nats.astype(np.float64)
+    per_nat = np.polyval(SCORE_PER_NAT, np.minimum(nats / np.maximum(scored, 1), 1.5))
+    margin = per_nat * nats - z * np.sqrt(0.82 * scored) - 0.3 * z**2
     alone = _normal_cdf(margin / np.sqrt(0.82 * scored + 0.28 * nats + 1e-9))
     intercept, slope = SCORER_FORECAST_FIT
     with_scorer = _normal_cdf(intercept + slope * np.sqrt(nats) - z)
@@ -102,7 +106,7 @@ def chance_with_scorer(rows: NDArray[np.void], alpha: float) -> Floats:
     """
     intercept, per_evidence, per_nat = SCORER_FIT
     evidence, nats = visible(rows, "evidence")[:, TESTS.index("informed")], visible(rows, "nats")
-    roots = np.sqrt(np.nan_to_num([evidence, nats * ~is_skewed(rows)]).clip(0))
+    roots = np.sqrt(np.nan_to_num(np.array([evidence, nats * ~is_skewed(rows)], np.float64)).clip(0))
     return _normal_cdf(intercept + per_evidence * roots[0] + per_nat * roots[1] - _z_score(alpha))
 
 
