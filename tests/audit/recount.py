@@ -10,7 +10,7 @@ import pytest
 from dandyroll_gateway.ledger.aggregate import Aggregate
 from dandyroll_gateway.ledger.page import page_of
 from dandyroll_gateway.ledger.selection import EVERYTHING
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.commands import invoke
 
 
 def pages_of(entries):
@@ -29,8 +29,8 @@ def aggregate_of(entries, selection=EVERYTHING, period=3600):
 
 
 def report_and_records(folder, *options):
-    report = json.loads(dandyroll("audit", "--config", folder, "--format", "json", *options).stdout)
-    lines = dandyroll("audit", "--config", folder, "--records", *options).stdout.splitlines()
+    report = json.loads(invoke("audit", "--config", folder, "--format", "json", *options).stdout)
+    lines = invoke("audit", "--config", folder, "--records", *options).stdout.splitlines()
     return report, [json.loads(line) for line in lines]
 
 

@@ -1,6 +1,7 @@
 """Each cause gets a remedy that works as it is written."""
 
 import json
+import re
 import shlex
 import time
 
@@ -8,14 +9,14 @@ import yaml
 
 from dandyroll_gateway.ledger import store
 from dandyroll_harness import toy_model
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.traffic import entry, marked, row
 from dandyroll_policies.config import load_config
 from dandyroll_policies.decision import Warnings
 
 
 def report_of(folder):
-    return json.loads(dandyroll("audit", "--config", folder, "--format", "json").stdout)
+    return json.loads(invoke("audit", "--config", folder, "--format", "json").stdout)
 
 
 def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, rng):
@@ -37,16 +38,27 @@ def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, r
     assert "Set `unmarkable: near_ties` in tenants/acme.yaml." in report["advice"][1]
 
 
-def test_every_cause_has_a_remedy_whose_settings_and_commands_work_as_pasted(mixed_folder, tmp_path):
+def test_every_cause_has_a_remedy_whose_settings_and_commands_work_as_pasted(mixed_folder, tmp_path, monkeypatch):
     report = report_of(mixed_folder)
     losses = [count for cause, count in report["total"]["outcomes"].items() if count and cause != "detectable"]
     assert len(losses) == 8 and set(losses) <= {remedy["responses"] for remedy in report["remedies"]}
 
-    dandyroll("init", tmp_path)
-    dandyroll("tenants", "add", "globex", "--config", tmp_path)
-    for step in (step for remedy in report["remedies"] for step in remedy["steps"] if step["setting"]):
-        if step["command"]:
-            dandyroll(*shlex.split(step["command"])[1:], cwd=tmp_path)
-        for path in map(tmp_path.joinpath, step["files"] or ["tenants/acme.yaml"]):
+    invoke("init", tmp_path, "--observe")
+    (tmp_path / "tenants/globex.yaml").write_text("watermark: off\n")
+    monkeypatch.chdir(tmp_path)
+    for step in (step for remedy in report["remedies"] for step in remedy["steps"]):
+        if step["command"] and step["command"].startswith("dandyroll tenants"):
+            invoke(*shlex.split(step["command"])[1:])
+            assert load_config(tmp_path).tenants[step["command"].split()[-1]].watermark
+        for path in map(tmp_path.joinpath, step["files"] or ["tenants/acme.yaml"]) if step["setting"] else ():
             path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | yaml.safe_load(step["setting"])))
     assert load_config(tmp_path).tenants["acme"].unmarkable == "near_ties"
+    assert any(tenant.watermark for tenant in load_config(tmp_path).tenants.values())
+
+
+def test_each_loss_says_what_its_remedy_gains(mixed_folder):
+    report = report_of(mixed_folder)
+    for remedy, advice in zip(report["remedies"], report["advice"], strict=True):
+        assert not remedy["responses"] or re.search(
+            r"points? (from the text alone|with re-scoring|by served)|as about", advice
+        )

@@ -16,11 +16,25 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_gateway.audit.query import QueryError, parse_selection
+from dandyroll_gateway.audit.query import QueryError, parse_filters, parse_selection, range_before
 from dandyroll_gateway.cli.audit import command
 from dandyroll_gateway.ledger import store
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.processes import DANDYROLL, dandyroll, free_port
-from dandyroll_harness.traffic import DAY, FREEDOMS, HOSTILE, RETENTION, config_folder, entry, marked, name_at, row
+from dandyroll_harness.traffic import (
+    DAY,
+    FREEDOMS,
+    HOSTILE,
+    RETENTION,
+    config_folder,
+    deliver,
+    entry,
+    keep_up,
+    marked,
+    name_at,
+    row,
+    sealing_folder,
+)
 from tests.audit.recount import check_report, is_unmarked, report_and_records
 
 
@@ -28,6 +42,10 @@ def audit(folder, *options, status=0):
     result = CliRunner().invoke(command, ["--config", str(folder), *map(str, options)], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
+
+
+def seconds(iso):
+    return datetime.fromisoformat(iso).replace(tzinfo=UTC).timestamp()
 
 
 def test_every_total_equals_a_recount_of_the_records(mixed_folder):
@@ -102,6 +120,26 @@ def test_fail_under(folder, client, rng):
     assert "expected a percentage" in audit(folder, "--fail-under", "101", status=2)
 
 
+def test_fail_under_does_not_count_a_mark_that_lies_only_in_hidden_reasoning(folder, client, rng):
+    hidden = row(marked(rng, 200, 0.5)._replace(answer_start=197))
+    store.write(client, [entry(hidden, time.time(), rng)])
+    for options in ([], ["--records"]):
+        said = audit(folder, "--fail-under", "50", *options, status=3)
+        assert "0 of 1 responses are detectable" in said and ("100% of responses" in said or '"marked"' in said)
+
+
+def test_last_months_bundle_goes_into_the_archive(tmp_path, redis_url, rng):
+    folder = sealing_folder(tmp_path / "config", redis_url, archive={"url": "archive"})
+    start, end = parse_selection([], [], [], [], "last-month", "last-month")[4:6]
+    deliver(folder, [entry(row(marked(rng, 60, 0.5)), moment, rng) for moment in (start - 1, start, end - 1, end)])
+    keep_up(folder)
+    assert "needs --since and --until" in audit(folder, "--bundle-to-archive", status=2)
+    audit(folder, "--since", "last-month", "--until", "last-month", "--bundle-to-archive")
+    bundle = folder / f"archive/_bundles/{datetime.fromtimestamp(start, UTC):%Y-%m}.zip"
+    assert "2 responses" in invoke("verify", bundle, "--public-key", folder / "keys/signing.pub").stdout
+    audit(folder, "--full")
+
+
 def test_a_file_takes_its_format_from_its_ending_and_survives_a_failed_run(folder, client, rng, tmp_path):
     file = tmp_path / "report.JSON"
     assert audit(folder, file) == ""
@@ -112,16 +150,17 @@ def test_a_file_takes_its_format_from_its_ending_and_survives_a_failed_run(folde
     assert file.read_text() == before and not list(tmp_path.glob(".report*"))
 
 
-def test_no_format_is_written_under_the_name_of_another(mixed_folder, tmp_path):
+def test_no_format_is_written_under_the_name_of_another(mixed_folder, tmp_path, monkeypatch):
     def write(*options):
-        return dandyroll("audit", "--config", mixed_folder, "--since", "2020-01", *options, check=False, cwd=tmp_path)
+        return invoke("audit", "--config", mixed_folder, "--since", "2020-01", *options, check=False)
 
+    monkeypatch.chdir(tmp_path)
     for options in (["r.pdf"], ["r.xlsx", "--records"], ["r.csv", "--format", "json"], ["--bundle", "r.html"]):
         refused = write(*options)
-        assert refused.returncode == 2 and re.search(r"\.(pdf|xlsx|csv|html)", refused.stderr)
+        assert refused.exit_code == 2 and re.search(r"\.(pdf|xlsx|csv|html)", refused.stderr)
     assert not list(tmp_path.iterdir())
     for name in ("x.CSV", "x.json", "x.jsonl"):
-        assert write("--records", "--status", "missing", "-o", name).returncode == 0
+        assert write("--records", "--status", "missing", "-o", name).exit_code == 0
     lines = [json.loads(line) for line in (tmp_path / "x.jsonl").read_text().splitlines()]
     assert lines == json.loads((tmp_path / "x.json").read_text()) and len(lines) > 10
     with (tmp_path / "x.CSV").open(newline="") as sheet:
@@ -155,7 +194,51 @@ def test_times_as_people_type_them():
     assert span("7D")[0] == pytest.approx(time.time() - 7 * DAY, abs=60)
 
 
-@given(st.text() | st.datetimes().map(str) | st.dates().map(str) | st.from_regex(r"[0-9]{1,400}[dy]", fullmatch=True))
+@pytest.mark.parametrize(
+    ("typed", "since", "until"),
+    [
+        ("now", "2027-03-31T10:00", "2027-03-31T10:00"),
+        ("Today", "2027-03-31", "2027-04-01"),
+        (" yesterday", "2027-03-30", "2027-03-31"),
+        ("last-month", "2027-02-01", "2027-03-01"),
+        ("Last month", "2027-02-01", "2027-03-01"),
+        ("this-month", "2027-03-01", "2027-04-01"),
+        ("3 Jan 2027", "2027-01-03", "2027-01-04"),
+        ("January 3, 2027", "2027-01-03", "2027-01-04"),
+        ("dec 2026", "2026-12-01", "2027-01-01"),
+        ("2027-01-03 14:00:05 UTC", "2027-01-03T14:00:05", "2027-01-03T14:00:05"),
+        ("3m", "2027-03-31T09:57", "2027-03-31T09:57"),
+        ("3M", "2026-12-31T10:00", "2026-12-31T10:00"),
+        ("1 month", "2027-02-28T10:00", "2027-02-28T10:00"),
+        ("2 weeks ago", "2027-03-17T10:00", "2027-03-17T10:00"),
+    ],
+)
+def test_a_time_in_words_starts_and_ends_where_people_mean(typed, since, until, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: seconds("2027-03-31T10:00"))
+    assert parse_filters({"since": [typed]}, None, ()).since == seconds(since)
+    assert parse_filters({"until": [typed]}, None, ()).until == seconds(until)
+
+
+def test_the_range_before_has_as_many_months_or_seconds(monkeypatch):
+    def before(since, until=None):
+        return (found := range_before(parse_selection([], [], [], [], since, until))) and found[4:6]
+
+    monkeypatch.setattr(time, "time", lambda: seconds("2027-03-31T10:00"))
+    assert before("last-month", "last-month") == (seconds("2027-01-01"), seconds("2027-02-01"))
+    assert before("2026", "2026") == (seconds("2025-01-01"), seconds("2026-01-01"))
+    assert before("7d") == (seconds("2027-03-17T10:00"), seconds("2027-03-24T10:00"))
+    assert before(None, "yesterday") is before("2030") is before("1971") is None
+
+
+def test_numbers_as_people_type_them_and_no_meaningless_rate():
+    assert [parse_filters({"alpha": [typed]}, None, ()).alpha for typed in ("0,01", "1 %", "1e-2")] == [0.01] * 3
+    assert parse_filters({"min_tokens": ["1,000"]}, None, ()).min_tokens == 1000
+    for typed in ("0,7", "7%", "0", "nan"):
+        with pytest.raises(QueryError, match=r"at most 0\.05"):
+            parse_filters({"alpha": [typed]}, None, ())
+
+
+@given(st.text() | st.datetimes().map(str) | st.dates().map(str) | st.from_regex(r"[0-9]{1,400}[dyM]", fullmatch=True))
 def test_any_time_is_refused_or_can_be_printed(text):
     for since, until in ((text, None), (None, text)):
         with suppress(QueryError):

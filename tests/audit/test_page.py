@@ -10,8 +10,10 @@ from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_harness import toy_model
 from dandyroll_harness.browser import DESKTOP, PHONE, barriers, chromium, open_page
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.traffic import DAY, HOSTILE, entry, marked, row
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def browser():
 @pytest.fixture(scope="module")
 def mixed_file(mixed_folder, tmp_path_factory):
     file = tmp_path_factory.mktemp("page") / "report.html"
-    assert dandyroll("audit", "--config", mixed_folder, file).stderr == ""
+    assert invoke("audit", "--config", mixed_folder, file).stderr == ""
     return file
 
 
@@ -41,7 +43,7 @@ def check_sound(page, viewport):
 
 @pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
 def test_the_first_screen_has_one_answer_offline(browser, mixed_folder, mixed_file, viewport):
-    report = json.loads(dandyroll("audit", "--config", mixed_folder, "--format", "json").stdout)
+    report = json.loads(invoke("audit", "--config", mixed_folder, "--format", "json").stdout)
     headline, page = report["headline"], open_page(browser, mixed_file, viewport)
     check_sound(page, viewport)
     assert page.locator("main strong").all_inner_texts() == [f"{headline['detectable_responses']:.0%}"]

@@ -10,9 +10,13 @@ from dandyroll_gateway.audit.query import as_options
 from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
-from dandyroll_harness.processes import dandyroll, free_port, redis_server
-from dandyroll_harness.traffic import DAY, RETENTION, mixed_entries, name_at
+from dandyroll_harness.processes import free_port, redis_server, wait_until
+from dandyroll_harness.traffic import DAY, RETENTION, entry, marked, mixed_entries, name_at, row
+from dandyroll_policies.config import token_digest
+
+DANA = "token-of-an-auditor-of-all-tenants"
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +27,10 @@ def served(tmp_path_factory):
         store.write(client, list(mixed_entries(400, DAY)))
         backends = [{"url": f"http://127.0.0.1:{free_port()}", "watermark": "plugin"}]
         tenants = {name: {"watermark": {"key": f"{name}-1"}} for name in ("acme", "globex", "initech")}
-        with gateway(write_config(scratch / "config", backends, tenants, redis=server.url)) as running:
+        auditors = [{"name": "dana", "digest": token_digest(DANA), "tenants": "all"}]
+        with gateway(
+            write_config(scratch / "config", backends, tenants, redis=server.url, auditors=auditors)
+        ) as running:
             running.redis, running.redis_process = client, server
             yield running
 
@@ -35,7 +42,7 @@ def get(served, query="", token=None):
 
 def test_it_is_the_commands_report_for_that_tenant(served):
     options = ["--tenant", "acme", "--workload", "code", "--workload", "json", "--since", "2020-01-01"]
-    expected = json.loads(dandyroll("audit", "--config", served.folder, "--format", "json", *options).stdout)
+    expected = json.loads(invoke("audit", "--config", served.folder, "--format", "json", *options).stdout)
     report = get(served, "workload=code&workload=json&since=2020-01-01").json()
     assert report | {"generated": 0} == expected | {"generated": 0}
     assert report["workloads"].keys() == {"code", "json"}
@@ -64,6 +71,27 @@ def test_refusals(served, query, token, status, code):
     assert (reply.status_code, reply.json()["error"]["code"]) == (status, code)
 
 
+def test_an_auditor_of_all_tenants_also_gets_one_whose_file_was_removed(served, rng):
+    store.write(served.redis, [entry(row(marked(rng, 60, 0.5)), time.time(), rng, tenant="gone", model="old")])
+    for query in ("model=old", "tenant=gone"):
+        assert get(served, query, DANA).json()["tenants"]["gone"]["responses"] == 1
+    assert get(served, "tenant=gone").status_code == get(served, "tenant=../keys", DANA).status_code == 403
+    assert get(served, "model=old").json()["tenants"] == {}
+
+
+def test_each_export_is_logged_with_who_asked_and_no_filters_value(served):
+    with served.http(DANA) as http:
+        for route in ("audit", "records"):
+            http.get(f"/v1/{route}?format=csv&tenant=globex&since=2020&workload=a-private-label").raise_for_status()
+    lines = wait_until(
+        lambda: (own := served.logged("export"))[-1:] and own[-1]["export"] == "records.csv" and own[-2:]
+    )
+    assert [(line["caller"], line["export"], line["tenants"], line["filters"]) for line in lines] == [
+        ("dana", name, ["globex"], ["workload"]) for name in ("report.csv", "records.csv")
+    ]
+    assert lines[0]["since"].startswith("2020-01-01") and "private" not in served.log.read_text()
+
+
 def test_an_unknown_version_is_explained(served, rng):
     store.write(served.redis, [store.Entry("initech", name_at(time.time(), rng), b"\x09later", RETENTION)])
     reply = get(served, token=auditor_token("initech"))
@@ -75,7 +103,7 @@ def test_the_gateway_goes_on_while_reports_wait_and_refuses_too_many(served):
     with ThreadPoolExecutor(33) as pool, served.http(api_token("acme")) as http:
         served.redis_process.send_signal(signal.SIGSTOP)
         try:
-            replies = as_completed([pool.submit(get, served) for _ in range(33)])
+            replies = as_completed([pool.submit(get, served, "until=2020") for _ in range(33)])
             assert next(replies).result().status_code == 429
             assert http.get("/v1/models").status_code == 200
         finally:
@@ -99,7 +127,7 @@ def test_pages_give_each_of_the_tenants_records_once_and_in_order(served):
     first = served.redis.hgetall(served.redis.keys("dandyroll:r:acme:*")[0]).popitem()
     siblings = [store.Entry("acme", first[0][:-2] + choice.to_bytes(2), first[1], RETENTION) for choice in range(1, 60)]
     store.write(served.redis, siblings)
-    lines = dandyroll("audit", "--config", served.folder, "--tenant", "acme", "--records").stdout.splitlines()
+    lines = invoke("audit", "--config", served.folder, "--tenant", "acme", "--records").stdout.splitlines()
     expected = sorted(map(json.loads, lines), key=lambda record: (record["id"], record["choice"]))
     assert listed(served, "limit=37&order=asc") == expected
     assert listed(served, "limit=37") == expected[::-1]
@@ -117,7 +145,7 @@ def test_each_finding_lists_just_its_records(served):
     assert incidents
     for incident in incidents:
         options = shlex.split(as_options(incident["filter"]))
-        lines = dandyroll("audit", "--config", served.folder, "--records", *options).stdout.splitlines()
+        lines = invoke("audit", "--config", served.folder, "--records", *options).stdout.splitlines()
         assert len(listed(served, incident["filter"])) == len(lines) == incident["observed"]
 
 

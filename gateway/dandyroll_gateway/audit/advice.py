@@ -146,7 +146,7 @@ class _Advisor:
                 gain = self._gain("detectable_responses", 0, self._total.outcomes[cause])
                 yield Step(_DEVELOPERS, action, gains=gain)
             case "off":
-                action = "Give each tenant a key, and start the backend as the command says."
+                action = "For each tenant, turn the mark on and start the backend again as the command says."
                 yield Step(
                     _OPERATOR, action, command=f"dandyroll tenants mark {tenants[0]}", gains=self._marking(cause)
                 )
@@ -191,7 +191,7 @@ class _Advisor:
         if found := round(expected := self._sums["with_scorer"][OUTCOMES.index(cause)]):
             action = (
                 "Let the detector re-read the text with the model, as it does by default, and give it the prompt if "
-                f"that is known. It should find about {found:,} of these. The figure with re-reading counts them "
+                f"that is known. It should find about {found:,} of these. The figure with re-scoring counts them "
                 f"already, as {words.points(expected / self._total.responses)}."
             )
             yield Step(_AUDITOR, action)
@@ -237,4 +237,4 @@ def _files(tenants: Sequence[str]) -> tuple[str, ...]:
 def _mostly_in(workloads: Mapping[str, int]) -> str:
     name = _most_first(workloads)[0]
     part = workloads[name] / sum(workloads.values())
-    return f" {percent(part)} of them are in the workload “{name}”." if len(workloads) > 1 and part >= 1 / 3 else ""
+    return f" {percent(part)} of them are in the workload “{name}”." if len(workloads) > 1 and part > 1 / 2 else ""

@@ -79,7 +79,7 @@ def _headline(report: Report) -> Iterator[tuple[str, str]]:
     yield "Verified as marked:", both(percent(headline.marked_responses), percent(headline.marked_tokens))
     yield "Detectable from the text:", both(percent(headline.detectable_responses), percent(headline.detectable_tokens))
     if headline.with_scorer:
-        yield "With re-reading:", f"about {percent(headline.with_scorer)} of responses (an estimate)"
+        yield "With re-scoring:", f"about {percent(headline.with_scorer)} of responses (an estimate)"
     if cause := headline.biggest_loss:
         part = percent(total.outcomes[cause], total.responses)
         yield "Biggest cause of loss:", f"{TERMS[cause].name.lower()}, {part} of responses"
@@ -93,8 +93,8 @@ def _forecast(report: Report, total: Forecast) -> Iterator[RenderableType]:
     alone, with_scorer = cells(total)[1:3]
     unmarked = f"\nForecast for {words.counted(total.responses, 'response')} that had no mark, by policy."
     yield Text("Nothing is marked yet, so this is a forecast." if report.observing else unmarked, "bold")
-    yield Text(f"{'If marked, traced:':26}about {alone} from the text alone, and {with_scorer} with re-reading")
-    headers = ["responses", "text alone", "re-read", "temp. 0", "short", "predictable"]
+    yield Text(f"{'If marked, traced:':26}about {alone} from the text alone, and {with_scorer} with re-scoring")
+    headers = ["responses", "text alone", "re-scored", "temp. 0", "short", "predictable"]
     for kind in ("tenant", "model", "workload"):
         named: dict[str, Figures] = getattr(report, f"{kind}s")
         rows = [[name, *cells(figures.if_marked)] for name, figures in named.items() if figures.if_marked]

@@ -44,7 +44,7 @@ TERMS = {
 
 _FIGURES = {
     "detectable_responses": "from the text alone",
-    "with_scorer": "with re-reading",
+    "with_scorer": "with re-scoring",
     "matchable": "by served match",
 }
 
