@@ -21,7 +21,7 @@ from dandyroll_gateway.documents.files import UnreadableError, read_document
 from dandyroll_harness import containers
 from dandyroll_harness.local_engine import MODEL
 
-KINDS = {"txt": 200, "md": 100, "html": 200, "py": 100, "pdf": 50, "docx": 50, "eml": 50}
+KINDS = {"txt": 120, "md": 60, "html": 120, "py": 60, "pdf": 40, "docx": 100, "eml": 60}
 """How many files of each kind are drawn."""
 
 

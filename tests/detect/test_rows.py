@@ -153,6 +153,17 @@ def test_a_table_without_a_header_loses_no_row():
     assert found("a.csv", as_csv([[NOTE], [TWO]])) == [("a.csv:1", NOTE), ("a.csv:2", TWO)]
 
 
+def test_a_cell_that_says_text_is_no_header():
+    assert found("a.csv", b",kind,body\n0,image,One\n1,text,Two") == [
+        ("a.csv:2", "0\n\nimage\n\nOne"),
+        ("a.csv:3", "1\n\ntext\n\nTwo"),
+    ]
+
+
+def test_prose_that_begins_with_from_is_no_mailbox():
+    assert rows("a.txt", data := b"From Monday at 9:30 we are open.\n")[0].file == ("a.txt", data)
+
+
 def test_json_has_hints_only_where_no_text_field_is_named():
     line = b'{"id": 7, "text": "a", "model": "gpt-4", "other": 1}'
     assert rows("a.jsonl", line)[0].hints == {"id": 7, "model": "gpt-4"}
@@ -161,6 +172,8 @@ def test_json_has_hints_only_where_no_text_field_is_named():
 
 def test_json_without_texts_is_one_text_since_a_model_may_have_written_it():
     assert rows("a.json", data := b'[{"city": "Oslo"}]')[0].file == ("a.json", data)
+    assert rows("a.json", data := b'{"choices": [{"text": "a"}]}')[0].file == ("a.json", data)
+    assert found("a.json", b'{\n"id": 1,\n"text": "a"}') == [("a.json:1", "a")]
     assert found("a.json", b'["one", "two"]') == [("a.json:1", "one"), ("a.json:2", "two")]
 
 

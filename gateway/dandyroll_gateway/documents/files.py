@@ -42,7 +42,7 @@ def read_document(name: str, data: bytes) -> Document:
     form, sections = read_sections(name, data)
     named = [section for section_name, section in sections.items() if section_name]
     document = joined([*named, sections[""]], form)
-    if not document.text.strip() and (document.unread or form != "text"):
+    if not document.text.strip() and (document.unread or form not in ("text", "html", "eml")):
         raise UnreadableError(document.unread[0] if document.unread else f"it holds no text; if it is a scan, {OCR}")
     return document
 

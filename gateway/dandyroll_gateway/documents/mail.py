@@ -11,7 +11,7 @@ from email.utils import parseaddr
 
 from dandyroll_gateway.documents.parts import MAX_BYTES, Account
 
-MAILBOX = re.compile(rb"From \S+ .*\d:\d\d.*\n")
+MAILBOX = re.compile(rb"From \S* +(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? +\w{1,3} +\w{1,3} [\d ]+:\d\d.{0,40}\n")
 """The line before each message of a mailbox."""
 
 _ESCAPED_FROM = re.compile(rb">+From ")

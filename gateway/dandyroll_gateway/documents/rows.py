@@ -11,12 +11,13 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import IO, Any, NamedTuple
 from zipfile import ZipFile
 
+import ijson
 import msgspec
 
 from dandyroll_gateway.documents import formats, mail, office, tables
@@ -125,6 +126,8 @@ class _Stream(io.RawIOBase):
 
 
 class _Splitter(NamedTuple):
+    """Splits a stream into rows, by its format."""
+
     text_field: str | None
     jsonl: bool
     depth: int = 0
@@ -146,32 +149,28 @@ class _Splitter(NamedTuple):
         head, suffix, inner = file.peek(), PurePath(name).suffix.lower(), self._replace(depth=self.depth + 1)
         form = formats.format_of(name, head)
         if form in formats.DECOMPRESSORS:
-            yield from inner.rows(
-                source, PurePath(name).stem, _Stream(formats.DECOMPRESSORS[form](file), is_packed=True)
-            )
+            unpacked = _Stream(formats.DECOMPRESSORS[form](file), is_packed=True)
+            yield from inner.rows(source, PurePath(name).stem, unpacked)
         elif form == "tar":
             yield from inner._members(source, form, file)
         elif form == "zip":
             with _seekable(stream, file) as whole:
                 package = office.package_format(ZipFile(whole))
                 whole.seek(0)
-                yield from (
-                    self._document(source, name, whole, package) if package else inner._members(source, form, whole)
-                )
+                if package:
+                    yield from self._document(source, name, whole, package)
+                else:
+                    yield from inner._members(source, form, whole)
         elif form == "parquet":
             with _seekable(stream, file) as whole:
                 yield from self._parquet(source, whole)
         elif form == "mbox":
             for number, message in enumerate(mail.messages_in(iter(lambda: file.readline(MAX_BYTES), b"")), start=1):
                 yield _whole(f"{source}:message {number}", "message.eml", message, "eml")
-        elif (
-            self.jsonl
-            or suffix in _JSON_LINES
-            or (form == "text" and suffix not in _CSV and self._is_json(suffix, head))
-        ):
+        elif self.jsonl or suffix in _JSON_LINES or (form == "text" and self._has_json_rows(suffix, head)):
             yield from self._json(source, file, head)
         elif form == "text" and (suffix in _CSV or self._names_the_field(head)):
-            lines = _lines(file, encoding_of(head), "replace", newline="")
+            lines = _lines(file, encoding_of(head), "replace")
             cells = tables.csv_rows(lines, column_key(self.text_field or "text"), tabs=suffix == ".tsv")
             yield from self._table(source, "csv", cells)
         else:
@@ -214,16 +213,18 @@ class _Splitter(NamedTuple):
         line = head[:10_000].decode(json.detect_encoding(head), "ignore").partition("\n")[0]
         return bool(self.text_field) and self._text_column(re.split(r'[,;\t|"]', line)) is not None
 
-    def _is_json(self, suffix: str, head: bytes) -> bool:
-        """JSON without the text's field is one text, since a model may have written it."""
-        if suffix != ".json" and not (self.text_field and not suffix):
-            return False
-        start = head[:100_000].decode(json.detect_encoding(head), "ignore").lstrip()
-        if self.text_field:
-            return start[:1] in ("[", "{")
-        return bool(
-            re.match(r'\[\s*"', start) or re.match(r'\[?\s*\{.*?"(?:text|token_ids)"\s*:', start, re.DOTALL | re.I)
-        )
+    def _has_json_rows(self, suffix: str, head: bytes) -> bool:
+        """JSON whose first object has no text is itself one text, since a model may have written it."""
+        if self.text_field and (suffix == ".json" or (not suffix and head.lstrip()[:1] in (b"[", b"{"))):
+            return True
+        if suffix == ".json":
+            with suppress(ijson.JSONError):
+                for path, event, value in ijson.parse(head.decode(json.detect_encoding(head), "ignore").encode()):
+                    if path in ("", "item") and event in ("string", "end_map"):
+                        return bool(event == "string")
+                    if path in ("", "item") and event == "map_key" and column_key(value) in ("text", "token_ids"):
+                        return True
+        return False
 
     def _json(self, source: str, file: IO[bytes], head: bytes) -> Iterator[Row]:
         encoding = json.detect_encoding(head)
@@ -231,7 +232,7 @@ class _Splitter(NamedTuple):
         if re.match(r"\[|\{\s*\n", start):  # an array, or objects over several lines
             yield from self._json_values(source, io.TextIOWrapper(file, encoding), "item" if start[0] == "[" else "")
             return
-        for number, line in enumerate(_lines(file, encoding, "surrogateescape", newline="\n"), start=1):
+        for number, line in enumerate(_lines(file, encoding, "surrogateescape"), start=1):
             if line := line.strip(" \t\r\n\ufeff"):
                 try:
                     yield self._record(f"{source}:{number}", _decode_json(line))
@@ -241,15 +242,14 @@ class _Splitter(NamedTuple):
                     yield Row(source=f"{source}:{number}", error="not UTF-8 text; save it as UTF-8")
 
     def _json_values(self, source: str, file: IO[str], prefix: str) -> Iterator[Row]:
-        import ijson
-
         number, encoded = 0, _Encoded(file)
         try:
             for number, value in enumerate(ijson.items(encoded, prefix, use_float=True, multiple_values=True), start=1):
                 encoded.since_last_row = 0
-                yield self._record(
-                    f"{source}:{number}", {self.text_field or "text": value} if isinstance(value, str) else value
-                )
+                fields = {self.text_field or "text": value} if isinstance(value, str) else value
+                row = self._record(f"{source}:{number}", fields)
+                row.unread = self._other_texts(row.fields, row.hints)
+                yield row
         except (ijson.JSONError, UnicodeError):
             yield Row(source=f"{source}:{number + 1}", error="not valid JSON in UTF-8, so the rest cannot be read")
 
@@ -298,9 +298,7 @@ class _Splitter(NamedTuple):
         filled = ((number, cells) for number, cells in enumerate(rows, start=1) if any(cell != "" for cell in cells))
         if not (first := list(itertools.islice(filled, _ROWS_BEFORE_THE_HEADER))):
             return
-        lists = [(number, cells) for number, cells in first if isinstance(cells, list)]
-        widest = max(lists, key=lambda each: sum(cell != "" for cell in each[1]), default=(0, []))
-        header_number, header = next((each for each in lists if self._text_column(each[1]) is not None), widest)
+        header_number, header = self._header([(number, cells) for number, cells in first if isinstance(cells, list)])
         column = self._text_column(header)
         if self.text_field and column is None:
             yield Row(source=f"{source}:{sheet}" if sheet else source, error=self._no_text(filter(None, header)))
@@ -326,19 +324,31 @@ class _Splitter(NamedTuple):
                 row.fields = {"sheet": sheet} | fields if sheet else fields
                 yield row
 
+    def _header(self, rows: list[tuple[int, Cells]]) -> tuple[int, Cells]:
+        """The row that names the text's column, or else the first that is about as wide as any, and its number."""
+        widths = [sum(cell != "" for cell in cells) for _, cells in rows]
+        wide = next((at for at, width in enumerate(widths) if width >= max(2, max(widths) - 1)), None)
+        # Below the header, a cell can say "text" by chance.
+        searched = rows if self.text_field or wide is None else rows[: wide + 1]
+        named = (row for row in searched if self._text_column(row[1]) is not None)
+        return next(named, rows[wide or 0] if rows else (0, []))
+
     def _table_row(self, source: str, form: str, fields: dict[str, Any], column: str | None) -> Row:
         """Without a column for the text, all cells that hold text are examined together."""
-        text = fields[column] if column else [cell for cell in fields.values() if isinstance(cell, str | list | dict)]
-        row = Row(source=source, format=form, fields=fields)
-        row.text = text if isinstance(text, str) else "\n\n".join(_strings(text))
+        row, value = Row(source=source, format=form, fields=fields), fields[column] if column else fields
+        row.text = "\n\n".join(_strings(value))
+        row.unread = self._other_texts(fields, ()) if column else ()
         if isinstance(row_id := fields.get("id"), str | int) and row_id != "":
             row.hints["id"] = row_id
-        if column and not self.text_field:  # nobody chose the column, so the others are not ruled out
-            others = (name for name, cell in fields.items() if name != column and is_passage("".join(_strings(cell))))
-            row.unread = tuple(
-                f"column {name}: it also holds text; choose a column with --text-field" for name in others
-            )
         return row
+
+    def _other_texts(self, fields: dict[str, Any], hints: Container[str]) -> tuple[str, ...]:
+        """Unless the user chose a field, the others that hold a passage are unread parts."""
+        return tuple(
+            f"column {name}: it also holds text; choose one with --text-field"
+            for name, value in (() if self.text_field else fields.items())
+            if column_key(name) != "text" and name not in hints and is_passage("".join(_strings(value)))
+        )
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -346,8 +356,8 @@ def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _strings(each)
-    elif value is not None and value != "":
-        yield value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    elif value and isinstance(value, str | bytes):
+        yield value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def _column_names(header: Cells) -> list[str]:
@@ -368,8 +378,8 @@ def _whole(source: str, name: str, data: bytes, form: str) -> Row:
     return Row(source=source, format=form, file=File(name, data), fields=mail.fields_of(data) if form == "eml" else {})
 
 
-def _lines(file: IO[bytes], encoding: str, errors: str, newline: str) -> Iterator[str]:
-    text = io.TextIOWrapper(file, encoding, errors, newline)
+def _lines(file: IO[bytes], encoding: str, errors: str) -> Iterator[str]:
+    text = io.TextIOWrapper(file, encoding, errors, newline="")
     for number, line in enumerate(iter(lambda: text.readline(MAX_BYTES + 1), ""), start=1):
         if len(line) > MAX_BYTES:
             raise UnreadableError(f"line {number} is {_TOO_LARGE}")

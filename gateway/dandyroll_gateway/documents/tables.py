@@ -65,12 +65,13 @@ def column_letters(index: int) -> str:
 
 def read_sheets(_: str, data: bytes) -> dict[str, list[Cells]] | None:
     """Each sheet's rows, from cell A1 and hidden ones too. None if the file is no workbook that can be opened."""
-    from python_calamine import CalamineError, CalamineWorkbook, PasswordError
+    from python_calamine import CalamineError, CalamineWorkbook, PasswordError, SheetTypeEnum
 
     allow(10 * len(data) / 10**6)
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        return {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.typ != SheetTypeEnum.ChartSheet]
+        return {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
     except PasswordError:
         raise LimitError("it is locked; save it without a password") from None
     except CalamineError:
