@@ -78,6 +78,13 @@ def test_every_format_opens_with_the_forecast_where_nothing_is_marked(rng):
     assert json.loads(data)["headline"]["if_marked"] == report.headline.if_marked
 
 
+def test_where_no_forecast_can_be_made_the_report_opens_with_the_reason(rng):
+    report = report_of(rng, [off(rng, 35, 0.6, entropy="skewed") for _ in range(30)], key=None)
+    table, page = (render(report, shape).decode() for shape in ("table", "html"))
+    assert report.headline.if_marked is None and table.splitlines()[1].startswith("No forecast can be made for 30")
+    assert "processed_logprobs" in page.partition('id="verified"')[0] and "<strong>" not in page
+
+
 def test_the_forecast_is_never_mixed_with_what_was_verified(rng):
     stories = [row(marked(rng, 200, 0.6)) for _ in range(10)]
     report = report_of(rng, stories + [off(rng, 200, 0.6) for _ in range(30)])

@@ -52,6 +52,7 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield from (Text(f"{title:26}{figures}") for title, figures in _headline(report))
     if total.if_marked:
         yield from _forecast(report, total.if_marked)
+    yield from (Text(line) for line in words.unforecast(report))
     if total.responses and not report.observing:
         yield from _groups(report, width)
         fates = [(TERMS[fate].name, f"{n:,}", percent(n, total.tokens)) for fate, n in total.token_fates.items() if n]
@@ -59,7 +60,7 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
         yield from _needs(report)
     if any(usage.caller for usage in report.usage):
         yield from ("", _usage(report))
-    notes = [*(caveat.text for caveat in words.caveats(report)), *words.unforecast(report)]
+    notes = [caveat.text for caveat in words.caveats(report)]
     notes += [words.long_unmarked(report)] * bool(total.responses)
     if total.near_ties:
         notes.append(

@@ -353,7 +353,7 @@ class Report(Struct, kw_only=True):
     @property
     def observing(self) -> bool:
         """Whether all its responses are unmarked by policy, so that the forecast is the answer."""
-        return bool(self.total.if_marked) and self.total.outcomes["off"] == self.total.responses
+        return 0 < self.total.outcomes["off"] == self.total.responses
 
     def entropy_of(self, figures: Figures) -> Entropy:
         """The entropy that the charts show: of the marked responses, or of the unmarked ones where none is marked."""

@@ -128,7 +128,8 @@ def unforecast(report: Report) -> list[str]:
         return []
     return [
         f"No forecast can be made for {counted(count, 'unmarked response')}: the backend sent no log-probabilities, "
-        "or raw ones that miss a penalty or a grammar. `--logprobs-mode processed_logprobs` mends the second."
+        "or raw ones that miss a penalty or a grammar. For the latter, start vLLM with "
+        "`--logprobs-mode processed_logprobs`."
     ]
 
 

@@ -176,7 +176,7 @@ class Totals(NamedTuple):
 
     @property
     def statuses(self) -> Counter[str]:
-        return +Counter(dict(zip(STATUSES, map(int, self.columns["statuses"].sum(axis=0)), strict=True)))
+        return +Counter[str](dict(zip(STATUSES, map(int, self.columns["statuses"].sum(axis=0)), strict=True)))
 
     @property
     def records(self) -> int:
@@ -214,7 +214,11 @@ class Sum:
 
     def add(self, vector: Floats, times: list[float]) -> None:
         self.vector += vector
-        self.times = list(map(min, self.times, times))
+        own = self.times
+        if times[0] < own[0] or times[1] < own[1] or times[3] < own[3]:  # rare, since records come oldest first
+            own[:] = map(min, own, times)
+        elif times[2] < own[2]:
+            own[2] = times[2]
 
     def __getitem__(self, column: str) -> Any:
         return self.vector.view(COLUMNS)[0][column]
@@ -497,7 +501,7 @@ class _Runs:
         own_outcome, off = np.eye(len(UNMARKED))[self.outcomes - _OFF], self.outcomes == _OFF
         return {
             "if_marked": own_outcome[:, :, None] * self.total(chances.T)[:, None],
-            "if_near_ties": own_outcome[:, :, None, None] * self.total(np.moveaxis(tied, 2, 0))[:, None],
+            "if_near_ties": own_outcome[:, :, None, None] * self.total(np.array(tied).transpose(2, 0, 1))[:, None],
             "obstacles": self.total(np.transpose([greedy, lost * short, lost * ~short])) * off[:, None],
             "off_entropy": self._entropy((greedy | free) & off.repeat(self.lengths)),
         }
