@@ -5,6 +5,7 @@ python -m benchmarks.detect_spans [--answers 50] [--scored-answers 30] [--tuning
 
 import argparse
 import random
+import re
 from typing import get_args
 
 import numpy as np
@@ -37,6 +38,26 @@ def row(name, answers, tokens, scheme="gumbel", **options):
     print(f"| `{scheme}`{name} | {tokens:,} | {len(answers)} |", *(f"{share:.0%} |" for share in shares), flush=True)
 
 
+def slipped_in(answers):
+    """How often a human sentence, put at a sentence's end in the middle of a marked answer, touches the sure part."""
+    prose = " ".join(load_tokenizer(LARGE).decode(passages("prose", 400, 100, LARGE).ravel().tolist()).split())
+    sentences, rng, touched = re.findall(r"(?<=\. )[A-Z][A-Za-z, ]{20,120}\.(?= )", prose), random.Random(0), []
+    for answer in answers:
+        text, detector = (
+            answer["text"],
+            Detector([Candidate(Watermark(key="any", scheme="gumbel"), answer["secret"], LARGE)]),
+        )
+        at = min(
+            (end.end() for end in re.finditer(r"[a-z]\.(?=\s)", text)),
+            key=lambda at: abs(at - len(text) / 2),
+            default=0,
+        )
+        for sentence in rng.sample(sentences, 10) if at else ():
+            spans = detector.detect(f"{text[:at]} {sentence}{text[at:]}").spans
+            touched += [any(max(span.start, at) < min(span.end, at + len(sentence)) for span in spans)] * bool(spans)
+    print(f"\nOf {len(touched)} sentences slipped into a located answer, {np.mean(touched):.1%} were called sure.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--answers", type=int, default=50)
@@ -49,10 +70,11 @@ def main():
     row(", `--no-spans`", answers, 200, spans=False)
     for tokens in (200, 1300, 10_000):
         row("", answers, tokens)
-    for scheme in () if options.tuning else get_args(SchemeName)[1:]:
-        row("", chat_answers(options.answers, scheme), 1300, scheme)
     if options.scored_answers:
         row(", with a scorer", answers[: options.scored_answers], 1300, scorer=CachedScorer(LARGE))
+    for scheme in () if options.tuning else get_args(SchemeName)[1:]:
+        row("", chat_answers(options.answers, scheme), 1300, scheme)
+    slipped_in(answers)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,8 @@ class Catalogue:
         uses = known | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
 
         # Nothing says how the other keys marked. Schemes that nobody uses are only ruled out, at no cost in power.
-        others = sorted(uses - known) + [("", key) for key in sorted(config.keys.keys() - {key for _, key in uses})]
+        unowned = {*config.keys, *config.key_info} - {key for _, key in uses}
+        others = sorted(uses - known) + [("", key) for key in sorted(unowned)]
         in_use = [*(mark for _, mark in marks), *(entry.watermark for entry in served)]
         in_use += filter(None, (backend.watermark for backend in config.settings.backends))
         in_use = in_use or [Watermark(key="any")]
@@ -85,9 +86,8 @@ class Catalogue:
         if tenants is None:
             tenants = list(dict.fromkeys([*config.tenants, *sorted(tenant for tenant, _ in uses)]))
         else:  # a key of no known tenant may be theirs, or somebody else's
-            hidden = [entry for entry in (*hidden, *entries) if not entry.tenant] + [
-                entry for entry in hidden if entry.tenant in tenants
-            ]
+            hidden = [entry for entry in hidden if _among(entry.tenant, tuple(tenants))]
+            hidden += (entry for entry in entries if not entry.tenant)
             entries = [entry for entry in entries if entry.tenant in tenants]
         own = {entry.watermark.key for entry in entries} & config.keys.keys()
         return cls(
@@ -121,7 +121,7 @@ class Catalogue:
         for entry in entries:
             key_id, tokenizer = entry.watermark.key, self.tokenizer or entry.tokenizer or None
             if key_id not in self.keys:
-                problems[key_id] = f"the key {key_id} was served, but there is no {key_id}.key"
+                problems[key_id] = f"the key {key_id} is on record, but there is no {key_id}.key"
             elif for_text and tokenizer and (problem := problems.get(tokenizer) or _tokenizer_problem(tokenizer)):
                 problems[tokenizer] = problem
             else:

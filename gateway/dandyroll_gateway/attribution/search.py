@@ -29,7 +29,7 @@ Audience = Literal["auditor", "caller", "outsider"]
 
 _NARROWING = ("tenant", "model", "key", "since", "until")
 _NO_KEYS = "no key was served for this tenant, model and time, so none was tried"
-_UNTRIED_OUTSIDE = "a key outside this search could not be tried; a search without hints names it"
+_UNTRIED_OUTSIDE = "a key outside this search could not be tried; the operator's search of all keys names it"
 
 
 class Question(msgspec.Struct, kw_only=True):

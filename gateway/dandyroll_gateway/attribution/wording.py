@@ -68,7 +68,7 @@ def explain(answer: Answer) -> Explanation:
     else:
         headline = f"It cannot be told whether {subject} carries our watermark."
         details = [answer.reason, "This is no evidence either way."]
-        step = _NEXT_STEPS[result and result.doubt]
+        step = _NEXT_STEPS[result.doubt if result else None]
     if result:
         details += _members(result)
         if answer.verdict != "watermarked" and result.alpha != DEFAULT_ALPHA:
@@ -81,16 +81,10 @@ def explain(answer: Answer) -> Explanation:
 def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
     """The headline and details of a find: whose mark, on how much of the text, at what rate, and under what key."""
     subject, alpha, details = "This text, or part of it,", DEFAULT_ALPHA, []
-    owners = answer.searched.tenants if len(answer.searched.tenants) == 1 and SHARED_KEY not in answer.reason else ()
+    is_theirs = len(answer.searched.tenants) == 1 and SHARED_KEY not in answer.reason
+    owners: tuple[str, ...] = answer.searched.tenants if is_theirs else ()
     if isinstance(answer, Result):
-        owners, alpha, share = answer.tenants, answer.alpha, answer.passage_share
-        own = [span for span in answer.spans if span.key == answer.key]
-        if own and (share is None or own != answer.spans):
-            share = sum(span.token_end - span.token_start for span in own) / answer.tokens
-        if answer.group:
-            subject = "This group of texts, taken together,"
-        elif share:
-            subject = "This text" if share >= _NEARLY_ALL else f"About {percent(share)} of this text"
+        owners, alpha, subject = answer.tenants, answer.alpha, _extent(answer) or subject
         if answer.sure_share is not None and answer.sure_share < 0.99:
             details.append(
                 f"Sentences that each show a mark by themselves make up {percent(answer.sure_share)} of the text. "
@@ -101,6 +95,24 @@ def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
     details += answer.reason, _rate(alpha)
     details += _service(answer.key_history) if answer.key_history else ()
     return f"{subject} carries {_whose(owners, 'our')} watermark.", details
+
+
+def _extent(result: Result) -> str | None:
+    """How much of the text carries the mark of the key that was found, if that is known."""
+    if result.group:
+        return "This group of texts, taken together,"
+    if not (own := [span for span in result.spans if span.key == result.key]):
+        return None
+    least, most = result.sure_share, result.passage_share
+    if least is None or most is None or own != result.spans:
+        least = most = sum(span.token_end - span.token_start for span in own) / max(1, result.tokens)
+    if least >= _NEARLY_ALL:
+        return "This text"
+    if not least:
+        return None
+    if most - least < 1 - _NEARLY_ALL:
+        return f"About {percent(least)} of this text"
+    return f"Between {percent(least)} and {percent(most)} of this text"
 
 
 def _members(result: Result) -> Iterator[str]:
@@ -185,7 +197,7 @@ def statistics(result: Result) -> Iterator[str]:
     searched = result.searched
     more = max(0, len(searched.keys) - _KEYS_NAMED) + searched.keys_not_named
     if searched.keys or more:
-        keys = " and ".join(filter(None, [", ".join(searched.keys[:_KEYS_NAMED]), more and f"{more:,} not named here"]))
+        keys = ", ".join([*searched.keys[:_KEYS_NAMED], *[f"{more:,} not named here"] * bool(more)])
         hints = (("model", searched.model), ("since", searched.since), ("until", searched.until))
         yield f"Keys tried: {keys}{''.join(f', {name} {value}' for name, value in hints if value)}."
 
