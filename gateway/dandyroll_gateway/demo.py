@@ -24,6 +24,8 @@ from rich.console import Console
 from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_policies.config import SETTINGS_FILE
+from dandyroll_policies.editing import editing
 from dandyroll_policies.starter import Tokens, write_starter
 
 
@@ -101,6 +103,8 @@ def run(folder: Path, port: int, report: Path, *, stay: bool) -> None:
     engine_port = free_port()
     engine, gateway = f"http://127.0.0.1:{engine_port}", f"http://127.0.0.1:{port}"
     tokens = write_starter(folder, "acme", engine, plugin=True, listen=f"127.0.0.1:{port}")
+    with editing(folder / SETTINGS_FILE) as settings:
+        settings["backends"][0]["engines"] = 1  # fewer probes, which a CPU feels
     create_signing_key(folder / "keys")
     with ExitStack() as running:
         with _step(f"1/3 Starting {DEFAULT_MODEL} on the CPU. The first run downloads 270 MB and compiles"):

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -20,7 +19,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_leaves_nothing_runn
     subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
     # Borrow the dependencies. A path in a .pth file does not bring its own .pth files, so not the checkout.
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(str(Path(psutil.__file__).parents[1]))
 
     command = [tmp_path / "venv/bin/dandyroll", "demo", "--exit"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -5,13 +5,13 @@ DANDYROLL_TEST_VLLM=0.32 picks that version, and DANDYROLL_TEST_TRITON=1 the GPU
 
 import os
 import subprocess
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels import cpu
@@ -115,7 +115,7 @@ def drafts_so_far(engine):
 def run_inside_vllm(test_file, **variables):
     """Run a file of tests in vLLM's Python, which borrows our pytest."""
     python, env = vllm_python(MODE)
-    borrowed = [sysconfig.get_path("purelib"), str(Path(__file__).parents[1])]
+    borrowed = [str(Path(pytest.__file__).parents[1]), str(Path(__file__).parents[1])]
     script = f"import sys; sys.path += {borrowed!r}; import pytest; sys.exit(pytest.main())"
     arguments = [
         "-q",
