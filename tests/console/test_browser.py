@@ -3,18 +3,34 @@
 import csv
 import json
 import re
+import shutil
 
 import pytest
 import redis
+import trustme
 
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.browser import DESKTOP, PHONE, barriers, chromium
-from dandyroll_harness.gateway import api_token, auditor_token
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.gateway import api_token, auditor_token, gateway
+from dandyroll_harness.processes import dandyroll, free_port, running, wait_until
+from dandyroll_harness.tools import unavailable
 from tests.console.conftest import HOSTILE, HUMAN
 
 pytestmark = pytest.mark.slow
 
+NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
+http {
+    log_format replicas $upstream_addr;
+    access_log replicas.log replicas;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+    upstream dandyroll { server %s; server %s; }
+    server {
+        listen 127.0.0.1:%d ssl;
+        ssl_certificate server.pem;
+        ssl_certificate_key server.pem;
+        location / { proxy_pass http://dandyroll; }
+    }
+}"""
 DROP = """files => {
     const dataTransfer = new DataTransfer();
     for (const [name, text] of Object.entries(files)) dataTransfer.items.add(new File([text], name));
@@ -38,8 +54,8 @@ def issuer(site):
 def page(site, browser):
     """Afterwards: no token was in an address, nothing came from elsewhere, and no script or policy complained."""
     addresses, complaints = [], []
-    with browser.new_context(base_url=site.url, viewport=DESKTOP) as context:
-        context.set_default_timeout(90_000)
+    with browser.new_context(base_url=site.url, viewport=DESKTOP, ignore_https_errors=True) as context:
+        context.set_default_timeout(120_000)
         context.route(
             re.compile(r"^https?://(?!127\.0\.0\.1|localhost:)"), lambda route: route.abort()
         )  # the issuer's web font
@@ -52,7 +68,7 @@ def page(site, browser):
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
         yield page
     assert complaints == []
-    assert all(address.startswith("http://127.0.0.1:") and "token-of" not in address for address in addresses)
+    assert all(re.match("https?://127.0.0.1:", address) and "token-of" not in address for address in addresses)
 
 
 def follow(page, action):
@@ -156,7 +172,7 @@ def test_a_text_is_checked_and_its_signed_result_verified(site, page, tmp_path):
 
 def test_dropped_files_each_get_a_result_and_stay_text(site, page):
     sign_in(page, path="/console/check")
-    files = {"story.txt": site.story, f"{HOSTILE[:10]}.txt": HUMAN, "picture.png": "\0\1\2\0" * 9}
+    files = {"story.txt": site.story, f"{HOSTILE[:10]}.txt": HUMAN, "picture.gif": "GIF89a\1\0\1\0\0\0\0;"}
     page.evaluate(DROP, files)
     send(page)
     verdicts = page.locator(".verdict > :first-child").all_inner_texts()
@@ -177,7 +193,7 @@ def test_each_row_of_json_lines_gets_a_result_under_its_own_hints(site, page, tm
     assert page.locator(".result h2").all_inner_texts() == [f"rows.jsonl:{line}" for line in (1, 2, 3, 5)]
     ours, human, foreign, broken = page.locator(".verdict").all_inner_texts()
     assert "This text carries" in ours and "This text carries" not in human
-    assert "only its own tenant" in foreign and "expected a JSON object" in broken
+    assert "no such tenant" in foreign and "expected a JSON object" in broken
 
     path.write_text('{"text": "Hi"}\n' * 501)
     press(page, "start afresh", "link")
@@ -308,15 +324,17 @@ def test_the_public_page_gives_a_verdict_alone_and_its_verdicts_look_different(s
     assert page.evaluate(colour) != found and page.input_value("#text") == HUMAN
 
 
-def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_and_back(site, page):
+def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_and_back(site, page, tmp_path):
     def assert_kept():
         assert page.input_value("#text") == HUMAN
         assert page.evaluate("[...files.files].map(file => file.name)") == ["first.txt", "second.txt"]
 
     sign_in(page, path="/console/check")
     page.get_by_label("Paste the text").fill(HUMAN)
-    for name in ("first.txt", "wrong.txt", "second.txt"):
-        page.evaluate(DROP, {name: site.story})
+    for name in ("first.txt", "second.txt"):
+        (tmp_path / name).write_text(site.story)
+        page.set_input_files("#files", tmp_path / name)
+    page.evaluate(DROP, {"wrong.txt": "Hi"})
     page.get_by_role("button", name="Remove wrong.txt").click()
     page.get_by_text("If you know more").click()
     page.get_by_label("Temperature").fill("warm")
@@ -333,6 +351,7 @@ def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_a
 
     press(page, "Requests", "link")
     page.go_back()
+    page.get_by_role("button", name="Remove second.txt").wait_for()
     assert_kept()
 
     page.request.post("/console/sign-out")
@@ -373,3 +392,25 @@ def test_a_choice_replaces_the_causes_of_a_link_and_back_shows_the_filter_of_its
     assert "since=2020-01-03" in page.url
     page.go_back()
     assert page.input_value("#workload") == page.input_value("#since") == "" and "story" in page.inner_text("tbody")
+
+
+def test_the_console_works_behind_nginx_with_tls_and_two_replicas(site, page, tmp_path):
+    nginx, port = shutil.which("nginx") or unavailable("no nginx on PATH"), free_port()
+    shutil.copytree(site.folder, tmp_path / "replica", ignore=shutil.ignore_patterns("state", "redis", "*.log"))
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+    with gateway(tmp_path / "replica") as second:
+        replicas = [each.url.removeprefix("http://") for each in (site, second)]
+        (tmp_path / "nginx.conf").write_text(NGINX % (*replicas, port))
+        with running([nginx, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"], tmp_path / "nginx.log"):
+            wait_until((tmp_path / "nginx.pid").exists)
+            sign_in(page, path=f"https://127.0.0.1:{port}/?workload=story")
+            assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
+            assert "can be traced" in download(page, "as a page", tmp_path).read_text()
+            press(page, "Check a text", "link")
+            assert all(check(page, site.story).startswith("This text carries") for _ in replicas)
+            page.evaluate(DROP, {"large.txt": "a" * 2_000_000})  # over nginx's own limit
+            send(page)
+            assert "too much at once" in page.inner_text("#error") and page.input_value("#text") == site.story
+            press(page, "Sign out")
+            assert page.url == f"https://127.0.0.1:{port}/" and page.context.cookies() == []
+    assert set((tmp_path / "replicas.log").read_text().split()) >= set(replicas)

@@ -1,8 +1,15 @@
 """The console over plain HTTP, which is also how a browser without scripts meets it."""
 
 import base64
+import codecs
+import csv
+import io
 import re
+import shutil
+import subprocess
 from datetime import UTC, datetime
+from email.message import EmailMessage
+from pydoc_data.topics import topics
 
 import httpx
 import pytest
@@ -11,7 +18,10 @@ from bs4 import BeautifulSoup
 from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
 from dandyroll_harness.gateway import auditor_token
 from dandyroll_harness.processes import dandyroll, wait_until
+from dandyroll_harness.tools import unavailable
 from tests.console.conftest import HOSTILE, HUMAN
+
+ESSAY = " ".join(topics["objects"].split()[5:505])
 
 
 class Visitor(httpx.Client):
@@ -93,6 +103,134 @@ def test_verify_calls_nothing_genuine_beside_a_file_that_it_cannot_account_for(s
     assert "Genuine" not in text(page) and "carries" not in text(page)
 
 
+@pytest.mark.parametrize("added", ['"source": "contract.docx"', '"verdict": "not_watermarked"', '"note": "Guilty"'])
+def test_verify_refuses_a_result_with_an_added_or_doubled_field(visitor, signed, added):
+    page = visitor.submit("/console/verify", [("result.json", b"{%s,%s" % (added.encode(), signed[1:]))])
+    assert "could not be verified" in text(page, "#verdict") and "was changed" in text(page, "#verdict")
+
+
+def test_verify_says_when_a_text_differs_only_in_its_line_ends(site, visitor, signed):
+    page = visitor.submit("/console/verify", [("result.json", signed), ("story.txt", site.story + "\r\n")])
+    assert "could not be verified" in text(page, "#verdict") and "only in its line ends" in text(page, "#verdict")
+
+
+def test_a_partly_marked_text_gets_the_same_share_from_check_and_verify_and_a_link_to_its_highlight(
+    site, auditor, model
+):
+    mixed = f"{model.text(900, seed=1)}\n\n{site.story}\n\n{model.text(200, seed=2)}"
+    page = auditor.submit("/console/check", [("essay.txt", mixed)])
+    share = re.match(r"About (\d+)% of this text carries acme's watermark", text(page, ".verdict"))
+    assert int(share[1]) == pytest.approx(100 * len(site.story) / len(mixed), abs=8)
+    assert page.select_one(link(page, "Go to the highlight")).find_next_sibling().name == "mark"
+    verified = auditor.submit("/console/verify", [*offered(page).items(), ("essay.txt", mixed)])
+    assert text(verified, ".result .verdict") == text(page, ".verdict")
+
+
+@pytest.mark.parametrize("rate", ["0.7", "70%", "1", "0", "soon"])
+def test_a_meaningless_false_alarm_rate_is_refused(auditor, rate):
+    page = auditor.submit("/console/check", text=HUMAN, alpha=rate)
+    assert text(page, "#alpha + #error").startswith("False-alarm rate: ") and not page.select(".verdict")
+
+
+@pytest.mark.parametrize("rate", ["1%", "0,01", "1 in 100"])
+def test_a_verdict_says_that_the_false_alarm_rate_was_changed(site, auditor, rate):
+    verdict = text(auditor.submit("/console/check", text=site.story, alpha=rate, temperature="0,7"), ".verdict")
+    assert "at most 1 time in 100. That rate was changed" in verdict
+
+
+def test_a_verdict_of_no_mark_speaks_of_no_score_and_asks_for_what_would_help(auditor):
+    cleared = text(auditor.submit("/console/check", text=ESSAY), ".verdict")
+    assert "was not found" in cleared and "this high" not in cleared
+    assert "more text" in text(auditor.submit("/console/check", text="See you at noon."), ".verdict")
+    no_key = text(auditor.submit("/console/check", text=ESSAY, model="another"), ".verdict")
+    assert "cannot be told" in no_key and "without narrowing" in no_key and "more text" not in no_key
+
+
+def test_several_files_get_a_table_with_the_unread_first_and_a_file_name_each(site, auditor):
+    (mail := EmailMessage())["From"], mail["Subject"] = "ann@example.com", "Scan"
+    mail.set_content(HUMAN)
+    mail.add_attachment(b"\0\1\2" * 999, "application", "octet-stream", filename="contract.bin")
+    uploads = [
+        ("story.txt", site.story),
+        ("story.txt", HUMAN),
+        ("=mail.eml", bytes(mail)),
+        ("picture.png", b"\x89PNG\r\n\x1a\n" + bytes(40)),
+    ]
+    page = auditor.submit("/console/check", uploads)
+    rows = table(page)
+    assert rows[:2] == [["picture.png", "Not examined"], ["story.txt", "Watermark found"]] and len(rows) == 4
+    assert "contract.bin" in text(page, page.select("tbody a")[3]["href"])
+    files = offered(page)
+    assert len(files) == len(page.select("a[download]")) == 5
+    sheet = list(csv.reader(io.StringIO(files["results.csv"].decode("utf-8-sig"))))
+    assert [row[1] for row in sheet[1:]] == [row[1] for row in rows] and not sheet[4][0].startswith("=")
+    assert "3 results with a good signature" in text(
+        auditor.submit("/console/verify", [("a", files["results.signed.jsonl"])])
+    )
+
+
+@pytest.fixture(scope="module")
+def reviews(site):
+    """Pairs of an account and a short text. Only the bot's are marked."""
+    own = ESSAY.split(". ")
+    return [("bot", " ".join(site.marked(20, seed=seed).split())) for seed in range(12)] + [
+        ("Zoë", each) for each in own
+    ]
+
+
+def as_csv(reviews):
+    csv.writer(sheet := io.StringIO()).writerows([("Account", "Review"), *reviews])
+    return sheet.getvalue().encode("utf-8-sig")
+
+
+def table(page):
+    return [[" ".join(cell.get_text().split()) for cell in row.select("td")[:2]] for row in page.select("tbody tr")]
+
+
+def test_a_spreadsheet_is_checked_by_account(auditor, reviews):
+    uploads = [("reviews.csv", as_csv(reviews))]
+    page = auditor.submit("/console/check", uploads, group_by="account", text_field="review")
+    assert table(page)[0] == ["bot", "Watermark found"] and table(page)[1][0] == "Zoë" and "1 of 2 groups" in text(page)
+    assert "does not show that any one of them is ours" in text(page, ".verdict.watermarked")
+    page = auditor.submit("/console/check", uploads, group_by="author", text_field="review")
+    assert "The columns are: Account and Review" in text(page, ".field:has(#group_by) #error")
+
+
+def test_a_mailbox_is_checked_by_sender(auditor, reviews):
+    def message(account, review):
+        (mail := EmailMessage())["From"] = f"{account} <{'bot' if account == 'bot' else 'zoe'}@example.com>"
+        mail.set_content(review)
+        return b"From someone Mon Jan  4 10:00:00 2027\n" + bytes(mail) + b"\n"
+
+    page = auditor.submit(
+        "/console/check", [("inbox.mbox", b"".join(message(*row) for row in reviews))], group_by="from"
+    )
+    assert [(name, label == "Watermark found") for name, label in table(page)] == [
+        ("bot@example.com", True),
+        ("zoe@example.com", False),
+    ]
+
+
+@pytest.mark.slow
+def test_files_saved_by_libreoffice_are_found(site, auditor, reviews, tmp_path):
+    def saved(source, suffix, *options):
+        command = [
+            shutil.which("soffice") or unavailable("no LibreOffice"),
+            f"-env:UserInstallation={tmp_path.as_uri()}",
+        ]
+        subprocess.run([*command, "--headless", *options, "--convert-to", suffix, source], cwd=tmp_path, check=True)
+        path = (tmp_path / source).with_suffix(f".{suffix}")
+        return path.name, path.read_bytes()
+
+    (tmp_path / "story.txt").write_text(site.story, "utf-8-sig")
+    (tmp_path / "reviews.csv").write_bytes(as_csv(reviews))
+    page = auditor.submit("/console/check", [saved("story.txt", suffix) for suffix in ("odt", "docx")])
+    assert table(page) == [["story.odt", "Watermark found"], ["story.docx", "Watermark found"]]
+    sheet = saved("reviews.csv", "xlsx", "--infilter=CSV:44,34,76")  # commas, quotes, UTF-8
+    page = auditor.submit("/console/check", [sheet], group_by="Account", text_field="Review")
+    assert [name for name, label in table(page) if label == "Watermark found"] == ["bot"]
+
+
 def test_a_refused_form_comes_back_filled_in_with_the_error_beside_its_field(auditor):
     pasted = f"\n{HUMAN}\n\n  Bye"
     page = auditor.submit("/console/check", [("a.txt", "Hi")], text=pasted, prompt=HOSTILE, top_p="7")
@@ -121,6 +259,7 @@ def test_a_download_is_named_by_its_filter_and_dates_or_is_an_error(auditor, vis
     (kind, suffix), today = name.split("."), datetime.now(UTC).date()
     expected = f"dandyroll-{kind}{'_story' * (kind != 'bundle')}_2020-01-03_to_{today}.{suffix}"
     assert auditor.get(path).headers["content-disposition"] == f'attachment; filename="{expected}"'
+    assert auditor.get(path).content.startswith(codecs.BOM_UTF8) == (suffix == "csv")
     for reply, status in ((visitor.get(path), 401), (auditor.get(f"{path}&until=soon"), 400)):
         assert reply.status_code == status and "content-disposition" not in reply.headers
 
@@ -176,6 +315,11 @@ def test_the_filter_follows_the_reader_and_can_be_cleared(auditor):
         assert dict(page.reply.url.params) == {"workload": "titles", "since": "7d"}, name
     assert not auditor.open(link(page, "Clear the filters")).reply.url.params
     assert link(auditor.open("/console/requests?workload=titles&cause=short"), "^Report$") == "/?workload=titles"
+
+
+@pytest.mark.parametrize("typed", ["since=yesterday", "until=now", "since=3 Jan 2020", "since=3M", "alpha=0,001"])
+def test_a_filter_takes_what_people_type(auditor, typed):
+    assert text(auditor.open(f"/?{typed}"), "#scope").startswith("57 responses")
 
 
 def test_a_mistake_in_a_filter_is_named_by_its_label(auditor):

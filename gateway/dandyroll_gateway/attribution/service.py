@@ -92,22 +92,24 @@ def respond(asker: Asker, data: bytes) -> tuple[int, str | None, bytes]:
 
 
 def answer(asker: Asker, body: Body, row: Row | None = None) -> Examined:
-    """Examine the body's text or file, or else a `row` with the body as its hints. It raises only ApiError.
-
-    What is wrong with an auditor's row comes back as a `Failure`, so that the rows after it can go on.
-    """
+    """Examine the body's text or file, or else a `row` with no hints. It raises only ApiError."""
     with _api_errors(asker):
         search = _search(asker, body)
-        if row and asker.audience != "auditor":
-            return search.examine(Question(text=row.text), row.file)
         if row:
-            search.selection(body)  # a bad hint is the form's fault, not the row's
-            return search.examine_row(row, _hints(body))
+            return search.examine(Question(text=row.text), row.file)
         if body.texts is not None:
             if isinstance(body.scorer, str):
                 raise DetectionError("a group is tested from its texts alone, without a scorer", "scorer")
             return search.examine_group(body, {str(at): text for at, text in enumerate(body.texts)}, "all")
         return search.examine(body, None if body.file is None else File(body.file_name or "", body.file))
+
+
+def answer_rows(asker: Asker, body: Body, rows: Iterable[Row]) -> list[Examined]:
+    """Examine each of an auditor's rows, with the body as their hints. A bad row comes back as a `Failure`."""
+    with _api_errors(asker):
+        search = _search(asker, body)
+        search.selection(body)  # a bad hint is the form's fault, not a row's
+        return [search.examine_row(row, _hints(body)) for row in rows]
 
 
 def answer_groups(asker: Asker, body: Body, rows: Iterable[Row], field: str | None) -> list[Examined]:

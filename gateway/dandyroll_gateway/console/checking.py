@@ -16,10 +16,11 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA
 from dandyroll_gateway.attribution import service
 from dandyroll_gateway.attribution.page import as_section
-from dandyroll_gateway.attribution.result import Answer, Examined, Failure, as_json
+from dandyroll_gateway.attribution.result import Answer, Failure, as_json
 from dandyroll_gateway.attribution.service import Asker, Body
 from dandyroll_gateway.attribution.wording import chance_finds, explain, parse_rate
 from dandyroll_gateway.audit.render import inert
+from dandyroll_gateway.audit.words import listed
 from dandyroll_gateway.console.pages import MAX_FILES, Form, for_anyone, page, take_turn
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.console.sessions import for_auditors, session_ended, signed_in
@@ -29,7 +30,7 @@ from dandyroll_gateway.routes.detect import ask_detector, log_detection, visitor
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-MAX_BYTES, MAX_RESULTS = service.MAX_FILE_BODY_BYTES, 500
+MAX_BYTES, MAX_RESULTS, MAX_GROUPED_ROWS = service.MAX_FILE_BODY_BYTES, 500, 20_000
 _MAX_UNPACKED_BYTES = 5 * MAX_BYTES
 _MOST_SHOWN, _MOST_SHOWN_IN_ALL = 200_000, 2_000_000
 """Characters of one text, and of all texts on a page. A small file can unpack to millions."""
@@ -47,6 +48,7 @@ class _Job(NamedTuple):
     files: list[File]
     hints: Body
     text_field: str | None
+    group_by: str | None
 
 
 @routes.get("/console/check")
@@ -63,9 +65,8 @@ async def check(request: web.Request) -> web.StreamResponse:
         if not (caller := await signed_in(request)):
             raise session_ended()
         async with form.received(request, caller, MAX_BYTES):
-            job = _Job(
-                _pasted(form), form.files.get("files", []), _hints(form), form.text("text_field").strip() or None
-            )
+            text_field, group_by = (form.text(name).strip() or None for name in ("text_field", "group_by"))
+            job = _Job(_pasted(form), form.files.get("files", []), _hints(form), text_field, group_by)
             if not (job.pasted or job.files):
                 raise ApiError(400, "invalid_detection", "this is empty, and no file was chosen.", param="text")
             results, verdicts = await ask_detector(request, caller, _results, job)
@@ -127,9 +128,10 @@ def _hints(form: Form) -> Body:
 def _results(asker: Asker, job: _Job) -> tuple[Markup, list[str | None]]:
     """Examine the job's texts in a worker process. Return the results as HTML, and their verdicts."""
     job.hints.sign = service.can_sign(asker.config)
-    rows = list(_rows(job, MAX_RESULTS))
-    examined: list[Examined] = [service.answer(asker, job.hints, row) for row in rows]
-
+    if job.group_by:
+        examined = service.answer_groups(asker, job.hints, _rows_to_group(job, job.group_by), job.group_by)
+    else:
+        examined = service.answer_rows(asker, job.hints, list(_rows(job, MAX_RESULTS)))
     answers, sections, names = [answer for answer, _ in examined], [], Counter[str]()
     most_shown = min(_MOST_SHOWN, _MOST_SHOWN_IN_ALL // len(answers))
     for number, (answer, text) in enumerate(examined, start=1):
@@ -138,7 +140,7 @@ def _results(asker: Asker, job: _Job) -> tuple[Markup, list[str | None]]:
         saving = _saving(answer, name + f" ({names[name]})" * (names[name] > 1), pasted)
         sections.append(as_section(answer, text, number, more=saving, most_shown=most_shown))
     verdicts = [answer.verdict for answer in answers]
-    return render("check_results.html", sections=sections, **_overview(answers, job.hints.alpha)), list(verdicts)
+    return render("check_results.html", sections=sections, **_overview(answers, job)), list(verdicts)
 
 
 def _rows(job: _Job, most: int) -> Iterator[Row]:
@@ -157,20 +159,35 @@ def _rows(job: _Job, most: int) -> Iterator[Row]:
             yield Row(source=name, error="it has no rows")
 
 
-def _overview(answers: list[Answer], alpha: float | None) -> dict[str, Any]:
+def _rows_to_group(job: _Job, column: str) -> list[Row]:
+    rows = list(_rows(job, MAX_GROUPED_ROWS))
+    groups = Counter(str(value).strip() if (value := row.field(column)) is not None else "" for row in rows)
+    if groups[""] == len(rows) and not all(row.error for row in rows):
+        known = listed(list(dict.fromkeys(name for row in rows[:100] for name in row.fields)) or ["none"], 30)
+        raise ApiError(400, "invalid_value", f"no row has a value there. The columns are: {known}.", param="group_by")
+    if groups.pop("", 0) + len(groups) > MAX_RESULTS:
+        message = f"that gives over {MAX_RESULTS} results. `dandyroll detect --group-by` takes any number."
+        raise ApiError(413, "too_many_texts", message, param="group_by")
+    return rows
+
+
+def _overview(answers: list[Answer], job: _Job) -> dict[str, Any]:
     """Return what the table of several results needs, with the files to save it as."""
-    verdicts = [answer.verdict for answer in answers if answer.verdict]
-    listed = [(number, answer, explain(answer)) for number, answer in enumerate(answers, start=1)]
-    listed.sort(key=lambda item: _TABLE_ORDER.index(item[1].verdict))
-    cells = ([inert(answer.source or ""), words.label, inert(words.headline)] for _, answer, words in listed)
+    verdicts, alpha = [answer.verdict for answer in answers if answer.verdict], job.hints.alpha or DEFAULT_ALPHA
+    ranked = [(number, answer, explain(answer)) for number, answer in enumerate(answers, start=1)]
+    ranked.sort(key=lambda item: _TABLE_ORDER.index(item[1].verdict))
+    cells = ([inert(answer.source or ""), words.label, inert(words.headline)] for _, answer, words in ranked)
     csv.writer(sheet := io.StringIO()).writerows([["source", "verdict", "meaning"], *cells])
     links = [("The table, as a spreadsheet (CSV)", "results.csv", sheet.getvalue().encode("utf-8-sig", "replace"))]
     if signed := [as_json(answer) for answer in answers if not isinstance(answer, Failure) and answer.signed]:
         links.append(("All signed results, in one file", "results.signed.jsonl", b"\n".join(signed)))
     return {
-        "listed": listed,
+        "listed": ranked,
+        "group_by": job.group_by,
         "unexamined": len(answers) - len(verdicts),
-        "chance": chance_finds(len(verdicts), verdicts.count("watermarked"), alpha or DEFAULT_ALPHA),
+        "chance": chance_finds(
+            len(verdicts), verdicts.count("watermarked"), alpha, "groups" if job.group_by else "texts"
+        ),
         "saving": _links(links),
     }
 

@@ -1,7 +1,6 @@
 """What all pages share: the frame, the security headers, the error page, and forms that come back filled in."""
 
 import asyncio
-import copyreg
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -42,6 +41,7 @@ HEADERS = {
 _MAX_PARTS, _CHUNK = MAX_FILES + 20, 2**16
 _OUTCOME_FILTERS = ("cause", "status", "warning", "entropy", "complete", "min_tokens", "max_tokens")
 """These stay behind on the way to the report, where they would decide the very share that it gives."""
+_DRAFT_PAGES = ("check.html", "public.html", "verify.html")
 _ASSETS = {
     "css": ("text/css", "audit/templates/report.css", "attribution/templates/result.css", "console/static/console.css"),
     "js": ("text/javascript", "console/static/console.js"),
@@ -134,6 +134,8 @@ async def page(
     }
     body = await asyncio.to_thread(lambda: render(template, **values).encode(errors="replace"))
     status, headers = (form.error.status, HEADERS | dict(form.error.headers)) if form.error else (200, HEADERS)
+    if request.method == "GET" and template in _DRAFT_PAGES:
+        headers = headers | {"Cache-Control": "private, no-cache"}  # with no-store, Back would find the form empty
     return web.Response(status=status, body=body, content_type="text/html", charset="utf-8", headers=headers)
 
 
@@ -217,7 +219,3 @@ async def asset(request: web.Request) -> web.StreamResponse:
 @cache
 def _joined(*paths: str) -> bytes:
     return b"".join(files("dandyroll_gateway").joinpath(path).read_bytes() for path in paths)
-
-
-# Lets a job in another process raise one.
-copyreg.pickle(ApiError, lambda error: (ApiError, (error.status, error.code, str(error)), vars(error)))

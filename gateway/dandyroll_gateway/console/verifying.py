@@ -14,6 +14,7 @@ from jinja2 import UndefinedError
 from markupsafe import Markup
 
 from dandyroll_gateway.attribution.page import as_section
+from dandyroll_gateway.attribution.result import Result
 from dandyroll_gateway.attribution.signed import SignedResult, about, read_signed, what_is_shown
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
@@ -116,6 +117,10 @@ class _Verification:
         finding = "It is no signed result or bundle, and no good result came with it."
         if file.data.lstrip().startswith(b"-----BEGIN PUBLIC KEY"):
             finding = "A key is not trusted just because it came with the files. Give it as the signer's key."
+        elif any(_is_of_a_part(signed, file) for _, signed in self.results):
+            finding = (
+                "A result for a row or a group is signed for its own text, not for the whole file. Leave the file out."
+            )
         elif self.results:
             try:
                 about([signed for _, signed in self.results[:_MOST_SHOWN]], file.data)
@@ -146,6 +151,11 @@ def _finding(files: list[File], keys: bytes, signer: str, most_unpacked: int) ->
     values = {"results": shown, "count": len(results), "reports": verification.reports}
     without_text = sum(signed.claims.sha256 not in texts for _, signed in results)
     return render("verified.html", accounts=accounts, signer=signer, without_text=without_text, **values)
+
+
+def _is_of_a_part(signed: SignedResult, file: File) -> bool:
+    result = signed.result
+    return (result.source or "").startswith(f"{file.name}:") or (isinstance(result, Result) and bool(result.group))
 
 
 def _sentence(error: Exception) -> str:

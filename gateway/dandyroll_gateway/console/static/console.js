@@ -1,4 +1,4 @@
-// Every page works without this script. With it a form keeps its files, and survives a failed connection and Back.
+// Every page works without this script. With it a form also keeps its files, and survives a failed connection.
 "use strict";
 
 const one = (selector) => document.querySelector(selector);
@@ -35,30 +35,9 @@ on("click", "a[href]", (link, event) => {
   if (!(staysHere || event.ctrlKey || event.metaKey || event.shiftKey)) showProgress("Reading the records");
 });
 
-// The draft: what is in the form, kept in this tab's history entry and never on the server.
+// Forms that keep their entries. After Back, the browser itself restores them.
 
-const draftFields = () => [...(one("form[data-draft]")?.elements ?? [])].filter((field) => field.name);
-const draft = () => Object.fromEntries(draftFields().map((it) => [it.name, it.files ? [...it.files] : it.value]));
-let saving;
-
-function saveDraft() {
-  clearTimeout(saving);
-  history.replaceState({ draft: draft() }, "");
-}
-
-function restoreDraft(saved = {}) {
-  for (const field of draftFields().filter((field) => field.name in saved)) {
-    if (field.files) setFiles(field, saved[field.name]);
-    else field.value = saved[field.name];
-  }
-}
-
-addEventListener("hashchange", saveDraft);
-on("change", "form[data-draft]", () => setTimeout(saveDraft));
-on("input", "form[data-draft]", () => {
-  clearTimeout(saving);
-  saving = setTimeout(saveDraft, 300);
-});
+const draftFields = () => [...one("form[data-draft]").elements].filter((field) => field.name);
 
 // The form is sent in the background, and the page that comes back takes this one's place.
 on("submit", "form[data-draft]", async (form, event) => {
@@ -69,10 +48,13 @@ on("submit", "form[data-draft]", async (form, event) => {
   const reply = await fetch(form.action, { method: "POST", body: new FormData(form) }).catch(() => null);
   const html = (await reply?.text().catch(() => "")) ?? "";
   const main = new DOMParser().parseFromString(html, "text/html").querySelector("main");
-  const kept = draft();
   if (main?.querySelector("form[data-draft]")) {
+    const kept = new Map(draftFields().map((field) => [field.name, field.files ? [...field.files] : field.value]));
     one("main").replaceWith(main);
-    restoreDraft(kept);
+    for (const field of draftFields().filter((field) => kept.has(field.name))) {
+      if (field.files) setFiles(field, kept.get(field.name));
+      else field.value = kept.get(field.name);
+    }
     prepare();
   } else {
     const cause =
@@ -84,7 +66,6 @@ on("submit", "form[data-draft]", async (form, event) => {
     form.ariaBusy = null;
   }
   hideProgress();
-  saveDraft();
   const news = one("[aria-invalid]") ?? one("#error") ?? one("#outcome");
   if (news && !news.name) news.tabIndex = -1;
   news?.focus();
@@ -102,7 +83,6 @@ function setFiles(input, files) {
     const remove = make("button", { type: "button", textContent: "Remove", ariaLabel: `Remove ${file.name}` });
     remove.onclick = () => {
       setFiles(input, input.chosen.filter((other) => other !== file));
-      saveDraft();
       input.focus();
     };
     const item = make("li", { textContent: `${file.name} ` });
@@ -121,7 +101,6 @@ addEventListener("drop", (event) => {
   if (!dropsFiles(event)) return;
   event.preventDefault();
   addFiles(one("#files"), event.dataTransfer.files);
-  saveDraft();
   one("#files").focus();
 });
 
@@ -150,8 +129,9 @@ function prepare() {
 }
 
 prepare();
-restoreDraft(history.state?.draft);
 addEventListener("pageshow", () => {
   hideProgress();
   one("form.filters")?.reset(); // after Back, the boxes must match the rows
+  setTimeout(() => document.querySelectorAll("[type=file]").forEach((it) => it.files.length && addFiles(it, it.files)));
 });
+addEventListener("pagehide", () => one("#outcome")?.remove()); // Back must not show a result after sign-out
