@@ -200,7 +200,7 @@ def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
         yield "the model's default is greedy, so requests that rely on it are unmarkable"
     if (mark := backend.settings.watermark) and not backend.dedup_confirmed:
         yield f"its dedup scope could not be confirmed, and is taken to be {mark.dedup}"
-    if backend.too_slow:
+    if backend.too_slow and backend.verified:
         yield "it answers so slowly that only a few samples were drawn; if it hides several engines, set `engines`"
     if "enable_response_messages" in traits.responses_refuses:
         yield "its /v1/responses gives no token ids, so those records have no entropy; set VLLM_USE_RUST_FRONTEND=0"

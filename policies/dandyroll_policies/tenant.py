@@ -60,6 +60,7 @@ class Tenant(Policy):
     stream_interval: int = Field(default=1, ge=1, le=256, description="Tokens in a streamed chunk.")
     served_match: bool = Field(default=False, description="Keep keyed fingerprints of the output.")
     pseudonyms: bool = Field(default=False, description="Record a pseudonym of each request's end user.")
+    metric_workloads: tuple[str, ...] = Field(default=(), description="Workload labels that may appear in metrics.")
     caller_detections_per_minute: int = Field(default=0, ge=0)
     public_detections_per_minute: int = Field(default=0, ge=0)
     retired: Time | None = Field(default=None, description="When its tokens ended. Its records and keys stay.")

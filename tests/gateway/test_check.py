@@ -3,12 +3,13 @@
 import json
 import re
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_harness.clusters import S3_ENV, s3_server
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import free_port, redis_server, running, wait_until
@@ -82,11 +83,16 @@ def test_the_archive_is_written_to_and_left_empty(tmp_path, redis_url):
 
 @pytest.mark.slow
 def test_a_policy_scoped_to_the_prefix_passes_and_one_that_cannot_write_fails(tmp_path, redis_url, monkeypatch):
-    host, root = f"127.0.0.1:{free_port()}", {"MINIO_ROOT_USER": "dandyroll", "MINIO_ROOT_PASSWORD": "only-for-a-test"}
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name, value in S3_ENV.items():
+        monkeypatch.setenv(name, value)
 
     def signed(service, *arguments):
-        login = "--aws-sigv4", f"aws:amz:us-east-1:{service}", "--user", ":".join(root.values())
+        login = (
+            "--aws-sigv4",
+            f"aws:amz:us-east-1:{service}",
+            "--user",
+            "{AWS_ACCESS_KEY_ID}:{AWS_SECRET_ACCESS_KEY}".format(**S3_ENV),
+        )
         return subprocess.run([tool("curl"), "-sSf", *login, *arguments], capture_output=True, text=True).stdout
 
     def archive_line(*actions):
@@ -105,17 +111,11 @@ def test_a_policy_scoped_to_the_prefix_passes_and_one_that_cannot_write_fails(tm
         }
         for field, variable in names.items():
             monkeypatch.setenv(f"AWS_{variable}", re.search(f"<{field}>(.*?)<", reply)[1])
-        url = f"s3://audit/ledger?region=us-east-1&scheme=http&endpoint_override={host}"
         return lines(tmp_path, " archive:", redis=redis_url, archive=url)[0]
 
-    def answers():
-        with suppress(httpx.TransportError):
-            return httpx.get(f"http://{host}/minio/health/cluster").is_success
-
-    (tmp_path / "s3/audit").mkdir(parents=True)
-    command = [tool("minio"), "server", tmp_path / "s3", "--address", host, "--quiet"]
-    with running(command, tmp_path / "minio.log", root | {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}):
-        wait_until(answers, 120)
+    with s3_server(tmp_path / "s3", "audit") as url_of:
+        url = url_of("ledger")
+        host = httpx.URL(url).params["endpoint_override"]
         line = archive_line("s3:GetObject", "s3:PutObject", "s3:DeleteObject")
         assert line.startswith("ok"), line
         assert archive_line("s3:GetObject").startswith("FAIL")
