@@ -313,7 +313,7 @@ def test_the_filter_follows_the_reader_and_can_be_cleared(auditor):
     for name in ("^Requests$", "req_", "^Check a text$", "^Verify$", "^Report$", "For engineers"):
         page = auditor.open(link(page, name))
         assert dict(page.reply.url.params) == {"workload": "titles", "since": "7d"}, name
-    assert not auditor.open(link(page, "Clear the filters")).reply.url.params
+    assert not auditor.open(link(page, "Clear all")).reply.url.params
     assert link(auditor.open("/console/requests?workload=titles&cause=short"), "^Report$") == "/?workload=titles"
 
 

@@ -37,7 +37,7 @@ _CHOICES = ("tenant", "cause", "status")
 _FILTER_NAMES = {
     "min_tokens": "length in tokens at least",
     "max_tokens": "length in tokens at most",
-    "caller": "application",
+    "caller": "token",
     "alpha": "false-alarm rate",
 }
 _CAUSES = {cause: f"No: {TERMS[cause].name.lower()}" for cause in OUTCOMES}
