@@ -22,8 +22,9 @@ def test_the_walkthrough_runs_as_written(tmp_path):
     with running(["bash", "-euo", "pipefail", "-c", f"cd {tmp_path}\n{script}"], log, env) as shell:
         assert shell.wait() == 0, log.read_text()
     promised = (
-        "marks with acme-1", "x-dandyroll-watermark: on", '"status": "marked"', "x-dandyroll-watermark: bypassed",
-        "temperature-zero", "story.txt: watermarked", "2 responses",
+        "x-dandyroll-watermark: off", "this is a forecast", "marks with acme-1", "x-dandyroll-watermark: on",
+        '"status": "marked"', "x-dandyroll-watermark: bypassed",
+        "temperature-zero", "story.txt: watermarked", "3 responses",
     )  # fmt: skip
     assert re.search(".*".join(promised), log.read_text(), re.DOTALL), log.read_text()
     assert "<html" in (tmp_path / "report.html").read_text()
