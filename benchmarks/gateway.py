@@ -1,10 +1,11 @@
 """The gateway as users run it, beside other proxies, in front of one replaying backend on loopback.
 
-    python -m benchmarks.gateway [--full] [--seconds 4] [--only WORD] [--peers NAME ...]
+    python -m benchmarks.gateway [--full] [--seconds 4] [--only CASE ...] [--peers NAME ...] [--beside CHECKOUT]
 
 Needs nginx on PATH, and installs LiteLLM and vllm-router into a cache. The proxy under test has one
 core; the clients, the backend and Redis have the others. By default each row varies one thing from
 200 tokens, a 100-token prompt and 32 clients. --full runs every combination, for over an hour.
+--beside also runs the gateway of another checkout, such as an earlier release, with this environment's libraries.
 """
 
 import argparse
@@ -15,10 +16,12 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 import msgspec
 import numpy as np
 import psutil
@@ -31,12 +34,11 @@ from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.calls import CHAT, body, metric, session
 from dandyroll_harness.gateway import gateway, write_config
-from dandyroll_harness.processes import free_port, redis_server
+from dandyroll_harness.processes import free_port, redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_policies.config import token_digest
 
-OURS = "Dandyroll"
-TRANSLATORS = OURS, "LiteLLM"
+OURS, BESIDE, DIRECT = "Dandyroll", "The other checkout", "No proxy"
 MARK = Watermark(key="acme-1")
 BACKENDS = {"plugin": ["--trail"], "processed": [], "raw": ["--raw"]}
 """With the scripted backend's flags."""
@@ -90,6 +92,10 @@ def cpu_seconds(process):
     return sum(sum(member.cpu_times()[:2]) for member in family(process))
 
 
+def memory_mb(process):
+    return sum(member.memory_full_info().pss for member in family(process)) / 1e6
+
+
 def payload(case):
     fields = body(stream=case.stream, max_tokens=case.tokens, temperature=0.7)
     return msgspec.json.encode(fields | {"messages": [{"role": "user", "content": "the " * case.prompt}]})
@@ -117,7 +123,7 @@ async def load(url, case, seconds, translates=False):
     async with session() as http:
         deadline = time.perf_counter() + seconds
         await asyncio.gather(*(client() for _ in range(case.clients)))
-    return np.array(firsts)
+    return firsts
 
 
 def table(title, columns, rows):
@@ -130,52 +136,77 @@ def figure(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 3 else f"{value:.2f}"
 
 
+def start_gateway(stack, folder, backend, checkout=None):
+    """One worker with metrics, and sealed records in a Redis of its own. Returns its process."""
+    folder.mkdir(exist_ok=True)
+    redis, metrics = stack.enter_context(redis_server(folder / "redis", "--appendonly", "yes")), free_port()
+    tenants = {"acme": {"watermark": {"key": MARK.key}, "api_keys": [token_digest(TOKEN)]}}
+    backends = [{"url": backend.url, "watermark": "plugin", "engines": None}]
+    write_config(folder, backends, tenants, redis=redis.url, metrics_listen=metrics)
+    create_signing_key(folder / "keys")
+    paths = [str(checkout.resolve() / part) for part in ("engine", "policies", "gateway")] if checkout else []
+    running = stack.enter_context(gateway(folder, env={"PYTHONPATH": os.pathsep.join(paths)} if paths else None))
+
+    def all_recorded():
+        client = connect(redis.url)
+        stored = sum(client.hlen(key) for key in client.scan_iter("dandyroll:r:*"))
+        return stored == metric(metrics, "dandyroll_choices_total") > 0
+
+    stack.callback(lambda: checkout or wait_until(all_recorded))
+    running.process.url, running.process.redis = running.url, redis
+    return running.process
+
+
+def translates(name, proxy):
+    """Whether it turns Anthropic's API into chat."""
+    is_gateway = name in (OURS, BESIDE) and httpx.post(f"{proxy.url}/v1/messages").status_code != 404
+    return is_gateway or name == "LiteLLM"
+
+
 def measure(kind, chosen, options, folder):
-    """Yields (case, {proxy: (CPU ms, added p50, added p99, MB)})."""
+    """Yields (case, {proxy: (CPU ms, p50 ms, p99 ms, MB)})."""
     first, *others = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, others or [first])
     with ExitStack() as stack:
         stack.callback(os.sched_setaffinity, 0, [first, *others])
-        redis, metrics = stack.enter_context(redis_server(folder / "redis", "--appendonly", "yes")), free_port()
         backend = stack.enter_context(scripted_backend(folder / "keys", "plugin", *BACKENDS[kind]))
-        tenants = {"acme": {"watermark": {"key": MARK.key}, "api_keys": [token_digest(TOKEN)]}}
-        write_config(
-            folder, [{"url": backend.url, "watermark": "plugin"}], tenants, redis=redis.url, metrics_listen=metrics
-        )
-        create_signing_key(folder / "keys")
         os.sched_setaffinity(0, [first])
-        ours = stack.enter_context(gateway(folder))
-        ours.process.url = ours.url
-        proxies = {OURS: ours.process} | {
-            name: stack.enter_context(peer(name, folder, backend.url)) for name in options.peers
-        }
+        proxies = {OURS: start_gateway(stack, folder, backend)}
+        if options.beside:
+            proxies[BESIDE] = start_gateway(stack, folder / "beside", backend, options.beside)
+        for proxy in proxies.values():
+            psutil.Process(proxy.redis.pid).cpu_affinity(others or [first])
+        proxies |= {name: stack.enter_context(peer(name, folder, backend.url)) for name in options.peers}
+        translators = [name for name, proxy in proxies.items() if translates(name, proxy)]
         os.sched_setaffinity(0, others or [first])
 
         audited = {"logprobs": True, "top_logprobs": ALTERNATIVES * (kind == "raw"), "return_token_ids": True}
         audited |= {"vllm_xargs": {"dandyroll": MARK.to_json()}, "stream_options": {"include_usage": True}}
-        if kind == "plugin":  # the gateway asks for the trail in a header, and peers could not read it
+        if kind == "plugin":  # the gateway asks for the side channel in a header, and peers could not read it
             audited = {"vllm_xargs": audited["vllm_xargs"]}
         for case in chosen:
-            results, force = {}, audited | {"stream_interval": case.interval, "seed": 1}
+            force = audited | {"stream_interval": case.interval, "seed": 1}
             backend.change(pace=0, force=force)
             for name, proxy in proxies.items():  # the backend renders its reply, and everyone warms up
-                uvloop.run(load(proxy.url, case._replace(clients=1), 0.1, name in TRANSLATORS))
+                uvloop.run(load(proxy.url, case._replace(clients=1), 0.1, name in translators))
             backend.change(pace=case.pace)
-            direct = uvloop.run(load(backend.url, case, options.seconds))
-            for name, proxy in proxies.items():
-                backend.change(force={"seed": 1} if case.plain_peers and name != OURS else force)
+            seconds = options.seconds / options.rounds
+            firsts, cpu = defaultdict(list, {DIRECT: uvloop.run(load(backend.url, case, seconds))}), Counter()
+            for name, proxy in list(proxies.items()) * options.rounds:  # in turns, so that a drift hits all alike
+                backend.change(force={"seed": 1} if case.plain_peers and name not in (OURS, BESIDE) else force)
                 print(f"{case}: {name}", file=sys.stderr)
                 before = cpu_seconds(proxy)
-                firsts = uvloop.run(load(proxy.url, case, options.seconds, name in TRANSLATORS))
+                firsts[name] += uvloop.run(load(proxy.url, case, seconds, name in translators))
                 time.sleep(0.2)
-                added = (np.percentile(firsts, [50, 99]) - np.percentile(direct, [50, 99])) * 1000
-                memory = sum(member.memory_full_info().pss for member in family(proxy)) / 1e6
-                results[name] = (cpu_seconds(proxy) - before) / len(firsts) * 1000, *added, memory
-            yield case, results
-
-        client = connect(redis.url)
-        stored = sum(client.hlen(key) for key in client.scan_iter("dandyroll:r:*"))
-        assert stored == metric(metrics, "dandyroll_choices_total") > 0, "a record is missing"
+                cpu[name] += cpu_seconds(proxy) - before
+            memory = Counter({name: memory_mb(proxy) for name, proxy in proxies.items()})
+            yield (
+                case,
+                {
+                    name: (cpu[name] / len(times) * 1000, *np.percentile(times, [50, 99]) * 1000, memory[name])
+                    for name, times in firsts.items()
+                },
+            )
 
 
 def main():
@@ -184,6 +215,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--only", nargs="*", default=[], help="the cases with exactly these names")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
+    parser.add_argument("--rounds", type=int, default=1, help="how many turns the seconds are split into")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
     options = parser.parse_args()
     wanted = [case for case in cases(options.full) if not options.only or str(case) in options.only]
     found = {}
@@ -191,19 +224,19 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             found |= measure(kind, [case for case in wanted if case.backend == kind], options, Path(folder))
 
-    names = [OURS, *options.peers]
+    names = [OURS, *[BESIDE] * bool(options.beside), *options.peers]
 
-    def rows(cell):
+    def rows(cell, names=names):
         return [(case, [cell(found[case], name) for name in names]) for case in wanted]
 
     def cpu(results, name):
         ratio = results[OURS][0] / results[name][0]
-        ours_in_theirs = f" ({ratio:.1f}x)" if ratio >= 0.5 else f" (1/{1 / ratio:.0f})"
+        ours_in_theirs = f" ({ratio:.2f}x)" if ratio >= 0.5 else f" (1/{1 / ratio:.0f})"
         return figure(results[name][0]) + ours_in_theirs * (name != OURS)
 
     table("CPU ms a request; in brackets, the gateway's as a multiple of it", names, rows(cpu))
-    latency = rows(lambda results, name: " / ".join(map(figure, results[name][1:3])))
-    table("Added ms to the first token, p50 / p99", names, latency)
+    latency = rows(lambda results, name: " / ".join(map(figure, results[name][1:3])), [DIRECT, *names])
+    table("Ms to the first token, p50 / p99", [DIRECT, *names], latency)
     table(
         "MB in memory (PSS, all processes) after each case, in this order",
         names,

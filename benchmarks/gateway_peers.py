@@ -1,19 +1,17 @@
 """The proxies that the gateway is measured beside. Each starts one worker in front of `backend`."""
 
 import secrets
-import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import yaml
 
 from dandyroll_harness.calls import CHAT, body
+from dandyroll_harness.peers import OFFLINE, installed
 from dandyroll_harness.processes import free_port, running, wait_until
 from dandyroll_harness.scripted_backend import MODEL
 
-PEERS_HOME = Path.home() / ".cache/dandyroll-benchmarks/peers"
 TOKEN = f"sk-{secrets.token_hex(32)}"
 """Both the gateway and LiteLLM check it."""
 AUTHORIZATION = {"Authorization": f"Bearer {TOKEN}"}
@@ -34,13 +32,6 @@ http {{
 """
 
 
-def installed(program):
-    if not (PEERS_HOME / "bin/vllm-router").exists():
-        subprocess.run([sys.executable, "-m", "venv", PEERS_HOME], check=True)
-        subprocess.run([PEERS_HOME / "bin/pip", "install", "--quiet", "litellm[proxy]", "vllm-router"], check=True)
-    return PEERS_HOME / "bin" / program
-
-
 def litellm(folder, port, backend):
     parameters = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{backend}/v1", "api_key": "none"}
     (folder / "litellm.yaml").write_text(
@@ -50,7 +41,16 @@ def litellm(folder, port, backend):
 
 
 def router(folder, port, backend):
-    quiet = "--log-level", "error", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()
+    quiet = (
+        "--policy",
+        "round_robin",
+        "--log-level",
+        "error",
+        "--prometheus-host",
+        "127.0.0.1",
+        "--prometheus-port",
+        free_port(),
+    )
     return [installed("vllm-router"), "--worker-urls", backend, "--host", "127.0.0.1", "--port", port, *quiet]
 
 
@@ -70,9 +70,7 @@ PEERS = {"LiteLLM": litellm, "byte copy": byte_copy, "vllm-router": router, "ngi
 def peer(name, folder, backend):
     """Yields the process, with its address in `.url`, once it relays a request."""
     port, log = free_port(), folder / f"{name}.log"
-    # The first keeps LiteLLM from fetching its price list, the second from calling home.
-    env = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False", "LITELLM_LOG": "ERROR"}
-    env["LITELLM_MASTER_KEY"] = TOKEN
+    env = OFFLINE | {"LITELLM_MASTER_KEY": TOKEN}
 
     def relays():
         assert process.poll() is None, log.read_text()[-3000:]

@@ -24,6 +24,20 @@ groups:
         annotations:
           summary: "Over a fifth of the responses to {{ $labels.dandyroll_tenant }} cannot be marked."
           description: dandyroll_bypasses_total has the reasons. Consider the tenant's `unmarkable` setting.
+      # With 100 choices, chance moves a share by 15 points less than once in 500 hours.
+      - alert: DandyrollTraceableShareFell
+        expr: |
+          sum by (dandyroll_tenant) (increase(dandyroll_attribution_total{dandyroll_traceable="true"}[7d] offset 1h))
+            / (sum by (dandyroll_tenant) (increase(dandyroll_attribution_total[7d] offset 1h)) >= 1000)
+          -
+          sum by (dandyroll_tenant) (increase(dandyroll_attribution_total{dandyroll_traceable="true"}[1h]))
+            / (sum by (dandyroll_tenant) (increase(dandyroll_attribution_total[1h])) >= 100)
+          > 0.15
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Less of the output for {{ $labels.dandyroll_tenant }} can be traced than in its past week."
+          description: "`dandyroll audit --since 1h` names the cause. The dashboard has the share by workload."
       - alert: DandyrollBackendFailing
         expr: max by (dandyroll_backend) (dandyroll_backend_failing) == 1
         for: 5m

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import aiohttp
 from aiohttp import web
@@ -119,6 +120,7 @@ ERROR_PAGE: web.AppKey[Callable[[web.Request, ApiError], Awaitable[web.Response 
 async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]:
     gateway = Gateway(config, redis_url)
     gateway.keep_running("limits", gateway.limiter.run)
+    gateway.keep_running("token counts", partial(gateway.fleet.store_token_counts, redis_url))
     try:
         yield gateway
     finally:

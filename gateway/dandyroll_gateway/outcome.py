@@ -2,8 +2,9 @@
 
 import msgspec
 
-from dandyroll_engine.summary import Summary
+from dandyroll_engine.summary import PARTS, Summary
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.ledger.causes import ALPHA
 from dandyroll_gateway.ledger.record import Ending, Entropy, Facts
 from dandyroll_gateway.ledger.store import Entry
 from dandyroll_gateway.wire.filter import Usage
@@ -12,6 +13,8 @@ from dandyroll_policies.config import Caller, Config
 from dandyroll_policies.decision import Decision
 from dandyroll_policies.settings import BackendSettings
 from dandyroll_policies.tenant import Policy
+
+_ANSWER, _TOOL = PARTS.index("answer"), PARTS.index("tool")
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,4 +63,13 @@ class Record(msgspec.Struct, frozen=True):
     """The choice's figures under `mark`."""
     mark: Watermark | None
     """The mark that the text bears, or was to bear."""
+    workload: str
     entry: Entry
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether the detector would find the mark in what a reader is given, as the report's headline counts it."""
+        if self.facts.status not in ("marked", "weak"):
+            return False
+        tokens = self.summary.tokens
+        return self.summary.p_values.item(_TOOL if tokens.item(_TOOL) > tokens.item(_ANSWER) else _ANSWER, 0) <= ALPHA

@@ -166,7 +166,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         fingerprints=fingerprints,
         key_fingerprint=key_fingerprint(applied.key, outcome.config.keys[applied.key]) if applied else None,
     )
-    return Record(facts, summary, mark, entry)
+    return Record(facts, summary, mark, workload, entry)
 
 
 def _as_sampled(outcome: Outcome, choice: Choice) -> Generation:

@@ -39,6 +39,22 @@ tests:
           - {labels: '{alertname="DandyrollBackendFailing"}', value: 1}
           - {labels: '{alertname="DandyrollTenantBypasses"}', value: 1}
 
+  - name: one tenant's traceable share falls, while another's was always low and a third has little traffic
+    interval: 1m
+    input_series:
+      - {series: 'up{job="dandyroll"}', values: 1x240}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="fell",dandyroll_traceable="true"}', values: 0+18x120 2170+10x120}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="fell",dandyroll_traceable="false"}', values: 0+2x120 250+10x120}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="low",dandyroll_traceable="true"}', values: 0+2x240}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="low",dandyroll_traceable="false"}', values: 0+18x240}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="quiet",dandyroll_traceable="true"}', values: 0+20x120 2400x120}
+      - {series: 'dandyroll_attribution_total{dandyroll_tenant="quiet",dandyroll_traceable="false"}', values: 0x120 1+1x120}
+    promql_expr_test:
+      - expr: count by (alertname, dandyroll_tenant) (ALERTS{alertstate="firing"})
+        eval_time: 190m
+        exp_samples:
+          - {labels: '{alertname="DandyrollTraceableShareFell",dandyroll_tenant="fell"}', value: 1}
+
   - name: Redis stays down, and a pod leaves meanwhile
     interval: 1m
     input_series:

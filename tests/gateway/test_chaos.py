@@ -10,6 +10,7 @@ from collections import Counter
 
 import msgspec
 import psutil
+import pytest
 
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.calls import CHAT, body, headers, session
@@ -17,6 +18,8 @@ from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.havoc import Clock, limit_files, spoil_a_batch
 from dandyroll_harness.processes import DANDYROLL, dandyroll, redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
+
+pytestmark = pytest.mark.slow
 
 REQUESTS, CLIENTS = 100_000, 32
 MARK = {"key": "acme-1", "scheme": "gumbel"}

@@ -1,13 +1,16 @@
-"""On a backend with raw log-probabilities, carrier entropy lands within 10% of what processed ones give."""
+"""On a backend with raw log-probabilities, carrier entropy lands within 10% of what processed ones give.
+
+What the probe learns of a model is also held against real vLLM here.
+"""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dandyroll_harness.gateway import gateway, write_config
+from dandyroll_harness.gateway import api_token, gateway, write_config
 from dandyroll_harness.processes import dandyroll
-from dandyroll_harness.vllm import MODEL, vllm_server
+from dandyroll_harness.vllm import MODEL, chat_template, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -66,14 +69,31 @@ def test_the_estimate_is_within_a_tenth(tmp_path_factory):
     assert max(map(abs, errors)) < 0.1
 
 
-def test_a_penalty_among_the_models_defaults_is_found_and_recorded(tmp_path):
-    flags = "--dtype", "float32", "--override-generation-config", '{"repetition_penalty": 1.05, "top_k": 1}'
-    with vllm_server("fast", *flags, log=tmp_path / "vllm.log") as vllm:
-        write_config(tmp_path, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
-        notes = dandyroll("check", "--config", tmp_path).stdout
-        assert "skewed where a request leaves repetition_penalty " in notes
-        assert "the model's default is greedy" in notes
-        with gateway(tmp_path) as running:
-            create = running.client("acme").completions.with_raw_response.create
-            reply = create(model=MODEL, prompt="Once", max_tokens=5, extra_body={"top_k": 20})
-            assert running.receipt("acme", reply.headers["x-request-id"])["entropy"] == "skewed"
+@pytest.fixture(scope="module")
+def odd_model(tmp_path_factory):
+    """A model with a default penalty, whose template takes later system turns and reads the effort `none` as `max`."""
+    folder, defaults = tmp_path_factory.mktemp("odd"), '{"repetition_penalty": 1.05, "top_k": 1}'
+    template = chat_template(last="{{ 'Briefly:' if reasoning_effort == 'low' else 'At the greatest length:' }}")
+    flags = "--dtype", "float32", "--override-generation-config", defaults, *template
+    with vllm_server("fast", *flags, log=folder / "vllm.log") as vllm:
+        write_config(folder, [{"url": vllm.url, "watermark": "off"}], {"acme": {"watermark": "off"}})
+        with gateway(folder) as running:
+            running.vllm = vllm
+            yield running
+
+
+def test_a_penalty_among_the_models_defaults_is_found_and_recorded(odd_model):
+    notes = dandyroll("check", "--config", odd_model.folder).stdout
+    assert "skewed where a request leaves repetition_penalty " in notes
+    assert "the model's default is greedy" in notes
+    create = odd_model.client("acme").completions.with_raw_response.create
+    reply = create(model=MODEL, prompt="Once", max_tokens=5, extra_body={"top_k": 20})
+    assert odd_model.receipt("acme", reply.headers["x-request-id"])["entropy"] == "skewed"
+
+
+def test_a_message_has_the_prompt_of_vllms_own_route_under_an_odd_template(odd_model):
+    turns = [{"role": role, "content": "Tell me about Paris"} for role in ("user", "system", "user")]
+    fields = {"model": MODEL, "messages": turns, "max_tokens": 6, "thinking": {"type": "disabled"}}
+    with odd_model.http(api_token("acme")) as http:
+        ours, theirs = (http.post(f"{url}/v1/messages", json=fields).json() for url in ("", odd_model.vllm.url))
+    assert (ours["usage"], ours["content"]) == (theirs["usage"], theirs["content"])

@@ -1,21 +1,27 @@
 """A backend that stops marking is out within a minute, whatever its traffic and however its probe fares."""
 
 import asyncio
+import math
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 
+import httpx
 import numpy as np
 import pytest
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends import backend as backend_module
+from dandyroll_gateway.backends import fleet as fleet_module
 from dandyroll_gateway.backends import monitor
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.ledger.backend_tokens import read_counts
+from dandyroll_gateway.ledger.connection import connect
 from dandyroll_harness.calls import CHAT, body, chat, receipt
 from dandyroll_harness.gateway import api_token, ensure_key, gateway, write_config
-from dandyroll_harness.processes import wait_until
+from dandyroll_harness.processes import free_port, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.toy_model import marked
 from dandyroll_policies.config import load_config
@@ -228,3 +234,56 @@ async def test_one_key_that_a_plugin_gets_wrong_leaves_the_others_in(tmp_path, s
         proved_at = backend.proved_at
         await until(lambda: backend.proved_at > proved_at + 1)
         assert (list(backend.failed), len(backend.verified)) == (["k7"], 19)
+
+
+@asynccontextmanager
+async def service(ports):
+    """Like a Kubernetes Service, it joins each connection to one of the engines at random."""
+    rng = random.Random(0)
+
+    async def pipe(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def join(reader, writer):
+        engine_reader, engine_writer = await asyncio.open_connection("127.0.0.1", rng.choice(ports))
+        await asyncio.gather(pipe(reader, engine_writer), pipe(engine_reader, writer))
+
+    async with await asyncio.start_server(join, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+@pytest.mark.slow
+async def test_one_engine_in_eight_behind_a_service_takes_all_keys_out_until_it_marks_again(tmp_path, start, hasty):
+    ports = [free_port() for _ in range(8)]
+    engine = start("plugin", "--more-ports", *ports)
+    tenants = {f"t{number}": {"watermark": {"key": f"k{number}"}} for number in range(12)}
+    async with service(ports) as url:
+        write_config(tmp_path, [{"url": url, "watermark": "plugin", "engines": 8}], tenants)
+        async with hasty(tmp_path) as fleet:
+            (backend,) = fleet.backends
+            assert len(backend.verified) == 12
+            engine.change(off_at_ports=ports[:1])
+            await until(lambda: not backend.verified)
+            await until(lambda: backend.verified or "an engine behind this address" in str(backend.problems))
+            assert not backend.verified
+            engine.change(off_at_ports=[])
+            await until(lambda: len(backend.verified) == 12)
+
+
+async def test_a_backends_own_count_of_tokens_is_stored_with_the_probes_share(
+    tmp_path, start, hasty, redis_url, monkeypatch
+):
+    monkeypatch.setattr(fleet_module, "TOKEN_COUNT_INTERVAL", 0.05)
+    monkeypatch.setattr(monitor, "ROUTINE_INTERVAL", 600)
+    engine, client = start(), connect(redis_url)
+    async with hasty(configure(tmp_path, engine)) as fleet:
+        storing, name = asyncio.create_task(fleet.store_token_counts(redis_url)), fleet.backends[0].name
+        await until(lambda: read_counts(client, 0, math.inf))
+        for tokens in (70, 1):
+            httpx.post(engine.url + CHAT, json=body(max_tokens=tokens), verify=False).raise_for_status()
+        await until(lambda: read_counts(client, 0, math.inf)[name].generated)
+        count = read_counts(client, 0, math.inf)[name]
+        assert count.generated == 70 and count.probes > 0
+        storing.cancel()

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import cache
 
 import msgspec
 import numpy as np
@@ -43,6 +44,25 @@ async def test_a_backend_with_another_key_fails_and_seldom_needs_the_long_sample
         assert not await bears(toy_sampler(rng, mark, key + 1, sampled), mark, key, expected=False)
         assert not await still_bears(toy_sampler(rng, mark, key + 1, []), mark, key)
     assert len(sampled) < 1.1 * TRIALS
+
+
+async def test_three_rounds_find_one_unmarked_engine_in_eight_and_never_fail_sound_ones():
+    rng, mark = np.random.default_rng(0), Watermark(key="a")
+
+    @cache
+    def samples(count, key):
+        return [marked(rng, count, 1.0, mark, key).tokens for _ in range(40)]
+
+    def pool(unmarked_share):
+        async def sample(count):
+            return samples(count, 2 if rng.random() < unmarked_share else 1)[rng.integers(40)]
+
+        return lambda: still_bears(sample, mark, 1, first=20, later=80, shortest=32)
+
+    sound, failing = pool(0), pool(1 / 8)
+    assert all([await sound() for _ in range(100)])
+    rounds_missed = [bool(await failing()) for _ in range(600)]
+    assert np.mean(rounds_missed) ** 3 < 0.001
 
 
 class CoinTosser:

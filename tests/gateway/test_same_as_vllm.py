@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from dandyroll_harness.gateway import api_token, gateway, write_config
-from dandyroll_harness.vllm import MODEL, vllm_python, vllm_server
+from dandyroll_harness.vllm import MODEL, chat_template, vllm_python, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -20,6 +20,11 @@ FLAGS = (
     *("--reasoning-parser-plugin", PARSER, "--reasoning-parser", "first_sentence"),
     "--no-enable-prefix-caching",  # a cached prefix shifts the logits a little
     *("--override-generation-config", '{"temperature": 0.8, "top_p": 0.9}'),
+    # Like Qwen's, this template refuses a later system turn, and can turn thinking off.
+    *chat_template(
+        "{% if message.role == 'system' and not loop.first %}{{ raise_exception('System comes first') }}{% endif %}",
+        "{% if enable_thinking is false %}In short:{% endif %}",
+    ),
 )
 
 # No full stop in the prompt, which would count as the end of the reasoning.
@@ -241,16 +246,18 @@ CONVERSATION = [
         ],
     },
 ]
+REMINDED = [ASKED, {"role": "system", "content": "In French"}, ASKED]
 BILLING = {"type": "text", "text": "x-anthropic-billing-header: 1"}
 ANTHROPIC = {
     "plain": {},
     "thinking, then text": {"max_tokens": 40},
     "system blocks": {"system": [BILLING, {"type": "text", "text": "Be "}, {"type": "text", "text": "brief"}]},
-    "a system turn": {"messages": [ASKED, {"role": "system", "content": "In French"}, ASKED]},
+    "a system turn": {"messages": REMINDED},
     "stop sequence": {"stop_sequences": [" the", " of"], "max_tokens": 30},
     "a tool's result": {"messages": CONVERSATION, "tools": [WEATHER]},
     "tool call": {"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "weather"}, "max_tokens": 80},
     "thinking off": {"thinking": {"type": "disabled"}},
+    "a system turn with thinking off": {"messages": REMINDED, "thinking": {"type": "disabled"}},
 }
 
 
@@ -268,6 +275,14 @@ def test_a_messages_error_is_vllms_under_anthropics_name_for_it(ends, stream):
     (status, expected), reply = (read(end.post("/v1/messages", json=fields)) for end in ends[:2])
     expected["error"]["type"] = "invalid_request_error"  # before 0.36, vLLM gives its own exception's name
     assert reply == (status, expected) and status == 400
+
+
+def test_a_message_continues_the_assistant_text_that_comes_last(ends):
+    direct, through, _ = ends
+    turns = [ASKED, {"role": "assistant", "content": "Paris is the capital of"}]
+    fields = {"model": MODEL, "messages": turns, "max_tokens": 2, "temperature": 0}
+    assert "France" in through.post("/v1/messages", json=fields).text
+    assert "France" not in direct.post("/v1/messages", json=fields).text
 
 
 def test_the_anthropic_client_streams_a_tool_call_and_counts_tokens(ends):

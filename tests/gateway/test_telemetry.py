@@ -1,8 +1,10 @@
 """Traces and metrics as a real OTLP collector decodes them."""
 
+import json
 import secrets
 import subprocess
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -12,9 +14,9 @@ import pytest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.telemetry.metrics import Metrics
-from dandyroll_harness.calls import CHAT, body, chat, headers, metric
+from dandyroll_harness.calls import CHAT, body, chat, headers, metric, receipt
 from dandyroll_harness.otlp import otlp_receiver
-from dandyroll_harness.processes import free_port, wait_until
+from dandyroll_harness.processes import dandyroll, free_port, wait_until
 from dandyroll_harness.scripted_backend import MODEL
 from dandyroll_harness.tools import tool
 
@@ -179,6 +181,19 @@ def test_prometheus_accepts_the_scrape_and_tenants_cannot_have_it(gateway):
     lint = subprocess.run([tool("promtool"), "check", "metrics"], input=scrape, text=True, capture_output=True)
     assert lint.returncode == 0, lint.stderr
     assert httpx.get(f"{gateway.url}/metrics", headers=headers()).status_code == 404
+
+
+def test_the_share_that_can_be_traced_is_the_reports_by_declared_or_observed_workload(plugin_gateway):
+    port, tenant = free_port(), {"watermark": {"key": "acme-1"}, "metric_workloads": ["support"]}
+    with plugin_gateway({"acme": tenant}, metrics_listen=port) as running:
+        for label in ("support", "undeclared", ""):
+            for fields in ({"max_tokens": 200}, {"max_tokens": 6}, {"max_tokens": 20}, {"temperature": 0}):
+                last = chat(running, extra_headers={"x-dandyroll-workload": label}, seed=1, **fields)
+        receipt(running, last)
+        report = json.loads(dandyroll("audit", "--config", running.folder, "--format", "json").stdout)
+        counted = partial(metric, port, "dandyroll_attribution_total", dandyroll_tenant="acme")
+        assert [counted(dandyroll_workload=name) for name in ("support", "other", "prose")] == [4] * 3
+        assert 0 < counted(dandyroll_traceable="true") == report["total"]["outcomes"]["detectable"] < 9
 
 
 def test_each_of_thousands_of_tenants_keeps_its_own_series():

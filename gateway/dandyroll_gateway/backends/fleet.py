@@ -4,16 +4,20 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.monitor import HealthMonitor, Prober
+from dandyroll_gateway.ledger.backend_tokens import queue_reading
+from dandyroll_gateway.ledger.connection import REDIS_FAILURES, connect
 from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.probe import Card
+from dandyroll_gateway.vllm.probe import Card, ProbeError
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0
 """Seconds for which a request, or readiness, waits for a backend's probe."""
+TOKEN_COUNT_INTERVAL = 60.0
 
 # A prompt stays with its backend, where its prefix is cached, until that one is this much busier than the idlest.
 _SLACK_RATIO, _SLACK_REQUESTS = 1.25, 4
@@ -23,7 +27,7 @@ class Fleet:
     def __init__(self) -> None:
         self.backends: list[Backend] = []
         self._started, self._since = False, time.monotonic()
-        self._monitors: dict[Backend, asyncio.Task[None]] = {}
+        self._monitors: dict[Prober, asyncio.Task[None]] = {}
 
     def adopt(self, config: Config) -> None:
         """Follow a new config. A backend whose settings did not change keeps what is known of it."""
@@ -35,18 +39,37 @@ class Fleet:
                 backend.adopt(config)
             else:
                 backend = Backend(config, settings)
-                self._monitors[backend] = asyncio.create_task(
-                    HealthMonitor(Prober(backend, config.settings.timeouts)).run()
-                )
+                prober = Prober(backend, config.settings.timeouts)
+                self._monitors[prober] = asyncio.create_task(HealthMonitor(prober).run())
             backends.append(backend)
         self.backends = backends
-        for gone in self._monitors.keys() - self.backends:
+        for gone in [prober for prober in self._monitors if prober.backend not in backends]:
             self._monitors.pop(gone).cancel()
 
     async def close(self) -> None:
         for monitor in self._monitors.values():
             monitor.cancel()
         await asyncio.gather(*self._monitors.values(), return_exceptions=True)
+
+    async def store_token_counts(self, redis_url: str) -> None:
+        """Every minute, store each backend's own count of generated tokens, for the report to set beside ours."""
+
+        async def store(prober: Prober) -> None:
+            backend, client = prober.backend, prober.client
+            with suppress(ProbeError, *REDIS_FAILURES):
+                (generated, started), probes = await client.token_counter(), client.generated_tokens
+                if started or (backend.settings.engines or 1) == 1:  # else the engines cannot be told apart
+                    pipeline = redis.pipeline(transaction=False)
+                    queue_reading(pipeline, backend.name, generated, started, probes, time.time())
+                    await pipeline.execute()
+                    client.generated_tokens -= probes
+
+        async with connect(redis_url, timeout=5, asynchronous=True) as redis:
+            while not self.started:
+                await asyncio.sleep(0.2)
+            while True:
+                await asyncio.gather(*(store(prober) for prober in self._monitors if prober.backend.up))
+                await asyncio.sleep(TOKEN_COUNT_INTERVAL)
 
     @property
     def probed(self) -> bool:

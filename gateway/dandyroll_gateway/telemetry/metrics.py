@@ -22,8 +22,21 @@ from dandyroll_gateway.wire.errors import ApiError
 Labels = tuple[str, ...]
 Read = Callable[[], Mapping[Labels, float]]
 
+_SECONDS = [0.01 * 2**power for power in range(17)]
+_NATS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
+_TENANT, _MODEL, _BACKEND, _ERROR = "dandyroll.tenant", "gen_ai.request.model", "dandyroll.backend", "error.type"
+_CALL = "gen_ai.operation.name", "gen_ai.provider.name", _MODEL, _TENANT
+_INFERENCE = "gen_ai.client.inference"
+
+_ALL_SERIES = View(instrument_name="*", aggregation_cardinality_limit=10**6)
+"""The config bounds our labels. The SDK's limit of 2,000 series would lump tenants together."""
+_SUMMED_GAUGES = ("dandyroll_backend_in_flight",)
+"""The other gauges describe something that the workers share, so the worst reading stands."""
+
 
 class Instruments:
+    """Makes instruments whose labels are given as a tuple of values."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
 
@@ -42,7 +55,7 @@ class Instruments:
     def histogram(
         self, name: str, unit: str, about: str, bounds: Sequence[float], *labels: str
     ) -> Callable[[float, Labels], None]:
-        """Labels at the end may be left out."""
+        """Return a function that records a value. Labels at the end may be left out."""
         histogram = self._meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=bounds)
         attributes = cache(lambda key: dict(zip(labels, key, strict=False)))
         return lambda value, key: histogram.record(value, attributes(key))
@@ -52,17 +65,9 @@ def _callback(read: Read, labels: Labels) -> CallbackT:
     return lambda _: [Observation(value, dict(zip(labels, key, strict=True))) for key, value in read().items()]
 
 
-_SECONDS = [0.01 * 2**power for power in range(17)]
-_NATS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
-_TENANT, _MODEL, _BACKEND, _ERROR = "dandyroll.tenant", "gen_ai.request.model", "dandyroll.backend", "error.type"
-_CALL = "gen_ai.operation.name", "gen_ai.provider.name", _MODEL, _TENANT
-_INFERENCE = "gen_ai.client.inference"
-
-_ALL_SERIES = View(instrument_name="*", aggregation_cardinality_limit=10**6)
-"""The config bounds our labels. The SDK's limit of 2,000 series would lump tenants together."""
-
-
 class Metrics:
+    """The metrics of one worker."""
+
     def __init__(self, fleet: Fleet, writer: Writer, *, scraped: bool) -> None:
         readers: list[MetricReader] = [PrometheusMetricReader(disable_target_info=True)] if scraped else []
         if exporter := otlp.exporter("metrics"):
@@ -75,8 +80,8 @@ class Metrics:
         self._declare_inference(make)
         self._declare_marks(make)
         self._declare_faults(make)
-        _watch_writer(make, writer)
-        _watch_fleet(make, fleet)
+        _declare_writer(make, writer)
+        _declare_fleet(make, fleet)
 
     def _declare_inference(self, make: Instruments) -> None:
         self._duration = make.histogram(f"{_INFERENCE}.duration", "s", "To the last byte", _SECONDS, *_CALL, _ERROR)
@@ -88,6 +93,8 @@ class Metrics:
         by_status = _TENANT, _MODEL, _BACKEND, "dandyroll.status"
         self._choices = make.counter("dandyroll.choices", "{choice}", "By status", *by_status)
         self._bypasses = make.counter("dandyroll.bypasses", "{choice}", "By reason", _TENANT, "dandyroll.reason")
+        by_result = _TENANT, "dandyroll.workload", "dandyroll.traceable"
+        self._attribution = make.counter("dandyroll.attribution", "{choice}", "By whether it can be traced", *by_result)
         self._carrier = make.histogram("dandyroll.carrier.entropy", "{nat}", "Of a choice", _NATS, _TENANT, _MODEL)
 
     def _declare_faults(self, make: Instruments) -> None:
@@ -109,6 +116,11 @@ class Metrics:
         self._duration(outcome.seconds, (*labels, "backend_failed") if outcome.failed else labels)
         for record in records:
             self.count_choice(tenant, model, backend, record.facts, record.summary)
+            is_declared = not outcome.workload or outcome.workload in outcome.caller.tenant.metric_workloads
+            workload, traceable = record.workload if is_declared else "other", record.is_traceable
+            if (tenant, workload, "true") not in self._attribution:  # so that a share of 0 shows as 0
+                self._attribution[tenant, workload, "true"] = 0
+            self._attribution[tenant, workload, "true" if traceable else "false"] += 1
 
     def count_choice(self, tenant: str, model: str, backend: str, facts: Facts, summary: Summary) -> None:
         self._choices.setdefault((tenant, model, backend, "missing"), 0)  # so that the first one shows in a rate
@@ -132,14 +144,14 @@ class Metrics:
         self._provider.shutdown()
 
 
-def _watch_writer(make: Instruments, writer: Writer) -> None:
+def _declare_writer(make: Instruments, writer: Writer) -> None:
     make.total("dandyroll.records.lost", "{record}", "That could not be made or kept", lambda: {(): writer.lost})
     make.gauge("dandyroll.spool.depth", "{record}", "Not yet in Redis", lambda: {(): writer.depth})
     make.gauge("dandyroll.spool.fill", "{share}", "Share of spool.size in use", lambda: {(): writer.fill})
     make.gauge("dandyroll.redis.down", "", "1 while records do not reach Redis", lambda: {(): int(not writer.redis_up)})
 
 
-def _watch_fleet(make: Instruments, fleet: Fleet) -> None:
+def _declare_fleet(make: Instruments, fleet: Fleet) -> None:
     def failing() -> dict[Labels, float]:
         return {(backend.name,): int(bool(backend.problems)) for backend in fleet.backends}
 
@@ -150,11 +162,8 @@ def _watch_fleet(make: Instruments, fleet: Fleet) -> None:
     make.gauge("dandyroll.backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
 
 
-_SUMMED_GAUGES = ("dandyroll_backend_in_flight",)
-"""The other gauges describe something that the workers share, so the worst reading stands."""
-
-
 def merged(reports: Iterable[list[Metric]], *, gauges: bool) -> list[Metric]:
+    """Combine the workers' Prometheus metrics into those of one gateway."""
     families: dict[str, Metric] = {}
     values: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
     for family in (family for report in reports for family in report if gauges or family.type != "gauge"):

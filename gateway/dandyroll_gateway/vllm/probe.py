@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
@@ -30,6 +31,11 @@ NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_pen
 _PROMPT = "{} Some random words: the, a, and, of, to, in, it, is, was. A story about them: One day,"
 FIRST_IN_LINE = -(2**31)  # counts under --scheduling-policy priority, and is ignored otherwise
 _HEALTH_TIMEOUT = 15
+_COUNTER_SERIES = (
+    r"vllm:generation_tokens_total\{.*\}",
+    r'vllm:request_generation_tokens_bucket\{.*le="1\.0".*\}',
+    "process_start_time_seconds",
+)
 
 Card = dict[str, Any]
 Sampler = Callable[[int], Awaitable[Ints]]
@@ -121,7 +127,7 @@ class ProbeClient:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
         self.generated_tokens = 0
-        """How many tokens the probes have made the backend generate."""
+        """The tokens of the probes that have not been stored yet, not counting replies of one token."""
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -136,6 +142,20 @@ class ProbeClient:
             return {msgspec.convert(card, _Card).id: card for card in cards}
         except msgspec.ValidationError:
             raise _malformed("/v1/models") from None
+
+    async def token_counter(self) -> tuple[int, float | None]:
+        """Read from /metrics how many tokens the engine has generated, and when it started if it says so.
+
+        Replies of one token are left out, since those are how a detection scores a text.
+        """
+        text = (await self._request("/metrics", None, timeout=_HEALTH_TIMEOUT)).decode(errors="replace")
+        total, single, started = (
+            [float(value) for value in re.findall(rf"^{series} (\d+(?:\.\d+)?(?:e\+\d\d?)?)$", text, re.MULTILINE)]
+            for series in _COUNTER_SERIES
+        )
+        if not total:
+            raise _malformed("/metrics")
+        return int(sum(total) - sum(single)), started[0] if started else None
 
     async def completion(self, model: str, tokens: int, fields: Mapping[str, Any]) -> Completion:
         body = {"model": model, "prompt": fresh_prompt(), "max_tokens": tokens, "ignore_eos": True}
@@ -171,8 +191,8 @@ class ProbeClient:
             ) from None
         if response.status_code != 200:
             raise RefusalError(path, response)
-        if body:
-            self.generated_tokens += body.get("max_tokens", body.get("max_output_tokens", 0)) * body.get("n", 1)
+        if body and body.get("max_tokens", 0) > 1:
+            self.generated_tokens += body["max_tokens"] * body.get("n", 1)
         return response.content
 
 

@@ -66,10 +66,12 @@ class RunningGateway:
     log: Path
 
     def client(self, tenant, **options):
+        options.setdefault("http_client", openai.DefaultHttpxClient(verify=False))
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_token(tenant), max_retries=0, **options)
 
     def http(self, token):
-        return httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=600)
+        """The address is plain HTTP, and loading certificates would cost 20 ms for each client."""
+        return httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {token}"}, timeout=600, verify=False)
 
     def receipt(self, tenant, request_id):
         """With scores. Its own fields are those of the first choice; `records` has all."""
@@ -111,7 +113,7 @@ def gateway(folder, *flags, env=None, port=None, timeout=600):
     def ready():
         assert process.poll() is None, log.read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/readyz").status_code == 200
+            return httpx.get(f"{url}/readyz", verify=False).status_code == 200
 
     with running([*DANDYROLL, "serve", "--config", folder, "--listen", port, *flags], log, env) as process:
         wait_until(ready, timeout)

@@ -13,6 +13,7 @@ import asyncio
 import json
 import ssl
 import sys
+import time
 import uuid
 import zlib
 from array import array
@@ -39,7 +40,8 @@ from dandyroll_harness.scripted_responses import word
 
 MODEL = "scripted"
 VOCABULARY, VARIANTS = 2000, 4
-FINGERPRINT = "scripted-1"
+FINGERPRINT, REPLY_ID = "scripted-1", "chatcmpl-0123456789abcdef"
+STARTED = time.time()
 encode = msgspec.json.encode
 
 
@@ -97,7 +99,7 @@ def trail_of(drawn, choices, stream, prompt_tokens=100):
 def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval, trailed):
     """A stream's events, or a whole reply in a list of one."""
     steps = generate(*drawn)
-    head = {"id": "chatcmpl-0123456789abcdef", "object": "chat.completion", "created": 1798868575, "model": MODEL}
+    head = {"id": REPLY_ID, "object": "chat.completion", "created": 1798868575, "model": MODEL}
     head["object"] += ".chunk" if stream else ""
     prompt = [100 + index % 50_000 for index in range(prompt_tokens)] if ids else None
     counts = {"prompt_tokens": prompt_tokens, "completion_tokens": len(steps) * choices}
@@ -161,10 +163,10 @@ class ScriptedBackend:
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
         self.settings |= {"models": json.loads(options.models), "responses": options.responses, "trail": options.trail}
         self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
-        self.settings |= {"tokenizes": False, "off_at_ports": [], "system_first": False}
+        self.settings |= {"tokenizes": False, "off_at_ports": [], "system_first": False, "names_replies": False}
         self.stored, self.rng = set(), np.random.default_rng(0)
         self.seen = {"served": 0, "open": 0, "aborted": 0, "probes": 0, "headers": {}, "body": None, "peak": 0}
-        self.fields = {}
+        self.fields, self.generated = {}, {"one": 0, "more": 0}
         self.released = asyncio.Event()
         self.used_connections = set()
 
@@ -198,6 +200,8 @@ class ScriptedBackend:
         body = {name: msgspec.json.decode(value) for name, value in fields.items() if name != "messages"}
         probe = body.get("priority") == -(2**31) or "Some random words" in str(body.get("input"))
         self.seen["probes" if probe else "served"] += 1
+        length = body.get("max_tokens") or body.get("max_output_tokens") or 60
+        self.generated["one" if length == 1 else "more"] += length * (body.get("n") or 1)
         if probe:
             body |= self.settings["probes"]
         else:
@@ -214,6 +218,13 @@ class ScriptedBackend:
             raise
         finally:
             self.seen["open"] -= 1
+
+    async def metrics(self, request):
+        return web.Response(
+            text=f'vllm:generation_tokens_total{{engine="0"}} {sum(self.generated.values())}.0\n'
+            f'vllm:request_generation_tokens_bucket{{engine="0",le="1.0"}} {self.generated["one"]}.0\n'
+            f"process_start_time_seconds {STARTED}\n"
+        )
 
     async def render(self, request):
         defaults = [{"sampling_params": {"temperature": self.settings["temperature"]}}]
@@ -280,7 +291,8 @@ class ScriptedBackend:
         if "status" in script and (body.get("logprobs") or not script.get("only_with_logprobs")):
             text = script.get("text", '{"error":{"message":"scripted","type":"Scripted","param":null,"code":0}}')
             return web.Response(status=script["status"], text=text, content_type=script.get("type", "application/json"))
-        for old, new in script.get("replace", ()):
+        own_id = [(REPLY_ID, f"chatcmpl-{request.headers.get('X-Request-Id')}")] * self.settings["names_replies"]
+        for old, new in (*script.get("replace", ()), *own_id):
             events = [event.replace(old.encode(), new.encode()) for event in events]
         if not body.get("stream"):
             response = web.Response(body=events[0], content_type="application/json")
@@ -319,7 +331,7 @@ async def serve(options):
     app.add_routes([web.post(f"/v1/{path}", backend.complete) for path in generating])
     app.add_routes([web.get("/v1/models", backend.models), web.route("*", "/control", backend.control)])
     app.add_routes([web.post("/v1/completions/render", backend.render), web.post("/tokenize", backend.tokenize)])
-    app.add_routes([web.route("*", "/{path:.*}", anything)])
+    app.add_routes([web.get("/metrics", backend.metrics), web.route("*", "/{path:.*}", anything)])
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()
     context = None

@@ -33,6 +33,17 @@ _PYTHON = HOME / "venv/bin/python"
 _ROOT = Path(__file__).parents[3]
 
 
+def chat_template(each_turn="", last=""):
+    """The flag for the model's own chat template, with more Jinja before each turn and at the end."""
+    default = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    return "--chat-template", (
+        f"{{% for message in messages %}}{each_turn}"
+        f"{{% if loop.first and message.role != 'system' %}}{default}{{% endif %}}"
+        "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{{% endif %}}{last}"
+    )
+
+
 def install():
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "lock").open("w") as lock:
