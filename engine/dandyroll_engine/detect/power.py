@@ -4,6 +4,7 @@ Without a scorer the entropy of a text is unknown, so a low figure is assumed an
 """
 
 import bisect
+import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -53,10 +54,10 @@ def power_of(
             if run.rescored.power(level * run.shares[run.rescored.test]) < POWER:
                 return "the text is too short or too predictable to rule one out"
         elif scored < (needed := tokens_needed(run.family.scheme, left, level * run.shares["text"])):
-            return (
-                f"{scored:,} scored tokens are too few to rule one out. "
-                f"That takes {needed:,} for this kind of text, or fewer with a scorer"
+            more = (
+                f"about {math.ceil(10 * needed / scored) / 10:g} times as much" if 20 * scored > needed else "far more"
             )
+            return f"there is too little text to rule one out. That takes {more} of this kind"
         else:
             condition = f"if the model had {nats:.2g} nats of entropy a token or more"
         missable = max(missable, _shortest_passage(run, left, level) if run.windows else tokens)

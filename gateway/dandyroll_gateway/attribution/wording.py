@@ -22,7 +22,7 @@ _NEXT_STEPS = {
     "untried": "Check again without narrowing the search. If that does not help, ask the operator about the keys.",
     "odd_form": "Bring the text as it was first written, or a better copy of it.",
     "near_miss": "Check any suspect part by itself, or bring more of the text.",
-    "too_little": "Bring more text from the same source, or what the AI was asked.",
+    "too_little": "Bring more text from the same source. Re-scoring, best with what the AI was asked, needs less.",
     "screened": "Check this text by itself: a large run gives it only a quick test.",
     None: "Bring more of the text, or a better copy of it.",
 }
@@ -69,6 +69,8 @@ def explain(answer: Answer) -> Explanation:
         headline = f"It cannot be told whether {subject} carries our watermark."
         details = [answer.reason, "This is no evidence either way."]
         step = _NEXT_STEPS[result.doubt if result else None]
+        if result and result.group and result.doubt in ("near_miss", "too_little"):
+            step = "Bring more texts from the same source."
     if result:
         details += _members(result)
         if answer.verdict != "watermarked" and result.alpha != DEFAULT_ALPHA:
@@ -85,7 +87,7 @@ def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
     owners: tuple[str, ...] = answer.searched.tenants if is_theirs else ()
     if isinstance(answer, Result):
         owners, alpha, subject = answer.tenants, answer.alpha, _extent(answer) or subject
-        if answer.sure_share is not None and answer.sure_share < 0.99:
+        if answer.sure_share is not None and (answer.sure_share < 0.99 or answer.spans[1:]):
             details.append(
                 f"Sentences that each show a mark by themselves make up {percent(answer.sure_share)} of the text. "
                 "Any other sentence may be ours with too little of the mark, or somebody else's."
