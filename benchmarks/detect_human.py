@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 import sysconfig
 from pathlib import Path
 
@@ -37,3 +38,9 @@ def passages(kind, count, length, tokenizer):
         if len(found) >= count:
             return np.array(list(found.values())[:count])
     raise SystemExit(f"this machine has only {len(found):,} passages of {kind}; ask for fewer")
+
+
+def sentences():
+    """The different sentences of 12 to 35 plain words in the prose."""
+    plain = re.compile(r"(?<=\. )[A-Z][a-z]*(?:,? [A-Za-z][a-z']*){11,34}\.(?= )")
+    return list(dict.fromkeys(each for text in texts("prose") for each in plain.findall(" ".join(text.split()))))

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import textwrap
+from contextlib import suppress
 
 import psutil
 import pyarrow as pa
@@ -15,6 +16,7 @@ from dandyroll_gateway.attribution import groups
 from dandyroll_gateway.corpus import run as corpus_run
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.clusters import S3_ENV, ray_cluster, s3_server
+from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import DANDYROLL, running, wait_until
 from tests.detect.test_commands import GUMBEL, keys, rows, run  # noqa: F401
 
@@ -249,9 +251,7 @@ def test_a_bucket_is_read_and_written(keys, corpus, tmp_path, monkeypatch):
 def test_a_ray_cluster_gives_the_local_results_although_a_worker_is_killed(keys, corpus, tmp_path):
     (folder := tmp_path / "shards").mkdir()
     for number in range(3):
-        save(
-            folder / f"{number}.parquet", [row | {"text": f"{row['text']} {at}"} for at in range(10) for row in corpus]
-        )
+        save(folder / f"{number}.parquet", [row | {"text": f"{row['text']} {at}"} for at in range(3) for row in corpus])
     save(folder / "3.jsonl", [*corpus[:9], {"user": "user 1", "text": 5}])
     with ray_cluster() as cluster:
         for options in ((), ("--group-by", "user")):
@@ -261,17 +261,42 @@ def test_a_ray_cluster_gives_the_local_results_although_a_worker_is_killed(keys,
             command = [*DANDYROLL, *command, "-o", output := tmp_path / "ray.parquet", "--ray", cluster.address]
             with running(command, log := tmp_path / "ray.log", cluster.env) as driver:
                 if not options:
-                    journal = tmp_path / ".ray.parquet.partial-wal"
-                    wait_until(lambda at=journal: at.exists() and at.stat().st_size > 100_000, 600)
-                    wait_until(lambda: busy_worker(cluster.process), 600, 0.01).kill()
+                    wait_until(lambda: busy_worker(cluster.process), 600).kill()
                 assert driver.wait() == 1, log.read_text()
             assert output.exists(), log.read_text()
             assert load(output) == load(local)
             output.unlink()
+    assert "worker died" in log.read_text()
 
 
 def busy_worker(parent):
     for process in psutil.Process(parent.pid).children(recursive=True):
-        if "MapBatches(examine)" in " ".join(process.cmdline()):
-            return process
+        with suppress(psutil.Error):
+            if "MapBatches(examine)" in " ".join(process.cmdline()):
+                return process
     return None
+
+
+def test_a_run_that_cannot_start_leaves_everything_as_it_was(keys, corpus, tmp_path):
+    before = (path := save(tmp_path / "rows.csv", corpus[:3])).read_bytes()
+    assert "replace an input" in run("detect", path, *keys, "-o", path, status=2).stderr
+    assert "none/a.csv: No such" in run("detect", path, *keys, "-o", tmp_path / "none" / "a.csv", status=1).stderr
+    (empty := tmp_path / "empty.jsonl").touch()
+    assert "no rows" in run("detect", empty, *keys, "-o", tmp_path / "a.csv", status=1).stderr
+    assert path.read_bytes() == before and set(tmp_path.iterdir()) == {empty, path, keys[1]}
+
+
+def test_a_large_run_sends_no_text_to_a_backend_unless_asked(model, corpus, tmp_path, redis_url, monkeypatch):
+    read, tenants = [], {"acme": {"watermark": {"key": "acme-1", "scheme": "gumbel"}}}
+    monkeypatch.setattr(model, "read_window", lambda *ids, real=model.read_window: read.append(ids) or real(*ids))
+    monkeypatch.setattr("dandyroll_gateway.vllm.scorer.scorers_of", lambda config: {"small": model})
+    monkeypatch.setattr(corpus_run, "LARGE", 5)
+    config = "--config", write_config(tmp_path / "config", [], tenants, redis=redis_url)
+
+    def sends(count, *options):
+        read.clear()
+        rows("detect", save(tmp_path / "rows.jsonl", corpus[:count]), *config, *options)
+        return bool(read)
+
+    assert sends(5) and sends(6, "--use-backends")
+    assert not (sends(6) or sends(6, "--no-screen") or sends(5, "--no-scorer"))

@@ -133,8 +133,11 @@ def inputs_of(given: dict[str, Any]) -> list["Input"]:
 
 
 @contextmanager
-def progress(total_bytes: int | None, noun: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function that counts bytes and things done. A terminal gets a bar, and a log a line now and then."""
+def progress(total_bytes: int | None, noun: str, *, until_results: bool = False) -> Iterator[Callable[..., None]]:
+    """Yield a function that counts bytes and things done. A terminal gets a bar, and a log a line now and then.
+
+    With `until_results`, the bar ends at the first thing done, to make room for results on the same terminal.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
@@ -142,12 +145,14 @@ def progress(total_bytes: int | None, noun: str) -> Iterator[Callable[[int, int]
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
         task = bar.add_task("Reading", total=total_bytes)
 
-        def advance(size: int, count: int) -> None:
+        def advance(size: int, count: int = 0) -> None:
             nonlocal done, logged
             done += count
+            if count and until_results:
+                bar.stop()
             bar.update(task, advance=size, description=f"{done:,} {noun}")
             if not console.is_terminal and time.monotonic() > logged + _LOG_SECONDS:
-                share = f", {bar.tasks[0].percentage:.0f}% of the input" if total_bytes else ""
+                share = f", {bar.tasks[0].percentage:.0f}% of the input read" if total_bytes else ""
                 click.echo(f"{done:,} {noun} examined{share}", err=True)
                 logged = time.monotonic()
 

@@ -1,6 +1,9 @@
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +12,7 @@ import click
 from dandyroll_gateway.cli._detecting import SearchOptions, inputs_of, progress, search_options
 
 if TYPE_CHECKING:
-    from dandyroll_gateway.corpus.run import Job, Output
+    from dandyroll_gateway.corpus.run import Job, Output, Position
 
 _HINTS = ("tenant", "key", "model", "since", "until", "prompt", "temperature", "top_p")
 _FORMATS = {
@@ -67,8 +70,6 @@ def command(output: str | None, ray: str | None, **given: Any) -> None:
     A table gives a result for each row, or for each group of rows. An interrupted run with --output goes on
     when it is started again. The exit status is 1 if an input could not be examined, and 0 whatever the verdicts.
     """
-    from functools import partial
-
     from dandyroll_engine.detect import DetectionError
     from dandyroll_gateway.attribution.search import Question
     from dandyroll_gateway.attribution.wording import parse_rate
@@ -86,21 +87,21 @@ def command(output: str | None, ray: str | None, **given: Any) -> None:
     detector_options = {"alpha": alpha, "spans": given["spans"], "min_entropy": given["min_entropy"]}
     options = SearchOptions(given, detector_options, given["use_backends"] is not False, given["sign"])
 
-    with options.open() as search, ExitStack() as stack:
+    with options.open() as search:
         hints = {name: given[name] for name in _HINTS if given[name] is not None}
         search.selection(Question(**hints))  # a bad option is said once, not for each text
-        job = _plan(options, hints, form)
-        rest = _on_ray(job, ray) if ray else partial(run.run_here, job, search)
-        if output and not job.is_piped:
-            name = Path(output.partition("?")[0])
-            path = (Path() if files.is_url(output) else name.parent) / f".{name.name}.partial"
-            identity = job.inputs, given, output, files.inputs_at(str(search.catalogue.keys_folder))
-            outputs = stack.enter_context(run.journal_at(path)).resume(identity, rest)
-        else:
-            outputs = rest(run.START)
-        file = stack.enter_context(files.writing(output)) if output else sys.stdout.buffer
-        totals = _Totals(job, alpha, echo_errors=form != "table" or not file.isatty())
-        job.format.write(file, totals.count(outputs), totals.summary)
+        job, on_screen = _plan(options, hints, form, output), not output and sys.stdout.isatty()
+        with progress(job.total_bytes, "groups" if job.has_groups else "texts", until_results=on_screen) as advance:
+            totals = _Totals(job, alpha, advance, echo_errors=not (on_screen and form == "table"))
+            run_after = _on_ray(job, ray) if ray else partial(run.run_here, job, search, advance)
+            if output and not job.is_piped:
+                with run.journal_for(output, (job.inputs, given, search.catalogue.keys)) as journal:
+                    deque(totals.count(journal.resume(run_after)), maxlen=0)
+                    with files.writing(output) as file:
+                        job.format.write(file, (each.data for each in journal.outputs()), totals.summary)
+            else:
+                with files.writing(output) if output else nullcontext(sys.stdout.buffer) as file:
+                    job.format.write(file, totals.count(run_after(run.START)), totals.summary)
     if form != "table" and totals.summary():
         click.echo(totals.summary(), err=True)
     if totals.failed:
@@ -127,20 +128,21 @@ def _refuse_conflicts(given: dict[str, Any], form: str, output: str | None) -> N
         and (given["scorer"] or given["use_backends"]),
         "--keep writes single rows, without groups or signatures": given["keep"] and (groups or given["sign"]),
         "--keep writes .jsonl, .csv or .parquet": given["keep"] and form not in ("json", "csv", "parquet"),
+        "--output names a folder": output and Path(output).is_dir(),
         "Parquet needs --output": form == "parquet" and not output,
     }
     if message := next(filter(conflicts.get, conflicts), None):
         raise click.UsageError(message)
 
 
-def _plan(options: SearchOptions, hints: dict[str, Any], form: str) -> "Job":
+def _plan(options: SearchOptions, hints: dict[str, Any], form: str, output: str | None) -> "Job":
     """Look at the first rows, to learn the run's size and columns."""
-    from dataclasses import replace
-
     from dandyroll_gateway.corpus import files, formats, run
 
     given = options.given
     inputs = [files.history_at(given["git"], given["revisions"] or "HEAD")] if given["git"] else inputs_of(given)
+    if output and Path(output.partition("?")[0]).resolve() in {Path(each.name).resolve() for each in inputs}:
+        raise click.UsageError("--output would replace an input")
     fields = ("text_field", "jsonl", "group_by", "together", "keep", "screen", "use_backends")
     results = formats.for_results(form, groups=bool(given["group_by"] or given["together"]))
     job = run.Job(inputs, options.open, hints, results, **{name: given[name] for name in fields})
@@ -156,42 +158,50 @@ def _plan(options: SearchOptions, hints: dict[str, Any], form: str) -> "Job":
     return replace(job, large=len(first) > run.LARGE, format=kept or results)
 
 
-def _on_ray(job: "Job", address: str) -> Any:
+def _on_ray(job: "Job", address: str) -> Callable[["Position"], Iterable["Output"]]:
     if job.is_piped:
         raise click.UsageError("a Ray cluster cannot read a pipe; name files or S3 URLs")
     try:
         from dandyroll_gateway.corpus.cluster import run_on_ray
     except ImportError:
         raise click.ClickException("--ray needs Dandyroll's `ray` extra") from None
-    return lambda after: run_on_ray(job, address, after)
+    return partial(run_on_ray, job, address)
 
 
+@dataclass
 class _Totals:
     """Counts the outputs as they pass, and shows progress and errors."""
 
-    def __init__(self, job: "Job", alpha: float, *, echo_errors: bool) -> None:
-        self._job, self._alpha, self._echo_errors = job, alpha, echo_errors
-        self._noun = "groups" if job.has_groups else "texts"
-        self.examined = self.found = self.screened = self.failed = 0
+    job: "Job"
+    alpha: float
+    advance: Callable[[int, int], None]
+    echo_errors: bool
+    examined: int = 0
+    found: int = 0
+    screened: int = 0
+    failed: int = 0
 
     def count(self, outputs: Iterable["Output"]) -> Iterator[bytes]:
         from dandyroll_gateway.audit.words import printable
 
-        with progress(None if self._job.has_groups else self._job.total_bytes, self._noun) as advance:
-            for output in outputs:
-                self.examined, self.found = self.examined + output.examined, self.found + output.found
-                self.screened, self.failed = self.screened + output.screened, self.failed + len(output.errors)
-                for error in output.errors if self._echo_errors else ():
-                    click.echo(printable(error), file=sys.stderr)
-                advance(output.size, output.examined)
-                yield output.data
-        if not (self.examined or self.failed or self._job.inputs[0].revisions):
+        for output in outputs:
+            self.examined, self.found = self.examined + output.examined, self.found + output.found
+            self.screened, self.failed = self.screened + output.screened, self.failed + len(output.errors)
+            self.advance(output.size, output.examined + len(output.errors))
+            for error in output.errors if self.echo_errors else ():
+                click.echo(printable(error), file=sys.stderr)
+            yield output.data
+        if not (self.examined or self.failed or self.job.inputs[0].revisions):
             raise click.ClickException("the input has no rows")
 
     def summary(self) -> str:
         from dandyroll_gateway.attribution.wording import chance_finds
 
-        if self.examined == 1:
-            return ""
-        screened = f" A quick screen alone saw {self.screened:,}; --no-screen can clear them." * bool(self.screened)
-        return chance_finds(self.examined, self.found, self._alpha, self._noun) + screened if self.examined else ""
+        if not self.examined:
+            return "" if self.failed else "These commits added no new lines."
+        found = chance_finds(self.examined, self.found, self.alpha, "groups" if self.job.has_groups else "texts")
+        if self.screened:
+            return (
+                f"{found} {self.screened:,} got only a quick screen, which clears none; --no-screen tests them fully."
+            )
+        return found if self.examined > 1 else ""

@@ -25,7 +25,7 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.attribution.groups import RowGroup, collect, is_stray, members_of
 from dandyroll_gateway.attribution.result import Examined, Failure
 from dandyroll_gateway.attribution.search import Search
-from dandyroll_gateway.corpus.files import Input
+from dandyroll_gateway.corpus.files import Input, is_url
 from dandyroll_gateway.corpus.formats import Format
 from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.jobs import process_pool
@@ -40,6 +40,11 @@ _ALONE_SECONDS = 2
 _SMALL_BATCH, _LARGE_BATCH, _BATCH_CHARACTERS = 32, 2000, 1_000_000
 _SCORER_REQUESTS = 2
 """At once, however many cores there are, since the backends also serve tenants."""
+
+_JOURNAL = """
+PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS outputs (identity, output)
+"""
 
 Position = tuple[str, int, int]
 """A place in the order of the results: a group's name, or "" with the numbers of an input and of its row."""
@@ -181,21 +186,28 @@ class Worker:
         )
 
 
-def run_here(job: Job, search: Search, after: Position) -> Iterator[Output]:
-    """Examine all that comes after a position: in this process at first, and on every core if that takes a while."""
+def run_here(job: Job, search: Search, on_read: Callable[[int], None], after: Position) -> Iterator[Output]:
+    """Examine all that comes after a position: in this process at first, and on every core if that takes a while.
+
+    Groups need all rows to be read first. Meanwhile `on_read` gets the size of each.
+    """
     if job.has_groups:
         with closing(sqlite3.connect("")) as database:  # a temporary file that no other process can open
-            yield from _examined(job, search, group_batches(job, *_sorted_members(job, database), after))
+            yield from _examined(job, search, group_batches(job, *_sorted_members(job, database, on_read), after))
     else:
         rows = (each for each in job.rows(range(after[1], len(job.inputs))) if each[0] > after)
         yield from _examined(job, search, batches(job, rows))
 
 
-def _sorted_members(job: Job, database: sqlite3.Connection) -> tuple[Iterator[tuple[Position, Row]], int]:
+def _sorted_members(
+    job: Job, database: sqlite3.Connection, on_read: Callable[[int], None]
+) -> tuple[Iterator[tuple[Position, Row]], int]:
     """Return the members in the order of their positions, and the number of strays."""
     database.execute("CREATE TABLE members (name, number, line, stray, row)")
-    rows = ((*position, is_stray(position[0], row), pickle.dumps(row)) for position, row in job.members())
-    database.executemany("INSERT INTO members VALUES (?, ?, ?, ?, ?)", rows)
+    for position, row in job.members():
+        stray = is_stray(position[0], row)
+        database.execute("INSERT INTO members VALUES (?, ?, ?, ?, ?)", (*position, stray, pickle.dumps(row)))
+        on_read(row.size)
     (strays,) = database.execute("SELECT count(*) FROM members WHERE stray").fetchone()
     ordered = database.execute("SELECT name, number, line, row FROM members ORDER BY name, number, line")
     return (((name, number, line), pickle.loads(row)) for name, number, line, row in ordered), strays
@@ -248,35 +260,50 @@ def _examine(batch: Batch) -> Output:
     return _worker.examine(batch)
 
 
-class Journal:
-    """The outputs of a run so far, in a hidden file. Only a run with the same `identity` takes them up."""
+class Journal(NamedTuple):
+    """The outputs of a run so far."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
-        database.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
-        )
-        database.execute("CREATE TABLE IF NOT EXISTS outputs (identity, output)")
+    database: sqlite3.Connection
+    identity: bytes
 
-    def resume(self, identity: object, run: Callable[[Position], Iterable[Output]]) -> Iterator[Output]:
-        """The outputs that are stored, then those of the rest of the run."""
-        digest, after = hashlib.sha256(repr(identity).encode()).digest(), START
-        self._database.execute("DELETE FROM outputs WHERE identity != ?", [digest])
-        for (stored,) in self._database.execute("SELECT output FROM outputs ORDER BY rowid"):
-            yield (output := msgspec.msgpack.decode(stored, type=Output))
+    def outputs(self) -> Iterator[Output]:
+        stored = self.database.execute("SELECT output FROM outputs ORDER BY rowid")
+        return (msgspec.msgpack.decode(output, type=Output) for (output,) in stored)
+
+    def resume(self, run_after: Callable[[Position], Iterable[Output]]) -> Iterator[Output]:
+        """Give the outputs that are stored, then store and give those of the rest of the run."""
+        after = START
+        for output in self.outputs():
             after = output.end
-        for output in run(after):
-            self._database.execute("INSERT INTO outputs VALUES (?, ?)", [digest, msgspec.msgpack.encode(output)])
+            yield output
+        for output in run_after(after):
+            self.database.execute("INSERT INTO outputs VALUES (?, ?)", [self.identity, msgspec.msgpack.encode(output)])
             yield output
 
 
 @contextmanager
-def journal_at(path: Path) -> Iterator[Journal]:
-    """The journal is deleted when the block ends well."""
-    path.touch(0o600)
+def journal_for(output: str, identity: object) -> Iterator[Journal]:
+    """Open the hidden file beside a run's output. Only a run with the same `identity` takes up what it holds.
+
+    For a URL it lies in the current folder. It is deleted when the block ends well, or if it holds nothing.
+    """
+    name, digest = Path(output.partition("?")[0]), hashlib.sha256(repr((output, identity)).encode()).digest()
+    path, worth_keeping = (Path() if is_url(output) else name.parent) / f".{name.name}.partial", True
     try:
+        path.touch(0o600)
         with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as database:
-            yield Journal(database)
+            database.executescript(_JOURNAL)
+            database.execute("DELETE FROM outputs WHERE identity != ?", [digest])
+            try:
+                yield Journal(database, digest)
+                worth_keeping = False
+            except BaseException:
+                worth_keeping = bool(database.execute("SELECT 1 FROM outputs").fetchone())
+                raise
     except sqlite3.Error as error:
         raise DetectionError(f"{path}: {error}. If no other run is writing it, make room or delete it") from None
-    path.unlink()
+    except OSError as error:
+        raise (OSError(error.errno, error.strerror, str(name)) if error.filename == str(path) else error) from None
+    finally:
+        if not worth_keeping:
+            path.unlink()

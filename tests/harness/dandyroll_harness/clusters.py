@@ -58,6 +58,7 @@ def ray_cluster():
         env = S3_ENV | {"HOME": str(folder), "XDG_CACHE_HOME": cache, "RAY_USAGE_STATS_ENABLED": "0"}
         # Ray finds its own address by a route to a public one, unless it is told to stay on loopback.
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(folder)}
+        env["RAY_worker_niceness"] = "0"  # at Ray's usual 15 they starve beside other tests
         log = folder / "cluster.log"
         process = stack.enter_context(running([sys.executable, "-c", _TWO_NODES], log, env))
         wait_until(lambda: "address " in log.read_text() or process.poll() is not None, 300)
