@@ -1,6 +1,7 @@
 """How often a group of short texts is found, how often an unmarked one is flagged, and what the screen loses.
 
-python -m benchmarks.detect_groups [--groups 200] [--keys 2000]
+python -m benchmarks.detect_groups [--groups 200] [--keys 2000] [--only power|null|screen]
+python -m benchmarks.detect_groups --git REPOSITORY
 """
 
 import argparse
@@ -8,6 +9,8 @@ import itertools
 import random
 import re
 import textwrap
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +21,8 @@ from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.candidates import families_of
 from dandyroll_engine.detect.groups import Group
 from dandyroll_engine.watermark import PARAMETERS
+from dandyroll_gateway.attribution.groups import collect
+from dandyroll_gateway.corpus.git import history_rows
 from dandyroll_harness import copies
 
 SIGNATURE = "Thanks for reading! I received this product for free in exchange for my honest and unbiased review."
@@ -102,13 +107,32 @@ def screen(answers, kinds):
         print(f"| {name} | {len(marked)} | {len(passed)} | {sum(passed)} |", flush=True)
 
 
+def history(repository):
+    """Every author of a repository that no key of ours has marked, under 100 keys."""
+    authors = defaultdict(list)
+    for row in history_rows(repository, "HEAD"):
+        authors[row.field("author")].append(row)
+    families = families_of(Candidate(group_texts.MARK, secret_of("history", key), LARGE) for key in range(100))
+    groups = (Group(collect(name, rows, 0).contents) for name, rows in authors.items())
+    p_values = np.array([run.p_values for group in groups for run in group.runs(families)])
+    print(f"{len(authors):,} authors of {sum(map(len, authors.values())):,} hunks, under 100 keys")
+    for rate in (0.01, 0.001):
+        print(
+            f"At {rate:.1%}: {np.mean(p_values <= rate):.3%}; worst key {(p_values <= rate).sum(axis=0).max()} authors"
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=200)
     parser.add_argument("--keys", type=int, default=2000)
     parser.add_argument("--answers", type=int, default=50)
     parser.add_argument("--only", choices=("power", "null", "screen"))
+    parser.add_argument("--git", type=Path)
     given = parser.parse_args()
+    if given.git:
+        history(given.git)
+        return
     kinds = {
         "messages": (group_texts.messages(), sentences()),
         "functions": (group_texts.functions(), human_functions()),

@@ -61,9 +61,7 @@ def _outputs(job: Job, after: Position) -> Any:
 
     def examine(block: Any) -> dict[str, Any]:
         enter()
-        if (run := ray.get_runtime_context().get_job_id()) not in _workers:
-            _workers[run] = worker_for(job)
-        return _column("output", [_workers[run].examine(pickle.loads(batch)) for batch in block["batch"]])
+        return _column("output", [_worker(job).examine(pickle.loads(batch)) for batch in block["batch"]])
 
     if not job.has_groups:
         waiting = numbers.map_batches(read_batches, batch_size=None, num_cpus=0.5)
@@ -79,6 +77,13 @@ def _outputs(job: Job, after: Position) -> Any:
         waiting = members.sort("name").map_batches(gather, batch_size=None, num_cpus=0.5)
     # The steps ask for different resources, or Ray would fuse them and leave one large file to one core.
     return waiting.map_batches(examine, batch_size=None, num_cpus=1)
+
+
+def _worker(job: Job) -> Worker:
+    """The one worker of this process. A nested function would get a copy of `_workers` with each task."""
+    if (run := ray.get_runtime_context().get_job_id()) not in _workers:
+        _workers[run] = worker_for(job)
+    return _workers[run]
 
 
 def _column(name: str, values: list[Batch] | list[Output]) -> dict[str, Any]:

@@ -56,6 +56,7 @@ def ray_cluster():
         (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         env = S3_ENV | {"HOME": str(folder), "XDG_CACHE_HOME": cache, "RAY_USAGE_STATS_ENABLED": "0"}
+        env["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"  # or it would report that they are off
         # Ray finds its own address by a route to a public one, unless it is told to stay on loopback.
         env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(folder)}
         env["RAY_worker_niceness"] = "0"  # at Ray's usual 15 they starve beside other tests
