@@ -18,6 +18,7 @@ from tests.console.conftest import HOSTILE, HUMAN
 
 pytestmark = pytest.mark.slow
 
+FOUND = "carries acme's watermark"
 NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 http {
     log_format replicas $upstream_addr;
@@ -149,12 +150,12 @@ def test_an_auditor_sees_nothing_of_another_tenant(site, page, tmp_path):
 
     press(page, "Sign out")
     sign_in(page, auditor_token("globex"), "/console/check")
-    assert "This text carries" not in check(page, site.story)
+    assert check(page, site.story) and page.locator(".verdict.watermarked").count() == 0
 
 
 def test_a_text_is_checked_and_its_signed_result_verified(site, page, tmp_path):
     sign_in(page, path="/console/check")
-    assert check(page, site.story).startswith("This text carries acme's watermark.")
+    assert FOUND in check(page, site.story)
     signed, original = download(page, "signed result", tmp_path), download(page, "the text that", tmp_path)
     dandyroll("verify", signed, "--public-key", site.folder / "keys/signing.pub", "--text", original)
     assert "Genuine" in verify(page, signed, original)
@@ -176,7 +177,7 @@ def test_dropped_files_each_get_a_result_and_stay_text(site, page):
     page.evaluate(DROP, files)
     send(page)
     verdicts = page.locator(".verdict > :first-child").all_inner_texts()
-    assert ["This text carries" in verdict for verdict in verdicts] == [True, False, False]
+    assert [FOUND in verdict for verdict in verdicts] == [True, False, False]
     assert "could not be examined" in verdicts[2] and "in 1 of 2 texts" in page.inner_text("main")
     assert page.locator(".result h2").all_inner_texts() == list(files)
     assert page.locator("blockquote").nth(1).text_content() == HUMAN
@@ -192,7 +193,7 @@ def test_each_row_of_json_lines_gets_a_result_under_its_own_hints(site, page, tm
     send(page)
     assert page.locator(".result h2").all_inner_texts() == [f"rows.jsonl:{line}" for line in (1, 2, 3, 5)]
     ours, human, foreign, broken = page.locator(".verdict").all_inner_texts()
-    assert "This text carries" in ours and "This text carries" not in human
+    assert FOUND in ours and FOUND not in human
     assert "no such tenant" in foreign and "expected a JSON object" in broken
 
     path.write_text('{"text": "Hi"}\n' * 501)
@@ -268,7 +269,7 @@ def test_the_keyboard_alone_gets_from_signing_in_to_a_verdict(site, page):
     tab_to("main button")
     send(page, action=lambda: page.keyboard.press("Enter"))
     assert page.evaluate("document.activeElement.id") == "outcome"
-    assert "This text carries" in page.inner_text(".verdict")
+    assert FOUND in page.inner_text(".verdict")
 
 
 def test_long_work_shows_progress(site, page):
@@ -320,7 +321,7 @@ def test_the_public_page_gives_a_verdict_alone_and_its_verdicts_look_different(s
     assert check(page, site.story).startswith("This text, or part of it, carries")
     assert not re.search(r"acme-1|p =|<mark", page.content())
     found = page.evaluate(colour)
-    assert "carries acme" not in check(page, HUMAN)
+    assert FOUND not in check(page, HUMAN)
     assert page.evaluate(colour) != found and page.input_value("#text") == HUMAN
 
 
@@ -352,6 +353,7 @@ def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_a
     press(page, "Requests", "link")
     page.go_back()
     page.get_by_role("button", name="Remove second.txt").wait_for()
+    assert page.input_value("#temperature") == ""
     assert_kept()
 
     page.request.post("/console/sign-out")
@@ -407,7 +409,7 @@ def test_the_console_works_behind_nginx_with_tls_and_two_replicas(site, page, tm
             assert [cookie["secure"] for cookie in page.context.cookies()] == [True]
             assert "can be traced" in download(page, "as a page", tmp_path).read_text()
             press(page, "Check a text", "link")
-            assert all(check(page, site.story).startswith("This text carries") for _ in replicas)
+            assert all(FOUND in check(page, site.story) for _ in replicas)
             page.evaluate(DROP, {"large.txt": "a" * 2_000_000})  # over nginx's own limit
             send(page)
             assert "too much at once" in page.inner_text("#error") and page.input_value("#text") == site.story

@@ -119,8 +119,9 @@ def test_a_partly_marked_text_gets_the_same_share_from_check_and_verify_and_a_li
 ):
     mixed = f"{model.text(900, seed=1)}\n\n{site.story}\n\n{model.text(200, seed=2)}"
     page = auditor.submit("/console/check", [("essay.txt", mixed)])
-    share = re.match(r"About (\d+)% of this text carries acme's watermark", text(page, ".verdict"))
-    assert int(share[1]) == pytest.approx(100 * len(site.story) / len(mixed), abs=8)
+    extent, _, _ = text(page, ".verdict").partition(" of this text carries acme's watermark")
+    shares = list(map(int, re.findall(r"(\d+)%", extent)))
+    assert min(shares) - 5 <= 100 * len(site.story) / len(mixed) <= max(shares) + 5 < 35
     assert page.select_one(link(page, "Go to the highlight")).find_next_sibling().name == "mark"
     verified = auditor.submit("/console/verify", [*offered(page).items(), ("essay.txt", mixed)])
     assert text(verified, ".result .verdict") == text(page, ".verdict")

@@ -118,8 +118,9 @@ def _hints(form: Form) -> Body:
     try:
         given["alpha"] = form.text("alpha").strip() and parse_rate(form.text("alpha"))
         return msgspec.convert({name: value for name, value in given.items() if value}, Body, strict=False)
-    except DetectionError as error:
-        raise ApiError(400, "invalid_value", str(error), param="alpha") from None
+    except DetectionError:
+        message = "expected a rate of at most 1 in 20, such as 1 in 1000 or 0.1%. A higher one would accuse too many."
+        raise ApiError(400, "invalid_value", message, param="alpha") from None
     except msgspec.ValidationError as error:
         name = str(error).rpartition("$.")[2].rstrip("`")
         raise ApiError(400, "invalid_value", f"expected a number {_NUMBERS[name]}.", param=name) from None

@@ -35,41 +35,38 @@ on("click", "a[href]", (link, event) => {
   if (!(staysHere || event.ctrlKey || event.metaKey || event.shiftKey)) showProgress("Reading the records");
 });
 
-// Forms that keep their entries. After Back, the browser itself restores them.
+// A form is sent in the background and stays as it is, so it keeps its files, and Back restores it.
+// Only the outcome or the error is taken from the page that comes back.
 
-const draftFields = () => [...one("form[data-draft]").elements].filter((field) => field.name);
-
-// The form is sent in the background, and the page that comes back takes this one's place.
 on("submit", "form[data-draft]", async (form, event) => {
-  if (event.defaultPrevented) return;
   event.preventDefault();
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   const reply = await fetch(form.action, { method: "POST", body: new FormData(form) }).catch(() => null);
-  const html = (await reply?.text().catch(() => "")) ?? "";
-  const main = new DOMParser().parseFromString(html, "text/html").querySelector("main");
-  if (main?.querySelector("form[data-draft]")) {
-    const kept = new Map(draftFields().map((field) => [field.name, field.files ? [...field.files] : field.value]));
-    one("main").replaceWith(main);
-    for (const field of draftFields().filter((field) => kept.has(field.name))) {
-      if (field.files) setFiles(field, kept.get(field.name));
-      else field.value = kept.get(field.name);
-    }
-    prepare();
-  } else {
-    const cause =
-      main?.querySelector("#error")?.textContent ??
-      (reply?.status === 413 ? "That is too much at once." : null) ??
-      (reply ? `The gateway did not answer (error ${reply.status}).` : "The connection failed, or a file has changed.");
-    for (const stale of document.querySelectorAll("#error, #outcome")) stale.remove();
-    form.prepend(make("p", { id: "error", className: "alert", role: "alert", textContent: `${cause} Your entries are kept.` }));
-    form.ariaBusy = null;
-  }
+  const page = new DOMParser().parseFromString((await reply?.text().catch(() => "")) ?? "", "text/html");
+  const news = page.querySelector("#outcome, #error") ?? failure(reply);
+  const field = form.elements[page.querySelector("[aria-invalid]")?.name];
+  for (const stale of document.querySelectorAll("#error, #outcome")) stale.remove();
+  one("[aria-invalid]")?.removeAttribute("aria-invalid");
+  if (field) {
+    field.ariaInvalid = "true";
+    field.closest(".field").append(news);
+    unfold(field);
+  } else if (news.id === "error") form.prepend(news);
+  else one("h1").after(news);
+  form.ariaBusy = null;
   hideProgress();
-  const news = one("[aria-invalid]") ?? one("#error") ?? one("#outcome");
-  if (news && !news.name) news.tabIndex = -1;
-  news?.focus();
+  news.tabIndex = -1;
+  (field ?? news).focus();
 });
+
+function failure(reply) {
+  let cause = "The connection failed, or a file has changed since it was chosen.";
+  if (reply) cause = reply.status === 413 ? "That is too much at once." : `No answer came (error ${reply.status}).`;
+  return make("p", { id: "error", className: "alert", role: "alert", textContent: `${cause} Your entries are kept.` });
+}
+
+const unfold = (field) => field.closest("details")?.setAttribute("open", "");
 
 // Files add up, whether they are chosen or dropped anywhere on the page.
 
@@ -124,14 +121,18 @@ on("input", "#text", (text) => {
 on("click", ".calendar input", (calendar) => calendar.showPicker());
 on("change", ".calendar input", (calendar) => (one(`#${calendar.dataset.for}`).value = calendar.value));
 
-function prepare() {
-  for (const calendar of document.querySelectorAll(".calendar")) calendar.hidden = false;
-}
+for (const calendar of document.querySelectorAll(".calendar")) calendar.hidden = false;
 
-prepare();
+// After Back
+
 addEventListener("pageshow", () => {
   hideProgress();
-  one("form.filters")?.reset(); // after Back, the boxes must match the rows
-  setTimeout(() => document.querySelectorAll("[type=file]").forEach((it) => it.files.length && addFiles(it, it.files)));
+  one("form.filters")?.reset(); // the boxes must match the rows
+  setTimeout(() => {
+    for (const field of one("form[data-draft]")?.elements ?? []) {
+      if (field.value) unfold(field);
+      if (field.files?.length) addFiles(field, field.files);
+    }
+  });
 });
-addEventListener("pagehide", () => one("#outcome")?.remove()); // Back must not show a result after sign-out
+addEventListener("pagehide", () => one("#outcome")?.remove()); // it must not outlast a sign-out
