@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from dandyroll_gateway.compare import replies
-from dandyroll_gateway.compare.comparison import Journal, Trial
+from dandyroll_gateway.compare.comparison import Comparison, Journal, PolicyResult, Trial
+from dandyroll_gateway.compare.display import as_html
 from dandyroll_gateway.compare.inputs import CompareError
 from dandyroll_gateway.compare.measures import change_of_share, estimates, mean_of, recommend
 
@@ -114,3 +115,23 @@ def test_a_policy_that_is_no_better_is_seldom_recommended():
         return [{"found": float(found)} for found in rng.random(30) < 0.5]
 
     assert np.mean([recommended(30, drawn(), same=drawn()).policy == "same" for _ in range(200)]) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("variant", "sentences"),
+    [
+        (
+            trials(40, 0.8, logprob=-0.7),
+            ["Change to", "80% of replies can be traced, against 0%", "18% less likely", "33% less likely", "Yes, for"],
+        ),
+        (trials(40, 0.1, logprob=-0.7), ["Keep the present policy for now", "that gain could be chance", "No: run"]),
+        (trials(40, 1, logprob=-2.0), ["Keep the present policy.", "Ruled out", "more than a higher temperature"]),
+    ],
+)
+def test_the_page_opens_with_the_choice_and_its_cost_in_plain_words(variant, sentences):
+    unmarked = trials(40, 0, logprob=-0.5, logprob_hotter=-0.9, cut_off=1.0)
+    values = {"unmarked": unmarked, "present policy": trials(40, 0, logprob=-0.5), "other": variant}
+    results = [PolicyResult(name, {"unmarkable": "warn"}, own) for name, own in estimates(values).items()]
+    page = as_html(Comparison("acme", "m", 40, 1, 0.001, [0], [80], recommend(values, list(values)[1:]), results, []))
+    always = ["at temperature 0.", "limited to 80 tokens", "100% were cut off", "also try", "was not measured"]
+    assert [sentence for sentence in sentences + always if sentence not in page.partition("For engineers")[0]] == []

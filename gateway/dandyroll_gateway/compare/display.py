@@ -13,7 +13,7 @@ from dandyroll_gateway.audit.html import environment
 from dandyroll_gateway.audit.words import counted, listed, percent, printable
 from dandyroll_gateway.compare.comparison import Comparison
 from dandyroll_gateway.compare.inputs import PRESENT, UNMARKED
-from dandyroll_gateway.compare.measures import MEASURES, Estimate, Section, reference_temperature
+from dandyroll_gateway.compare.measures import MEASURES, Estimate, Recommendation, Section, reference_temperature
 
 SECTIONS: dict[Section, tuple[str, str]] = {
     "found": (
@@ -92,12 +92,22 @@ def as_table(comparison: Comparison, width: int) -> str:
 def _summary(comparison: Comparison) -> dict[str, list[str]]:
     """Return the answers to a decision maker's questions, each as a list of sentences."""
     measured = {result.name: result.measures for result in comparison.policies}
+    weighed = _leader(comparison.recommendation)
     return {
         "Which policy should we choose?": list(_choice(comparison, measured)),
-        "What does it cost?": list(_cost(comparison, measured[comparison.recommendation.policy], measured[UNMARKED])),
+        f"What does {_named(weighed)} cost?": list(_cost(comparison, measured[weighed], measured[UNMARKED])),
         "What was run?": list(_setup(comparison, measured[UNMARKED])),
         "Were the prompts enough?": list(_certainty(comparison, measured[comparison.recommendation.policy])),
     }
+
+
+def _leader(advice: Recommendation) -> str:
+    """Return the harmless policy that traced most. It is not the recommended one if its lead could be chance."""
+    return (
+        advice.rival
+        if advice.rival and advice.policy == PRESENT and advice.lead and advice.lead.mean < 0
+        else advice.policy
+    )
 
 
 def _named(policy: str) -> str:
@@ -121,6 +131,10 @@ def _choice(comparison: Comparison, measured: dict[str, dict[str, Estimate]]) ->
     other = PRESENT if advice.policy != PRESENT else advice.rival
     against = f", against {traced(other)} under {_named(other)}" if other else ""
     yield f"Under {_named(advice.policy)}, {traced(advice.policy)} of replies can be traced{against}."
+    if _leader(advice) != advice.policy:
+        yield f"On {counted(comparison.prompts, 'prompt')}, that gain could be chance."
+    if 0 in comparison.temperatures and all(each.policy["unmarkable"] != "near_ties" for each in comparison.policies):
+        yield "To mark replies at temperature 0, also try `--variant unmarkable=near_ties`."
     for policy, harms in advice.harms.items():
         yield f"Ruled out: {_named(policy)}, which {listed([_HARMS[harm] for harm in harms])}."
 
@@ -129,11 +143,12 @@ def _cost(comparison: Comparison, own: dict[str, Estimate], unmarked: dict[str, 
     change = {name: estimate.change for name, estimate in own.items() if estimate.change}
     if right := change.get("right"):
         yield f"{percent(own['right'].mean)} of answers are right, against {percent(unmarked['right'].mean)} unmarked."
-        yield "That is beyond chance." if _differs(right) else "Chance can explain any such difference."
-    if (wording := change.get("logprob")) and _differs(wording):
-        yield f"The wording changes: by the model's own judgement, its words are {_likelihood(wording.mean)}."
-    elif wording:
-        yield "The wording is as natural as without a mark, as far as these prompts show."
+        if right.mean:
+            yield "That is beyond chance." if _differs(right) else "That difference could be chance."
+    if wording := change.get("logprob"):
+        yield f"Beside an unmarked reply, the model itself judges the words {_likelihood(wording.mean)}."
+        if not (_differs(wording) or _is_nil(wording.mean)):
+            yield "That difference could be chance."
     else:
         yield "The effect on the wording could not be measured."
     if wording and (hotter := unmarked.get("logprob_hotter")):
@@ -158,9 +173,9 @@ def _setup(comparison: Comparison, unmarked: dict[str, Estimate]) -> Iterator[st
         )
     if comparison.max_tokens:
         limit, words = (_range([round(share * limit) for limit in comparison.max_tokens]) for share in (1, 0.75))
-        cut_off = unmarked["cut_off"].mean
-        yield f"Replies were limited to {limit} tokens (about {words} words), and {percent(cut_off)} were cut off."
-        if cut_off:
+        cut_off = percent(unmarked["cut_off"].mean)
+        yield f"Replies were limited to {limit} tokens (about {words} words), and {cut_off} were cut off."
+        if unmarked["cut_off"].mean:
             yield "Longer replies are easier to trace."
     scorer = ", with the model's help" if comparison.recommendation.measure == "found_scorer" else ""
     yield (
@@ -185,7 +200,11 @@ def _certainty(comparison: Comparison, own: dict[str, Estimate]) -> Iterator[str
 
 def _overview(comparison: Comparison) -> Iterator[tuple[str, list[Cell]]]:
     """Yield the rows of the first table, which has one figure for tracing and one for each cost."""
-    rows = {comparison.recommendation.measure: "Can be traced", "right": "Right answers", "logprob": "Wording"}
+    rows = {
+        comparison.recommendation.measure: "Can be traced",
+        "right": "Right answers",
+        "logprob": "Its words, beside unmarked ones",
+    }
     for name, label in rows.items():
         if any(row := [result.measures.get(name) for result in comparison.policies]):
             yield (
@@ -197,12 +216,17 @@ def _overview(comparison: Comparison) -> Iterator[tuple[str, list[Cell]]]:
 def _wording(logprob: Estimate | None) -> Cell:
     if not (logprob and logprob.change):
         return Cell("-", "")
-    return Cell(_likelihood(logprob.change.mean) if _differs(logprob.change) else "No clear change", "")
+    change = logprob.change
+    return Cell(_likelihood(change.mean), "" if _differs(change) or _is_nil(change.mean) else "could be chance")
 
 
 def _likelihood(nats: float) -> str:
     """Turn a change in mean log-probability into the change in a typical word's probability."""
-    return f"{abs(math.expm1(nats)):.0%} {'less' if nats < 0 else 'more'} likely"
+    return "just as likely" if _is_nil(nats) else f"{abs(math.expm1(nats)):.0%} {'less' if nats < 0 else 'more'} likely"
+
+
+def _is_nil(nats: float) -> bool:
+    return abs(nats) < 0.005
 
 
 def _range(values: list[float]) -> str:
