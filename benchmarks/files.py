@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -38,15 +38,22 @@ def cleared(folders, peer):
             )
             for number, path in enumerate(random.Random(0).sample(paths, min(count, len(paths)))):
                 shutil.copy(path, sample / f"{number}-{path.name}")
+        outcomes = {}
         for label, command in commands.items():
             options = ["--keys", keys, "--scheme", "gumbel", "--tokenizer", MODEL, "--format", "json"]
             output = subprocess.run([*command, "detect", sample, *options], stdout=subprocess.PIPE, check=False).stdout
-            verdicts = defaultdict(Counter)
-            for result in map(json.loads, output.splitlines()):
-                outcome = result.get("doubt") or result["verdict"] or "error"
-                verdicts[result["source"].rpartition(".")[2]][outcome] += 1
-            for kind, counts in sorted(verdicts.items()):
-                print(f"{label:5} {kind:5} {counts.pop('not_watermarked', 0):4} cleared; the others: {dict(counts)}")
+            outcomes[label] = {
+                result["source"].removesuffix(":message 1"): result.get("doubt") or result["verdict"] or "error"
+                for result in map(json.loads, output.splitlines())
+            }
+    for kind in KINDS:
+        names = [name for name in outcomes["here"] if name.endswith(f".{kind}")]
+        clear = {
+            label: {name for name in names if own.get(name) == "not_watermarked"} for label, own in outcomes.items()
+        }
+        lost = Counter(outcomes["here"][name] for name in clear.get("peer", set()) - clear["here"])
+        counts = ", ".join(f"{label} {len(each)}" for label, each in clear.items())
+        print(f"{kind:5} {len(names):4} files; cleared: {counts}; only by the peer, since here: {dict(lost)}")
 
 
 def large_files(scale):

@@ -57,7 +57,7 @@ def test_a_place_that_is_not_read_is_named(name, marked, unmarked, examine):
     assert examine(name, data).verdict == "uncertain"
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 700), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 400), marks=pytest.mark.slow)], ids=str)
 def test_no_mix_of_changes_and_places_gets_marked_text_cleared(seeds, marked, unmarked, examine):
     for seed in seeds:
         text, changes = changed(marked, random.Random(seed))

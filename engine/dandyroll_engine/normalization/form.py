@@ -27,11 +27,12 @@ _PLAIN_PHRASE = regex.compile(rf"(?: {_SMALL}++){{4}} |[{UNSPACED}]{{5}}", regex
 _PLAIN_ASCII_PHRASE = re.compile(r" [a-z]++ [a-z]++ [a-z]++ [a-z]++ ")
 _SENTENCE_START = regex.compile(r"(?<=[.!?][\"')*]{0,2} [\"*]{0,2}|(?:[.!?:]\n|\n\n)[-*# ]{0,6})\p{Ll}|(?<= )i(?=[ '])")
 _MISCODED = re.compile(
-    r"=[0-9A-F]{2}|=\n|= (?<=[a-z]= )|%[0-9A-F]{2}|&#?\w{2,7};|\\u[0-9a-f]{4}|\\n|\(cid:\d+\)"
+    r"=[0-9A-F]{2}|=\n|= (?<=[a-z]= )|%[0-9A-F]{2}|&#?\w{2,7};|\\u[0-9a-f]{4}|\(cid:\d+\)"
     r"|[\u00c2\u00c3\u00d0\u00d1][\u0080-\u00bf]|\u00e2\u20ac|[\ufffd\x00-\x08\ue000-\uefff]"
     r"|\u00c2\s|\?[?a-z]|[a-zA-Z][\u0370-\u052f]"
 )
 """Signs of an encoding that was not undone, or of a wrong one: escapes, mojibake, lost letters and mixed scripts."""
+_URL = re.compile(r"https?://\S{1,150}")
 _FIGURE = re.compile(r"[!-~\u2010-\u2027\u2190-\u22ff\u2500-\u25ff]")
 _NOT_PROSE = re.compile(r"[][{}(<=_|`/\d]")
 _COMMON_WORD = re.compile(
@@ -125,7 +126,8 @@ def _is_running_text(block: str, words: list[str]) -> bool:
 
 def _is_usual(block: str, count_tokens: Callable[[str], int]) -> bool:
     """Whether the block is figures, prose, or code or data, and its words are ones that the tokenizer knows."""
-    if len(_MISCODED.findall(block)) >= 3:
+    block = _URL.sub("", block)
+    if len(_MISCODED.findall(block)) + max(0, block.count("\\n") - block.count("\n")) >= 3:
         return False
     words, signs = _WORD.findall(block), "".join(block.split())
     if sum(map(len, words)) < 0.3 * len(signs) or len(signs) < 50:  # figures, rules or empty space
@@ -169,9 +171,10 @@ def _has_usual_case(words: list[str]) -> bool:
 
 
 def _are_known(words: list[str], count_tokens: Callable[[str], int]) -> bool:
+    """Whether the words are a language's, as far as their length and their tokens tell."""
     if len(words) >= 40 and Counter(word[-1] for word in words).most_common(1)[0][1] > 0.7 * len(words):
         return False  # a letter serves as a separator
     latin = " ".join(word for word in words if word.isascii())
-    if 2 * len(latin) < sum(map(len, words)):
+    if len(latin) < 0.9 * sum(map(len, words)):  # other alphabets, and accents, make short tokens
         return sum(map(len, words)) >= 2 * len(words)
     return len(latin) >= _LEAST_LETTERS_A_TOKEN * count_tokens(latin)
