@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -77,13 +76,14 @@ def read(name):
     def peak(process):
         return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
-    before, data, start = peak(here := psutil.Process()), sys.stdin.buffer.read(), time.perf_counter()
+    before, data = peak(here := psutil.Process()), sys.stdin.buffer.read()
     try:
         outcome = f"{len(read_document(name, data).text):,} characters"
     except UnreadableError as error:
         outcome = str(error)
-    seconds, memory = time.perf_counter() - start, peak(here) - before + sum(map(peak, here.children()))
-    print(f"{name:15} {len(data) / 1e6:5.1f} MB: {seconds:4.1f} s, {memory / 1e6:3.0f} MB, {outcome}")
+    (parser,) = here.children()
+    seconds, memory = sum(parser.cpu_times()[:2]), peak(here) - before + peak(parser)
+    print(f"{name:15} {len(data) / 1e6:5.1f} MB: {seconds:4.1f} s of CPU, {memory / 1e6:3.0f} MB, {outcome}")
 
 
 if __name__ == "__main__":

@@ -130,13 +130,15 @@ def _is_usual(block: str, count_tokens: Callable[[str], int]) -> bool:
     if len(_MISCODED.findall(block)) + max(0, block.count("\\n") - block.count("\n")) >= 3:
         return False
     words, signs = _WORD.findall(block), "".join(block.split())
-    if sum(map(len, words)) < 0.3 * len(signs) or len(signs) < 50:  # figures, rules or empty space
-        return len(signs) < 50 or (len(_FIGURE.findall(signs)) > len(signs) / 2 and not signs.isalnum())
+    if len(signs) < 50:
+        return True
     common = _common_share(words)
+    if sum(map(len, words)) < 0.3 * len(signs) and (common < 0.15 or len(words) < _FEWEST_WORDS):
+        return len(_FIGURE.findall(signs)) > len(signs) / 2 and not signs.isalnum()
     is_prose = _phrase_share(block, words) >= 0.3 and _has_usual_case(words)
-    return (is_prose or (common < 0.15 and _is_code_or_data(block, words))) and (
-        common > 0.1 or _are_known(words, count_tokens)
-    )
+    if not (is_prose or (common < 0.15 and _is_code_or_data(block, words))):
+        return False
+    return common > 0.1 or _are_known(words, count_tokens)
 
 
 def _is_code_or_data(block: str, words: list[str]) -> bool:
@@ -144,6 +146,9 @@ def _is_code_or_data(block: str, words: list[str]) -> bool:
     lines = sum(bool(line.strip()) for line in block.split("\n"))
     has_layout = lines >= 2 or "|" in block or '":' in block
     if not has_layout or block.count(" ") < len(words) / 10 or sum(map(len, words)) < 2 * len(words):
+        return False
+    mixed = "".join(word for word in words if not word.isupper())
+    if sum(map(str.isupper, mixed)) > 0.35 * len(mixed):  # more than camel case has
         return False
     if _is_code(block.lower()):
         return sum(word[0].islower() for word in words) >= 0.2 * len(words)

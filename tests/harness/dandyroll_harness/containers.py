@@ -25,6 +25,7 @@ from pypdf.generic import ArrayObject, DecodedStreamObject, DictionaryObject, Na
 from dandyroll_harness import copies
 
 SEPARATORS = ["\t", "\n", "\n\n", ".", ". ", ", ", "-", "_", "/", "|", " | ", "+", "*", "\u00b7", " \u2022 ", "0", ""]
+SEPARATORS += [" " * 5, " ......... ", "\r\n", "<br>"]
 
 CASES = {
     "capitals": lambda text, _: text.upper(),
