@@ -60,11 +60,11 @@ def messages(name="measured"):
 
 
 def functions(name="measured"):
-    """The key, and the first function of each answer."""
+    """The key, and the first function of each answer, if it has at most 22 lines."""
     secret, texts = _written(
         "functions", name, _FUNCTIONS, _JOBS, "```python\n", 256, {"tuning": 70, "measured": 170}[name]
     )
-    return secret, texts
+    return secret, [text for text in texts if len(text.strip().splitlines()) <= 22]
 
 
 def _written(kind, name, requests, subjects, opening, tokens, count):

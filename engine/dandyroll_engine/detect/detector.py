@@ -36,13 +36,13 @@ EXCLUDED_KEY = "a key outside this search may have marked the text; search more 
 
 _NO_HINTS = Hints()
 
-_SCREEN_MARGIN = 20
-"""The screen passes a text on at this many times the false-positive rate, since the full tests see more."""
+_SCREEN_MARGIN, _MARGIN_OF_A_COPY = 10, 200
+"""The screen passes a text on at so many times the false-positive rate, since the full tests weigh every version."""
 
 _SCREENED = "A quick screen found no mark. Only the full tests can rule one out."
 _USUAL_WORDS = re.compile(r" [a-z]+ [a-z]+ [a-z]+\b")
 _ODD_CHARACTER = re.compile(r"[^\n -~\u00b0-\u017f\u2013\u2014\u2018\u2019\u201c\u201d\u2026\u00a3\u20ac]")
-_ODD_LINE = re.compile(r"\n(?:[>+a-z]|  )")
+_ODD_LINE = re.compile(r"\n(?:[>+a-z]|  |[^\n.:]{1,60}: )")
 
 
 class _Best(NamedTuple):
@@ -131,13 +131,14 @@ class Detector:
 
     def screen(self, content: Content) -> Detection | None:
         """Test one version of a text quickly. Return None if `detect` may find a mark, and else `uncertain`."""
-        text = _likeliest(content) if isinstance(content, str) else None
+        versions = [Version(str(content).strip(), 1)] if _is_plain(content) else _versions(content)
+        text, margin = versions[0].text if versions else None, _MARGIN_OF_A_COPY if versions[1:] else _SCREEN_MARGIN
         samples = {
             name: Sample(quick_encoder(name)(text) if text and name else content, [], name, _NO_HINTS)
             for name in self._tokenizers
         }
         best = self._best([TestRun(family, samples[family.tokenizer], self._spans, None) for family in self._families])
-        if best.p_value <= _SCREEN_MARGIN * max(self.alpha, DEFAULT_ALPHA):
+        if best.p_value <= margin * max(self.alpha, DEFAULT_ALPHA):
             return None
         return Detection(
             "uncertain", _SCREENED, self.alpha, "screened", min(best.p_value, 1.0), candidates=len(self.candidates),
@@ -266,11 +267,11 @@ def _versions(content: Content) -> list[Version]:
     return versions_of(content)
 
 
-def _likeliest(text: str) -> str:
-    """The likeliest version of a text. Plain prose is taken as it is, since guessing costs more than the screen."""
-    check_length(text)
-    spoilt = _ODD_CHARACTER.search(text) or _ODD_LINE.search(text) or 10 * text.count("  ") > text.count(" ")
-    return versions_of(text)[0].text if spoilt or not _USUAL_WORDS.search(text) else text.strip()
+def _is_plain(content: Content) -> bool:
+    """Whether this is prose with no sign of a disguise, of wrapping or of a list. It is quicker than guessing."""
+    if not isinstance(content, str) or ":\n" in content or 10 * content.count("  ") > content.count(" "):
+        return False
+    return bool(_USUAL_WORDS.search(content)) and not (_ODD_CHARACTER.search(content) or _ODD_LINE.search(content))
 
 
 def _calibrated(p_values: Floats, calibrations: dict[int, Calibration]) -> Floats:
