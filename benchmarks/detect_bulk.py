@@ -66,20 +66,26 @@ def speed(folder, count, secret, ours):
 
 
 def scale(folder, count, ours, on_ray):
-    """Rows of one sentence and a number. One in 100 is marked."""
+    """Rows of one sentence and a number. One in 100 is marked. One account has a third of them, and 1,000 the rest."""
     rng, human = random.Random(0), sentences()
-    print("| Run | Rows | Wall seconds | CPU seconds | Largest process |\n|---|--:|--:|--:|--:|")
     for size in (count // 10, count):
-        rows = ({"id": at, "text": f"{rng.choice(human if at % 100 else ours)} ({at})"} for at in range(size))
-        write_rows(folder / "rows.jsonl", rows)
-        cpu, wall, megabytes = detect(folder, "rows.jsonl", "here.parquet")
-        print(f"| Here | {size:,} | {wall:.0f} | {cpu:.0f} | {megabytes:.0f} MB |", flush=True)
-    if on_ray:
-        with ray_cluster() as cluster:
-            _, wall, _ = detect(folder, "rows.jsonl", "ray.parquet", "--ray", cluster.address, env=cluster.env)
-        here, there = (parquet.read_table(folder / name) for name in ("here.parquet", "ray.parquet"))
-        assert here.equals(there) and here["id"].to_pylist() == list(map(str, range(count)))
-        print(f"| On Ray, with equal results | {count:,} | {wall:.0f} | | |")
+        rows = ((at, rng.choice(human if at % 100 else ours), at % 1000 if at % 3 else "large") for at in range(size))
+        write_rows(folder / f"{size}.jsonl", ({"id": at, "text": f"{text} ({at})", "by": by} for at, text, by in rows))
+    runs = [(count // 10, ()), (count, ()), (count // 10, ("--group-by", "by"))]
+    print("| Rows | Options | Wall seconds | CPU seconds | Largest process |\n|--:|---|--:|--:|--:|")
+    for number, (size, options) in enumerate(runs):
+        cpu, wall, megabytes = detect(folder, f"{size}.jsonl", f"{number}.parquet", *options)
+        print(f"| {size:,} | {' '.join(options)} | {wall:.0f} | {cpu:.0f} | {megabytes:.0f} MB |", flush=True)
+    assert parquet.read_table(folder / "1.parquet")["id"].to_pylist() == list(map(str, range(count)))
+    if not on_ray:
+        return
+    with ray_cluster() as cluster:
+        for number, (size, options) in list(enumerate(runs))[1:]:
+            _, wall, _ = detect(
+                folder, f"{size}.jsonl", "ray.parquet", *options, "--ray", cluster.address, env=cluster.env
+            )
+            assert parquet.read_table(folder / "ray.parquet").equals(parquet.read_table(folder / f"{number}.parquet"))
+            print(f"| {size:,} | {' '.join(options)} --ray, with equal results | {wall:.0f} | | |", flush=True)
 
 
 def main():

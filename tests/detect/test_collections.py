@@ -186,8 +186,9 @@ def test_a_large_run_is_screened_and_finds_what_the_full_tests_do(keys, corpus, 
     ("given", "kept"), [("parquet",) * 2, ("csv",) * 2, ("jsonl", "parquet"), ("parquet", "jsonl")]
 )
 def test_kept_rows_are_as_they_were(keys, corpus, tmp_path, given, kept):
-    command = "detect", save(tmp_path / f"rows.{given}", corpus[:100]), *keys, "--alpha", 1e-6, "--keep"
-    records = [row | {"id": str(row["id"])} for row in corpus[:100]] if given == "csv" else corpus[:100]
+    corpus = [row | {"key": "k-0"} for row in corpus[:100]]  # as a hint, it would hide the marked rows
+    command = "detect", save(tmp_path / f"rows.{given}", corpus), *keys, "--alpha", 1e-6, "--keep"
+    records = [row | {"id": str(row["id"])} for row in corpus] if given == "csv" else corpus
     run(*command, "marked", "-o", marked := tmp_path / f"marked.{kept}")
     run(*command, "unmarked", "-o", unmarked := tmp_path / f"unmarked.{kept}")
     assert load(marked) == [records[7], records[57]]

@@ -154,6 +154,8 @@ def _plan(options: SearchOptions, hints: dict[str, Any], form: str, output: str 
     names = list(dict.fromkeys(name for row in first for name in row.fields))
     if job.group_by and not all(row.error for row in first) and all(row.field(job.group_by) is None for row in first):
         raise click.UsageError(f"no row has `{job.group_by}`. The fields are: {', '.join(map(repr, names)) or 'none'}")
+    if job.keep and not job.text_field and "text" in names:
+        job = replace(job, text_field="text")  # or a column such as `model` would narrow the search, and hide our text
     kept = formats.for_rows(form, first, inputs[0]) if job.keep else None
     return replace(job, large=len(first) > run.LARGE, format=kept or results)
 

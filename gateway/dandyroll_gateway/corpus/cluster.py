@@ -17,6 +17,9 @@ from dandyroll_gateway.corpus.run import Batch, Job, Output, Position, Worker, b
 _BLOCK_BYTES = 2**21
 """A block is the work of one task. Ray's usual 128 MB would leave a cluster idle, and lose minutes with a worker."""
 
+_SORTED_BLOCK_BYTES = 2**26
+"""Sorting costs the square of the number of blocks."""
+
 _workers: dict[str, Worker] = {}
 
 
@@ -27,10 +30,8 @@ def run_on_ray(job: Job, address: str, after: Position) -> Iterator[Output]:
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order, context.enable_progress_bars = True, False
-        context.target_max_block_size = _BLOCK_BYTES
-        context.shuffle_strategy = (
-            ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
-        )  # groups come out in the order of their names
+        context.target_max_block_size = _SORTED_BLOCK_BYTES if job.has_groups else _BLOCK_BYTES
+        context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
         for row in _outputs(job, after).iter_rows():
             yield pickle.loads(row["output"])
     except (ray.exceptions.RayError, ConnectionError, ValueError) as error:
@@ -74,7 +75,9 @@ def _outputs(job: Job, after: Position) -> Any:
             return (_column("batch", [batch]) for batch in group_batches(job, ordered, strays, after))
 
         # Sorting cuts between names only, so each block holds whole groups.
-        waiting = members.sort("name").map_batches(gather, batch_size=None, num_cpus=0.5)
+        by_name = members.sort("name").materialize()
+        by_name.context.target_max_block_size = _BLOCK_BYTES
+        waiting = by_name.map_batches(gather, batch_size=None, num_cpus=0.5)
     # The steps ask for different resources, or Ray would fuse them and leave one large file to one core.
     return waiting.map_batches(examine, batch_size=None, num_cpus=1)
 

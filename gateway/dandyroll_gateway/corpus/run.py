@@ -68,9 +68,9 @@ class Job:
     """To write the "marked" or the "unmarked" rows in place of results."""
     screen: bool | None = None
     use_backends: bool | None = None
-    """None leaves these two to the size of the run: a large one is screened, and sends no text to a backend."""
+    """If this or `screen` is None, the size decides: a large run is screened, and sends no text to a backend."""
     large: bool = False
-    """Whether that is known from the start. A pipe turns out large as it is read."""
+    """Whether the run is known to be large from the start. A pipe turns out large only as it is read."""
 
     @property
     def has_groups(self) -> bool:
@@ -102,7 +102,7 @@ class Job:
 
 
 def _sketch(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: "" if isinstance(value, str) else value for name, value in fields.items()}
+    return {name: value[:0] if isinstance(value, str | bytes) else value for name, value in fields.items()}
 
 
 class Batch(NamedTuple):
@@ -124,7 +124,7 @@ class Output(msgspec.Struct):
 
 
 def batches(job: Job, items: Iterable[tuple[Position, Row | RowGroup]]) -> Iterator[Batch]:
-    """A pipe's rows go one by one, since whoever writes the next may wait for this one's answer."""
+    """Cut items into batches. A pipe's rows go one by one, since whoever writes the next may wait for an answer."""
     most = 1 if job.is_piped else _LARGE_BATCH if job.large else _SMALL_BATCH
     batch, size = list[Row | RowGroup](), 0
     for end, item in items:
@@ -132,6 +132,7 @@ def batches(job: Job, items: Iterable[tuple[Position, Row | RowGroup]]) -> Itera
         if isinstance(item, Row):
             item.fields = item.fields if job.keep else {}
             size += len(item.file.data if item.file else item.text or item.hints.get("token_ids") or "")
+            size += sum(len(value) for value in item.fields.values() if isinstance(value, str | bytes))
         else:
             size += sum(map(len, item.contents.values()))
         if len(batch) == most or size > _BATCH_CHARACTERS:
@@ -142,7 +143,7 @@ def batches(job: Job, items: Iterable[tuple[Position, Row | RowGroup]]) -> Itera
 
 
 def group_batches(job: Job, members: Iterable[tuple[Position, Row]], strays: int, after: Position) -> Iterator[Batch]:
-    """The batches that come after a position, from members in the order of theirs."""
+    """Gather sorted members into batches of groups, leaving out those up to `after`."""
 
     def items() -> Iterator[tuple[Position, Row | RowGroup]]:
         for name, own in itertools.groupby(members, lambda member: member[0][0]):
@@ -155,7 +156,7 @@ def group_batches(job: Job, members: Iterable[tuple[Position, Row]], strays: int
 
 
 class Worker:
-    """Examines batches."""
+    """Examines a job's batches, and encodes their results."""
 
     def __init__(self, job: Job, search: Search) -> None:
         self._job, self._search = job, search
