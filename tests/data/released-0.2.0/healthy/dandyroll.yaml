@@ -1,0 +1,4 @@
+archive: archive
+backends: []
+seals:
+  every: 0.1s

@@ -1,0 +1,3 @@
+backends: []
+seals:
+  every: 0.1s
