@@ -24,7 +24,7 @@ from dandyroll_gateway.audit.inference import wilson
 from dandyroll_gateway.audit.report import LedgerState
 from dandyroll_gateway.ledger import causes, record
 from dandyroll_gateway.ledger.aggregate import Aggregate
-from dandyroll_gateway.ledger.page import page_of
+from dandyroll_gateway.ledger.record import page_of
 from dandyroll_gateway.ledger.selection import EVERYTHING
 from dandyroll_policies.decision import NO_WARNINGS
 

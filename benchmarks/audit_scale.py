@@ -20,7 +20,7 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import DANDYROLL, redis_server
@@ -160,7 +160,7 @@ def year(scratch, count, archive):
 
 
 def sealing(count=60_000, batch=75):
-    """Batches are those of a worker at 1,500 requests a second. Upkeep counts, though another process does it."""
+    """Batches are those of a worker at 1,500 requests a second. Maintenance counts, though another process does it."""
     entries, costs = list(mixed_entries(count, 40)), {True: [], False: []}
     for sealed in (True, False) * 3:
         with (
@@ -172,12 +172,12 @@ def sealing(count=60_000, batch=75):
             if not sealed:
                 (folder / "keys/signing.pem").unlink()
             spool, settings = Spool(folder / "state"), load_settings(folder)
-            courier = Courier(spool, folder / "keys", settings.model_copy(update={"seals": SealSettings()}))
+            shipper = Shipper(spool, folder, settings.model_copy(update={"seals": SealSettings()}))
             start = time.process_time()
             for first in range(0, count, batch):
                 spool.append(entries[first : first + batch])
-                courier.step(client, time.time())
-            while courier.step(client, time.time(), stopping=True):
+                shipper.step(client, time.time())
+            while shipper.step(client, time.time(), stopping=True):
                 pass
             keep_up(folder)
             costs[sealed].append((time.process_time() - start) / count * 10**6)

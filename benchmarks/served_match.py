@@ -7,7 +7,6 @@ import argparse
 import random
 import re
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +16,10 @@ from benchmarks.detect_corpus import LARGE, chat_answers, python_answers
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import fingerprint_words, queue_writes
-from dandyroll_gateway.ledger.reader import EVERYTHING
+from dandyroll_gateway.ledger.fingerprints import fingerprint_words, write_commands
 from dandyroll_gateway.ledger.record import field_of, new_request_id
+from dandyroll_gateway.ledger.selection import EVERYTHING
+from dandyroll_gateway.ledger.store import execute_writes
 from dandyroll_harness.gateway import ensure_key, write_config
 from dandyroll_harness.processes import redis_server
 from dandyroll_policies.config import load_config
@@ -33,10 +33,9 @@ def passage(text):
 
 
 def serve(client, config, answer):
-    request, pipeline = new_request_id(), client.pipeline(transaction=False)
+    request = new_request_id()
     packed = fingerprint_words(config, "acme", answer["text"], np.array(answer["logprobs"]), LARGE)
-    queue_writes(pipeline, "acme", field_of(request, 0), packed, time.time() + 3600)
-    pipeline.execute()
+    execute_writes(client, write_commands("acme", field_of(request, 0), packed) if packed else [])
     return request
 
 

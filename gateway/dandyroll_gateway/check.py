@@ -19,13 +19,13 @@ from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.backends.monitor import Prober
 from dandyroll_gateway.identity import FAILURES as ISSUER_FAILURES
 from dandyroll_gateway.identity import issuer_of
-from dandyroll_gateway.ledger import spool_file
+from dandyroll_gateway.ledger import spool
 from dandyroll_gateway.ledger.archive import Archive, ArchiveError
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
 from dandyroll_gateway.ledger.embedded import EmbeddedServerError, embedded_server, server_binary
 from dandyroll_gateway.ledger.key_history import changed_keys
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
-from dandyroll_gateway.ledger.store import redis_time
+from dandyroll_gateway.ledger.store import try_write
 from dandyroll_gateway.vllm.command_line import serve_line
 from dandyroll_gateway.vllm.probe import ProbeError, identify, sampler
 from dandyroll_gateway.vllm.traits import Traits
@@ -36,7 +36,7 @@ from dandyroll_policies.review import Line
 def check(config: Config) -> Iterator[Line]:
     yield from _signing(config)
     yield from _redis(config)
-    for problem in spool_file.problems(config.state_folder):
+    for problem in spool.problems(config.state_folder):
         yield "FAIL", f"spool: {problem}"
     if config.settings.archive:
         yield _archive(Archive(config.settings.archive.url, config.folder))
@@ -59,9 +59,9 @@ def _signing(config: Config) -> Iterator[Line]:
 def _redis(config: Config) -> Iterator[Line]:
     try:
         with _redis_url(config) as url, connect(url, timeout=5) as client:
-            redis_time(client)
+            try_write(client)
             kind = "" if config.settings.redis else f" (embedded, with {server_binary()})"
-            yield "ok", f"redis: took a write{kind}"
+            yield "ok", f"redis: wrote a record and read it back{kind}"
             if config.settings.redis:
                 yield from _redis_settings(client)
             yield from _changed_keys(config, client)

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from dandyroll_gateway.ledger.aggregate import Aggregate
-from dandyroll_gateway.ledger.page import page_of
+from dandyroll_gateway.ledger.record import page_of
 from dandyroll_gateway.ledger.selection import EVERYTHING
 from dandyroll_harness.commands import invoke
 

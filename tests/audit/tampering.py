@@ -7,14 +7,14 @@ import msgspec
 from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.record import STATUS_BYTE, STATUSES, field_at, time_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, Seal, Stamp, stamped
-from dandyroll_harness.processes import dandyroll
+from dandyroll_harness.commands import invoke
 
 
 def audited(folder, *options):
     """The exit status and the report."""
-    result = dandyroll("audit", "--config", folder, "--format", "json", *options, check=False)
-    assert result.returncode in (0, 4), result.stderr
-    return result.returncode, json.loads(result.stdout)
+    result = invoke("audit", "--config", folder, "--format", "json", *options, check=False)
+    assert result.exit_code in (0, 4), result.stderr
+    return result.exit_code, json.loads(result.stdout)
 
 
 def with_status(value, status):
@@ -52,15 +52,22 @@ ON_RECORDS = {
 """The kind of finding that each must give, and the deed, given a record."""
 
 
-def tail_seals(client, tenant="acme"):
-    """Oldest first within a writer."""
-    seals = [signing.read_unverified(token, Seal) for token in client.hvals(store.seals_key(tenant))]
+def stored_seals(client, tenant="acme"):
+    """Those in Redis, oldest first within a writer."""
+    tokens = {
+        token
+        for key in client.keys(f"dandyroll:s:{tenant}:*")
+        for name, token in client.hgetall(key).items()
+        if len(name) == len(NO_STAMP)
+    }
+    seals = [signing.read_unverified(token, Seal) for token in tokens]
     return sorted(seals, key=lambda seal: seal.stamp)
 
 
 def remove_with_records(client, seals):
     for seal in seals:
-        client.hdel(store.seals_key(seal.tenant), seal.stamp.packed())
+        for hour in seal.hours:
+            client.hdel(store.seals_key(seal.tenant, hour), seal.stamp.packed())
         for part in seal.parts:
             key = store.records_key(seal.tenant, part.minute)
             for field, value in client.hgetall(key).items():
@@ -70,4 +77,5 @@ def remove_with_records(client, seals):
 
 def forge(client, seal, key, **changes):
     token = signing.sign(msgspec.structs.replace(seal, **changes), key)
-    client.hset(store.seals_key(seal.tenant), seal.stamp.packed(), token)
+    for hour in seal.hours:
+        client.hset(store.seals_key(seal.tenant, hour), seal.stamp.packed(), token)

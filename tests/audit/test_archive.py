@@ -14,10 +14,10 @@ from pyarrow import fs
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.book import MovedError
-from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.reader import Reader, Reading
 from dandyroll_gateway.ledger.record import request_id_of
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.snapshot import MovedError
 from dandyroll_harness.gateway import write_config, write_tenant
 from dandyroll_harness.processes import dandyroll, free_port, running, wait_until
 from dandyroll_harness.tools import tool
@@ -41,7 +41,7 @@ def source_of(folder):
 
 
 def every_record(folder):
-    records, more = service.records(source_of(folder), EVERYTHING, Paging(1000))
+    records, more, *_ = service.records(source_of(folder), EVERYTHING, Paging(1000))
     assert not more
     return records
 
@@ -67,7 +67,8 @@ def sealed(tmp_path, redis_url):
     """Six hours of records, two days ago, and some of the last hour. There is no archive yet."""
     folder = sealing_folder(tmp_path / "config", redis_url)
     old = list(mixed_entries(200, 6 * 3600, until=time.time() - 2 * DAY))
-    deliver(folder, [*old, *mixed_entries(40, 3600, seed=1)], per_seal=70)
+    deliver(folder, old, per_seal=70)
+    deliver(folder, mixed_entries(40, 3600, seed=1))
     keep_up(folder)
     return folder
 
@@ -102,7 +103,7 @@ def check_move(folder, client, url):
     assert every_record(folder) == records
     oldest = records[-1]
     [receipt] = service.receipt(source_of(folder), [oldest["tenant"]], oldest["id"], True)
-    assert receipt | {"cause": oldest["cause"]} == oldest
+    assert receipt == oldest | {"seal": "intact", "traceable": oldest["cause"] == "detectable"}
     assert service.receipt(source_of(folder), ["initech"], oldest["id"], True) == []
     return records
 
@@ -119,19 +120,19 @@ def test_a_folder_takes_old_records_and_duckdb_reads_them(sealed, client):
     assert in_files(sealed) == Counter(record["id"] for record in old)
 
 
-def test_a_list_opens_only_the_files_whose_totals_hold_what_is_asked_for(sealed, rng, monkeypatch):
+def test_a_list_reads_only_the_hours_whose_totals_hold_what_is_asked_for(sealed, rng, monkeypatch):
     rare = entry(row(marked(rng, 40, 0.5)), time.time() - 2 * DAY - 3600, rng, workload="rare")
     deliver(sealed, [rare])
     keep_up(archiving(sealed))
     records, opened, read = every_record(sealed), set(), Archive.records
-    monkeypatch.setattr(Archive, "records", lambda self, name, *times: opened.add(name) or read(self, name, *times))
+    monkeypatch.setattr(Archive, "records", lambda self, file, *times: opened.add(times) or read(self, file, *times))
 
     def listed(**wanted):
         return service.records(source_of(sealed), Selection(**wanted), Paging(1000))[0]
 
     assert listed(workloads=("none",)) == [] and not opened
     assert [record["id"] for record in listed(workloads=("rare",))] == [request_id_of(rare.field)]
-    assert len({name.rpartition("/")[2][:2] for name in opened}) == 1
+    assert [until - since <= 3600 for since, until in opened] == [True]
     for cause, workload in {(record["cause"], record["workload"]) for record in records}:
         expected = [record for record in records if (record["cause"], record["workload"]) == (cause, workload)]
         assert listed(causes=(cause,), workloads=(workload,)) == expected
@@ -159,15 +160,15 @@ def test_late_records_join_an_archived_hour_and_retention_empties_the_archive(se
     keep_up(sealed)
     status, report = audited(sealed)
     assert (status, report["total"]["responses"], sum(gone["responses"] for gone in report["expired"])) == (0, 40, 230)
-    assert not [path for path in (sealed / "archive").rglob("*") if path.is_file()]
+    assert not [path for path in (sealed / "archive").rglob("*") if path.is_file() and path.parent.name != "_id"]
 
 
 @pytest.mark.parametrize(
     "deed", ["row removed", "status changed", "readable name changed", "cut", "deleted", "copied", "seals deleted"]
 )
-def test_tampering_with_the_archive_is_located_to_its_hour(sealed, deed):
+def test_tampering_with_the_archive_is_located_to_its_file(sealed, deed):
     keep_up(archiving(sealed))
-    file = sorted((sealed / "archive/acme").rglob("*.parquet"))[2]
+    file = max((sealed / "archive/acme").rglob("*.parquet"), key=lambda path: path.stat().st_size)
     table = pq.read_table(file)
 
     def with_column(name, value):
@@ -183,9 +184,14 @@ def test_tampering_with_the_archive_is_located_to_its_hour(sealed, deed):
         "seals deleted": file.with_suffix(".seals").unlink,
     }[deed]()
     found = service.report(source_of(sealed), EVERYTHING).tampering
-    assert {(one.tenant, one.first.timestamp() // 3600) for one in found} == {
-        ("acme", table["time"][0].as_py().timestamp() // 3600)
+    hours = [moment.timestamp() // 3600 for moment in table["time"].to_pylist()]
+    [changed] = (one for one in found if one.kind == "file_changed")
+    assert changed.detail.startswith(f"acme/{file.parent.name}/{file.stem}") and {one.tenant for one in found} == {
+        "acme"
     }
+    assert (changed.first.timestamp() // 3600, changed.last.timestamp() // 3600) == (min(hours), max(hours))
+    for one in found:
+        assert one.kind == "seals_removed" or min(hours) <= one.first.timestamp() // 3600 <= max(hours)
     if deed == "row removed":
         assert (found[0].kind, found[0].count) == ("removed", 1)
 
@@ -194,7 +200,7 @@ def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed
     records, context = every_record(archiving(sealed)), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["dandyroll_harness.traffic", "dandyroll_gateway.ledger.parquet"])
     killed = 0
-    for steps in ((1, 4), (14, 15), (15, 16), (2, 3), (5, 18), (17, 3), (-1, -1, -1)):
+    for steps in ((1, 4), (6, 7), (7, 8), (8, 9), (9, 11), (10, 3), (-1, -1, -1)):
         replicas = [context.Process(target=keep_up_until_killed, args=(sealed, step)) for step in steps]
         for replica in replicas:
             replica.start()
@@ -208,13 +214,13 @@ def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed
     assert in_files(sealed) == Counter(record["id"] for record in records[40:])
 
 
-def test_a_reader_that_upkeep_overtakes_says_so_rather_than_miss_records(sealed, client):
+def test_a_reader_that_maintenance_overtakes_misses_no_record_or_says_so(sealed, client):
     with service.opened(source_of(archiving(sealed))) as (_, site):
-        book = Reader(client, site=site).books["acme"]
-    hours = book.hours(min(book.checkpoint.days))
-    keep_up(sealed)
+        between_days, within_a_day = Reading(Reader(client, site=site)), Reading(Reader(client, site=site))
+    within_a_day.on_seals = lambda verified: keep_up(sealed)
     with pytest.raises(MovedError):
-        book.check_unmoved(hours, Counter())
+        list(within_a_day.pages())
+    assert sum(len(page.rows) for page in between_days.pages()) == 240 and not between_days.findings()
 
 
 def test_the_archive_is_still_read_after_redis_has_lost_everything(sealed, client):
@@ -224,12 +230,14 @@ def test_the_archive_is_still_read_after_redis_has_lost_everything(sealed, clien
     assert (status, report["total"]["responses"]) == (4, 200)
 
 
-def test_a_record_takes_at_most_150_bytes(tmp_path, redis_url, rng):
-    """No two are alike, which would flatter the compression."""
-    folder, hour = archiving(sealing_folder(tmp_path, redis_url)), (time.time() - 2 * DAY) // 3600 * 3600
-    rows = (row(marked(rng, int(rng.integers(20, 450)), rng.uniform(0.1, 0.6))) for _ in range(1000))
-    deliver(folder, [entry(one, hour + 3.5 * index, rng, backend=f"gpu-{index % 4}") for index, one in enumerate(rows)])
-    keep_up(folder)
+def test_a_record_takes_under_150_bytes_at_a_million_a_year(tmp_path, redis_url, rng):
+    """A day of one of two tenants, with a seal an hour. No two are alike, which would flatter the compression."""
+    folder, day = archiving(sealing_folder(tmp_path, redis_url)), (time.time() // DAY - 3) * DAY
+    rows = (row(marked(rng, int(rng.integers(20, 450)), rng.uniform(0.1, 0.6))) for _ in range(1370))
+    entries = [entry(one, day + 63 * index, rng, backend=f"gpu-{index % 4}") for index, one in enumerate(rows)]
+    for part in (entries[:57], entries[57:114], entries[114:]):  # each move joins the day's file
+        deliver(folder, part, per_seal=57)
+        keep_up(folder)
     size = sum(path.stat().st_size for path in (folder / "archive").rglob("*") if path.is_file())
-    print(f"{size / 1000:.0f} bytes a record")
-    assert in_files(folder).total() == 1000 and size <= 150 * 1000
+    print(f"{size / 1370:.0f} bytes a record")
+    assert in_files(folder).total() == 1370 and size < 150 * 1370

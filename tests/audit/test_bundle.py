@@ -18,13 +18,15 @@ import pytest
 from dandyroll_gateway.audit.bundle import Bundle, BundleError, Member, verify_bundle
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.record import field_of, minute_of
 from dandyroll_gateway.ledger.seals import sha256
+from dandyroll_gateway.ledger.store import records_key
 from dandyroll_harness.calls import many
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import dandyroll, redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_policies.config import token_digest
-from tests.audit.tampering import ON_RECORDS, audited, remove_with_records, tail_seals
+from tests.audit.tampering import ON_RECORDS, audited, remove_with_records, stored_seals
 
 TENANTS = {name: {"watermark": {"key": f"{name}-1", "scheme": "gumbel"}} for name in ("acme", "globex")}
 
@@ -167,10 +169,10 @@ def test_tampering_after_real_traffic_is_caught_and_goes_into_the_bundle(served,
     try:
         if deed in ON_RECORDS:
             kind, act = ON_RECORDS[deed]
-            key = client.keys("dandyroll:r:acme:*")[0]
-            act(client, key, *next(iter(client.hgetall(key).items())))
+            field = field_of(served.ids[-1], 0)
+            act(client, key := records_key("acme", minute_of(field)), field, client.hget(key, field))
         else:
-            kind, seals = "seals_removed", tail_seals(client)
+            kind, seals = "seals_removed", stored_seals(client)
             remove_with_records(client, [seal for seal in seals if seal.writer == seals[0].writer])
         status, report = audited(served.folder)
         assert status == 4 and kind in {found["kind"] for found in report["tampering"]}

@@ -10,9 +10,9 @@ from dandyroll_gateway.audit import inference, words
 from dandyroll_gateway.audit.listing import records_in
 from dandyroll_gateway.audit.report import Need, Point
 from dandyroll_gateway.audit.survey import survey
-from dandyroll_gateway.ledger import scan, store
+from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.aggregate import MAX_WORKLOADS, OTHER
-from dandyroll_gateway.ledger.reader import Reader, Selection
+from dandyroll_gateway.ledger.reader import Reader, Reading, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
 
@@ -94,7 +94,7 @@ def test_lost_records_show_even_where_nothing_else_is(client, rng):
 
 
 def test_labels_are_bounded_and_a_flood_of_them_crowds_out_no_real_one(client, rng, monkeypatch):
-    monkeypatch.setattr(scan, "PAGE", 500)
+    monkeypatch.setattr(store, "PAGE", 500)
     story = row(marked(rng, 40, 0.5))
     labels = [f"user-{index}" for index in range(12_000)] + ["support"] * 300 + ["code"]
     report = report_of(client, [entry(story, START + n, rng, workload=label) for n, label in enumerate(labels)])
@@ -134,7 +134,9 @@ def test_answers_of_the_length_needed_are_detected_95_times_in_100(client, rng):
     entries = [entry(row(marked(rng, need.scored_tokens + 4, 0.25)), START, rng) for _ in range(600)]
     store.write(client, entries)
     found = [
-        record["answer"]["p_value"] <= 0.01 for page in Reader(client).pages() for record in records_in(page, 0.01)
+        record["answer"]["p_value"] <= 0.01
+        for page in Reading(Reader(client)).pages()
+        for record in records_in(page, 0.01)
     ]
     assert np.mean(found) == pytest.approx(0.95, abs=0.025)
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from dandyroll_gateway.audit.listing import list_records, records_in
-from dandyroll_gateway.ledger import reading
-from dandyroll_gateway.ledger.book import Site
+from dandyroll_gateway.audit.query import Paging
+from dandyroll_gateway.ledger import reader as reading
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.snapshot import Site
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, marked, row, sealing_folder
 from dandyroll_policies.config import load_settings
@@ -43,9 +44,11 @@ def reader_of(tmp_path_factory):
 @pytest.mark.parametrize("kind", RARE)
 def test_a_rare_record_is_found_without_reading_the_others(reader_of, kind, monkeypatch):
     selection, read, page_of = Selection(**RARE[kind][0]), [], reading.page_of
-    expected = [record for page in reader_of(selection).pages() for record in records_in(page, selection.alpha)]
+    expected = [
+        record for page in reading.Reading(reader_of(selection)).pages() for record in records_in(page, selection.alpha)
+    ]
     monkeypatch.setattr(
         reading, "page_of", lambda tenant, fields, values: read.extend(fields) or page_of(tenant, fields, values)
     )
-    assert list_records(reader_of(selection), 50, None, newest_first=True) == (expected, False)
+    assert list_records(reader_of(selection), Paging(50))[:2] == (expected, False)
     assert len(expected) == 1 and 0 < len(read) < HOURS / 4

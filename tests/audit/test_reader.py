@@ -6,10 +6,10 @@ import pytest
 import redis
 
 from dandyroll_gateway.audit.survey import survey
-from dandyroll_gateway.ledger import record, scan, store
+from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import server_binary
-from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.reader import Reader, Reading
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 from dandyroll_harness.processes import free_port, redis_server, running, wait_until
 from dandyroll_harness.traffic import DAY, RETENTION, entry, mixed_entries, mixed_rows, name_at
@@ -17,13 +17,16 @@ from dandyroll_harness.traffic import DAY, RETENTION, entry, mixed_entries, mixe
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(scan, "PAGE", 200)
-    monkeypatch.setattr(scan, "ROUND", 64)
-    monkeypatch.setattr(scan, "_MAX_MINUTES_AT_ONCE", 16)
+    monkeypatch.setattr(store, "PAGE", 200)
+    monkeypatch.setattr(store, "ROUND", 64)
+    monkeypatch.setattr(store, "_MAX_MINUTES_AT_ONCE", 16)
 
 
 def read_back(client, selection=EVERYTHING):
-    return sorted((page.tenant, *one) for page in Reader(client, selection).pages() for one in page.stored())
+    reading = Reading(Reader(client, selection))
+    records = sorted((page.tenant, *one) for page in reading.pages() for one in page.stored())
+    assert not reading.findings()
+    return records
 
 
 def stored(entries):
@@ -42,7 +45,7 @@ def test_every_record_comes_back_once_from_busy_and_quiet_minutes(client, small_
 def test_progress_rises_to_one_even_within_a_minute(client, small_pages, rng):
     store.write(client, [entry(mixed_rows()[0][1], time.time() // 60 * 60, rng) for _ in range(1000)])
     shares = []
-    list(Reader(client).pages(shares.append))
+    list(Reading(Reader(client)).pages(shares.append))
     assert shares == sorted(set(shares)) and len(shares) > 3 and shares[-1] == 1
 
 
@@ -52,7 +55,7 @@ def test_a_hash_that_grows_and_shrinks_during_the_walk_gives_no_record_twice(cli
     entries = [entry(mixed_rows()[0][1], now, rng) for _ in range(300)]
     extra = [entry(mixed_rows()[0][1], now, rng) for _ in range(20_000)]
     store.write(client, entries + extra)
-    rounds = scan._rounds(client, "acme", [record.minute_of(entries[0].field)])
+    rounds = store._rounds(client, "acme", [record.minute_of(entries[0].field)])
     names = [name for _ in range(3) for name in next(rounds)[0][0]]
     early = set(names)
     client.hdel(extra[0].key, *(one.field for one in extra if one.field not in early))
@@ -63,7 +66,7 @@ def test_a_hash_that_grows_and_shrinks_during_the_walk_gives_no_record_twice(cli
 def test_a_repeated_field_is_dropped_but_a_sibling_choice_is_not(rng):
     first, other = name_at(1e9, rng), name_at(1e9, rng)
     sibling = first[:-1] + b"\1"
-    walk = scan._Walk("key")
+    walk = store._Walk("key")
     assert walk.advance(5, {first: b"a"}) == {first: b"a"}
     assert walk.advance(3, {sibling: b"b", first: b"a"}) == {sibling: b"b"}
     assert walk.advance(0, {sibling: b"b", other: b"c"}) == {other: b"c"}
@@ -98,8 +101,8 @@ def test_an_unknown_version_is_refused_only_where_it_is_selected(client, rng):
 
 
 def test_memory_does_not_grow_with_the_records(client, monkeypatch):
-    monkeypatch.setattr(scan, "PAGE", 1000)
-    monkeypatch.setattr(scan, "ROUND", 500)
+    monkeypatch.setattr(store, "PAGE", 1000)
+    monkeypatch.setattr(store, "ROUND", 500)
     peaks = []
     for count in (5000, 50_000):
         client.flushall()

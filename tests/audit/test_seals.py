@@ -11,20 +11,20 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from dandyroll_gateway.audit import survey as surveying
 from dandyroll_gateway.audit.bundle import agrees
 from dandyroll_gateway.audit.survey import survey
-from dandyroll_gateway.audit.upkeep import Keeper
 from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.book import Site
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.maintenance import Maintainer
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.record import field_at, time_of
 from dandyroll_gateway.ledger.seals import Stamp, stamped
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.snapshot import Site
 from dandyroll_harness.gateway import write_tenant
 from dandyroll_harness.processes import dandyroll, redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, mixed_entries, mixed_rows, sealing_folder
 from dandyroll_policies.config import load_config, load_settings
 from tests.audit.recount import check_report, report_and_records
-from tests.audit.tampering import ON_RECORDS, audited, forge, remove_with_records, tail_seals
+from tests.audit.tampering import ON_RECORDS, audited, forge, remove_with_records, stored_seals
 
 
 def surveyed(folder, client, selection=EVERYTHING, **options):
@@ -38,12 +38,12 @@ def kinds(report):
 def witness_only(folder):
     """As a gateway does when it stops."""
     config = load_config(folder)
-    Keeper(config, config.settings.redis).witness_last_seals()
+    Maintainer(config, config.settings.redis).witness()
 
 
 @pytest.fixture(scope="module")
 def pristine(tmp_path_factory):
-    """Two writers' records: older ones that a checkpoint has counted, and newer ones under the seals since."""
+    """Three writers' records: older ones that maintenance has summarised, and newer ones that the witness has seen."""
     scratch = tmp_path_factory.mktemp("sealed")
     with redis_server(scratch) as server, connect(server.url) as client:
         folder, entries = sealing_folder(scratch / "config", server.url), list(mixed_entries(800, 3 * DAY))
@@ -105,15 +105,14 @@ def test_the_command_says_what_vanished_and_exits_with_4(ledger):
         assert missing["time"][:16].replace("T", " ") in said and "1 record removed (gone: 1 missing)" in said
 
 
-def test_no_key_of_redis_can_be_deleted_to_any_effect_unnoticed(ledger, pristine):
+def test_deleting_any_key_but_the_records_hides_none_and_alarms_only_if_it_held_seals(ledger, pristine):
     folder, client = ledger
     whole, dumps = surveyed(folder, client).total, pristine[2]
-    blobs = sorted(key for key in dumps if b":blob:acme" in key)
-    for key in [key for key in dumps if b":r:" not in key and b":blob:" not in key] + blobs[::12]:
+    by_hour = sorted(key for key in dumps if b":s:" in key or b":totals:" in key)
+    for key in [key for key in dumps if b":r:" not in key and key not in by_hour] + by_hour[::24]:
         client.delete(key)
         report = surveyed(folder, client)
-        assert report.tampering or report.total == whole, key
-        assert report.tampering or not (b":seals:" in key or b":checkpoints:" in key), key
+        assert report.total == whole and bool(report.tampering) == (b":s:" in key), key
         client.restore(key, 0, dumps[key])
 
 
@@ -126,11 +125,16 @@ def test_an_emptied_redis_is_noticed(ledger):
 @pytest.mark.parametrize("which", ["a whole chain", "the newest", "one in the middle"])
 def test_seals_removed_with_their_records_are_named(ledger, which):
     folder, client = ledger
-    writer = next(seal.writer for seal in tail_seals(client) if seal.number == 1)
-    chain = [seal for seal in tail_seals(client) if seal.writer == writer]
+    writer = max(stored_seals(client), key=lambda seal: seal.time).writer
+    chain = [seal for seal in stored_seals(client) if seal.writer == writer]
     removed = {"a whole chain": chain, "the newest": chain[-2:], "one in the middle": chain[2:3]}[which]
     remove_with_records(client, removed)
-    [found] = surveyed(folder, client).tampering
+    tampering = surveyed(folder, client).tampering
+    [found] = (one for one in tampering if one.detail)
+    hours = {hour for seal in removed for hour in seal.hours}
+    assert all(
+        one.kind == "seals_removed" and one.first.timestamp() // 3600 in hours for one in tampering if not one.detail
+    )
     assert (found.kind, found.count) == ("seals_removed", len(removed)) and writer in found.detail
     assert found.first.timestamp() <= removed[0].time <= found.last.timestamp()
 
@@ -146,13 +150,13 @@ def test_without_a_witness_the_report_says_what_it_cannot_see(ledger, tmp_path):
 @pytest.mark.parametrize("key", [Ed25519PrivateKey.generate(), None], ids=["another key", "no key"])
 def test_a_seal_cannot_be_forged(ledger, key):
     folder, client = ledger
-    seal = next(seal for seal in tail_seals(client) if seal.parts)
+    seal = next(seal for seal in stored_seals(client) if seal.parts)
     remove_with_records(client, [seal])
     forge(client, seal, key, parts=())
     assert "seal_forged" in kinds(surveyed(folder, client))
 
 
-def test_a_checkpoint_cannot_be_rolled_back(client, redis_url, tmp_path):
+def test_a_ledger_cannot_be_rolled_back(client, redis_url, tmp_path):
     folder, entries = sealing_folder(tmp_path, redis_url), list(mixed_entries(40, 3600))
     deliver(folder, entries[:20])
     keep_up(folder)
@@ -162,16 +166,16 @@ def test_a_checkpoint_cannot_be_rolled_back(client, redis_url, tmp_path):
     client.flushall()
     for key, dump in dumps.items():
         client.restore(key, 0, dump)
-    assert "index_damaged" in kinds(surveyed(folder, client))
+    assert "seals_removed" in kinds(surveyed(folder, client))
     keep_up(folder)  # which goes on, and does not make it good
-    assert "index_damaged" in kinds(surveyed(folder, client))
+    assert "seals_removed" in kinds(surveyed(folder, client))
 
 
 def test_a_record_may_wait_for_its_seal_only_while_its_chain_is_open(client, redis_url, tmp_path, rng):
     folder, first = sealing_folder(tmp_path, redis_url), entry(mixed_rows()[0][1], time.time() - DAY, rng)
     deliver(folder, [first], stop=False)
     keep_up(folder)
-    head = Reader(client).books["acme"].checkpoint.heads.popitem()
+    head = Reader(client).snapshots["acme"].heads.popitem()
     awaited = stamped(first.value, Stamp(head[0], head[1].number + 1).packed())
     store.write(client, [store.Entry("acme", field_at(time.time() - DAY), awaited, 0)])
     report = surveyed(folder, client)
@@ -210,7 +214,7 @@ def test_what_an_earlier_signing_key_sealed_stays_good(client, redis_url, tmp_pa
     assert (report.tampering, report.seals.records, len(signing.trusted_keys(folder / "keys"))) == ([], 60, 3)
 
 
-def test_upkeep_remembers_what_it_found_for_the_quick_report(client, redis_url, tmp_path, monkeypatch):
+def test_maintenance_remembers_what_it_found_for_the_quick_report(client, redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(surveying, "ALWAYS_CHECKED", 0)
     folder = sealing_folder(tmp_path, redis_url, spool={"confirm_after": "0.01s"})
     deliver(folder, entries := list(mixed_entries(100, 3 * DAY)))
@@ -239,7 +243,11 @@ def test_a_quick_report_equals_a_full_one_and_reads_few_records(client, redis_ur
     ):
         quick, full = (surveyed(folder, client, selection, full=full) for full in (False, True))
         assert (quick.seals.check, full.seals.check) == ("quick", "full")
-        assert quick.seals.records < 200 and quick.seals.records + quick.seals.in_totals == full.seals.records
+        # An hour that has changed since it was summarised is read whole, and the shortest range has 280 records in one.
+        assert (
+            quick.seals.records < (200 if days > 1 else 700)
+            and quick.seals.records + quick.seals.in_totals == full.seals.records
+        )
         assert quick.total.responses > 100
         full.seals, full.generated = quick.seals, quick.generated
         assert agrees(*(msgspec.json.decode(msgspec.json.encode(report)) for report in (quick, full)))
@@ -248,7 +256,7 @@ def test_a_quick_report_equals_a_full_one_and_reads_few_records(client, redis_ur
 def test_retention_reaches_existing_records_both_ways_and_leaves_their_counts(client, redis_url, tmp_path):
     folder, entries = sealing_folder(tmp_path, redis_url, retention="1d"), list(mixed_entries(200, 10 * DAY))
     store.write(client, entries[:50])
-    deliver(folder, entries[50:])
+    deliver(folder, entries[50:], per_seal=1)
     for name in ("acme", "globex"):
         write_tenant(folder, name, watermark="off", retention="30d")
     keep_up(folder)

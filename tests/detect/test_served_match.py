@@ -15,9 +15,10 @@ from dandyroll_gateway.attribution.search import Question, Search
 from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.attribution.wording import explain
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import fingerprint_words, in_use, queue_writes
-from dandyroll_gateway.ledger.reader import EVERYTHING
-from dandyroll_gateway.ledger.record import field_of, new_request_id
+from dandyroll_gateway.ledger.fingerprints import delete_hour, fingerprint_words, in_use, write_commands
+from dandyroll_gateway.ledger.record import field_of, minute_of, new_request_id
+from dandyroll_gateway.ledger.selection import EVERYTHING
+from dandyroll_gateway.ledger.store import execute_writes
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until
 from dandyroll_policies.config import load_config
@@ -38,10 +39,8 @@ def words(start, end):
     return " ".join(f"word{number}" for number in range(start, end))
 
 
-def store(client, packed, *, seconds=600, request=None):
-    request, pipeline = request or new_request_id(), client.pipeline(transaction=False)
-    queue_writes(pipeline, "acme", field_of(request, 0), packed, time.time() + seconds)
-    pipeline.execute()
+def store(client, packed, *, request=None):
+    execute_writes(client, write_commands("acme", field_of(request := request or new_request_id(), 0), packed))
     return request
 
 
@@ -103,7 +102,7 @@ def test_token_ids_are_matched_by_their_words(client, model, human):
 
 def test_fingerprints_of_tokens_from_the_first_release_go_on_matching(client):
     request = store(client, bytes.fromhex(json.loads(RELEASED.read_text())))
-    assert client.exists("dandyroll:fingerprinted:acme")
+    assert len(in_use(client, "acme", 1)) == 1
     (match,) = matches(client, [1, 2, 3, *range(1000, 1120)])
     assert (match.request, match.tokens, match.words, match.nats) == (request, 120, None, 60)
 
@@ -121,10 +120,25 @@ def test_writes_can_be_repeated_and_hold_no_words(client):
     assert b"word" not in b"".join(name + client.dump(name) for name in client.scan_iter())
 
 
-def test_fingerprints_expire_with_their_request(client):
-    serve(client, words(0, 80), seconds=2)
+def test_fingerprints_go_with_their_hour_and_leave_a_later_ones(client):
+    earlier = serve(client, words(0, 80), request=f"req_{int(1000 * (time.time() - 3600)):016x}{0:016x}")
+    later = serve(client, words(0, 80))
+    delete_hour(client, "acme", minute_of(field_of(earlier, 0)) // 60)
+    assert [match.request for match in matches(client, words(0, 80))] == [later]
     assert in_use(client, "acme", 2) == [("k", "a-tokenizer")]
-    wait_until(lambda: client.keys() == [b"dandyroll:fingerprinted2:acme"] and not in_use(client, "acme", 2))
+    delete_hour(client, "acme", minute_of(field_of(later, 0)) // 60)
+    assert client.keys() == []
+
+
+def test_a_reply_of_400_words_takes_under_2_kb(client):
+    """Redis packs its first hundred entries tightly, so the measure begins after them."""
+    for number in range(1200):
+        if number == 200:
+            before = client.info("memory")["used_memory"]
+        serve(client, words(400 * number, 400 * (number + 1)))
+    size = (client.info("memory")["used_memory"] - before) / 1000
+    print(f"{size:.0f} bytes a reply")
+    assert size < 2000 and client.dbsize() < 5
 
 
 def test_a_look_up_reads_no_more_as_the_ledger_grows(client):

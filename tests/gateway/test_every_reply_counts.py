@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from dandyroll_gateway.ledger import courier, store
+from dandyroll_gateway.ledger import shipper, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.signing import create_signing_key
@@ -119,7 +119,7 @@ async def test_a_clock_that_jumps_loses_no_record(configure, redis_url, tmp_path
         await many([running.url], 30, 4)
         clock.jump(days * DAY)
         await many([running.url], 10, 1)
-        time.sleep(2)  # upkeep has its turns
+        time.sleep(2)  # maintenance has its turns
         clock.jump(0)
         running.stop()
     assert recorded_and_lost(running.folder) == (40, 0)
@@ -196,8 +196,8 @@ def test_the_embedded_server_comes_back_and_readiness_says_when_it_is_away(confi
 
 
 def test_a_fault_of_ours_ends_no_thread_and_fails_readiness_while_it_lasts(tmp_path, redis_url, monkeypatch, caplog):
-    broken, as_delivered = threading.Event(), courier._as_delivered
-    monkeypatch.setattr(courier, "_as_delivered", lambda batch: 1 / 0 if broken.is_set() else as_delivered(batch))
+    broken, as_delivered = threading.Event(), shipper._as_delivered
+    monkeypatch.setattr(shipper, "_as_delivered", lambda batch: 1 / 0 if broken.is_set() else as_delivered(batch))
     broken.set()
     writer = Writer(redis_url, tmp_path, Settings(redis=redis_url))
     writer.add(list(mixed_entries(5, 60)))

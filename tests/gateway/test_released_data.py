@@ -72,7 +72,7 @@ def test_a_gateway_takes_over_its_spool_and_ledger_and_seals_from_then_on(folder
 
 def test_its_signed_result_verifies_even_after_a_rotation(folder):
     rotate_signing_key(folder / "keys")
-    result = dandyroll("verify", RELEASED / "signed.json", "--public-key", folder / "keys/signing.pub")
+    result = dandyroll("verify", RELEASED / "signed.json", "--format=json", "--public-key", folder / "keys/signing.pub")
     assert json.loads(result.stdout)["result"]["verdict"] == "watermarked"
 
 

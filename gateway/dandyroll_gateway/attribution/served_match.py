@@ -1,7 +1,6 @@
 """Look a text up among a tenant's fingerprints. A match is a fact about the ledger, not a watermark."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -13,13 +12,11 @@ from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.result import Match
 from dandyroll_gateway.ledger import fingerprints
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.fingerprints import BLOCK_TOKENS, BLOCK_WORDS, LEAST_BLOCKS, SLOTS
-from dandyroll_gateway.ledger.reader import Selection
+from dandyroll_gateway.ledger.fingerprints import BLOCK_TOKENS, BLOCK_WORDS, LEAST_BLOCKS
 from dandyroll_gateway.ledger.record import request_id_of, time_of
+from dandyroll_gateway.ledger.selection import Selection
 
 MOST_MATCHES = 100
-_DIGESTS_AT_ONCE = 500
-"""Redis serves nobody else during one command."""
 
 
 class _Cut(NamedTuple):
@@ -89,15 +86,8 @@ def _in_words(content: Content, tokenizer: str) -> _Cut:
 
 def _matches(client: Client, tenant: str, secret: int, cut: _Cut, selection: Selection) -> list[Match]:
     places = cut.digests(secret, tenant)
-    holders = _holders(client, tenant, list(places))
-    hits = Counter(field for field in holders if selection.since <= time_of(field) < selection.until)
-    fields = [field for field, _ in hits.most_common(MOST_MATCHES)]
-    values = _get(client, [fingerprints.choice_key(tenant, field) for field in fields])
     matches, bounds = [], []
-    for field, value in zip(fields, values, strict=True):
-        if value is None:
-            continue
-        stored = fingerprints.decode(value)
+    for field, stored in fingerprints.find(client, tenant, places, selection.since, selection.until, MOST_MATCHES):
         blocks = zip(stored.digests, stored.centinats, strict=True)
         matched = {places[digest]: centinats for digest, centinats in blocks if digest in places}
         covered = {position for start in matched for position in range(start, start + cut.block)}
@@ -115,15 +105,3 @@ def _matches(client: Client, tenant: str, secret: int, cut: _Cut, selection: Sel
     for match, (start, end) in zip(matches, cut.characters(bounds) if bounds else (), strict=True):
         match.start, match.end = start, end
     return matches
-
-
-def _holders(client: Client, tenant: str, digests: list[bytes]) -> Iterator[bytes]:
-    prefix, slots = fingerprints.index_prefix(tenant), [b"%d" % slot for slot in range(SLOTS)]
-    for start in range(0, len(digests), _DIGESTS_AT_ONCE):
-        names = [prefix + digest + slot for digest in digests[start : start + _DIGESTS_AT_ONCE] for slot in slots]
-        yield from filter(None, _get(client, names))
-
-
-def _get(client: Client, names: list[bytes]) -> list[bytes | None]:
-    get_many = getattr(client, "mget_nonatomic", client.mget)  # a cluster spreads the names over its nodes
-    return list(get_many(names)) if names else []

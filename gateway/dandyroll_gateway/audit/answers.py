@@ -16,7 +16,7 @@ def report(source: Source, selection: Selection, full: bool, shape: str) -> byte
 
 def records(source: Source, selection: Selection, paging: Paging, shape: str) -> tuple[bytes, str | None]:
     """And what the next page comes after, if there is one."""
-    data, has_more = service.records(source, selection, paging)
+    data, has_more, *_, tampering = service.records(source, selection, paging)
     last_id = f"{data[-1]['id']}:{data[-1]['choice']}" if data else None
-    listed = {"object": "list", "data": data, "has_more": has_more, "last_id": last_id}
-    return b"".join(as_csv(data)) if shape == "csv" else msgspec.json.encode(listed), last_id if has_more else None
+    listed = {"object": "list", "data": data, "has_more": has_more, "last_id": last_id, "tampering": tampering}
+    return as_csv(data) if shape == "csv" else msgspec.json.encode(listed), last_id if has_more else None

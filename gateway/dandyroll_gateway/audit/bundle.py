@@ -7,39 +7,35 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby, islice
-from typing import IO, Any
+from typing import IO, Any, ClassVar, NamedTuple
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from isal import isal_zlib
 
 from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.listing import in_parts
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import LedgerState, Report, utc
 from dandyroll_gateway.audit.survey import state_of
-from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.aggregate import Aggregate, aggregate, period_for
-from dandyroll_gateway.ledger.checker import Checker
-from dandyroll_gateway.ledger.page import Stored, page_of
-from dandyroll_gateway.ledger.reader import Progress, Reader
-from dandyroll_gateway.ledger.reading import Findings
-from dandyroll_gateway.ledger.record import FIELD, request_id_of
-from dandyroll_gateway.ledger.record_json import as_json
-from dandyroll_gateway.ledger.scan import PAGE
-from dandyroll_gateway.ledger.seals import Seal, Stamp, sha256
+from dandyroll_gateway.ledger import signing, store
+from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate, aggregate, period_for
+from dandyroll_gateway.ledger.key_history import Commitment, read_commitments
+from dandyroll_gateway.ledger.reader import Progress, Reader, Reading
+from dandyroll_gateway.ledger.record import FIELD, Page, Stored, page_of, request_id_of
+from dandyroll_gateway.ledger.record_json import records_of
+from dandyroll_gateway.ledger.seals import Checker, Seal, VerifiedSeals, verify_seals
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.signing import PUBLIC_FILE, PublicKeys, SigningError
 
-MANIFEST, RECORDS, SEALS, POLICIES, REPORT = (
-    "manifest.jws",
-    "records.jsonl",
-    "seals.jws",
-    "policies.json",
-    "report.json",
-)
+MANIFEST, RECORDS, SEALS, REPORT = "manifest.jws", "records.jsonl", "seals.jws", "report.json"
+COUNTERSIGNATURES, COMMITMENTS, REPEATS = "countersignatures.jws", "commitments.jws", "repeats.jsonl"
 
 _MOST_IN_A_MANIFEST = 2**20
 _RECOMPUTED = (
@@ -49,7 +45,7 @@ _RECOMPUTED = (
 
 
 class BundleError(ValueError):
-    """It is not what its signer made, or its parts disagree."""
+    """A bundle is not what its signer made, or its parts disagree."""
 
 
 class Member(msgspec.Struct):
@@ -60,13 +56,23 @@ class Member(msgspec.Struct):
 class Bundle(msgspec.Struct):
     """The manifest."""
 
+    TYP: ClassVar[str] = "dandyroll-bundle"
+
     time: int
     tenants: list[str]
     first_minute: int
     end_minute: int
-    """The first that is outside."""
+    """The first minute that is outside."""
     files: dict[str, Member]
     version: int = 1
+
+
+class VerifiedBundle(NamedTuple):
+    report: Report
+    """Recomputed from the records. It says if the ledger had been tampered with."""
+    time: int
+    """When it was signed, as a Unix time."""
+    commitments: list[Commitment]
 
 
 class _Line(msgspec.Struct):
@@ -75,107 +81,183 @@ class _Line(msgspec.Struct):
 
 
 def whole_minutes(selection: Selection) -> Selection:
-    """A seal vouches for a minute's records together."""
+    """The selection, widened to whole minutes, since a seal vouches for a minute's records together."""
     until = selection.until if selection.until == math.inf else 60 * math.ceil(selection.until / 60)
     return selection._replace(since=selection.since // 60 * 60, until=until)
 
 
 def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], progress: Progress) -> Report:
-    """The reader selects whole minutes of whole tenants."""
-    selection, seals, period = reader.selection, set[bytes](), period_for(reader.seconds)
-    findings = Findings(on_seal=seals.add)
+    """Write the bundle of a reader that selects whole minutes of whole tenants, and return its report."""
+    selection, reading = reader.selection, Reading(reader)
+    counted = Aggregate(selection, period_for(reader.seconds))
+    seals: dict[bytes, Seal] = {}
+    countersignatures: set[bytes] = set()
+    repeats: list[bytes] = []
+
+    def note_seals(verified: VerifiedSeals) -> None:
+        seals.update(verified.seals)
+        countersignatures.update(verified.countersignatures)
+
+    def lines() -> Iterator[bytes]:
+        for page in reading.pages(progress):
+            counted.add_page(page)
+            yield from map(_lines, in_parts(page))
+
+    reading.on_seals = note_seals
+    reading.on_repeats = lambda tenant, stored: repeats.append(_lines(page_of(tenant, *stored)[0]))
     with tempfile.TemporaryFile() as draft:
         with ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=3) as bundle:
-            with bundle.open(RECORDS, "w", force_zip64=True) as records:
-                for page in reader.pages(progress, findings):
-                    records.writelines(_line(page.tenant, *record) for record in page.in_order().stored())
-            # From the records as written, by the very steps that check them.
-            report = _recount(bundle, selection, period, state_of(reader, findings))
-            in_order = sorted(seals, key=lambda token: _place(signing.read_unverified(token, Seal)))
-            bundle.writestr(SEALS, b"".join(token + b"\n" for token in in_order))
-            bundle.writestr(POLICIES, msgspec.json.format(msgspec.json.encode(list(_policies(reader)))))
-            bundle.writestr(REPORT, render(report, "json"))
-            bundle.writestr("report.html", render(report, "html"))
-            files = {name: _measured(bundle, name) for name in bundle.namelist()}
+            files = {RECORDS: _write_member(bundle, RECORDS, lines())}
+            if any(group.workload == OTHER for group in counted.groups):  # which get a name depends on the order
+                counted = _recount(bundle, selection, counted.period)
+            report = build_report(counted, state_of(reading))
+            in_order = sorted(seals, key=lambda token: (seals[token].tenant, seals[token].stamp))
+            contents = {
+                SEALS: _token_lines(in_order),
+                COUNTERSIGNATURES: _token_lines(sorted(countersignatures)),
+                COMMITMENTS: _token_lines(_trusted_commitments(reader)),
+                REPEATS: b"".join(repeats),
+                PUBLIC_FILE: signing.public_pem(reader.site.keys),
+                "policies.json": msgspec.json.format(msgspec.json.encode(list(_policies(reader)))),
+                REPORT: render(report, "json"),
+                "report.html": render(report, "html"),
+            }
+            files |= {
+                name: _write_member(bundle, name, [content])
+                for name, content in contents.items()
+                if content or name == SEALS
+            }
             minutes = int(selection.since // 60), int(min(selection.until / 60, 10**8))
-            bundle.writestr(MANIFEST, signing.sign(Bundle(int(time.time()), list(reader.books), *minutes, files), key))
+            manifest = Bundle(int(time.time()), list(reader.snapshots), *minutes, files)
+            bundle.writestr(MANIFEST, signing.sign(manifest, key))
         draft.seek(0)
         shutil.copyfileobj(draft, stream)
     return report
 
 
-def _place(seal: Seal) -> tuple[str, str, int]:
-    return seal.tenant, seal.writer, seal.number
+def _lines(page: Page) -> bytes:
+    return msgspec.json.Encoder().encode_lines(records_of(page, stored=True))
 
 
-def _line(tenant: str, field: bytes, value: bytes) -> bytes:
-    return msgspec.json.encode(as_json(tenant, field, value, scores=True) | {"stored": field + value}) + b"\n"
+def _token_lines(tokens: Iterable[bytes]) -> bytes:
+    return b"".join(token + b"\n" for token in tokens)
+
+
+def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> Member:
+    """Each part is compressed and hashed in a thread, while the next is made."""
+    digest = hashlib.sha256()
+    with bundle.open(name, "w", force_zip64=True) as member, ThreadPoolExecutor(1) as thread:
+        # ISA-L deflates several times as fast as zlib, and zipfile has no option to choose it.
+        member._compressor = isal_zlib.compressobj(1, zlib.DEFLATED, -15)  # type: ignore[attr-defined]
+
+        def write(part: bytes) -> None:
+            digest.update(part)
+            member.write(part)
+
+        writing = thread.submit(write, b"")
+        for part in parts:
+            writing.result()
+            writing = thread.submit(write, part)
+        writing.result()
+    return Member(bundle.getinfo(name).file_size, digest.hexdigest())
+
+
+def _trusted_commitments(reader: Reader) -> Iterator[bytes]:
+    for token in read_commitments(reader.client).values():
+        try:
+            signing.read_verified(token, Commitment, reader.site.keys)
+        except SigningError:  # maintenance replaces it
+            continue
+        yield token
 
 
 def _policies(reader: Reader) -> Iterator[dict[str, Any]]:
-    for tenant, book in reader.books.items():
-        history = book.checkpoint.policies if book.signed else []
-        ends = [since for since, _ in history[1:]] + [None]
-        for (since, digest), until in zip(history, ends, strict=False):
+    for tenant, snapshot in reader.snapshots.items():
+        history = snapshot.checkpoint.policies
+        for (since, policy), until in zip(history, [*(since for since, _ in history[1:]), None], strict=False):
             if reader.selection.overlaps(since, (until or math.inf) - since):
-                [policy] = book.blobs([digest])
                 yield {
                     "tenant": tenant,
                     "since": utc(since),
                     "until": until and utc(until),
-                    "policy": policy and msgspec.Raw(policy),
+                    "policy": msgspec.Raw(policy),
                 }
 
 
-def _measured(bundle: ZipFile, name: str) -> Member:
-    with bundle.open(name) as file:
-        return Member(bundle.getinfo(name).file_size, hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[call-overload]
-
-
 def _stored(
-    bundle: ZipFile, look: Callable[[bytes, _Line], None] = lambda text, line: None
+    bundle: ZipFile, name: str, look: Callable[[str, Stored, list[bytes]], None] = lambda *part: None
 ) -> Iterator[tuple[str, Stored]]:
+    """The records in a file of the bundle, a page at a time. `look` is also given the lines that they stand in."""
     decode = msgspec.json.Decoder(_Line).decode
+    with io.BufferedReader(bundle.open(name), 2**18) as file:  # type: ignore[type-var]  # zipfile's is 512 bytes
+        for tenant, own in groupby(((decode(text), text) for text in file), key=lambda line: line[0].tenant):
+            while part := list(islice(own, store.PAGE // 4)):
+                if any(len(line.stored) <= FIELD.itemsize for line, _ in part):
+                    raise BundleError(f"{name}: a record is cut short")
+                stored = (
+                    [one.stored[: FIELD.itemsize] for one, _ in part],
+                    [one.stored[FIELD.itemsize :] for one, _ in part],
+                )
+                look(tenant, stored, [text for _, text in part])
+                yield tenant, stored
 
-    def lines(file: Iterable[bytes]) -> Iterator[_Line]:
-        for text in file:
-            look(text, line := decode(text))
-            yield line
 
-    with io.BufferedReader(bundle.open(RECORDS), 2**18) as file:  # type: ignore[type-var]  # zipfile's is 512 bytes
-        for tenant, own in groupby(lines(file), key=lambda line: line.tenant):
-            while part := [line.stored for line in islice(own, PAGE)]:
-                yield tenant, ([one[: FIELD.itemsize] for one in part], [one[FIELD.itemsize :] for one in part])
+def _recount(
+    bundle: ZipFile,
+    selection: Selection,
+    period: int,
+    look: Callable[[str, Stored, list[bytes]], None] = lambda *part: None,
+) -> Aggregate:
+    """Add up the bundle's records. `look` sees each once."""
+    looks = iter([look])
 
-
-def _recount(bundle: ZipFile, selection: Selection, period: int, state: LedgerState) -> Report:
     def read(counted: Aggregate) -> None:
-        for tenant, stored in _stored(bundle):
+        for tenant, stored in _stored(bundle, RECORDS, next(looks, lambda *part: None)):
             counted.add_page(page_of(tenant, *stored)[0])
 
-    return build_report(aggregate(selection, period, read), state)
+    return aggregate(selection, period, read)
 
 
-def verify_bundle(file: IO[bytes], keys: PublicKeys) -> Report:
-    """Returns its report, once that has been recomputed. The report says if the ledger had been tampered with."""
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[ZipFile]:
     try:
         with ZipFile(file) as bundle:
-            manifest = _check_files(bundle, keys)
-            report = msgspec.json.decode(published := bundle.read(REPORT), type=Report)
-            _check_records(bundle, manifest, report, keys)
-            selection = Selection(alpha=report.alpha)
-            recount = _recount(bundle, selection, report.period_seconds, LedgerState([], [], None, []))
+            yield bundle
     except (BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, msgspec.DecodeError) as error:
         raise BundleError(f"the bundle is damaged: {error}") from None
+
+
+def public_keys(file: IO[bytes]) -> PublicKeys:
+    """The keys that a bundle names as its signer's. That shows nothing, unless the bundle was in safe hands."""
+    with _opened(file) as bundle:
+        if PUBLIC_FILE not in bundle.namelist() or bundle.getinfo(PUBLIC_FILE).file_size > _MOST_IN_A_MANIFEST:
+            raise BundleError(f"it has no {PUBLIC_FILE}")
+        return signing.read_public_keys(bundle.read(PUBLIC_FILE))
+
+
+def verify_bundle(file: IO[bytes], keys: PublicKeys) -> VerifiedBundle:
+    """Check every signature and digest, and recompute the report. Raises BundleError if anything differs."""
+    with _opened(file) as bundle:
+        manifest = _check_files(bundle, keys)
+        report = msgspec.json.decode(published := bundle.read(REPORT), type=Report)
+        recount = build_report(_check_records(bundle, manifest, report, keys), LedgerState([], [], None, []))
+        try:
+            commitments = [signing.read_verified(token, Commitment, keys) for token in _tokens(bundle, COMMITMENTS)]
+        except SigningError as error:
+            raise BundleError(f"{COMMITMENTS}: {error}") from None
     claimed, found = msgspec.json.decode(published), msgspec.json.decode(render(recount, "json"))
     for name in _RECOMPUTED:
         if not agrees(claimed[name], found[name]):
             raise BundleError(f"{REPORT}: `{name}` is not what the records add up to")
-    return report
+    return VerifiedBundle(report, manifest.time, commitments)
+
+
+def _tokens(bundle: ZipFile, name: str) -> list[bytes]:
+    return bundle.read(name).split() if name in bundle.namelist() else []
 
 
 def _check_files(bundle: ZipFile, keys: PublicKeys) -> Bundle:
-    """Nothing is unpacked beyond the size that the signer gave."""
+    """Check the files against the manifest. Nothing is unpacked beyond the size that the signer gave."""
     if MANIFEST not in bundle.namelist() or bundle.getinfo(MANIFEST).file_size > _MOST_IN_A_MANIFEST:
         raise BundleError(f"it has no {MANIFEST}")
     try:
@@ -189,47 +271,69 @@ def _check_files(bundle: ZipFile, keys: PublicKeys) -> Bundle:
         for name in names:
             raise BundleError(f"{name!r} was {what} after the bundle was signed")
     for name, member in manifest.files.items():
-        if bundle.getinfo(name).file_size != member.size or _measured(bundle, name) != member:
-            raise BundleError(f"{name} was changed after the bundle was signed")
+        with bundle.open(name) as content:
+            is_whole = bundle.getinfo(name).file_size == member.size
+            if not is_whole or hashlib.file_digest(content, "sha256").hexdigest() != member.sha256:  # type: ignore[arg-type]
+                raise BundleError(f"{name} was changed after the bundle was signed")
     return manifest
 
 
-def _check_records(bundle: ZipFile, manifest: Bundle, report: Report, keys: PublicKeys) -> None:
-    checkers = {tenant: Checker() for tenant in manifest.tenants}
-    links: dict[tuple[str, Stamp], str] = {}
-    with bundle.open(SEALS) as file:
-        for number, token in enumerate(map(bytes.strip, file), 1):
-            try:
-                seal = signing.read_verified(token, Seal, keys)
-            except SigningError as error:
-                raise BundleError(f"{SEALS}, line {number}: {error}") from None
-            links[seal.tenant, seal.stamp] = sha256(token)
-            before = links.get((seal.tenant, Stamp(seal.writer, seal.number - 1)), seal.previous)
-            if seal.tenant not in checkers or (before != seal.previous and not report.tampering):
-                raise BundleError(f"{SEALS}, line {number}: it does not follow the seal before")
-            checkers[seal.tenant].expect(seal, range(manifest.first_minute, manifest.end_minute).__contains__)
+def _check_seals(bundle: ZipFile, manifest: Bundle, keys: PublicKeys) -> dict[str, Checker]:
+    """Returns a checker for each tenant, which expects the records of its seals."""
+    lines, by_tenant = _tokens(bundle, SEALS), defaultdict(list)
+    for number, token in enumerate(lines, 1):
+        try:
+            by_tenant[signing.read_unverified(token, Seal).tenant].append(token)
+        except SigningError as error:
+            raise BundleError(f"{SEALS}, line {number}: {error}") from None
+    checkers = {tenant: Checker(lambda stamp, minute: True) for tenant in manifest.tenants}
+    countersignatures = _tokens(bundle, COUNTERSIGNATURES)
+    for tenant, tokens in by_tenant.items():
+        verified = verify_seals([*tokens, *countersignatures], lambda seal: seal.tenant in checkers, keys)
+        if forged := set(verified.forged).intersection(tokens):
+            problem = "it was changed, another key signed it, or it does not follow the seal before"
+            raise BundleError(f"{SEALS}, line {min(map(lines.index, forged)) + 1}: {problem}")
+        for seal in verified.seals.values():
+            checkers[tenant].expect(seal, range(manifest.first_minute, manifest.end_minute).__contains__)
+    return checkers
 
-    def look(text: bytes, line: _Line) -> None:
-        sealed = _line(line.tenant, line.stored[: FIELD.itemsize], line.stored[FIELD.itemsize :])
-        if line.tenant not in checkers or not (text == sealed or agrees(*map(msgspec.json.decode, (text, sealed)))):
-            raise BundleError(f"{RECORDS}: {request_id_of(line.stored)} does not say what was stored")
 
-    for tenant, stored in _stored(bundle, look):
+def _check_records(bundle: ZipFile, manifest: Bundle, report: Report, keys: PublicKeys) -> Aggregate:
+    """Check the records against the seals, and add them up. They may differ only where the report says so."""
+    checkers = _check_seals(bundle, manifest, keys)
+
+    def look(tenant: str, stored: Stored, lines: list[bytes]) -> None:
+        page, unreadable = page_of(tenant, *stored)
+        sealed = lines if unreadable else _lines(page).splitlines(keepends=True)
+        wrong = [field for field, _ in unreadable] + [
+            field
+            for field, line, own in zip(stored[0], lines, sealed, strict=True)
+            if tenant not in checkers or not (line == own or agrees(*map(msgspec.json.decode, (line, own))))
+        ]
+        if wrong:
+            raise BundleError(f"{RECORDS}: {request_id_of(wrong[0])} does not say what was stored")
         checkers[tenant].see(*stored)
-    admitted = {found.tenant for found in report.tampering}
+
+    counted = _recount(bundle, Selection(alpha=report.alpha), report.period_seconds, look)
+    for _ in _stored(bundle, REPEATS, look) if REPEATS in manifest.files else ():
+        pass
+    alarmed = {found.tenant for found in report.tampering if not found.acknowledged}
+    admitted = [(found.tenant, found.first.timestamp(), found.last.timestamp()) for found in report.tampering]
     expired = {gone.tenant: gone.before.timestamp() for gone in report.expired}
-    for tenant, checker in checkers.items():
-        for fault in checker.faults() if tenant not in admitted else ():
-            if not (fault.kind == "removed" and fault.first < expired.get(tenant, 0)):
-                when = f"{utc(fault.first):%Y-%m-%d %H:%M} UTC"
-                raise BundleError(f"{RECORDS}: records of {tenant} at {when} were {fault.kind} since they were sealed")
-    unsealed = sum(checker.strays.total() for checker in checkers.values())
-    if not admitted and unsealed > (report.seals.unsealed if report.seals else 0):
+    for tenant in checkers.keys() - alarmed:
+        for found in checkers[tenant].findings():
+            is_admitted = any(name == tenant and first <= found.first <= last for name, first, last in admitted)
+            if not is_admitted and not (found.kind == "removed" and found.first < expired.get(tenant, 0)):
+                when = f"{utc(found.first):%Y-%m-%d %H:%M} UTC"
+                raise BundleError(f"{RECORDS}: records of {tenant} at {when} were {found.kind} since they were sealed")
+    unsealed = sum(checker.waiting.total() for checker in checkers.values())
+    if not alarmed and unsealed > (report.seals.unsealed if report.seals else 0):
         raise BundleError(f"{RECORDS}: {unsealed:,} records have no seal, which the report does not say")
+    return counted
 
 
 def agrees(claimed: Any, found: Any) -> bool:
-    """But for rounding, for filters, and for fields that a later version has added."""
+    """Whether two JSON values are equal, but for rounding, filters, and fields that a later version has added."""
     if isinstance(claimed, dict) and isinstance(found, dict):
         return all(name == "filter" or (name in found and agrees(claimed[name], found[name])) for name in claimed)
     if isinstance(claimed, list) and isinstance(found, list):

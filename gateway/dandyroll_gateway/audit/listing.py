@@ -1,26 +1,44 @@
-"""Records one by one: a page of a list, a request's receipt, and the rows of a spreadsheet."""
+"""Records one by one: a page of a list, a request's receipt, and an export."""
 
 import csv
 import heapq
+import io
 import math
-from collections.abc import Iterable, Iterator
-from functools import partial, reduce
-from operator import getitem
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, compress
+from typing import IO, Any, NamedTuple
 
 import msgspec
+import numpy as np
 
+from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.audit.render import inert
+from dandyroll_gateway.audit.report import Tampering
+from dandyroll_gateway.audit.survey import published
 from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.aggregate import Totals
-from dandyroll_gateway.ledger.book import Book, Site
-from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.aggregate import LONG, Totals
+from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.page import Page
-from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.record import FIELD, field_of, minute_of, time_of
-from dandyroll_gateway.ledger.record_json import as_json
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.reader import Reader, Reading
+from dandyroll_gateway.ledger.record import (
+    FIELD,
+    STATUSES,
+    Page,
+    Stored,
+    decode_labels,
+    field_of,
+    minute_of,
+    page_of,
+    time_of,
+)
+from dandyroll_gateway.ledger.record_json import Columns, records_of
+from dandyroll_gateway.ledger.seals import Checker, stamp_of
+from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.signing import PublicKeys
+from dandyroll_gateway.ledger.snapshot import Check, subset, verify_hour
+from dandyroll_policies.decision import WARNING_LABELS
 
 Record = dict[str, Any]
 
@@ -32,109 +50,242 @@ CSV_COLUMNS = (
 )  # fmt: skip
 
 
-def records_in(page: Page, alpha: float) -> Iterator[Record]:
-    """With scores, and with the cause under which a report counts each."""
-    for (field, value), outcome in zip(page.stored(), outcomes_of(page.rows, alpha).tolist(), strict=True):
-        record = as_json(page.tenant, field, value, scores=True)
-        record["cause"] = OUTCOMES[outcome]
-        yield record
+ALWAYS_CHECKED = 10_000
+"""A list of a range with no more records than this checks them all."""
+
+_AT_ONCE = 2000
+"""The records that are converted together, and the most that a receipt checks outside a job's process."""
+
+_encoder = msgspec.json.Encoder()
 
 
-def list_records(reader: Reader, limit: int, after: bytes | None, newest_first: bool) -> tuple[list[Record], bool]:
-    """So many records that follow the one with the field `after`, and whether there are more."""
-    selection, best = reader.selection, heapq.nlargest if newest_first else heapq.nsmallest
-    if after:
-        bound = (
-            {"until": min(selection.until, time_of(after) + 0.0015)}
-            if newest_first
-            else {"since": max(selection.since, time_of(after))}
-        )
-        selection = selection._replace(**bound)  # type: ignore[arg-type]
+class Listing(NamedTuple):
+    records: list[Record]
+    has_more: bool
+    has_earlier: bool
+    """Whether this is not the first page."""
+    total: int | None
+    tampering: list[Tampering]
+    """In the selection's time: what this reading found, and what maintenance has."""
+
+
+def records_in(page: Page, alpha: float = ALPHA, *, scores: bool = True) -> list[Record]:
+    return list(msgspec.to_builtins(records_of(page, alpha, scores=scores)))
+
+
+def list_records(reader: Reader, paging: Paging, *, count: bool = False) -> Listing:
+    (limit, after, newest_first), selection, reading = paging, reader.selection, Reading(reader)
+    if after and newest_first:
+        selection = selection._replace(until=min(selection.until, time_of(after) + 0.0015))
+    elif after:
+        selection = selection._replace(since=max(selection.since, time_of(after)))
     found: list[tuple[bytes, str, Page]] = []
     for since, until in _windows(reader, selection, newest_first):
         window = selection._replace(since=max(since, selection.since), until=min(until, selection.until))
-        for page in reader.pages(take_totals=partial(_holds_none, window), selection=window):
+        for page in reading.pages(take_totals=lambda _, totals, *__: not totals.may_hold(selection), window=window):
             page = page.in_order()
             if after:
                 names = page.fields.view(f"S{FIELD.itemsize}")
                 page = page.where(names < after if newest_first else names > after)
-            positions = range(len(page.rows))
-            for position in positions[-limit - 1 :] if newest_first else positions[: limit + 1]:
-                found.append((page.fields[position].tobytes(), page.tenant, page.take([position])))  # type: ignore[arg-type]
-            found = best(limit + 1, found, key=lambda item: item[:2])
+            positions = np.arange(len(page.rows))
+            for position in positions[-limit - 1 :, None] if newest_first else positions[: limit + 1, None]:
+                found.append((page.fields[position].tobytes(), page.tenant, page.take(position)))
+            found = (heapq.nlargest if newest_first else heapq.nsmallest)(limit + 1, found, key=lambda item: item[:2])
         if len(found) > limit:
             break
-    return [record for *_, page in found[:limit] for record in records_in(page, selection.alpha)], len(found) > limit
-
-
-def _holds_none(selection: Selection, tenant: str, totals: bytes, start: int, seconds: int) -> bool:
-    """Then the records of that day or hour need not be read."""
-    return (stored := Totals.decode(totals)) is not None and not stored.may_hold(selection)
+    records: dict[tuple[bytes, str], Record] = {}
+    for tenant in {tenant for _, tenant, _ in found[:limit]}:
+        own = [next(page.stored()) for _, name, page in found[:limit] if name == tenant]
+        page, _ = page_of(tenant, [field for field, _ in own], [value for _, value in own])
+        records |= zip(((field, tenant) for field, _ in own), records_in(page, selection.alpha), strict=True)
+    total = _count(reading) if count else None
+    listed = [records[field, tenant] for field, tenant, _ in found[:limit]]
+    return Listing(listed, len(found) > limit, after is not None, total, published(reading.findings()))
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:
-    """They grow, so that a common kind of record is found at once, and a rare one in few steps."""
-    days = {day for tenant in reader.books for day in reader.days(tenant) if selection.overlaps(86_400 * day, 86_400)}
-    width = 2
-    for day in sorted(days, reverse=newest_first):
-        occupied = {minute for tenant in reader.books for minute in reader.minutes(tenant, day)}
-        minutes = sorted((minute for minute in occupied if selection.overlaps(60 * minute, 60)), reverse=newest_first)
-        while window := minutes[:width]:
-            yield 60 * min(window), 60 * (max(window) + 1)
-            minutes, width = minutes[width:], min(4 * width, 1440)
+    """Times that grow, so that a common kind of record is found at once, and a rare one in few steps."""
+    spans = [span for span in reader.spans() if selection.overlaps(span[0], span[1] - span[0] + 0.001)]
+    hours = sorted({int(first // 3600) for first, _ in spans}, reverse=newest_first)
+    if hours:  # a busy hour is long to read, so the first one is taken in steps
+        own = [span for span in spans if span[0] // 3600 == hours[0]]
+        first = int(max(selection.since, 3600 * hours[0] if newest_first else min(span[0] for span in own)) // 60)
+        last = int(min(selection.until, max(span[1] for span in own) if newest_first else 3600 * hours[0] + 3599) // 60)
+        minutes = sorted(range(first, last + 1), reverse=newest_first)
+        for part in filter(None, (minutes[:2], minutes[2:10], minutes[10:])):
+            yield 60 * min(part), 60 * (max(part) + 1)
+    start, width = 1, 1
+    while part := hours[start : start + width]:
+        yield 3600 * min(part), 3600 * (max(part) + 1)
+        start, width = start + width, min(4 * width, 96)
 
 
-def receipt_in_redis(client: Client, tenant: str, request_id: str, *, scores: bool) -> list[Record]:
-    """The records of one request, or none."""
+def _count(reading: Reading) -> int:
+    """The number of selected records, from totals wherever they tell it exactly."""
+    selection, counted = reading.reader.selection, []
+
+    def take(tenant: str, totals: Totals, start: int, seconds: int) -> bool:
+        counted.append(_count_in(totals, selection) if totals.may_hold(selection) else 0)
+        return counted[-1] is not None
+
+    pages = reading.pages(take_totals=take if reading.reader.summarised > ALWAYS_CHECKED else None)
+    return sum(len(page.rows) for page in pages) + sum(filter(None, counted))
+
+
+def _count_in(totals: Totals, selection: Selection) -> int | None:
+    """None unless the selection asks for labels and at most one thing more, of which totals keep a count."""
+    columns = totals.columns
+    if any(len(label.encode()) > 32 for label in selection.workloads):  # a record of version 1 has it cut
+        return None
+    if selection._replace(statuses=(), alpha=ALPHA).by_labels_alone:
+        counts = columns["statuses"][:, [name in (selection.statuses or STATUSES) for name in STATUSES]]
+    elif selection._replace(causes=()).by_labels_alone:
+        counts = columns["outcomes"][:, [name in selection.causes for name in OUTCOMES]]
+    elif selection.min_tokens == LONG + 1 and selection._replace(causes=(), min_tokens=None).by_labels_alone:
+        counts = columns["long"][:, [name in (selection.causes or OUTCOMES) for name in OUTCOMES]]
+    elif (selection.min_tokens, selection.statuses) == (LONG + 1, ("weak",)):
+        if not selection._replace(statuses=(), min_tokens=None).by_labels_alone:
+            return None
+        counts = columns["long_weak"]
+    elif selection._replace(warnings=(), alpha=ALPHA).by_labels_alone and len(selection.warnings) == 1:
+        counts = columns["warnings"][:, [name in selection.warnings for name in WARNING_LABELS]]
+    else:
+        return None
+    return int(counts[list(map(selection.has_labels, totals.labels))].sum())
+
+
+class Labels(NamedTuple):
+    models: list[str]
+    workloads: list[str]
+    callers: list[str]
+    keys: list[str]
+    first: float | None
+    last: float | None
+    """The times between which the records lie."""
+
+
+def labels_in(reader: Reader) -> Labels:
+    """From the totals of each day, and from the latest minutes' records, which may have none yet."""
+    found, spans = set(), list(reader.spans())
+    for snapshot in reader.snapshots.values():
+        for day, summary in snapshot.summaries.items():
+            digests = [summary.totals] if summary.totals else [hour.totals for hour in summary.hours.values()]
+            found.update(*(totals.labels for totals in snapshot.read_totals(day, digests) if totals))
+        unsummarised = [hour for hour in snapshot.hours.values() if not (hour.summary and hour.summary.totals)]
+        minutes = [minute for hour in reversed(unsummarised[-24:]) for minute in sorted(hour.minutes, reverse=True)]
+        for stored, _ in store.read_records(reader.client, snapshot.tenant, minutes):
+            page, _ = page_of(snapshot.tenant, *stored)
+            found.update(decode_labels(page.labels[index]) for index in np.unique(page.label_ids).tolist())
+            break
+    names = (
+        sorted({getattr(one, name) for one in found} - {None, ""}) for name in ("model", "workload", "caller", "key")
+    )
+    return Labels(*names, min(spans)[0] if spans else None, max((last for _, last in spans), default=None))  # type: ignore[call-arg]
+
+
+def moment_of(request_id: str, tenants: Sequence[str]) -> Selection:
+    """The selection of the millisecond in which a request began."""
+    start = time_of(field_of(request_id, 0))
+    return EVERYTHING._replace(tenants=tuple(tenants), since=start, until=math.nextafter(start, math.inf))
+
+
+def receipt_in_redis(
+    client: Client, keys: PublicKeys, tenant: str, request_id: str, *, scores: bool
+) -> list[Record] | None:
+    """The records of one request that Redis has. None if its minute is too busy to be checked here."""
     first = field_of(request_id, 0)
-    key, minute = store.records_key(tenant, minute_of(first)), minute_of(first)
-    if (value := client.hget(key, first)) is None:
+    minute, key = minute_of(first), store.records_key(tenant, minute_of(first))
+    [value] = store.execute_reads(client, [("HGET", key, first)], None)
+    if value is None or not len((page := page_of(tenant, [first], [value])[0]).rows):
         return []
-    if minute not in store.Minutes(client, tenant):  # a record that no audit would meet is no evidence
-        hour = Book(client, tenant, Site()).hours(minute // 1440).get(minute // 60)
-        if not (hour and hour.in_redis and hour.minutes >> minute % 60 & 1):
-            return []
-    fields = [field_of(request_id, choice) for choice in range(as_json(tenant, first, value, scores=False)["choices"])]
-    values = zip(fields, client.hmget(key, fields), strict=True)
-    return [as_json(tenant, field, value, scores=scores) for field, value in values if value]
+    checker, seals_key = Checker(lambda stamp, minute: True), store.seals_key(tenant, minute // 60)
+    if any(store.execute_reads(client, [("HEXISTS", seals_key, stamp_of(value))], False)):
+        if client.hlen(key) > _AT_ONCE:
+            return None
+        for seal in verify_hour(tenant, minute // 60, client.hvals(seals_key), keys).seals.values():
+            checker.expect(seal, minute.__eq__)
+        for stored, _ in store.read_records(client, tenant, [minute]):
+            checker.see(*stored)
+    fields = [field_of(request_id, choice) for choice in range(max(1, page.rows["choices"][0]))]
+    values = client.hmget(key, fields)
+    return _receipt(tenant, (list(compress(fields, values)), list(filter(None, values))), checker, scores)
 
 
-def receipt_anywhere(
-    client: Client, site: Site, tenants: Iterable[str], request_id: str, *, scores: bool
-) -> list[Record]:
-    first = field_of(request_id, 0)
-    moment = Selection(tuple(tenants), since=time_of(first), until=math.nextafter(time_of(first), math.inf))
-    stored = ((page.tenant, *record) for page in Reader(client, moment, site).pages() for record in page.stored())
-    return [as_json(*record, scores=scores) for record in sorted(stored) if record[1][:-2] == first[:-2]]
+def receipt_anywhere(reader: Reader, request_id: str, *, scores: bool) -> list[Record]:
+    """The records of one request, from a reader of its moment."""
+    first, moment = field_of(request_id, 0), reader.selection
+    for tenant, snapshot in reader.snapshots.items():
+        if hours := reader.hours(tenant, moment):
+            check, found = Check(snapshot, hours, moment.since, moment.since + 0.0005), {}
+            for batch in check.batches():
+                stored = zip(*subset(batch.stored, batch.first_seen), strict=True)
+                found |= {field: value for field, value in stored if field[:-2] == first[:-2]}
+            check.findings()
+            if found:
+                return _receipt(
+                    tenant, (sorted(found), [found[field] for field in sorted(found)]), check.checker, scores
+                )
+    return []
 
 
-def as_csv(records: Iterable[Record]) -> Iterator[bytes]:
-    """The header, then a line for each."""
-    paths, lines = [column.split(".") for column in CSV_COLUMNS], csv.writer(_Echo())
-    yield lines.writerow(CSV_COLUMNS)
-    for record in records:
-        yield lines.writerow([_cell(reduce(getitem, path, record)) for path in paths])
+def _receipt(tenant: str, stored: Stored, checker: Checker, scores: bool) -> list[Record]:
+    page, _ = page_of(tenant, *stored)
+    return [
+        record | {"traceable": record["cause"] == "detectable", "seal": checker.state_of(*sealed)}
+        for record, sealed in zip(records_in(page, scores=scores), page.stored(), strict=True)
+    ]
 
 
-class _Echo:
-    """A writer's `writerow` returns what this does."""
-
-    write = staticmethod(str.encode)
-
-
-def _cell(value: Any) -> Any:
-    return " ".join(value) if type(value) is list else inert(value) if type(value) is str else value
-
-
-def _as_lines(records: Iterable[Record]) -> Iterator[bytes]:
-    return (msgspec.json.encode(record) + b"\n" for record in records)
+def in_parts(page: Page) -> Iterator[Page]:
+    """A page in order, and in parts that are small enough for the processor's cache."""
+    page = page.in_order()
+    return (
+        page.take(np.arange(start, min(start + _AT_ONCE, len(page.rows))))
+        for start in range(0, len(page.rows), _AT_ONCE)
+    )
 
 
-def _as_array(records: Iterable[Record]) -> Iterator[bytes]:
-    yield b"["
-    for index, record in enumerate(records):
-        yield (b",\n" if index else b"\n") + msgspec.json.encode(record)
-    yield b"\n]\n"
+def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: float) -> Counter[str]:
+    """Write JSON Lines (`json`), one JSON `array` or `csv`. Returns how many records have each cause."""
+    causes, separator = Counter[str](), b"\n"
+    stream.write({"json": b"", "array": b"[", "csv": _CSV_HEADER}[shape])
+    for page in chain.from_iterable(map(in_parts, pages)):
+        causes += Counter(dict(zip(OUTCOMES, np.bincount(outcomes_of(page.rows, alpha)).tolist(), strict=False)))
+        if shape == "csv":
+            stream.write(_csv_rows(map(Columns(page, alpha).__getitem__, CSV_COLUMNS)))
+        elif shape == "json":
+            stream.write(_encoder.encode_lines(records_of(page, alpha)))
+        else:
+            stream.write(separator + b",\n".join(map(_encoder.encode, records_of(page, alpha))))
+            separator = b",\n"
+    stream.write(b"\n]\n" * (shape == "array"))
+    return causes
 
 
-SHAPES = {"json": _as_lines, "array": _as_array, "csv": as_csv}
+def as_csv(records: Sequence[Record]) -> bytes:
+    """Records that have been listed, under a header."""
+    paths = (name.partition(".") for name in CSV_COLUMNS)
+    columns = ([one[name][part] if part else one[name] for one in records] for name, _, part in paths)
+    return _CSV_HEADER + (_csv_rows(columns) if records else b"")
+
+
+_CSV_HEADER = ",".join(CSV_COLUMNS).encode() + b"\r\n"
+
+
+def _csv_rows(columns: Iterable[Iterable[Any]]) -> bytes:
+    """The csv module writes each distinct text, and JSON's encoder the numbers, which is several times as quick."""
+
+    @cache
+    def cell(value: str | bool | None) -> str:
+        csv.writer(line := io.StringIO()).writerow([inert(value) if isinstance(value, str) else value, ""])
+        return line.getvalue().removesuffix(",\r\n")
+
+    def cells(name: str, column: list[Any]) -> Iterable[str]:
+        if name in ("id", "time"):
+            return column
+        if {*map(type, column)} <= {int, float, type(None)}:
+            return _encoder.encode(column)[1:-1].replace(b"null", b"").decode().split(",")
+        return map(cell, map(" ".join, column) if name == "warnings" else column)
+
+    rows = zip(*map(cells, CSV_COLUMNS, map(list, columns)), strict=True)
+    return ("\r\n".join(map(",".join, rows)) + "\r\n").encode()

@@ -2,25 +2,25 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple, Self, TypeVar
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 from dandyroll_gateway.audit import listing
 from dandyroll_gateway.audit.bundle import whole_minutes, write_bundle
-from dandyroll_gateway.audit.listing import Record
+from dandyroll_gateway.audit.listing import Labels, Listing
 from dandyroll_gateway.audit.query import Paging, QueryError
 from dandyroll_gateway.audit.report import Report, Tampering
-from dandyroll_gateway.audit.survey import may_be_in_transit, state_of, survey
+from dandyroll_gateway.audit.survey import published, survey
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.archive import ArchiveError
-from dandyroll_gateway.ledger.book import MovedError, Site
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect, describe
-from dandyroll_gateway.ledger.reader import Progress, Reader
-from dandyroll_gateway.ledger.reading import Findings
+from dandyroll_gateway.ledger.reader import Progress, Reader, Reading, no_progress
 from dandyroll_gateway.ledger.record import UnknownVersionError
+from dandyroll_gateway.ledger.record_json import Record, records_of
 from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.snapshot import Catalog, MovedError, Site
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import Settings
 
@@ -57,71 +57,103 @@ def opened(source: Source) -> Iterator[tuple[Client, Site]]:
         raise LedgerError(503, "ledger_unavailable", "The records cannot be read at the moment.", cause) from None
 
 
-def _steadily(source: Source, read: Callable[[Client, Site], Result]) -> Result:
-    """Once more, if upkeep moved what it was reading."""
-    with opened(source) as ledger:
+def _read(source: Source, selection: Selection, read: Callable[[Reader], Result], *, scan: bool = False) -> Result:
+    """Read again from the start if maintenance moves what is being read."""
+    with opened(source) as (client, site):
         for _ in range(3):
             try:
-                return read(*ledger)
+                return read(_settled_reader(client, selection, site, scan))
             except MovedError:
                 continue
-        return read(*ledger)
+        return read(Reader(client, selection, site, scan=scan))
 
 
-def _no_progress(share: float) -> None:
-    pass
-
-
-def report(source: Source, selection: Selection, full: bool = False, progress: Progress = _no_progress) -> Report:
-    def read(client: Client, site: Site) -> Report:
-        return survey(Reader(client, selection, site), progress, full=full)
-
-    if may_be_in_transit(found := _steadily(source, read)):
+def _settled_reader(client: Client, selection: Selection, site: Site, scan: bool) -> Reader:
+    """Just after a failover, what Redis forgot is on its way back, so the newest seals get a moment to arrive."""
+    reader = Reader(client, selection, site, scan=scan)
+    if any(not one.acknowledgement and one.finding.last > time.time() - 900 for one in Reading(reader).findings()):
         time.sleep(1.5)
-        found = _steadily(source, read)
-    return found
+        return Reader(client, selection, site, scan=scan)
+    return reader
 
 
-def records(source: Source, selection: Selection, paging: Paging) -> tuple[list[Record], bool]:
-    """A page of the list, and whether there is more."""
-    return _steadily(source, lambda client, site: listing.list_records(Reader(client, selection, site), *paging))
+def tenants(source: Source) -> list[str]:
+    """All that the ledger knows, whether or not they are still configured."""
+    with opened(source) as ledger:
+        return Catalog(*ledger).tenants
+
+
+def report(
+    source: Source, selection: Selection, full: bool = False, progress: Progress = no_progress, *, quick: bool = False
+) -> Report:
+    """With `full` it checks every record. With `quick` it takes totals wherever there are any."""
+    return _read(source, selection, lambda reader: survey(reader, progress, full=full, quick=quick), scan=full)
+
+
+def records(source: Source, selection: Selection, paging: Paging, count: bool = False) -> Listing:
+    """A page of the list, with what the seals say. With `count` it also counts the selected records."""
+    return _read(source, selection, lambda reader: listing.list_records(reader, paging, count=count))
+
+
+def labels(source: Source, tenants: Sequence[str]) -> Labels:
+    """The names that these tenants' records bear, for a form's lists."""
+    return _read(source, Selection(tuple(tenants)), listing.labels_in)
+
+
+def receipt(source: Source, tenants: Sequence[str], request_id: str, scores: bool) -> list[dict[str, Any]]:
+    """The records of one request, or none. With no `tenants` it looks among all."""
+    moment = listing.moment_of(request_id, tenants)
+    return _read(source, moment, lambda reader: listing.receipt_anywhere(reader, request_id, scores=scores))
 
 
 def export(
-    source: Source, selection: Selection, shape: str, stream: IO[bytes], progress: Progress = _no_progress
+    source: Source,
+    selection: Selection,
+    shape: str,
+    stream: IO[bytes],
+    progress: Progress = no_progress,
+    *,
+    bom: bool = False,
 ) -> tuple[Counter[str], list[Tampering]]:
-    """Writes every selected record, checked against its seal. Returns their causes, and what the check found."""
-    statuses, findings = Counter[str](), Findings()
-
-    def counted(reader: Reader) -> Iterator[Record]:
-        for page in reader.pages(progress, findings):
-            for record in listing.records_in(page.in_order(), selection.alpha):
-                statuses[record["cause"]] += 1
-                yield record
-
+    """Write every selected record, checked against its seal. Returns their causes, and what the check found."""
     with opened(source) as (client, site):
-        reader = Reader(client, selection, site)
-        for line in listing.SHAPES[shape](counted(reader)):
-            stream.write(line)
-        return statuses, state_of(reader, findings).tampering
+        reading = Reading(_settled_reader(client, selection, site, scan=True))
+        stream.write(b"\xef\xbb\xbf" * (bom and shape == "csv"))
+        causes = listing.write_records(reading.pages(progress), shape, stream, selection.alpha)
+        return causes, published(reading.findings())
 
 
-def receipt(source: Source, tenants: Sequence[str], request_id: str, scores: bool) -> list[Record]:
-    """The records of one request, or none."""
-    return _steadily(
-        source, lambda client, site: listing.receipt_anywhere(client, site, tenants, request_id, scores=scores)
-    )
+class Records(Iterable[Record]):
+    """The selected records, which are read and checked as they are iterated."""
+
+    def __init__(self, source: Source, selection: Selection) -> None:
+        self._source, self._selection = source, selection
+        self._tampering: list[Tampering] | None = None
+
+    def __iter__(self) -> Iterator[Record]:
+        with opened(self._source) as (client, site):
+            reading = Reading(_settled_reader(client, self._selection, site, scan=True))
+            for page in reading.pages():
+                yield from records_of(page.in_order(), self._selection.alpha)
+            self._tampering = published(reading.findings())
+
+    @property
+    def tampering(self) -> list[Tampering]:
+        """Where they differ from their seals. It reads them all, unless that has been done."""
+        if self._tampering is None:
+            for _ in self:
+                pass
+        return self._tampering or []
 
 
-def bundle(source: Source, selection: Selection, stream: IO[bytes], progress: Progress = _no_progress) -> Report:
-    """Writes it, and returns its report. `bundle.verify_bundle` checks one."""
+def bundle(source: Source, selection: Selection, stream: IO[bytes], progress: Progress = no_progress) -> Report:
+    """Write a bundle, and return its report. `bundle.verify_bundle` checks one."""
     if selection._replace(tenants=(), since=0, until=0) != Selection(until=0, alpha=selection.alpha):
         raise QueryError(
             "bundle", "it holds all of a tenant's records, so it takes no filter but tenant, since and until"
         )
 
-    def write(client: Client, site: Site) -> Report:
-        key = signing.read_signing_key(source.config_folder / "keys")
-        return write_bundle(Reader(client, whole_minutes(selection), site), key, stream, progress)
+    def write(reader: Reader) -> Report:
+        return write_bundle(reader, signing.read_signing_key(source.config_folder / "keys"), stream, progress)
 
-    return _steadily(source, write)
+    return _read(source, whole_minutes(selection), write, scan=True)

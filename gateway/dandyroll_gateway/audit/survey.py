@@ -1,65 +1,56 @@
-"""A report on the ledger itself: its figures, what has been lost or has expired, and what the seals say."""
+"""Reads the ledger for a report: the figures, what was lost or has expired, and what the seals say."""
 
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+
+from msgspec.structs import replace
 
 from dandyroll_gateway.audit import report
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.query import filter_for, scope_of
 from dandyroll_gateway.audit.report import utc
-from dandyroll_gateway.ledger.aggregate import Aggregate, Totals, aggregate, period_for
-from dandyroll_gateway.ledger.checker import RECORD_FAULTS
-from dandyroll_gateway.ledger.checkpoint import Tampering
-from dandyroll_gateway.ledger.reader import Progress, Reader
-from dandyroll_gateway.ledger.reading import Findings
-from dandyroll_gateway.ledger.record import STATUSES, UnknownVersionError
+from dandyroll_gateway.ledger.aggregate import Aggregate, aggregate, period_for
+from dandyroll_gateway.ledger.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
+from dandyroll_gateway.ledger.record import STATUSES
+from dandyroll_gateway.ledger.seals import RECORD_FINDINGS
 from dandyroll_gateway.ledger.selection import Selection
 
 ALWAYS_CHECKED = 100_000
 """A range with no more records than this is read whole, which takes about a second."""
 
 
-def survey(reader: Reader, progress: Progress = lambda share: None, *, full: bool = False) -> report.Report:
-    large, seconds = reader.counted > ALWAYS_CHECKED, reader.seconds
+def survey(
+    reader: Reader, progress: Progress = no_progress, *, full: bool = False, quick: bool = False
+) -> report.Report:
+    """The report on the reader's selection. With `quick`, totals stand in for records however few there are."""
+    large, seconds = quick or reader.summarised > ALWAYS_CHECKED, reader.seconds
     period = max(period_for(seconds), 3600 if large and seconds > 3 * 3600 else 0)  # no finer than the totals
-    readings: list[Findings] = []
+    readings: list[Reading] = []
 
     def read(counted: Aggregate) -> None:
-        def take_totals(tenant: str, stored: bytes, start: int, seconds: int) -> bool:
-            totals = Totals.decode(stored)
-            return totals is not None and counted.add_totals(tenant, totals, start, seconds)
-
-        readings.append(Findings())
-        for page in reader.pages(progress, readings[-1], take_totals if large and not full else None):
+        readings.append(Reading(reader))
+        for page in readings[-1].pages(progress, counted.add_totals if large and not full else None):
             counted.add_page(page)
 
-    counted = aggregate(reader.selection, period, read)
-    return build_report(counted, state_of(reader, readings[-1]))
+    return build_report(aggregate(reader.selection, period, read), state_of(readings[-1]))
 
 
-def state_of(reader: Reader, findings: Findings) -> report.LedgerState:
-    """After a reading."""
-    if findings.later_version and not findings.tampering:
-        raise UnknownVersionError(findings.later_version)
-    sealing = [book for book in reader.books.values() if book.signed or book.tail.chains]
-    sealed = findings.sealed or findings.in_totals or findings.seals
+def state_of(reading: Reading) -> report.LedgerState:
+    """What a finished reading says beside its records."""
+    reader, tampering = reading.reader, published(reading.findings())
+    sealing = [snapshot for snapshot in reader.snapshots.values() if snapshot.heads]
     seals = report.Seals(
-        check="quick" if findings.in_totals else "full" if sealed else "none",
-        seals=findings.seals,
-        records=findings.sealed,
-        in_totals=findings.in_totals,
-        unsealed=findings.unsealed,
+        check="quick" if reading.in_totals else "full" if reading.sealed or reading.seals else "none",
+        seals=reading.seals,
+        records=reading.sealed,
+        in_totals=reading.in_totals,
+        unsealed=reading.unsealed,
         signatures=bool(reader.site.keys),
-        witnessed=bool(sealing) and all(book.witnessed for book in sealing),
+        witnessed=bool(sealing) and all(snapshot.witnessed for snapshot in sealing),
     )
-    damaged = ((tenant, when, 1) for tenant, when in findings.unreadable if tenant not in findings.tampering)
-    tampering = [
-        _published(fault, tenant, reader.selection)
-        for tenant, faults in findings.tampering.items()
-        for fault in _joined(faults)
-    ]
+    tampered = {found.tenant for found in tampering}
+    damaged = ((tenant, when, 1) for tenant, when in reading.unreadable if tenant not in tampered)
     return report.LedgerState(_losses([*reader.lost(), *damaged]), list(_expired(reader)), seals, tampering)
 
 
@@ -73,38 +64,51 @@ def _losses(losses: list[tuple[str, float, int]]) -> list[report.Loss]:
 
 def _expired(reader: Reader) -> Iterator[report.Expired]:
     selection = reader.selection
-    for tenant, book in reader.books.items():
-        if book.expired_before > selection.since:
+    for tenant, snapshot in reader.snapshots.items():
+        if (expiry := snapshot.checkpoint.expiry).before > selection.since:
             statuses: Counter[str] = Counter()
-            for day in book.checkpoint.expired.values():
+            for day in expiry.days.values():
                 if day.last >= selection.since and day.first < selection.until:
                     statuses.update(day.statuses)
             counts: dict[str, int] = {status: statuses[status] for status in STATUSES}
-            yield report.Expired(tenant, utc(book.expired_before), statuses.total(), counts)
+            yield report.Expired(tenant, utc(expiry.before), statuses.total(), counts)
 
 
-def _joined(faults: list[Tampering]) -> list[Tampering]:
-    """Those of one kind that touch in time become one."""
-    joined: list[Tampering] = []
-    for fault in sorted(faults, key=lambda fault: (fault.kind, fault.detail, fault.first)):
-        last = joined[-1] if joined else None
-        if last and (last.kind, last.detail) == (fault.kind, fault.detail) and fault.first <= last.last + 1:
-            gone = dict(Counter(last.gone) + Counter(fault.gone))
-            joined[-1] = Tampering(
-                last.kind, last.first, max(last.last, fault.last), last.count + fault.count, last.detail, gone
-            )
-        else:
-            joined.append(fault)
-    return sorted(joined, key=lambda fault: (fault.kind not in RECORD_FAULTS, fault.first))
+def published(findings: Iterable[Found]) -> list[report.Tampering]:
+    """Findings as a report shows them. Those of one kind that touch in time become one, and new ones come first."""
+
+    def kind_of(found: Found) -> tuple[str, str, str, float]:
+        return found.tenant, found.finding.kind, found.finding.detail, getattr(found.acknowledgement, "time", 0)
+
+    joined: list[Found] = []
+    for found in sorted(without_echoes(findings), key=lambda found: (kind_of(found), found.finding.first)):
+        if joined and kind_of(joined[-1]) == kind_of(found) and found.finding.first <= joined[-1].finding.last + 1:
+            one, other = joined.pop().finding, found.finding
+            gone = dict(Counter(one.gone) + Counter(other.gone))
+            whole = replace(one, last=max(one.last, other.last), count=one.count + other.count, gone=gone)
+            found = found._replace(finding=whole)
+        joined.append(found)
+    joined.sort(
+        key=lambda one: (
+            bool(one.acknowledgement),
+            one.tenant,
+            one.finding.kind not in RECORD_FINDINGS,
+            one.finding.first,
+        )
+    )
+    return list(map(_as_tampering, joined))
 
 
-def _published(fault: Tampering, tenant: str, selection: Selection) -> report.Tampering:
-    gone = ", ".join(f"{count:,} {status}" for status, count in fault.gone.items())
-    listed = filter_for(scope_of(Selection((tenant,), since=fault.first, until=fault.last + 1)))
-    times = utc(fault.first), utc(fault.last)
-    return report.Tampering(fault.kind, tenant, *times, fault.count, f"gone: {gone}" if gone else fault.detail, listed)
-
-
-def may_be_in_transit(found: report.Report) -> bool:
-    """Just after a failover, what Redis forgot is on its way back, and the ledger has gaps for a moment."""
-    return any(fault.last.timestamp() > time.time() - 900 for fault in found.tampering)
+def _as_tampering(found: Found) -> report.Tampering:
+    tenant, finding, known = found
+    gone = ", ".join(f"{count:,} {status}" for status, count in finding.gone.items())
+    return report.Tampering(
+        finding.kind,
+        tenant,
+        utc(finding.first),
+        utc(finding.last),
+        finding.count,
+        f"gone: {gone}" if gone else finding.detail,
+        filter_for(scope_of(Selection((tenant,), since=finding.first, until=finding.last + 1))),
+        report.Acknowledgement(known.by, known.reason, utc(int(known.time))) if known else None,
+    )

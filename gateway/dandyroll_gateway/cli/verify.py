@@ -50,12 +50,12 @@ def _verify_bundle(file: BinaryIO, keys: Any) -> None:
     from dandyroll_gateway.audit.words import verified
 
     try:
-        report = verify_bundle(file, keys)
+        report = verify_bundle(file, keys).report
     except BundleError as error:
         click.echo(f"Bad bundle: {error}.", err=True)
         sys.exit(TAMPERED)
     click.echo(as_table(report), nl=False)
-    if report.tampering:
+    if any(not found.acknowledged for found in report.tampering):
         click.echo("The bundle is as it was signed, but its ledger had been tampered with.", err=True)
         sys.exit(TAMPERED)
     click.echo(f"Good bundle: {verified(report)}.", err=True)

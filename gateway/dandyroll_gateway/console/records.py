@@ -94,7 +94,9 @@ async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
         selection = _selection(request, caller, values["labels"], "after")
         with naming_mistakes():
             paging = parse_paging({"after": request.query.getall("after", [])})._replace(limit=_PAGE_SIZE)
-        values["records"], values["has_more"] = await ask_ledger(request, caller, service.records, selection, paging)
+        values["records"], values["has_more"], *_ = await ask_ledger(
+            request, caller, service.records, selection, paging
+        )
     return await page(request, "Requests", "requests.html", form, causes=_CAUSES, statuses=_STATUSES, **values)
 
 
@@ -140,7 +142,7 @@ async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
         moment = Selection(
             () if caller.all_tenants else tuple(caller.tenants), since=began, until=math.nextafter(began, math.inf)
         )
-        listed, _ = await ask_ledger(request, caller, service.records, moment, Paging(MOST_LISTED, newest_first=False))
+        listed, *_ = await ask_ledger(request, caller, service.records, moment, Paging(MOST_LISTED, newest_first=False))
         if not (records := [record for record in listed if record["id"] == request_id]):
             message = (
                 "none of your tenants has this request. It may be another tenant's, or its record may have expired."

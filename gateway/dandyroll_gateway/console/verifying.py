@@ -103,7 +103,7 @@ class _Verification:
     def _check_bundle(self, file: File, unpacked: int) -> _Account:
         if unpacked > self.most_unpacked:
             raise BundleError("it is too large for this page; `dandyroll verify` takes any size")
-        report = verify_bundle(io.BytesIO(file.data), self.keys)
+        report = verify_bundle(io.BytesIO(file.data), self.keys).report
         self.reports.append((file.name, render("findings.html", engineers_link=None, **report_values(report))))
         if report.tampering:
             return _Account(file.name, False, "The bundle is as it was signed, but its records had been tampered with.")

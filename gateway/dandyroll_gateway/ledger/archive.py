@@ -1,76 +1,133 @@
-"""Old records in a folder or a bucket. pyarrow, an extra, is imported only once a file is needed.
+"""Old records and their seals, in a folder or a bucket. pyarrow is slow to import, so that waits until it is needed.
 
-TENANT/DATE/HOUR-CHECKPOINT-DIGEST.parquet    records of one hour; a late delivery adds another file
-TENANT/DATE/HOUR-CHECKPOINT-DIGEST.seals      the blob of their seals
-TENANT/DATE/index                             a copy of the day's blob, in case Redis loses it
+_id/RANDOM                               an empty file that tells this archive from a bare mount point, or from another
+TENANT/DATE/FROM-TO.DIGEST.parquet       records of those hours of that day
+TENANT/DATE/FROM-TO.DIGEST.seals         their seals, one a line, compressed
+
+A pair of files is never changed, only replaced by a new pair. The digest covers both, and is unlike any other pair's.
 """
 
+import base64
 import hashlib
+import io
+import re
+import secrets
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from dandyroll_engine.files import atomic_write
-from dandyroll_gateway.ledger.checkpoint import File
-from dandyroll_gateway.ledger.page import Page, Stored
+from dandyroll_gateway.ledger.record import Page, Stored
 from dandyroll_gateway.ledger.seals import sha256
+
+ID_FOLDER = "_id"
+
+_SALT = 8
+# Version 0.2 named a file HOUR-CHECKPOINT-DIGEST.
+_NAME = re.compile(r"[^/]+/(\d{4}-\d\d-\d\d)/([01]\d|2[0-3])-(?:([01]\d|2[0-3])\.|\d+-)(.+)")
 
 
 class ArchiveError(Exception):
-    """It cannot be reached, which says nothing about what it holds."""
+    """The archive cannot be reached, which says nothing about what it holds."""
 
 
-class UnreadableFileError(Exception):
+class DamagedFileError(Exception):
     pass
+
+
+@dataclass(slots=True)
+class File:
+    """A pair of files. Either may be absent."""
+
+    stem: str
+    size: int | None = None
+    """Of the Parquet file."""
+    has_seals: bool = False
+    modified: float = 0
+    hours: range = field(init=False)
+    """Counted from 1970. Empty if its name is not one of ours."""
+
+    def __post_init__(self) -> None:
+        self.hours = range(0)
+        with suppress(ValueError):
+            if match := _NAME.fullmatch(self.stem):
+                start = 24 * (date.fromisoformat(match[1]) - date(1970, 1, 1)).days
+                self.hours = range(start + int(match[2]), start + int(match[3] or match[2]) + 1)
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}.parquet"
+
+    @property
+    def version(self) -> tuple[str, int | None, bool]:
+        return self.stem, self.size, self.has_seals
 
 
 def day_folder(tenant: str, day: int) -> str:
     return f"{tenant}/{datetime.fromtimestamp(86_400 * day, UTC):%Y-%m-%d}"
 
 
-def index_name(tenant: str, day: int) -> str:
-    return f"{day_folder(tenant, day)}/index"
+def unpack(blob: bytes | None) -> bytes:
+    """The content of a blob, which is random bytes and then zlib's. Empty if it is damaged."""
+    try:
+        return zlib.decompress((blob or b"")[_SALT:])
+    except zlib.error:
+        return b""
 
 
-def hour_prefix(tenant: str, hour: int) -> str:
-    return f"{day_folder(tenant, hour // 24)}/{hour % 24:02}-"
+def _pack_seals(tokens: Iterable[bytes]) -> bytes:
+    """A token a line. Its payload is stored decoded, between tabs, since JSON compresses much better than base64."""
+
+    def line(token: bytes) -> bytes:
+        with suppress(ValueError):
+            header, payload, signature = token.split(b".")
+            plain = b"\t".join((header, base64.urlsafe_b64decode(payload + b"=="), signature))
+            return plain if b"\n" not in plain and _token_of(plain) == token else token
+        return token
+
+    return secrets.token_bytes(_SALT) + zlib.compress(b"\n".join(map(line, tokens)), 9)
 
 
-def seals_name(file: File) -> str:
-    return file.name.removesuffix(".parquet") + ".seals"
+def _token_of(line: bytes) -> bytes:
+    parts = line.split(b"\t")
+    return b".".join((parts[0], base64.urlsafe_b64encode(parts[1]).rstrip(b"="), parts[2])) if len(parts) == 3 else line
 
 
-def start_of(name: str) -> float | None:
-    """Of the hour that the name claims."""
-    with suppress(ValueError):
-        return datetime.strptime(name.partition("/")[2][:13], "%Y-%m-%d/%H").replace(tzinfo=UTC).timestamp()
-    return None
+def unpack_seals(blob: bytes) -> list[bytes]:
+    return [_token_of(line) for line in unpack(blob).split(b"\n") if line]
 
 
-def checkpoint_of(name: str) -> int:
-    """The number of the checkpoint for which the file was written, or 0."""
-    parts = name.rpartition("/")[2].split("-")
-    return int(parts[1]) if len(parts) == 3 and parts[1].isdecimal() else 0
+class Listing(NamedTuple):
+    """What an archive held at one moment."""
+
+    files: dict[str, list[File]]
+    """By tenant."""
+    ids: set[str]
+    error: str | None = None
+
+
+def _pair_digest(records_sha256: str, seals: bytes) -> str:
+    return sha256(records_sha256.encode() + seals)[:12]
 
 
 class Archive:
     def __init__(self, url: str, config_folder: Path) -> None:
-        self._url = url
+        self.url = url
         self._folder = None if "://" in url else (config_folder / url).absolute()
 
     @cached_property
     def _place(self) -> tuple[Any, str]:
+        from pyarrow import fs
+
         try:
-            from pyarrow import fs
-        except ImportError:
-            raise ArchiveError("archive: it needs pyarrow; install Dandyroll's `archive` extra") from None
-        try:
-            return (fs.LocalFileSystem(), str(self._folder)) if self._folder else fs.FileSystem.from_uri(self._url)
+            return (fs.LocalFileSystem(), str(self._folder)) if self._folder else fs.FileSystem.from_uri(self.url)
         except (OSError, ValueError) as error:
             raise ArchiveError(f"archive: {error}") from None
 
@@ -84,75 +141,110 @@ class Archive:
         except OSError as error:
             raise ArchiveError(f"archive: {name}: {error}") from None
 
-    def _write(self, name: str, content: IO[bytes]) -> None:
+    def write(self, name: str, content: bytes | IO[bytes]) -> None:
         with self._at(name) as (files, path):
             if self._folder:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(Path(path)) if self._folder else files.open_output_stream(path, compression=None) as file:
-                shutil.copyfileobj(content, file, 2**20)
-
-    def write(self, name: str, content: bytes) -> None:
-        with tempfile.SpooledTemporaryFile() as file:
-            file.write(content)
-            file.seek(0)
-            self._write(name, file)
+                shutil.copyfileobj(io.BytesIO(content) if isinstance(content, bytes) else content, file, 2**20)
 
     def read(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError), self._at(name) as (files, path), files.open_input_file(path) as file:
             return bytes(file.read())
         return None
 
-    def sha256(self, name: str) -> str | None:
-        with suppress(FileNotFoundError), self._at(name) as (files, path), files.open_input_file(path) as file:
-            digest = hashlib.sha256()
-            while part := file.read(2**23):
-                digest.update(part)
-            return digest.hexdigest()
-        return None
-
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self._at(name) as (files, path):
             files.delete_file(path)
 
-    def names(self, folder: str) -> list[str]:
-        """Of all files below it."""
+    def _list(self, folder: str) -> Iterator[tuple[str, Any]]:
+        from pyarrow import fs
+
         with self._at(folder) as (files, path):
-            from pyarrow import fs
+            for info in files.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True)):
+                if info.is_file:
+                    yield (folder + info.path.removeprefix(path)).lstrip("/"), info
 
-            found = files.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=True))
-            return [folder + info.path.removeprefix(path) for info in found if info.is_file]
+    def names(self, folder: str) -> list[str]:
+        """The names of all files below a folder."""
+        return [name for name, _ in self._list(folder)]
 
-    def check_reachable(self) -> None:
-        with self._at("") as (files, path):
-            from pyarrow import fs
+    def ids(self) -> set[str]:
+        """Usually one. Replicas that start together on a new archive may each give it one."""
+        return {name.rpartition("/")[2] for name in self.names(ID_FOLDER) if "/." not in name}
 
-            if self._folder:
-                self._folder.mkdir(parents=True, exist_ok=True)
-            elif files.get_file_info(path.partition("/")[0]).type == fs.FileType.NotFound:
-                raise ArchiveError("archive: there is no such bucket")
+    def create_id(self) -> None:
+        self.write(f"{ID_FOLDER}/{secrets.token_hex(8)}", b"")
 
-    def add(self, tenant: str, hour: int, checkpoint: int, pages: Iterable[Page], seals: bytes) -> File:
-        """The name tells what the file holds, so no replica can overwrite another's."""
-        with self._at(tenant), tempfile.TemporaryFile() as draft:
-            from dandyroll_gateway.ledger import parquet
+    def files(self, folder: str = "") -> list[File]:
+        """The pairs below a folder, in the order of their names."""
+        found: dict[str, File] = {}
+        for name, info in self._list(folder):
+            stem, _, ending = name.rpartition(".")
+            if ending in ("parquet", "seals") and "/" in stem and (ending == "parquet" or stem[0] != "_"):
+                file = found.get(stem) or found.setdefault(stem, File(stem))
+                if ending == "seals":
+                    file.has_seals = True
+                else:
+                    file.size, file.modified = info.size, (info.mtime_ns or 0) / 1e9
+        return [found[stem] for stem in sorted(found)]
 
-            records = parquet.write(draft, pages)
+    def listing(self, tenants: Iterable[str] = ()) -> Listing:
+        """The files of these tenants, or of all."""
+        try:
+            found = Listing({}, self.ids())
+            for file in (file for tenant in list(tenants) or [""] for file in self.files(tenant)):
+                found.files.setdefault(file.stem.partition("/")[0], []).append(file)
+        except ArchiveError as error:
+            return Listing({}, set(), str(error))
+        return found
+
+    def add(self, tenant: str, hours: range, pages: Iterable[Page], tokens: Iterable[bytes]) -> File:
+        """Write a new pair for some hours of one day, and read it back."""
+        from dandyroll_gateway.ledger import parquet
+
+        seals = _pack_seals(tokens)
+        with tempfile.TemporaryFile() as draft:
+            parquet.write(draft, pages)
+            size = draft.tell()
             draft.seek(0)
-            digest = hashlib.file_digest(draft, "sha256").hexdigest()
-            name = f"{hour_prefix(tenant, hour)}{checkpoint}-{sha256(digest.encode() + seals)[:12]}.parquet"
-            file = File(name, digest, records, sha256(seals))
-            self.write(seals_name(file), seals)
-            if records:
+            digest = _pair_digest(hashlib.file_digest(draft, "sha256").hexdigest(), seals)
+            stem = f"{day_folder(tenant, hours[0] // 24)}/{hours[0] % 24:02}-{hours[-1] % 24:02}.{digest}"
+            self.write(f"{stem}.seals", seals)  # first, so that no record is ever there without its seal
+            if size:
                 draft.seek(0)
-                self._write(name, draft)
+                self.write(f"{stem}.parquet", draft)
+        if self.damage(file := File(stem, size or None, has_seals=True)):
+            raise ArchiveError(f"archive: {file.name} does not read back as it was written")
         return file
 
-    def records(self, name: str, since: float, until: float) -> Iterator[Stored]:
-        """Those of that time, and perhaps others."""
-        try:
-            with self._at(name) as (files, path), files.open_input_file(path) as file:
-                from dandyroll_gateway.ledger import parquet
+    def remove(self, file: File) -> None:
+        self.delete(file.name)
+        self.delete(f"{file.stem}.seals")
+        self.delete(f"{file.stem.rpartition('/')[0]}/index")  # version 0.2 kept a copy of its index here
 
-                yield from parquet.read(file, since, until)
-        except (FileNotFoundError, ValueError) as error:
-            raise UnreadableFileError(name) from error
+    def seals(self, file: File) -> bytes:
+        return self.read(f"{file.stem}.seals") or b""
+
+    def damage(self, file: File) -> str | None:
+        """None if the pair is what its name says. Else the digest that it has now."""
+        digest = hashlib.sha256()
+        with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as content:
+            while part := content.read(2**23):
+                digest.update(part)
+        found = _pair_digest(digest.hexdigest(), self.seals(file))
+        return None if (match := _NAME.fullmatch(file.stem)) and match[4] == found else found
+
+    def records(self, file: File, since: float, until: float) -> Iterator[Stored]:
+        """The file's records of that time. Raises DamagedFileError, after all that can be read, if it is not sound."""
+        from dandyroll_gateway.ledger import parquet
+
+        try:
+            with self._at(file.name) as (files, path), files.open_input_file(path) as content:
+                yield from parquet.read(content, file.stem.partition("/")[0], file.hours, since, until)
+        except (FileNotFoundError, ValueError):
+            raise DamagedFileError from None
+        except ArchiveError:  # pyarrow reports some kinds of damage as errors of I/O
+            if self.damage(file):
+                raise DamagedFileError from None
+            raise

@@ -3,34 +3,48 @@
 A choice is cut into blocks, and each block is hashed under a secret. In format version 2 a block is a run of words,
 which copying leaves alone. In version 1, which is only read, it is a run of tokens.
 
-dandyroll:f:TENANT:FIELD            one choice's Fingerprints
-dandyroll:i:TENANT:DIGEST SLOT      the FIELD of a choice that holds this block; every other block is listed
-dandyroll:fingerprinted:TENANT      the key ids and tokenizers in use in version 1, each scored by when it expires
-dandyroll:fingerprinted2:TENANT     the same for version 2
+dandyroll:p:TENANT:HOUR         a hash of that hour's choices, each packed under its handle
+dandyroll:blocks:TENANT         a hash from a block's digest and a slot to the handle of a choice that holds the block
+dandyroll:kinds:TENANT          the versions, key ids and tokenizers in use, each scored by its latest hour
 
-Many requests can hold the same block. A few slots keep several of them, while every entry expires
-with its own request and a look-up reads a fixed number of entries.
+Many requests can hold the same block. A few slots keep several of them, and a look-up reads a fixed number of entries.
+Maintenance deletes an hour's fingerprints with its records.
+
+Versions 0.1 and 0.2 of Dandyroll kept each choice and each slot in a key of its own, under `dandyroll:f:` and
+`dandyroll:i:`, and the kinds in `dandyroll:fingerprinted:` and `dandyroll:fingerprinted2:`. `upgrade` rewrites those.
 """
 
 import hashlib
-import math
 import time
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
 
 import msgspec
 import numpy as np
+from redis.exceptions import ResponseError
 
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.normalization.characters import words_of
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import time_of
+from dandyroll_gateway.ledger.record import minute_of, time_of
 from dandyroll_policies.config import Config
 
 VERSION = 2
 BLOCK_TOKENS, BLOCK_WORDS, SLOTS = 12, 8, 4
 LEAST_BLOCKS = 2
 """A single block is a phrase that anyone might write."""
+
+_DIGEST = 5
+"""The bytes of a digest that Redis keeps. A match takes two blocks, and so 80 bits."""
+
+_LISTED = (0, 2)
+"""Of every five blocks, those that a look-up can start from. Any 50 words hold two of them."""
+
+_AT_ONCE = 500
+"""Redis serves nobody else during one command."""
 
 
 class Fingerprints(msgspec.Struct, array_like=True, frozen=True):
@@ -47,16 +61,17 @@ class Fingerprints(msgspec.Struct, array_like=True, frozen=True):
 decode = msgspec.msgpack.Decoder(Fingerprints).decode
 
 
-def choice_key(tenant: str, field: bytes) -> bytes:
-    return f"dandyroll:f:{tenant}:".encode() + field
+class _Packed(msgspec.Struct, array_like=True):
+    """A choice's Fingerprints as Redis has them."""
+
+    field: bytes
+    version: int
+    blocks: bytes
+    tokens_a_word: float
 
 
-def index_prefix(tenant: str) -> bytes:
-    return f"dandyroll:i:{tenant}:".encode()
-
-
-def _in_use_key(tenant: str, version: int) -> str:
-    return f"dandyroll:fingerprinted{version if version > 1 else ''}:{tenant}"
+_BLOCK = np.dtype([("digest", f"V{_DIGEST}"), ("centinats", "<u2")])
+_decode_packed = msgspec.msgpack.Decoder(_Packed).decode
 
 
 def word_digests(secret: int, tenant: str, words: Sequence[str], starts: Iterable[int]) -> list[bytes]:
@@ -89,37 +104,124 @@ def fingerprint_words(config: Config, tenant_name: str, text: str, logprobs: Flo
     return msgspec.msgpack.encode(Fingerprints(VERSION, key_id, tokenizer, digests, centinats, tokens_a_word))
 
 
-def queue_writes(pipeline: Client, tenant_name: str, field: bytes, packed: bytes, expires: float) -> None:
-    if packed and expires > time.time():
-        _queue_writes(pipeline, tenant_name, field, packed, expires)
+def _choices_key(tenant: str, hour: int) -> str:
+    return f"dandyroll:p:{tenant}:{hour}"
 
 
-def _queue_writes(pipeline: Client, tenant_name: str, field: bytes, packed: bytes, expires: float) -> None:
-    stored, until, prefix = decode(packed), max(1, math.ceil(expires)), index_prefix(tenant_name)
-    kind = msgspec.json.encode([stored.key, stored.tokenizer])
-    pipeline.zadd(_in_use_key(tenant_name, stored.version), {kind: until}, gt=True)
-    pipeline.execute_command("SET", choice_key(tenant_name, field), packed, "EXAT", until)
-    for digest in stored.digests[::2]:
-        slot = hashlib.blake2s(digest + field).digest()[0] % SLOTS
-        pipeline.execute_command("SET", b"%b%b%d" % (prefix, digest, slot), field, "EXAT", until)
+def _blocks_key(tenant: str) -> str:
+    return f"dandyroll:blocks:{tenant}"
 
 
-def change_retention(client: Client, tenant: str, retention: float) -> None:
-    """Of the fingerprints that are stored already."""
-    prefix = choice_key(tenant, b"")
-    names = client.scan_iter(match=prefix + b"*", count=5000)
-    while part := list(islice(names, 500)):
-        pipeline = client.pipeline(transaction=False)
-        for name in part:
-            pipeline.get(name)
-        for name, packed in zip(part, pipeline.execute(), strict=True):
-            field = name.removeprefix(prefix)
-            if packed:
-                _queue_writes(pipeline, tenant, field, packed, time_of(field) + retention)
-        pipeline.execute()
+def _kinds_key(tenant: str) -> str:
+    return f"dandyroll:kinds:{tenant}"
+
+
+def _earlier_kinds_key(tenant: str, version: int) -> str:
+    return f"dandyroll:fingerprinted{version if version > 1 else ''}:{tenant}"
+
+
+def _handle(field: bytes) -> bytes:
+    """A field less four bytes, which Redis stores in half the space. It begins with the time in milliseconds."""
+    return field[2:8] + field[10:]
+
+
+def _hour_of(handle: bytes) -> int:
+    return int.from_bytes(handle[:6]) // 3_600_000
+
+
+def _slots(field: bytes, digests: Sequence[bytes]) -> list[bytes]:
+    listed = (digest for index, digest in enumerate(digests) if index % 5 in _LISTED)
+    return [digest + bytes([hashlib.blake2s(digest + field).digest()[0] % SLOTS]) for digest in listed]
+
+
+def write_commands(tenant: str, field: bytes, packed: bytes) -> list[tuple[Any, ...]]:
+    """The commands that store what `fingerprint_words` gave."""
+    stored, handle, hour = decode(packed), _handle(field), minute_of(field) // 60
+    digests = [digest[:_DIGEST] for digest in stored.digests]
+    blocks = np.array([(one, min(n, 2**16 - 1)) for one, n in zip(digests, stored.centinats, strict=True)], _BLOCK)
+    choice = msgspec.msgpack.encode(_Packed(field, stored.version, blocks.tobytes(), stored.tokens_a_word))
+    return [
+        ("ZADD", _kinds_key(tenant), "GT", hour, msgspec.json.encode([stored.version, stored.key, stored.tokenizer])),
+        ("HSET", _choices_key(tenant, hour), handle, choice),
+        ("HSET", _blocks_key(tenant), *chain.from_iterable((slot, handle) for slot in _slots(field, digests))),
+    ]
 
 
 def in_use(client: Client, tenant: str, version: int) -> list[tuple[str, str]]:
     """The key id and tokenizer of each kind of fingerprint that the tenant still has."""
-    members = client.zrange(_in_use_key(tenant, version), time.time(), "+inf", byscore=True)
-    return [msgspec.json.decode(member, type=tuple[str, str]) for member in members]
+    kinds = map(msgspec.json.decode, client.zrange(_kinds_key(tenant), 0, -1))
+    earlier = client.zrange(_earlier_kinds_key(tenant, version), time.time(), "+inf", byscore=True)
+    found = [*(kind[1:] for kind in kinds if kind[0] == version), *map(msgspec.json.decode, earlier)]
+    return sorted({(key, tokenizer) for key, tokenizer in found})
+
+
+def find(
+    client: Client, tenant: str, digests: Collection[bytes], since: float, until: float, most: int
+) -> Iterator[tuple[bytes, Fingerprints]]:
+    """The choices of that time that hold most of these blocks, each with its field and the blocks that it shares."""
+    whole = {digest[:_DIGEST]: digest for digest in digests}
+    slots = _in_parts(digest + bytes([slot]) for digest in whole for slot in range(SLOTS))
+    handles = filter(None, chain.from_iterable(client.hmget(_blocks_key(tenant), part) for part in slots))
+    hits = Counter(handle for handle in handles if since <= int.from_bytes(handle[:6]) / 1000 < until)
+    pipeline = client.pipeline(transaction=False)
+    for handle, _ in hits.most_common(most):
+        pipeline.hget(_choices_key(tenant, _hour_of(handle)), handle)
+    found = set()
+    for choice in map(_decode_packed, filter(None, pipeline.execute())):
+        shared = [(whole[one], n) for one, n in np.frombuffer(choice.blocks, _BLOCK).tolist() if one in whole]
+        columns = [digest for digest, _ in shared], [centinats for _, centinats in shared]
+        found.add(choice.field)
+        yield choice.field, Fingerprints(choice.version, "", "", *columns, choice.tokens_a_word)
+
+    if any(client.exists(_earlier_kinds_key(tenant, version)) for version in (1, 2)):
+        get = getattr(client, "mget_nonatomic", client.mget)  # a cluster spreads the keys over its nodes
+        prefix = f"dandyroll:i:{tenant}:".encode()
+        names = _in_parts(b"%b%b%d" % (prefix, digest, slot) for digest in digests for slot in range(SLOTS))
+        fields = filter(None, chain.from_iterable(map(get, names)))
+        for field, _ in Counter(field for field in fields if since <= time_of(field) < until).most_common(most):
+            if field not in found and (packed := client.get(f"dandyroll:f:{tenant}:".encode() + field)):
+                yield field, decode(packed)
+
+
+def _in_parts(names: Iterable[bytes]) -> Iterator[list[bytes]]:
+    remaining = iter(names)
+    return iter(lambda: list(islice(remaining, 4 * _AT_ONCE)), [])
+
+
+def delete_hour(client: Client, tenant: str, hour: int) -> None:
+    """Delete the fingerprints of an hour's choices. No command here needs free memory."""
+    key = _choices_key(tenant, hour)
+    with suppress(ResponseError):  # a key of another type holds none
+        choices = client.hscan_iter(key, count=_AT_ONCE)
+        while part := list(islice(choices, _AT_ONCE)):
+            slots: list[bytes] = []
+            for _, packed in part:
+                with suppress(ValueError, msgspec.DecodeError):
+                    choice = _decode_packed(packed)
+                    digests = np.frombuffer(choice.blocks, _BLOCK)["digest"].tolist()
+                    slots += _slots(choice.field, digests)
+            holders = zip(slots, client.hmget(_blocks_key(tenant), slots), strict=True) if slots else ()
+            if unused := [slot for slot, handle in holders if handle and _hour_of(handle) == hour]:
+                client.hdel(_blocks_key(tenant), *unused)
+    if client.unlink(key):
+        with suppress(ResponseError):
+            client.zremrangebyscore(_kinds_key(tenant), hour, hour)
+
+
+def upgrade(client: Client, tenant: str) -> None:
+    """Rewrite the fingerprints that an earlier version stored, so that they expire with their records."""
+    kinds = [_earlier_kinds_key(tenant, version) for version in (1, 2)]
+    if not any(map(client.exists, kinds)):
+        return
+    prefix = f"dandyroll:f:{tenant}:".encode()
+    for names in _in_parts(client.scan_iter(prefix + b"*", count=5000)):
+        pipeline = client.pipeline(transaction=False)
+        for name in names:
+            pipeline.get(name)
+        for name, packed in zip(names, pipeline.execute(), strict=True):
+            for command in write_commands(tenant, name.removeprefix(prefix), packed) if packed else ():
+                pipeline.execute_command(*command)
+        pipeline.execute()
+        client.unlink(*names)
+    for names in _in_parts(chain(client.scan_iter(f"dandyroll:i:{tenant}:*", count=5000), map(str.encode, kinds))):
+        client.unlink(*names)

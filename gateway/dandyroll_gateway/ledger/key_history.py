@@ -1,16 +1,28 @@
-"""Which value each key id had when it marked text, so that a key file that was overwritten is noticed.
+"""What is known of the watermark keys for good: which value each had when it marked text, and since when it exists.
 
-dandyroll:keys:first, :last     "ID FINGERPRINT", scored by the time of its first and last use; never expire
+dandyroll:keys:first, :last     "ID FINGERPRINT", scored by its first and last use, to notice an overwritten key file
+dandyroll:commitments           each key's signed commitment; STATE/commitments.json is this replica's copy
 """
 
 import hashlib
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from dandyroll_gateway.ledger.connection import Client
+import msgspec
+from redis.exceptions import ResponseError
 
-FIRST_USED, LAST_USED = "dandyroll:keys:first", "dandyroll:keys:last"
+from dandyroll_engine.files import atomic_write
+from dandyroll_engine.keys import commitment_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger.signing import SigningError
+from dandyroll_gateway.ledger.store import FIRST_USED, LAST_USED, read_served
+from dandyroll_policies.config import Config
+
+COMMITMENTS = "dandyroll:commitments"
 
 
 class ChangedKey(NamedTuple):
@@ -23,7 +35,7 @@ class ChangedKey(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def key_fingerprint(key_id: str, value: int) -> str:
-    """A key has only 64 bits, so a fast hash would be a short cut to it.
+    """A short digest of a key's value. It is slow on purpose, since a key has only 64 bits.
 
     A guess at this takes 256 kB and some 8,000 Salsa20/8 blocks; a guess against marked text, some dozen Philox blocks.
     The salt leaves nothing to gain from attacking several keys at once.
@@ -33,7 +45,7 @@ def key_fingerprint(key_id: str, value: int) -> str:
 
 
 def changed_keys(client: Client, keys: Mapping[str, int]) -> list[ChangedKey]:
-    """Those of `keys`, values by id, that have marked text under another value. Oldest first."""
+    """The keys that have marked text under another value than they have in `keys`, oldest first."""
     last = dict(client.zrange(LAST_USED, 0, -1, withscores=True))
     changed = []
     for member, first in client.zrange(FIRST_USED, 0, -1, withscores=True):
@@ -41,3 +53,75 @@ def changed_keys(client: Client, keys: Mapping[str, int]) -> list[ChangedKey]:
         if key_id in keys and member.decode() != key_fingerprint(key_id, keys[key_id]):
             changed.append(ChangedKey(key_id, first, last.get(member, first)))
     return changed
+
+
+class Commitment(msgspec.Struct, frozen=True):
+    """A signed statement that a key existed at a time. It names no key and no tenant, so anyone may have it."""
+
+    TYP: ClassVar[str] = "dandyroll-commitment"
+
+    value: str
+    """From `dandyroll_engine.keys.commitment_of`."""
+    time: int
+    after_first_use: bool
+    """Whether the key may have marked text before that time, as one from before an upgrade has."""
+
+
+def read_commitments(client: Client) -> dict[str, bytes]:
+    """Each commitment as it was signed, under its value. The signatures are not checked."""
+    try:
+        return {value.decode("latin-1"): token for value, token in sorted(client.hgetall(COMMITMENTS).items())}
+    except ResponseError:  # a key of another type holds none
+        return {}
+
+
+def commit_keys(config: Config, redis_url: str) -> None:
+    """Sign a commitment for each key that has none, and make Redis and the state folder hold the earliest of each.
+
+    Call it before a config serves. While Redis is away, the commitments wait in the state folder.
+    """
+    with suppress(SigningError, *FAILURES), connect(redis_url, timeout=2) as client:  # `check` tells of a bad key file
+        _commit_keys(client, config)
+
+
+def _commit_keys(client: Client, config: Config) -> None:
+    keys_folder, path = config.folder / "keys", config.state_folder / "commitments.json"
+    if not (signing_key := signing.signing_key(keys_folder)):
+        return
+    kept: list[Commitment] = []
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        kept = msgspec.json.decode(path.read_bytes(), type=list[Commitment])
+    stored, published, unused = {}, {}, set()
+    with suppress(*FAILURES):  # without Redis, no key is known to be unused
+        stored, unused = (
+            read_commitments(client),
+            config.keys.keys() - {use.watermark.key for use in read_served(client)},
+        )
+    trusted = signing.trusted_keys(keys_folder)
+    for value, token in stored.items():
+        with suppress(SigningError):
+            if (read := signing.read_verified(token, Commitment, trusted)).value == value:
+                published[value] = read
+    earliest = {one.value: one for one in sorted((*kept, *published.values()), key=_age, reverse=True)}
+    for key_id, secret in config.keys.items():
+        value = _commitment_of(key_id, secret)
+        earliest.setdefault(value, Commitment(value, int(time.time()), key_id not in unused))
+    if set(earliest.values()) != set(kept):
+        with suppress(OSError):  # Redis may still take them
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(msgspec.json.encode(list(earliest.values())))
+
+    own = signing.key_id(signing_key.public_key())
+    is_newest = own == signing.newest_key_id(keys_folder)
+    with suppress(*FAILURES):
+        for value, one in earliest.items():
+            if one != published.get(value) or (is_newest and signing.signer(stored[value]) != own):
+                client.hset(COMMITMENTS, value, signing.sign(one, signing_key))
+
+
+_commitment_of = lru_cache(maxsize=4096)(commitment_of)
+
+
+def _age(commitment: Commitment) -> tuple[int, bool]:
+    return commitment.time, commitment.after_first_use

@@ -10,10 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dandyroll_engine.summary import PARTS, TESTS
-from dandyroll_gateway.ledger.page import Page, Stored
-from dandyroll_gateway.ledger.record import COLUMNS, FIELD, ROW, field_of, request_id_of
-from dandyroll_gateway.ledger.record_json import read_labels
-from dandyroll_gateway.ledger.store import is_field
+from dandyroll_gateway.ledger.record import COLUMNS, FIELD, ROW, Page, Stored, field_of, is_field, page_of, read_labels
+from dandyroll_gateway.ledger.record_json import request_ids
 
 _LABELS = ("model", "workload", "backend", "key", "caller")
 _BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats"}
@@ -29,21 +27,26 @@ def _cell_names(name: str) -> list[str]:
     return [f"request_{name}" if name in ("prompt_tokens", "completion_tokens") else name]
 
 
-def _table(page: Page) -> pa.Table:
-    fields = page.fields.view(f"V{FIELD.itemsize}").tolist()
+def _names(page: Page) -> dict[str, pa.Array]:
+    """The columns that say whose a record is. A query reads them, but the sealed bytes do not come from them all."""
     columns = {
-        "id": pa.array(map(request_id_of, fields), pa.string()),
+        "id": pa.array(request_ids(page), pa.string()),
         "choice": pa.array(page.fields["choice"].astype(np.uint16)),
         "time": pa.array(page.fields["milliseconds"].astype(np.int64), pa.timestamp("ms", "UTC")),
-        "tenant": pa.repeat(page.tenant, len(fields)),
+        "tenant": pa.repeat(page.tenant, len(page.rows)),
     }
     used, label_ids = np.unique(page.label_ids, return_inverse=True)
     labels = [page.labels[index] for index in used]
     for name in _LABELS:
         values = [getattr(read_labels(packed)[0], name) or None for packed in labels]
         columns[name] = pa.array(values, pa.string()).take(label_ids)
+    return columns
+
+
+def _table(page: Page) -> pa.Table:
+    columns = _names(page)
     for name, column in COLUMNS.items():
-        cells, names = np.ascontiguousarray(page.rows[name]).reshape(len(fields), -1), _cell_names(name)
+        cells, names = np.ascontiguousarray(page.rows[name]).reshape(len(page.rows), -1), _cell_names(name)
         if column.names:
             columns[name] = pa.array(column.names).take(cells[:, 0])
         elif len(names) == cells.shape[1]:
@@ -51,51 +54,59 @@ def _table(page: Page) -> pa.Table:
         else:
             flat = cells.ravel().astype(np.float32) if cells.dtype == np.float16 else cells.ravel()
             columns[name] = pa.FixedSizeListArray.from_arrays(pa.array(flat), cells.shape[1])
-    return pa.table(columns | {"labels": pa.array(labels, pa.binary()).take(label_ids)})
+    return pa.table(columns | {"labels": pa.array(page.labels, pa.binary()).take(page.label_ids)})
 
 
-def write(file: IO[bytes], pages: Iterable[Page]) -> int:
-    """A row group for each page. Returns the number of records."""
-    writer, records = None, 0
+def write(file: IO[bytes], pages: Iterable[Page]) -> None:
+    """Write a row group for each page, or nothing at all if there are no records."""
+    writer = None
     for page in pages:
         if len(page.rows):
             table = _table(page.in_order())
             encodings = {"id": "DELTA_BYTE_ARRAY", "time": "DELTA_BINARY_PACKED"}
-            encodings |= {field.name: "PLAIN" for field in table.schema if pa.types.is_floating(field.type)}
-            coded = [
-                f"{field.name}.list.element" if pa.types.is_fixed_size_list(field.type) else field.name
+            paths = {
+                f"{field.name}.list.element" if pa.types.is_fixed_size_list(field.type) else field.name: field.type
                 for field in table.schema
-                if field.name not in encodings and field.name != "forecasts"
-            ]
+            }
+            for path, kind in paths.items():
+                if pa.types.is_floating(getattr(kind, "value_type", kind)):
+                    encodings[path] = "BYTE_STREAM_SPLIT"
             writer = writer or pq.ParquetWriter(
                 file,
                 table.schema,
                 compression="zstd",
-                use_dictionary=coded,
+                compression_level=6,
+                use_dictionary=[path for path in paths if path not in encodings],
                 column_encoding=encodings,
                 write_statistics=["time"],
                 store_schema=False,
             )
             writer.write_table(table)
-            records += len(table)
     if writer:
         writer.close()
-    return records
 
 
-def read(file: Any, since: float, until: float) -> Iterator[Stored]:
-    """Raises ValueError for a file that is not ours."""
+def read(file: Any, tenant: str, hours: range, since: float, until: float) -> Iterator[Stored]:
+    """The records of that time. Raises ValueError if a query would see something else in the file than they say."""
+    sound = True
     try:
         parquet = pq.ParquetFile(file)
         place = parquet.schema.names.index("time")
         for group in range(parquet.num_row_groups):
             times = parquet.metadata.row_group(group).column(place).statistics
+            sound &= bool(times) and times.min_raw // 3_600_000 in hours and times.max_raw // 3_600_000 in hours
             if not times or (times.max_raw >= 1000 * since and times.min_raw < 1000 * until):
                 table = parquet.read_row_group(group, use_threads=False)
                 moments = table["time"].cast(pa.timestamp("ms", "UTC")).cast(pa.int64()).to_numpy()
-                yield _stored(table.filter((moments >= 1000 * since) & (moments < 1000 * until)))
+                sound &= all(int(moment) // 3_600_000 in hours for moment in (moments.min(), moments.max()))
+                if len(table := table.filter((moments >= 1000 * since) & (moments < 1000 * until))):
+                    yield (stored := _stored(table))
+                    names = _names(page_of(tenant, *stored)[0]).items()
+                    sound &= all(table[name].combine_chunks().equals(column) for name, column in names)
     except (pa.ArrowException, KeyError, TypeError, OverflowError) as error:
         raise ValueError(type(error).__name__) from None
+    if not sound:
+        raise ValueError("its columns disagree")
 
 
 def _stored(table: pa.Table) -> Stored:

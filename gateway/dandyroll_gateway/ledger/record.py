@@ -7,13 +7,18 @@ earlier record is a later one whose new columns are zero. Names are stored by po
 import random
 import re
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import count
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
+from dandyroll_engine.arrays import Ints, Mask
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
 from dandyroll_engine.watermark import PARAMETERS, Dedup, SchemeName, Watermark
@@ -40,18 +45,18 @@ FIELD = np.dtype([("milliseconds", ">u8"), ("nonce", ">u8"), ("choice", ">u2")])
 
 
 def new_request_id() -> str:
-    """It holds the time, which tells where its records are. It is no secret: receipts need a token."""
+    """A new id, which holds the time and so tells where its records are. It is no secret: receipts need a token."""
     return request_id_of(field_at(time.time()))
 
 
 def request_id_in(text: str) -> str | None:
-    """The id of a reply holds that of its request: `chatcmpl-req_...`, `resp_req_..._...`."""
+    """The request id inside a reply's id, such as `chatcmpl-req_...` or `resp_req_..._...`."""
     match = re.fullmatch(r"(?:[a-z]{1,16}[-_])?(req_00000[0-9a-f]{27})(?:[-_][0-9a-f]{1,32})?", text)
     return match[1] if match else None
 
 
 def field_at(seconds: float) -> bytes:
-    """That of a new request's first choice."""
+    """The field of a new request's first choice."""
     return int(seconds * 1000).to_bytes(8) + random.randbytes(8) + bytes(2)
 
 
@@ -72,8 +77,16 @@ def time_of(field: bytes) -> float:
 
 
 def minute_of(field: bytes) -> int:
-    """Since 1970."""
+    """The minute in which the request began, counted from 1970."""
     return int.from_bytes(field[:8]) // 60_000
+
+
+def minutes_of(fields: list[bytes]) -> Ints:
+    return np.asarray(np.frombuffer(b"".join(fields), FIELD)["milliseconds"] // 60_000, np.int64)
+
+
+def is_field(name: bytes) -> bool:
+    return len(name) == FIELD.itemsize and minute_of(name) < 10**8
 
 
 class Column(NamedTuple):
@@ -82,7 +95,7 @@ class Column(NamedTuple):
     since: int = 1
     """The version that added it."""
     stored: Callable[[Any], Any] = lambda value: value
-    """From the fact, or from the summary, to what is stored."""
+    """Turns the fact, or the summary, into what is stored."""
     names: tuple[str, ...] = ()
     """What its numbers stand for, if they stand for names."""
 
@@ -106,7 +119,7 @@ class Facts(NamedTuple):
     user: Annotated[str | None, Column("<u8", since=2, stored=lambda digits: int(digits or "0", 16))] = None
     """A pseudonym of sixteen hex digits."""
     fingerprinted: Annotated[bool, Column("?", since=2)] = False
-    """For served match."""
+    """Whether served match stored fingerprints of it."""
     missing_nats: Annotated[float, Column("u1", since=2, stored=lambda nats: int(min(nats, 255)))] = 0
     """Of a `missing` choice: the log of how many times likelier its tokens are without the mark."""
 
@@ -219,6 +232,13 @@ def stored_workload(label: str, version: int = VERSION) -> str:
 
 decode_labels = msgspec.msgpack.Decoder(Labels).decode
 
+
+@lru_cache(maxsize=4096)
+def read_labels(packed: bytes) -> tuple[Labels, Watermark | None]:
+    labels = decode_labels(packed)
+    return labels, labels.watermark
+
+
 _SOURCES = [(column.stored, Facts._fields.index(name) if name in _FACTS else -1) for name, column in COLUMNS.items()]
 
 
@@ -242,3 +262,61 @@ def padded(value: bytes) -> bytes:
 def unpadded(row: bytes, labels: bytes) -> bytes:
     """The record as it was stored."""
     return row[: _ROW_SIZES.get(row[0])] + labels
+
+
+Stored = tuple[list[bytes], list[bytes]]
+"""The fields and the values of some records, as Redis has them."""
+
+_EARLIER = {bytes([version]) for version in range(1, VERSION)}
+
+
+class Page(NamedTuple):
+    """Records of one tenant, close together in time, as arrays."""
+
+    tenant: str
+    fields: NDArray[np.void]
+    rows: NDArray[np.void]
+    label_ids: Ints
+    labels: list[bytes]
+    """Each distinct value once; `label_ids` points here."""
+
+    def take(self, positions: Ints) -> "Page":
+        return self._replace(
+            fields=self.fields.take(positions), rows=self.rows.take(positions), label_ids=self.label_ids[positions]
+        )
+
+    def where(self, wanted: Mask) -> "Page":
+        return self if wanted.all() else self.take(np.flatnonzero(wanted))
+
+    def in_order(self) -> "Page":
+        return self.take(np.argsort(self.fields.view(f"S{FIELD.itemsize}")))
+
+    def stored(self) -> Iterator[tuple[bytes, bytes]]:
+        fields, rows = (array.view(f"V{array.itemsize}").tolist() for array in (self.fields, self.rows))
+        for field, row, index in zip(fields, rows, self.label_ids.tolist(), strict=True):
+            yield field, unpadded(row, self.labels[index])
+
+
+def page_of(tenant: str, fields: list[bytes], values: list[bytes]) -> tuple[Page, list[tuple[bytes, bytes]]]:
+    """The records as a page, and the field and value of each one that cannot be read."""
+    latest = [padded(value) if value[:1] in _EARLIER else value for value in values]
+    ids: dict[bytes, int] = defaultdict(count().__next__)
+    tails = map(itemgetter(slice(ROW.itemsize, None)), latest)
+    label_ids = np.fromiter(map(ids.__getitem__, tails), np.int64, len(latest))
+    rows = np.fromiter(latest, f"S{ROW.itemsize}", len(latest)).view(ROW)
+
+    readable = np.fromiter(map(_are_labels, ids), bool, len(ids))[label_ids]
+    readable &= (rows["version"] > 0) & (rows["version"] <= VERSION) & np.isfinite(rows["nats"][:, 0])
+    for name, column in COLUMNS.items():
+        if column.names:
+            readable &= rows[name] < len(column.names)
+    page = Page(tenant, np.frombuffer(b"".join(fields), FIELD), rows, label_ids, list(ids))
+    return page.where(readable), [(fields[index], values[index]) for index in np.flatnonzero(~readable)]
+
+
+def _are_labels(packed: bytes) -> bool:
+    try:
+        read_labels(packed)
+    except (msgspec.DecodeError, ValueError, IndexError, RecursionError):
+        return False
+    return True

@@ -1,21 +1,31 @@
-"""Seals: what one writer put into one tenant's ledger, signed, and chained to its seal before.
+"""Seals, and the check of records against them. No I/O.
 
-A record names its seal by a stamp: the writer's id and the seal's number. A writer opens its chain with an empty seal
-before it delivers a record, and closes it when it goes idle or stops. So a record can wait for its seal only
-while the chain is open.
+A seal signs what one writer delivered to one tenant's ledger, and names the seal before it. A record names its seal by
+a stamp. A writer opens its chain with an empty seal before it delivers, and closes it when it goes idle or stops, so a
+record may wait for its seal only while the chain is open.
 """
 
 import hashlib
+import re
 import struct
-from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import ClassVar, Literal, NamedTuple, Self
 
-import msgspec
+import numpy as np
+from msgspec import Struct
 
-from dandyroll_gateway.ledger.record import STAMP_BYTES, STATUS_BYTE, STATUSES, VERSION, padded
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.record import STAMP_BYTES, STATUS_BYTE, STATUSES, VERSION, minute_of, minutes_of, padded
+from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
 
 _STAMP = struct.Struct("<QI")
+NO_STAMP = bytes(_STAMP.size)
+
+RECORD_FINDINGS = ("removed", "added", "changed")
 
 
 class Stamp(NamedTuple):
@@ -32,10 +42,31 @@ class Stamp(NamedTuple):
         return cls(f"{writer:016x}", number)
 
 
-NO_STAMP = bytes(_STAMP.size)
+def stamped(value: bytes, stamp: bytes) -> bytes:
+    """A record with this stamp. One from the spool of an earlier version is given the present layout."""
+    if value[0] < VERSION:
+        value = bytes([VERSION]) + padded(value)[1:]
+    return value[: STAMP_BYTES.start] + stamp + value[STAMP_BYTES.stop :]
 
 
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+def stamp_of(value: bytes) -> bytes:
+    return value[STAMP_BYTES] if len(value) >= STAMP_BYTES.stop and value[0] > 1 else NO_STAMP
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def leaf(field: bytes, value: bytes) -> bytes:
+    return hashlib.sha256(field + value).digest()
+
+
+def digest(leaves: Iterable[bytes]) -> str:
+    """The digest of some records, from their leaves in any order."""
+    return sha256(b"".join(sorted(leaves)))
+
+
+class Part(Struct, frozen=True, omit_defaults=True):
     """A seal's records of one minute."""
 
     minute: int
@@ -44,12 +75,20 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
     lost: int = 0
     """Records that the writer reported as lost."""
 
+    @classmethod
+    def of(cls, minute: int, statuses: Mapping[bytes, int], lost: int) -> Self:
+        """`statuses` has each record's status byte under its leaf."""
+        counts = sorted(Counter(statuses.values()).items())
+        return cls(minute, {STATUSES[status]: count for status, count in counts}, digest(statuses), lost)
+
     @property
     def records(self) -> int:
         return sum(self.statuses.values())
 
 
-class Seal(msgspec.Struct, frozen=True):
+class Seal(Struct, frozen=True):
+    TYP: ClassVar[str] = "dandyroll-seal"
+
     tenant: str
     writer: str
     number: int
@@ -66,8 +105,28 @@ class Seal(msgspec.Struct, frozen=True):
     def stamp(self) -> Stamp:
         return Stamp(self.writer, self.number)
 
+    @property
+    def hours(self) -> set[int]:
+        """The hours under which it is stored: those of its records, or else its own."""
+        return {part.minute // 60 for part in self.parts} or {self.time // 3600}
 
-class Head(msgspec.Struct, frozen=True, array_like=True):
+    def is_of(self, tenant: str) -> bool:
+        """Whether it is that tenant's, with numbers that make sense. Its signature may not have been checked."""
+        sound = all(0 <= number < 2**32 for number in (self.number, self.time // 60, self.began // 60))
+        sound &= all(0 <= part.minute < 10**8 for part in self.parts)
+        return sound and self.tenant == tenant and bool(re.fullmatch("[0-9a-f]{16}", self.writer))
+
+
+class Countersignature(Struct, frozen=True):
+    """A newer key's word for seals that an earlier key signed, and so for the seals before them in their chains."""
+
+    TYP: ClassVar[str] = "dandyroll-countersignature"
+
+    seals: list[str]
+    """The SHA-256 of each."""
+
+
+class Head(Struct, frozen=True, array_like=True):
     """How far a chain has come."""
 
     number: int = 0
@@ -76,43 +135,222 @@ class Head(msgspec.Struct, frozen=True, array_like=True):
     began: int = 0
     open: bool = False
 
-    @classmethod
-    def of(cls, seal: Seal, token: bytes) -> Self:
-        return cls(seal.number, sha256(token), seal.time, seal.began, seal.open)
+
+class Run(Struct, frozen=True, array_like=True):
+    """Seals of one writer that follow each other without a gap."""
+
+    writer: str
+    first: int
+    first_time: int
+    head: Head
+
+    @property
+    def seals(self) -> int:
+        return self.head.number - self.first + 1
 
 
-def sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+class Finding(Struct, frozen=True, omit_defaults=True):
+    """A place where the ledger differs from what was sealed."""
+
+    kind: Literal["removed", "added", "changed", "seals_removed", "seal_forged", "file_changed", "loss_hidden"]
+    first: float
+    last: float
+    """The Unix times between which it lies."""
+    count: int
+    subject: str
+    """Identifies what was found there, so that a further change is a different finding."""
+    detail: str = ""
+    gone: dict[str, int] = {}
+    """The records that are lacking, by status."""
+    numbers: tuple[int, int] = (0, 0)
+    """The first and last of the seals that are lacking."""
 
 
-def stamped(value: bytes, stamp: bytes) -> bytes:
-    if value[0] < VERSION:  # from the spool of an earlier version
-        value = bytes([VERSION]) + padded(value)[1:]
-    return value[: STAMP_BYTES.start] + stamp + value[STAMP_BYTES.stop :]
+def _in_hour(hour: int) -> tuple[int, int]:
+    return 3600 * hour, 3600 * hour + 3599
 
 
-def stamp_of(value: bytes) -> bytes:
-    return value[STAMP_BYTES] if len(value) >= STAMP_BYTES.stop and value[0] > 1 else NO_STAMP
+@dataclass(slots=True)
+class VerifiedSeals:
+    seals: dict[bytes, Seal] = field(default_factory=dict)
+    """Under their tokens, in the order of their chains."""
+    countersignatures: list[bytes] = field(default_factory=list)
+    forged: list[bytes] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    vouched_by: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For the digest of each run's last seal, the ids of the keys that have signed or countersigned it."""
+
+    def findings(self, hour: int) -> list[Finding]:
+        return [Finding("seal_forged", *_in_hour(hour), 1, sha256(token)) for token in self.forged]
 
 
-def leaf(field: bytes, value: bytes) -> bytes:
-    return hashlib.sha256(field + value).digest()
+def verify_seals(
+    tokens: Iterable[bytes], belongs: Callable[[Seal], bool], keys: PublicKeys, vouched: Collection[str] = ()
+) -> VerifiedSeals:
+    """Sort one tenant's tokens into good and forged. With no keys, no signature is checked.
+
+    A good seal vouches for the one before it, so only the last of each run has its signature checked. The seals with
+    the `vouched` digests are known to be good.
+    """
+    result, parsed = VerifiedSeals(), []
+    for token in set(tokens):
+        with suppress(SigningError):
+            seal = signing.read_unverified(token, Seal)
+            parsed.append((seal.writer, seal.number, token, seal))
+            continue
+        try:
+            signing.read_unverified(token, Countersignature)
+        except SigningError:
+            result.forged.append(token)
+            continue
+        with suppress(SigningError):  # one by a key that is no longer trusted says nothing
+            for name in read_signed(token, Countersignature, keys).seals:
+                result.vouched_by[name].add(signing.signer(token))
+            result.countersignatures.append(token)
+
+    good: list[tuple[bytes, Seal, str]] = []
+    for *_, token, seal in sorted(parsed, key=lambda item: item[:3], reverse=True):
+        own, later = sha256(token), good[-1][1] if good and good[-1][1].writer == seal.writer else None
+        try:
+            if later and later.number - seal.number <= 1:
+                if later.previous != own:
+                    raise SigningError("the chain forks")
+            elif not result.vouched_by[own] and own not in vouched:
+                read_signed(token, Seal, keys)
+                result.vouched_by[own].add(signing.signer(token))
+            if not belongs(seal):
+                raise SigningError("it belongs elsewhere")
+            good.append((token, seal, own))
+        except SigningError:
+            result.forged.append(token)
+
+    good.reverse()
+    result.seals = {token: seal for token, seal, _ in good}
+    for _, group in groupby(enumerate(good), key=lambda item: (item[1][1].writer, item[1][1].number - item[0])):
+        run = [item for _, item in group]
+        (_, first, _), (_, last, own) = run[0], run[-1]
+        head = Head(last.number, own, last.time, last.began, last.open)
+        result.runs.append(Run(first.writer, first.number, first.time, head))
+    return result
 
 
-def digest(leaves: Iterable[bytes]) -> str:
-    """Sorted, since Redis keeps no order."""
-    return sha256(b"".join(sorted(leaves)))
+def read_signed(token: bytes, kind: type[signing.Statement], keys: PublicKeys) -> signing.Statement:
+    """A statement that one of the keys has signed. With no keys, its signature is taken on trust."""
+    if not signing.is_signed(token):
+        raise SigningError("it is not signed")
+    return signing.read_verified(token, kind, keys) if keys else signing.read_unverified(token, kind)
 
 
-class PartInMaking:
-    def __init__(self) -> None:
-        self.lost = 0
-        self._statuses: dict[bytes, int] = {}
+def newest_heads(heads: Iterable[tuple[str, Head]]) -> dict[str, Head]:
+    """The furthest that each writer's chain is known to have come."""
+    return dict(sorted(heads, key=lambda item: item[1].number))
 
-    def add(self, field: bytes, value: bytes) -> None:
-        self._statuses[leaf(field, value)] = value[STATUS_BYTE]
 
-    def finished(self, minute: int) -> Part:
-        counts = sorted(Counter(self._statuses.values()).items())
-        statuses: dict[str, int] = {STATUSES[status]: count for status, count in counts}
-        return Part(minute, statuses, digest(self._statuses), self.lost)
+def find_gaps(runs: Iterable[Run], heads: Mapping[str, Head], horizon: float) -> Iterator[Finding]:
+    """Seals that are lacking from the chains, up to their known heads. Those before `horizon` may have expired."""
+    ends = (Run(writer, head.number + 1, head.time, head) for writer, head in heads.items())
+    ordered = sorted((*runs, *ends), key=lambda run: (run.writer, run.first))
+    for writer, chain in groupby(ordered, key=lambda run: run.writer):
+        reached, time = 0, None
+        for run in chain:
+            time = run.head.began if time is None else time
+            first, last = reached + 1, run.first - 1
+            if first <= last and time >= horizon:
+                detail = f"number {first}{f' to {last}' * (last > first)} of writer {writer}"
+                start, end = sorted((time, run.first_time))
+                yield Finding("seals_removed", start, end, last - first + 1, writer, detail, numbers=(first, last))
+            if run.head.number > reached:
+                reached, time = run.head.number, run.head.time
+
+
+def find_shortfall(hour: int, known: int, present: int) -> Finding:
+    """The finding for an hour that has fewer seals than it once had."""
+    lacking = known - present
+    return Finding("seals_removed", *_in_hour(hour), lacking, f"{hour} had {known}", numbers=(1, lacking))
+
+
+@dataclass(slots=True)
+class _Group:
+    """The records that share a stamp and a minute."""
+
+    part: Part | None = None
+    """What their seal says of them, if they have one."""
+    is_overdue: bool = False
+    found: int = 0
+    leaves: list[bytes] = field(default_factory=list)
+    statuses: bytearray = field(default_factory=bytearray)
+    agrees: bool = False
+    """Whether the first of them matched the part. Their leaves were then dropped, to save memory."""
+
+    def finding(self, stamp: bytes, minute: int) -> Finding | None:
+        expected = self.part.records if self.part else 0
+        if (self.found == expected and (self.agrees or not expected)) or (self.is_overdue and self.found < expected):
+            return None
+        seen = Counter[str](STATUSES[status] for status in self.statuses if status < len(STATUSES))
+        gone = dict(Counter(self.part.statuses) - seen) if self.part and not self.agrees else {}
+        subject = sha256(b"%b %d %d %b" % (stamp, minute, self.found, digest(self.leaves).encode()))[:32]
+        kind = "changed" if self.found == expected else "added" if self.found > expected else "removed"
+        count = abs(self.found - expected) or expected
+        return Finding(kind, 60 * minute, 60 * minute + 59, count, subject, gone=gone)  # type: ignore[arg-type]
+
+
+class Checker:
+    """Compares the records of some whole minutes with their seals."""
+
+    def __init__(self, may_lack_seal: Callable[[bytes, int], bool], horizon: float = 0) -> None:
+        """`may_lack_seal` takes a stamp and a minute. Records that were sealed before `horizon` may have expired."""
+        self._may_lack_seal, self._horizon = may_lack_seal, horizon
+        self._groups: dict[tuple[bytes, int], _Group] = {}
+        self.waiting: Counter[tuple[bytes, int]] = Counter()
+        """The records that have no seal and need none, by stamp and minute."""
+        self.losses: Counter[int] = Counter()
+        """The records that the seals report as lost, by minute."""
+
+    def expect(self, seal: Seal, is_read: Callable[[int], bool]) -> bool:
+        """Expect the seal's records of the minutes that will be read. Returns whether it has any."""
+        stamp, parts = seal.stamp.packed(), [part for part in seal.parts if is_read(part.minute)]
+        for part in parts:
+            self._groups[stamp, part.minute] = _Group(part, seal.time < self._horizon)
+            self.losses[part.minute] += part.lost
+        return bool(parts)
+
+    def see(self, fields: list[bytes], values: list[bytes]) -> list[bool]:
+        """Take in some records. Returns, for each, whether a seal names its stamp and minute."""
+        members: dict[tuple[bytes, int], list[int]] = defaultdict(list)
+        for index, name in enumerate(zip(map(stamp_of, values), minutes_of(fields).tolist(), strict=True)):
+            members[name].append(index)
+        sealed = np.zeros(len(fields), bool)
+        for name, indexes in members.items():
+            if name not in self._groups and (name in self.waiting or self._may_lack_seal(*name)):
+                self.waiting[name] += len(indexes)
+                continue
+            group = self._groups.get(name) or self._groups.setdefault(name, _Group())
+            group.found += len(indexes)
+            group.leaves += [leaf(fields[index], values[index]) for index in indexes]
+            if not group.part:
+                continue
+            sealed[indexes] = True
+            if not group.agrees and group.found == group.part.records and digest(group.leaves) == group.part.sha256:
+                group.agrees, group.leaves = True, []
+            else:
+                group.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
+        return sealed.tolist()  # type: ignore[no-any-return]
+
+    def findings(self, reported_losses: Mapping[int, int] | None = None) -> Iterator[Finding]:
+        """What differs from the seals. `reported_losses` are the lost records that Redis admits to, by minute."""
+        yield from filter(None, (group.finding(*name) for name, group in self._groups.items()))
+        hidden = self.losses - Counter(reported_losses) if reported_losses is not None else {}
+        for minute, count in hidden.items():
+            yield Finding("loss_hidden", 60 * minute, 60 * minute + 59, count, f"{minute} hides {count}")
+
+    def state_of(self, field: bytes, value: bytes) -> Literal["intact", "unsealed", "broken"]:
+        """What the seals say of one of the records that were seen."""
+        if not (group := self._groups.get((stamp_of(value), minute_of(field)))):
+            return "unsealed"
+        return "intact" if group.agrees and not group.leaves else "broken"
+
+    def counts(self) -> tuple[int, int]:
+        """How many records were checked against a seal, and how many could not be."""
+        groups = self._groups.values()
+        sealed = sum(group.found for group in groups if group.part and (group.agrees or not group.is_overdue))
+        return sealed, sum(group.found for group in groups) - sealed + self.waiting.total()

@@ -8,12 +8,12 @@ import numpy as np
 from dandyroll_engine.arrays import Mask
 from dandyroll_engine.summary import PARTS
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.page import Page
 from dandyroll_gateway.ledger.record import (
     ENTROPIES,
     STATUSES,
     VERSION,
     Labels,
+    Page,
     decode_labels,
     stored_backend,
     stored_model,
@@ -41,17 +41,17 @@ class Selection(NamedTuple):
     complete: bool | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
-    """Of the answer."""
+    """Both count the tokens of the answer."""
     alpha: float = ALPHA
     """It tells the causes `detectable`, `short` and `predictable` apart."""
 
     @property
     def by_labels_alone(self) -> bool:
-        """Then totals can stand in for records."""
+        """Whether it asks only for labels and times, so that totals can stand in for records."""
         return self[self._fields.index("statuses") :] == EVERYTHING[self._fields.index("statuses") :]
 
     def has_labels(self, labels: Labels, version: int = VERSION) -> bool:
-        """Long names are cut when stored, so the wanted ones are cut alike."""
+        """Whether these labels are selected. Long names are cut when stored, so the wanted ones are cut alike."""
         wanted_and_found = (
             ([stored_model(name) for name in self.models], labels.model),
             ([stored_workload(name, version) for name in self.workloads], labels.workload),

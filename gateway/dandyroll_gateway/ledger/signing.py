@@ -95,6 +95,14 @@ def trusted_keys(keys_folder: Path) -> PublicKeys:
         raise SigningError(f"{keys_folder / PUBLIC_FILE}: expected Ed25519 public keys in PEM") from None
 
 
+def newest_key_id(keys_folder: Path) -> str | None:
+    """The id of the newest key that this folder knows: the first of the public file, unless its own is not there."""
+    own, listed = signing_key(keys_folder), []
+    with suppress(FileNotFoundError):
+        listed = list(read_public_keys((keys_folder / PUBLIC_FILE).read_bytes()))
+    return key_id(own.public_key()) if own and key_id(own.public_key()) not in listed else next(iter(listed), None)
+
+
 def public_pem(keys: PublicKeys) -> bytes:
     encoding, layout = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
     return b"".join(key.public_bytes(encoding, layout) for key in keys.values())
@@ -126,6 +134,13 @@ def sign(statement: msgspec.Struct, key: Ed25519PrivateKey | None) -> bytes:
 
 def is_signed(token: bytes) -> bool:
     return not token.endswith(b".")
+
+
+def signer(token: bytes) -> str:
+    """The id of the key that a token names, which proves nothing by itself. Empty if it names none."""
+    with suppress(ValueError, AttributeError, RecursionError, msgspec.DecodeError):
+        return str(msgspec.json.decode(base64.urlsafe_b64decode(token.partition(b".")[0] + b"==")).get("kid", ""))
+    return ""
 
 
 def read_unverified(token: bytes, kind: type[Statement]) -> Statement:

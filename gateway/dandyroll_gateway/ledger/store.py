@@ -1,53 +1,80 @@
-"""Where things stand in Redis. Every write can be repeated without harm, which is what makes delivery exact.
+"""Records and seals in Redis. Every write can be repeated without harm, which is what makes delivery exact.
 
-dandyroll:tenants                   set of the tenants that have records
-dandyroll:minutes:TENANT            sorted set of minutes (since 1970); see `Minutes`
-dandyroll:r:TENANT:MINUTE           hash of the records of the requests that began in that minute
-dandyroll:lost:TENANT               hash of counts of the records that were lost; the tenant is empty where unknown
-dandyroll:seals:TENANT              hash of the seals that no checkpoint has counted yet, by stamp
-dandyroll:checkpoints:, :blob:      see checkpoint.py
-dandyroll:served:first, :last       every configuration ever served, scored by time; never expire
+Evidence                                Each hash belongs to one tenant. Minutes and hours are counted from 1970.
+dandyroll:r:TENANT:MINUTE               the records of the requests that began in that minute
+dandyroll:s:TENANT:HOUR                 the seals of that hour's records, by stamp
+dandyroll:lost:TENANT                   counts of records that were lost; the tenant is empty where it is unknown
+dandyroll:served:first, :last           every configuration that was ever served, scored by time
 
-Records have no time to live, since a wrong clock would end it. Upkeep deletes them.
+Indexes                                 `scan_keys` finds the evidence without them, and maintenance mends them.
+dandyroll:tenants                       a set of names
+dandyroll:hours:TENANT                  for each hour that has evidence in Redis, the time of the last write
+
+Records have no time to live, since a wrong clock would end it. Maintenance deletes them.
 """
 
 import re
+import secrets
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from redis.exceptions import ResponseError
 
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.ledger import fingerprints
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.fingerprints import queue_writes
-from dandyroll_gateway.ledger.key_history import FIRST_USED, LAST_USED
-from dandyroll_gateway.ledger.record import FIELD, minute_of, time_of
+from dandyroll_gateway.ledger.record import FIELD, Stored, field_at, is_field, minute_of, time_of
+from dandyroll_gateway.ledger.seals import Seal
 from dandyroll_policies.config import TENANT_NAME_PATTERN
 
 TENANTS = "dandyroll:tenants"
 FIRST_SERVED, LAST_SERVED = "dandyroll:served:first", "dandyroll:served:last"
+FIRST_USED, LAST_USED = "dandyroll:keys:first", "dandyroll:keys:last"
 UNKNOWN_TENANT = ""
 
+PAGE = 24_000
+"""Records that are held in memory at a time, give or take a round."""
+
+ROUND = 8192
+"""Records asked for in one round trip. Redis serves nobody else for the few milliseconds that it takes."""
+
+_MAX_MINUTES_AT_ONCE = 512
 _CLOCK = "dandyroll:clock"
-_INHERITED = "dandyroll:inherited"
-_ARRIVED = 10**10
+_KEY = re.compile(rb"dandyroll:(r|s|p|blob):(%b):(\d{1,8}|[0-9a-f]{64})" % TENANT_NAME_PATTERN.encode())
+
+Item = TypeVar("Item")
 
 
 def records_key(tenant: str, minute: int) -> str:
     return f"dandyroll:r:{tenant}:{minute}"
 
 
+def seals_key(tenant: str, hour: int) -> str:
+    return f"dandyroll:s:{tenant}:{hour}"
+
+
 def lost_key(tenant: str) -> str:
     return f"dandyroll:lost:{tenant}"
 
 
-def seals_key(tenant: str) -> str:
-    return f"dandyroll:seals:{tenant}"
+def hours_key(tenant: str) -> str:
+    return f"dandyroll:hours:{tenant}"
+
+
+def is_tenant(name: str) -> bool:
+    return bool(re.fullmatch(TENANT_NAME_PATTERN, name))
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):
-    """A record on its way to Redis. Spools on disk hold these: add fields at the end, with defaults."""
+    """A record on its way to Redis. Spools on disk hold these, so add fields at the end, with defaults."""
 
     tenant: str
     field: bytes
@@ -57,21 +84,17 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     """From `served_member`, where a mark was applied."""
     fingerprints: bytes = b""
     lost: bool = False
-    """Then `value` is no record but a decimal count of lost ones."""
+    """If set, `value` is not a record but a decimal count of lost ones."""
     key_fingerprint: str | None = None
     """From `key_history.key_fingerprint`, where a mark was applied."""
-    seal: bool = False
-    """Then `value` is a signed seal, and `field` its stamp."""
-
-    @property
-    def is_record(self) -> bool:
-        return not (self.lost or self.seal)
 
     @property
     def key(self) -> str:
-        if self.is_record:
-            return records_key(self.tenant, minute_of(self.field))
-        return (lost_key if self.lost else seals_key)(self.tenant)
+        return lost_key(self.tenant) if self.lost else records_key(self.tenant, minute_of(self.field))
+
+
+def loss(tenant: str, count: int) -> Entry:
+    return Entry(tenant, field_at(time.time()), b"%d" % count, 0, lost=True)
 
 
 class Served(NamedTuple):
@@ -88,150 +111,226 @@ def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> s
     return msgspec.json.encode([tenant, model, tokenizer, msgspec.Raw(mark.to_json())]).decode()
 
 
-def redis_time(client: Client) -> float:
-    """Read off an expiry, since a restricted user may not call TIME. It fails where a record could not be written."""
-    pipeline = client.pipeline(transaction=False)
-    pipeline.execute_command("SET", _CLOCK, b"", "PX", 60_000)
-    pipeline.execute_command("PEXPIRETIME", _CLOCK)
-    return float(pipeline.execute()[1] / 1000 - 60)
-
-
-def write(client: Client, entries: Sequence[Entry], now: float = 0) -> None:
-    """Retention runs from `now`, by Redis's clock, for a record whose own time is earlier."""
-    by_key: dict[str, list[Entry]] = defaultdict(list)
-    served: dict[str, list[float]] = defaultdict(list)
-    keys: dict[str, list[float]] = defaultdict(list)
-    for entry in entries:
-        by_key[entry.key].append(entry)
-        if entry.served:
-            served[entry.served].append(time_of(entry.field))
-        if entry.key_fingerprint:
-            keys[entry.key_fingerprint].append(time_of(entry.field))
-
-    pipeline = client.pipeline(transaction=False)
-    for times, first, last in ((served, FIRST_SERVED, LAST_SERVED), (keys, FIRST_USED, LAST_USED)):
-        if times:
-            pipeline.zadd(first, {member: min(seen) for member, seen in times.items()}, lt=True)
-            pipeline.zadd(last, {member: max(seen) for member, seen in times.items()}, gt=True)
-    for entry in entries:
-        if entry.fingerprints:
-            expires = max(now, time_of(entry.field)) + entry.retention
-            queue_writes(pipeline, entry.tenant, entry.field, entry.fingerprints, expires)
-    if tenants := {group[0].tenant for group in by_key.values()} - {UNKNOWN_TENANT}:
-        pipeline.sadd(TENANTS, *tenants)
-    for key, group in by_key.items():
-        if group[0].is_record:
-            newest = max(entry.field for entry in group)
-            Minutes(pipeline, group[0].tenant).note_arrival(minute_of(newest), max(now, time_of(newest)))
-        pipeline.hset(key, mapping={entry.field: entry.value for entry in group})
-    pipeline.execute()
-
-
-def holds(client: Client, batches: Iterable[Sequence[Entry]]) -> list[bool]:
-    """Whether each written batch is still there; a failover or a crash can undo the latest writes."""
-    witnesses = [{entry.key: entry.field for entry in batch} for batch in batches]
-    pipeline = client.pipeline(transaction=False)
-    for fields in witnesses:
-        for key, field in fields.items():
-            pipeline.hexists(key, field)  # one command wrote all of the key's fields
-    found = iter(pipeline.execute())
-    return [sum(next(found) for _ in fields) == len(fields) for fields in witnesses]
-
-
-class Minutes:
-    """The minutes in which a tenant has records that no checkpoint has counted.
-
-    A minute's score is _ARRIVED plus the time at which its last record arrived. A lower one comes from version 0.1,
-    which gave each minute a time to live and a hash of losses.
-    """
-
-    def __init__(self, client: Client, tenant: str) -> None:
-        self._client, self._tenant, self._key = client, tenant, f"dandyroll:minutes:{tenant}"
-
-    def _scored(self, low: str, high: str) -> dict[int, float]:
-        listed = self._client.zrangebyscore(self._key, low, high, withscores=True)
-        return {int(minute): score for minute, score in listed if minute.isdigit() and len(minute) < 9}
-
-    def __contains__(self, minute: int) -> bool:
-        return self._client.zscore(self._key, str(minute)) is not None
-
-    def arrivals(self) -> dict[int, float]:
-        return {minute: max(60 * minute, score - _ARRIVED) for minute, score in self._scored("-inf", "+inf").items()}
-
-    def note_arrival(self, minute: int, time: float) -> None:
-        self._client.zadd(self._key, {str(minute): _ARRIVED + time}, gt=True)
-
-    def drop(self, records: Mapping[int, int], now: float) -> None:
-        """Each of these minutes has so many `records`, all counted. One that has just got more stays."""
-        pipeline = self._client.pipeline(transaction=False)
-        for minute in records:
-            pipeline.zrem(self._key, str(minute))
-            pipeline.hlen(records_key(self._tenant, minute))
-        for (minute, counted), found in zip(records.items(), pipeline.execute()[1::2], strict=True):
-            if found != counted:
-                self.note_arrival(minute, now)
-
-    def inherited(self) -> dict[int, float]:
-        """Those of version 0.1, each with the time at which it would expire."""
-        return self._scored("-inf", f"({_ARRIVED}")
-
-    def inherited_losses(self, minutes: Iterable[int]) -> dict[bytes, bytes]:
-        pipeline = self._client.pipeline(transaction=False)
-        for minute in minutes:
-            pipeline.hgetall(f"{lost_key(self._tenant)}:{minute}")
-        return {field: count for counts in pipeline.execute() for field, count in counts.items()}
-
-    def adopt(self, minutes: Sequence[int]) -> None:
-        """Take inherited minutes under upkeep, so that a changed retention reaches them."""
-        pipeline = self._client.pipeline(transaction=False)
-        pipeline.set(_INHERITED, b"", ex=3600)
-        if losses := self.inherited_losses(minutes):
-            pipeline.hset(lost_key(self._tenant), mapping=losses)
-        for minute in minutes:
-            pipeline.persist(records_key(self._tenant, minute))
-            pipeline.zadd(self._key, {str(minute): _ARRIVED + 60 * (minute + 1)}, gt=True)
-        pipeline.execute()
-
-
-def was_inherited(client: Client) -> bool:
-    """Whether version 0.1 has lately written here."""
-    return bool(client.exists(_INHERITED)) or any(Minutes(client, name).inherited() for name in read_tenants(client))
-
-
-def execute_reads(pipeline: Client, instead: object) -> list[Any]:
-    """A key that someone has given another type counts as removed, which the seals then show."""
-    replies = pipeline.execute(raise_on_error=False)
-    for reply in replies:
-        if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
-            raise reply
-    return [instead if isinstance(reply, Exception) else reply for reply in replies]
-
-
-def read_hash(client: Client, key: str) -> dict[bytes, bytes]:
-    return dict(*execute_reads(client.pipeline(transaction=False).hgetall(key), instead={}))
-
-
-def read_tenants(client: Client) -> set[str]:
-    names = (name.decode(errors="replace") for name in client.smembers(TENANTS))
-    return {name for name in names if re.fullmatch(TENANT_NAME_PATTERN, name)}
-
-
-def read_losses(client: Client, tenant: str) -> list[tuple[float, int]]:
-    """When, and how many records. Their labels went with them."""
-    minutes = Minutes(client, tenant)
-    counts = read_hash(client, lost_key(tenant)) | minutes.inherited_losses(minutes.inherited())
-    return [(time_of(field), int(count)) for field, count in counts.items() if is_field(field) and count.isdigit()]
-
-
-def is_field(name: bytes) -> bool:
-    return len(name) == FIELD.itemsize and minute_of(name) < 10**8
-
-
 def read_served(client: Client) -> list[Served]:
-    """Oldest first."""
+    """Every configuration that was served, oldest first."""
     last = dict(client.zrange(LAST_SERVED, 0, -1, withscores=True))
     served = []
     for member, first in client.zrange(FIRST_SERVED, 0, -1, withscores=True):
         tenant, model, tokenizer, mark = msgspec.json.decode(member)
         served.append(Served(tenant, model, tokenizer, Watermark(**mark), first, last.get(member, first)))
     return served
+
+
+def redis_time(client: Client) -> float:
+    """Redis's clock, read off an expiry, since a restricted user may not call TIME. It fails if Redis is full."""
+    pipeline = client.pipeline(transaction=False)
+    pipeline.execute_command("SET", _CLOCK, b"", "PX", 60_000)
+    pipeline.execute_command("PEXPIRETIME", _CLOCK)
+    return float(pipeline.execute()[1] / 1000 - 60)
+
+
+def execute_writes(client: Client, commands: Sequence[tuple[Any, ...]]) -> None:
+    """Run commands whose first argument is a key. A key of the wrong type holds nothing of ours, and is replaced."""
+    for command, reply in zip(commands, _pipelined(client, commands), strict=True):
+        if isinstance(reply, Exception):
+            try:
+                client.execute_command(*command)  # an earlier command may have replaced it already
+            except ResponseError:
+                client.delete(command[1])
+                client.execute_command(*command)
+
+
+def execute_reads(client: Client, commands: Iterable[tuple[Any, ...]], instead: Any) -> list[Any]:
+    """Run commands that read or delete. A key of the wrong type counts as removed, and gives `instead`."""
+    return [instead if isinstance(reply, Exception) else reply for reply in _pipelined(client, commands)]
+
+
+def _pipelined(client: Client, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
+    if not (commands := list(commands)):
+        return []
+    pipeline = client.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    replies: list[Any] = pipeline.execute(raise_on_error=False)
+    for reply in replies:
+        if isinstance(reply, Exception) and "WRONGTYPE" not in str(reply):
+            raise reply
+    return replies
+
+
+def read_hash(client: Client, key: str) -> dict[bytes, bytes]:
+    return dict(*execute_reads(client, [("HGETALL", key)], {}))
+
+
+def hset(key: str, fields: Mapping[Any, Any]) -> tuple[Any, ...]:
+    return "HSET", key, *chain.from_iterable(fields.items())
+
+
+def write(client: Client, entries: Sequence[Entry], now: float = 0, seals: Mapping[bytes, Seal] = {}) -> None:
+    """Store records, and then seals. Retention runs from `now`, by Redis's clock, or from a record's own later time."""
+    hashes: dict[str, dict[bytes, bytes]] = defaultdict(dict)
+    arrivals: dict[str, dict[int, float]] = defaultdict(dict)
+    served: dict[str, list[float]] = defaultdict(list)
+    keys: dict[str, list[float]] = defaultdict(list)
+    commands: list[tuple[Any, ...]] = []
+    for entry in entries:
+        hashes[entry.key][entry.field], start = entry.value, time_of(entry.field)
+        if not entry.lost:
+            hours, hour = arrivals[entry.tenant], int(start // 3600)
+            hours[hour] = max(hours.get(hour, now), start)
+        if entry.served:
+            served[entry.served].append(start)
+        if entry.key_fingerprint:
+            keys[entry.key_fingerprint].append(start)
+        if entry.fingerprints:
+            commands += fingerprints.write_commands(entry.tenant, entry.field, entry.fingerprints)
+    for token, seal in seals.items():
+        for hour in seal.hours:
+            hashes[seals_key(seal.tenant, hour)][seal.stamp.packed()] = token
+            arrivals[seal.tenant].setdefault(hour, max(now, seal.time))
+
+    for times, first, last in ((served, FIRST_SERVED, LAST_SERVED), (keys, FIRST_USED, LAST_USED)):
+        for member, seen in times.items():
+            commands += ("ZADD", first, "LT", min(seen), member), ("ZADD", last, "GT", max(seen), member)
+    commands += (hset(key, fields) for key, fields in hashes.items())
+    # The index comes last, so that its time changes after the evidence has.
+    commands += (hset(hours_key(tenant), hours) for tenant, hours in arrivals.items())
+    if tenants := {*arrivals, *(entry.tenant for entry in entries)} - {UNKNOWN_TENANT}:
+        commands.append(("SADD", TENANTS, *tenants))
+    execute_writes(client, commands)
+
+
+def try_write(client: Client) -> None:
+    """Write, read and remove a scratch record with the commands that delivery uses. Raises what Redis raises."""
+    key = f"dandyroll:check:{secrets.token_hex(8)}"
+    redis_time(client)
+    try:
+        execute_writes(client, [hset(key, {0: 0}), ("SADD", f"{key}:s", 0), ("ZADD", f"{key}:z", "GT", 0, 0)])
+        client.hget(key, 0)
+    finally:
+        execute_reads(client, [("UNLINK", key + ending) for ending in ("", ":s", ":z")], 0)
+
+
+def read_tenants(client: Client) -> set[str]:
+    [names] = execute_reads(client, [("SMEMBERS", TENANTS)], ())
+    return set(filter(is_tenant, (name.decode(errors="replace") for name in names)))
+
+
+def read_arrivals(client: Client, tenant: str) -> dict[int, float]:
+    """The index of hours. A time that is not a number reads as 0."""
+    listed = read_hash(client, hours_key(tenant)).items()
+    return {
+        int(hour): float(when) if re.fullmatch(rb"\d{1,11}(\.\d+)?", when) else 0
+        for hour, when in listed
+        if hour.isdigit() and len(hour) < 7
+    }
+
+
+def read_losses(client: Client, key: str) -> dict[bytes, int]:
+    """Counts of lost records, each under a field that tells its time."""
+    return {
+        name: int(n) for name, n in read_hash(client, key).items() if is_field(name) and n.isdigit() and len(n) < 19
+    }
+
+
+def memory_fill(client: Client) -> float | None:
+    """The share of `maxmemory` that is in use. None if there is no limit, or this user may not ask."""
+    try:
+        memory = client.info("memory")
+    except ResponseError:
+        return None
+    nodes = [memory] if "used_memory" in memory else memory.values()
+    return max((node["used_memory"] / node["maxmemory"] for node in nodes if node["maxmemory"]), default=None)
+
+
+@dataclass(slots=True)
+class TenantKeys:
+    minutes: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """For each hour that has records, seals or fingerprints, the minutes that have records."""
+    blobs: list[bytes] = field(default_factory=list)
+    """The keys in which version 0.2 kept seals and totals."""
+
+
+def scan_keys(client: Client, tenant: str = "*") -> dict[str, TenantKeys]:
+    """What each tenant has in Redis, found by a walk over all keys and so without any index."""
+    found: dict[str, TenantKeys] = defaultdict(TenantKeys)
+    for match in filter(None, map(_KEY.fullmatch, client.scan_iter(f"dandyroll:*:{tenant}:*", count=5000))):
+        kind, own, name = match[1], found[match[2].decode()], match[3]
+        if kind == b"blob":
+            own.blobs.append(match[0])
+        elif kind == b"r" and len(name) < 9:
+            own.minutes[int(name) // 60].add(int(name))
+        elif len(name) < 7:
+            own.minutes.setdefault(int(name), set())
+    return found
+
+
+def read_records(client: Client, tenant: str, minutes: Sequence[int]) -> Iterator[tuple[Stored, float]]:
+    """Pages of the records of these minutes, roughly in their order, each with the share that has been read."""
+    fields: list[bytes] = []
+    values: list[bytes] = []
+    rounds = _rounds(client, tenant, minutes)
+    for replies, read in _one_ahead(rounds) if len(minutes) > 4 else rounds:
+        for found in replies:
+            fields += found
+            values += found.values()
+        if fields and (len(fields) >= PAGE or read == len(minutes)):
+            yield (fields, values), read / len(minutes)
+            fields, values = [], []
+
+
+@dataclass(slots=True)
+class _Walk:
+    """A walk through one minute's hash."""
+
+    key: str
+    cursor: int = 0
+    seen: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    def advance(self, cursor: int, found: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        """The new ones among `found`: a walk of several steps may be given a field twice."""
+        whole, self.cursor = self.cursor == cursor == 0, cursor
+        if found and (set(map(len, found)) != {FIELD.itemsize} or not is_field(max(found))):
+            found = {name: value for name, value in found.items() if is_field(name)}
+        if whole or not found:
+            return found
+        names = np.frombuffer(b"".join(found), FIELD)
+        digests = names["nonce"] + (names["milliseconds"] << 16 | names["choice"]) * np.uint64(0x9E3779B97F4A7C15)
+        merged = np.sort(np.concatenate((self.seen, np.sort(digests))), kind="stable")
+        if (merged[1:] == merged[:-1]).any():
+            fresh = ~np.isin(digests, self.seen)
+            found = {name: value for (name, value), keep in zip(found.items(), fresh, strict=True) if keep}
+            merged = np.unique(merged)
+        self.seen = merged
+        return found
+
+    @property
+    def share(self) -> float:
+        """How far the walk has come. Redis counts a cursor up from its highest bit."""
+        return int(f"{self.cursor:064b}"[::-1], 2) / 2**64
+
+
+def _rounds(client: Client, tenant: str, minutes: Sequence[int]) -> Iterator[tuple[list[dict[bytes, bytes]], float]]:
+    """What each round trip brought, and the minutes read so far. A round takes many quiet minutes or a busy one."""
+    untouched = (_Walk(records_key(tenant, minute)) for minute in minutes)
+    begun: list[_Walk] = []
+    width, finished = 4, 0
+    while walks := list(islice(chain(begun, untouched), width)):
+        size = b"%d" % (ROUND // len(walks))  # bytes, since encoding is much of what a quiet minute costs
+        commands = (("HSCAN", walk.key.encode(), b"%d" % walk.cursor, b"COUNT", size) for walk in walks)
+        answers = execute_reads(client, commands, (0, {}))
+        replies = [walk.advance(*answer) for walk, answer in zip(walks, answers, strict=True)]
+        unfinished = [walk for walk in walks if walk.cursor]
+        begun, finished = unfinished + begun[width:], finished + len(walks) - len(unfinished)
+        busy = 2 * len(unfinished) > len(walks)
+        width = max(1, width // 2) if busy else min(4 * width, _MAX_MINUTES_AT_ONCE)
+        yield replies, finished + sum(walk.share for walk in begun)
+
+
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Fetch each item in a thread, so that Redis works on the next round while we work on this one."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

@@ -15,10 +15,9 @@ from pathlib import Path
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe
-from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.spool import DamagedBatchError, Spool, SpoolError
-from dandyroll_gateway.ledger.spool_file import loss
-from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.ledger.store import Entry, loss
 from dandyroll_policies.settings import Settings
 
 TICK = 0.05
@@ -26,7 +25,7 @@ BETWEEN_DELIVERIES = 0.2
 """A delivery costs about the same for one record as for a hundred."""
 REDIS_TIMEOUT = 2.0
 MOST_IN_MEMORY = 64 * 10**6
-"""Bytes."""
+"""The bytes that the spool in memory may hold."""
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,8 @@ class Writer:
         self.redis_up = True
         self.depth = 0
         self.fill = 0.0
+        self.seconds_unsealed = 0.0
+        """The age of the oldest record that was delivered and has no seal yet."""
         self._url, self._settings = url, settings
         self._client: Client = None
         self._redis_time = (0.0, -1.0)
@@ -49,7 +50,7 @@ class Writer:
         self._faults: set[str] = set()
         self._stopping, self._appended = threading.Event(), threading.Event()
         self._disk, self._memory = Spool(config_folder / settings.state), Spool(None)
-        self._couriers = [Courier(spool, config_folder / "keys", settings) for spool in (self._disk, self._memory)]
+        self._shippers = [Shipper(spool, config_folder, settings) for spool in (self._disk, self._memory)]
         self._memory_used = False
         self._spool_queue(slow_chores=True)  # it may be full from the start
         self._threads = [
@@ -76,7 +77,7 @@ class Writer:
         return "The spool is full." if self.refusing else None
 
     def add(self, entries: list[Entry]) -> None:
-        """The records of one request, which arrive together."""
+        """Queue the records of one request, which will reach Redis together."""
         self._queue.append(entries)
 
     def lose(self, tenant: str, count: int) -> None:
@@ -104,7 +105,7 @@ class Writer:
         self._memory.close()
 
     def _guarded(self, name: str, step: Callable[[], bool]) -> bool:
-        """A fault of ours must not end a thread. It is logged once, and readiness fails for as long as it lasts."""
+        """Run a step. A bug in it ends no thread: it is logged once, and readiness fails for as long as it lasts."""
         try:
             more = step()
         except Exception:
@@ -165,6 +166,7 @@ class Writer:
             on_disk = self._disk.size
             if with_depth:
                 self.depth = waiting + self._disk.unsent
+                self.seconds_unsealed = max(self._disk.seconds_unsealed, self._memory.seconds_unsealed)
         self.fill = max(on_disk / settings.size, in_memory / min(settings.size, MOST_IN_MEMORY))
         at_risk = waiting > 0 and not self.redis_up and settings.when_full == "refuse"
         if (full := self.fill >= 1 or at_risk) != self.full:
@@ -187,13 +189,13 @@ class Writer:
                 self._appended.wait(0.5)
 
     def _deliver(self) -> bool:
-        """Whether there may be more to do. One line is logged for each change of state, not for each failure."""
+        """Deliver and seal, and return whether there may be more to do. Each change of state is logged once."""
         busy = False
         try:
             now = self._now()
-            for courier in self._couriers[: 1 + self._memory_used]:
+            for shipper in self._shippers[: 1 + self._memory_used]:
                 try:
-                    busy |= courier.step(self._client, now, stopping=self._stopping.is_set())
+                    busy |= shipper.step(self._client, now, stopping=self._stopping.is_set())
                 except SpoolError as error:  # the next append reports one that lasts
                     busy |= isinstance(error, DamagedBatchError)
         except FAILURES as error:
@@ -208,7 +210,7 @@ class Writer:
         return busy
 
     def _now(self) -> float:
-        """By Redis's clock. Reading that also shows an idle gateway whether Redis is there."""
+        """The time by Redis's clock. Reading it also shows an idle gateway whether Redis is there."""
         if not self.redis_up or self._client is None:
             self._client = connect(self._url, timeout=REDIS_TIMEOUT)  # afresh: the topology may have changed
         if not self.redis_up or time.monotonic() - self._redis_time[1] >= 1:
@@ -216,9 +218,9 @@ class Writer:
         return self._redis_time[0] + time.monotonic() - self._redis_time[1]
 
     def _save_memory(self) -> None:
-        """Move to the disk what waits in memory, if it has room again. A batch that a seal is to name must stay."""
+        """Move to the disk what waits in memory, if it has room again."""
         with suppress(SpoolError):
-            while batches := [batch for batch in self._memory.unsent_batches() if batch.is_fresh]:
+            while batches := self._memory.unsent_batches():
                 for batch in batches:
                     self._disk.append(batch.entries)
                     self._memory.remove([batch])

@@ -20,7 +20,6 @@ from dandyroll_gateway.audit.service import LedgerError, Source
 from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.book import MovedError
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
@@ -147,19 +146,21 @@ async def receipt(request: web.Request) -> web.Response:
 async def _find(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
     gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
 
-    def read() -> list[Record]:
-        client = _reader(gateway.redis_url)
-        found = (receipt_in_redis(client, tenant, request_id, scores=caller.may_audit) for tenant in caller.tenants)
-        return next(filter(None, found), [])
+    def read() -> list[Record] | None:
+        client, keys = _reader(gateway.redis_url), signing.trusted_keys(gateway.config.folder / "keys")
+        found = (receipt_in_redis(client, keys, name, request_id, scores=caller.may_audit) for name in caller.tenants)
+        return next((choices for choices in found if choices != []), [])
 
     deadline = time.monotonic() + _RECEIPT_PATIENCE * (age < 3600)
     try:
-        while not (choices := await asyncio.to_thread(read)) and time.monotonic() < deadline:
+        while (choices := await asyncio.to_thread(read)) == [] and time.monotonic() < deadline:
             await asyncio.sleep(0.04)
-    except (*FAILURES, MovedError):
+    except (*FAILURES, signing.SigningError):
         raise ApiError(503, "ledger_unavailable", "Records cannot be read at present. None is lost.") from None
-    if gateway.config.settings.archive and (not choices or len(choices) < choices[0]["choices"]):
-        return await ask_ledger(request, caller, service.receipt, list(caller.tenants), request_id, caller.may_audit)
+    is_whole = choices and len(choices) >= choices[0]["choices"]
+    if choices is None or (not is_whole and (gateway.config.settings.archive or caller.all_tenants)):
+        tenants = [] if caller.all_tenants else list(caller.tenants)
+        return await ask_ledger(request, caller, service.receipt, tenants, request_id, caller.may_audit)
     return choices
 
 

@@ -17,8 +17,8 @@ import prometheus_client
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-from dandyroll_gateway.audit.upkeep import upkeep
 from dandyroll_gateway.ledger.connection import redis_url
+from dandyroll_gateway.ledger.maintenance import maintenance
 from dandyroll_gateway.telemetry.logs import configure_logs
 from dandyroll_gateway.telemetry.metrics import merged
 from dandyroll_policies.config import Config, load_config
@@ -78,7 +78,11 @@ class Supervisor(Collector):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # workers reload by themselves
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         _check_writable(self._config.state_folder)
-        with _listen(address) as listener, redis_url(self._config.folder, settings) as url, upkeep(self._config, url):
+        with (
+            _listen(address) as listener,
+            redis_url(self._config.folder, settings) as url,
+            maintenance(self._config, url),
+        ):
             if settings.metrics_listen:
                 self._serve_metrics(settings.metrics_listen)
             log.info("listening", extra={"fields": {"url": Address(*listener.getsockname()[:2]).url, "workers": count}})

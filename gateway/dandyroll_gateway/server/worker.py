@@ -18,6 +18,7 @@ from aiohttp import web
 
 from dandyroll_gateway import console
 from dandyroll_gateway.gateway import Gateway, open_gateway
+from dandyroll_gateway.ledger.key_history import commit_keys
 from dandyroll_gateway.routes.app import ClientConnection, build_app
 from dandyroll_gateway.server.warm import warm, warm_at_start
 from dandyroll_policies.config import Config, ConfigWatcher, policy_changes
@@ -72,6 +73,7 @@ async def follow(gateway: Gateway) -> None:
             if (config := await asyncio.to_thread(watcher.poll)) is None:
                 continue
             await asyncio.to_thread(warm, config)
+            await asyncio.to_thread(commit_keys, config, gateway.redis_url)
             changes = await asyncio.to_thread(list, policy_changes(running, config))
             gateway.adopt(config)
         except Exception as error:  # whatever it is, later edits must still be followed

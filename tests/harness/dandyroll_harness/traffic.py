@@ -11,17 +11,16 @@ import numpy as np
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.audit import revision
-from dandyroll_gateway.audit.upkeep import Keeper
-from dandyroll_gateway.ledger import archive, record, store, sweep
-from dandyroll_gateway.ledger.book import Book, Site
+from dandyroll_gateway.ledger import record, store
+from dandyroll_gateway.ledger.archive import Archive
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.courier import Courier
+from dandyroll_gateway.ledger.maintenance import Maintainer
+from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness import toy_model
 from dandyroll_harness.gateway import write_config
-from dandyroll_policies.config import load_config, load_settings
+from dandyroll_policies.config import load_config
 from dandyroll_policies.decision import NO_WARNINGS, Warnings
 from dandyroll_policies.settings import SealSettings
 
@@ -126,7 +125,7 @@ def config_folder(folder, redis_url):
 
 
 def sealing_folder(folder, redis_url, retention="400d", **settings):
-    """With a signing key, and upkeep that is quick to repeat."""
+    """With a signing key, and maintenance that is quick to repeat."""
     tenants = {name: {"watermark": {"key": f"{name}-1"}, "retention": retention} for name in ("acme", "globex")}
     write_config(folder, [], tenants, redis=redis_url, **{"seals": {"every": "0.1s"}} | settings)
     create_signing_key(folder / "keys")
@@ -134,37 +133,31 @@ def sealing_folder(folder, redis_url, retention="400d", **settings):
 
 
 def deliver(folder, entries, state="state", stop=True, per_seal=500):
-    """Through a real spool, as if each had arrived at its own time. Without `stop`, the chains stay open."""
-    settings = load_settings(folder)
+    """Through a real spool, as if each seal's records had arrived at their own time. `stop` closes the chains."""
+    settings, now = load_config(folder, need="settings").settings, 0
     sealing = settings.model_copy(update={"seals": SealSettings(every="0.000001s")})
     spool, entries = Spool(folder / state), iter(entries)
     with connect(settings.redis) as client:
         while batch := list(islice(entries, per_seal)):
             spool.append(batch)
-            Courier(spool, folder / "keys", sealing).step(client, 0)
-            spool.remove([one for page in spool.sent_batches() for one in page])
-        courier = Courier(spool, folder / "keys", settings.model_copy(update={"seals": SealSettings()}))
-        while courier.step(client, 0, stopping=stop):
+            now = max(record.time_of(one.field) for one in batch)
+            while Shipper(spool, folder, sealing).step(client, now):
+                pass
+            spool.remove([one for page in spool.sent_batches() for one in page], spool.sent_seals())
+        shipper = Shipper(spool, folder, settings)
+        while stop and shipper.step(client, now or time.time(), stopping=True):
             pass
-        spool.remove([one for page in spool.sent_batches() for one in page])
+        spool.remove([], spool.sent_seals())
     spool.close()
 
 
 def keep_up(folder):
     """What a running gateway does in the background, until nothing is left to do."""
     config = load_config(folder)
-    keeper, site = Keeper(config, config.settings.redis), Site.of(folder, config.settings)
-    with connect(config.settings.redis) as client:
-
-        def revise():
-            for tenant in site.all_tenants(client):
-                keeper.revise(client, site, tenant)
-            return [Book(client, tenant, site).checkpoint for tenant in site.all_tenants(client)]
-
-        last = None
-        while last != (last := revise()):
-            time.sleep(max(0, max(checkpoint.time for checkpoint in last) + keeper.interval + 0.02 - time.time()))
-    keeper.witness_last_seals()
+    maintainer = Maintainer(config, config.settings.redis)
+    while maintainer.round(leased=False):
+        pass
+    return maintainer
 
 
 def keep_up_until_killed(folder, step):
@@ -180,7 +173,6 @@ def keep_up_until_killed(folder, step):
 
         return call
 
-    archive.Archive._write = dying(archive.Archive._write)
-    revision.write_blobs, revision.add_checkpoint = dying(revision.write_blobs), dying(revision.add_checkpoint)
-    sweep._sweep_records = dying(sweep._sweep_records)
+    Archive.write, Archive.delete = dying(Archive.write), dying(Archive.delete)
+    store.execute_writes = dying(store.execute_writes)
     keep_up(folder)

@@ -1,0 +1,17 @@
+"""Seeded schedules of faults, held to a simple model. `python -m dandyroll_harness.simulation` runs any number."""
+
+import pytest
+
+from dandyroll_harness.processes import redis_server
+from dandyroll_harness.simulation import simulate
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("simulated")) as server:
+        yield server.url
+
+
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 25))])
+def test_no_schedule_hides_a_record_raises_a_false_alarm_misses_an_edit_or_outlives_retention(url, seed):
+    simulate(seed, url)
