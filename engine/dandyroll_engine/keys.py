@@ -21,7 +21,10 @@ def key_path(folder: Path, key_id: str) -> Path:
 
 
 def read_key(folder: Path, key_id: str) -> int:
-    path = key_path(folder, key_id)
+    return read_key_file(key_path(folder, key_id))
+
+
+def read_key_file(path: Path) -> int:
     try:
         digits = path.read_text(encoding="utf-8-sig", errors="replace").strip()
     except OSError as error:

@@ -6,12 +6,13 @@ The ledger may have lost data and a tenant's file may be gone, so every key that
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
+from msgspec.structs import replace
 
 from dandyroll_engine.detect import Candidate, DetectionError, Watermark
 from dandyroll_engine.detect.calibration import read_calibrations
@@ -20,9 +21,10 @@ from dandyroll_engine.keys import commitment_of, read_keys
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.attribution.result import KeyHistory
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.key_history import ChangedKey, changed_keys
+from dandyroll_gateway.ledger.key_history import ChangedKey, Commitment, changed_keys, read_commitments
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.ledger.store import Served, read_served
+from dandyroll_gateway.ledger.signing import SigningError, read_verified, trusted_keys
+from dandyroll_gateway.ledger.store import Served, read_served, read_tenants
 from dandyroll_policies.config import Config
 
 
@@ -46,6 +48,8 @@ class Catalogue:
     """By tenant, for those that mark among near ties."""
     histories: Mapping[str, KeyHistory] = field(default_factory=dict)
     """By key id, without the commitment, which is slow to compute."""
+    commitments: Mapping[str, bytes] = field(default_factory=dict)
+    """The ledger's signed commitments, by value."""
 
     @classmethod
     def of_keys(cls, folder: Path, tokenizer: str | None, mark_fields: Mapping[str, Any]) -> Self:
@@ -84,7 +88,9 @@ class Catalogue:
         models = _models(config, served, tokenizers)
         entries, hidden = served + _unrecorded(marks, models, served), _unrecorded(unlikely, models, served)
         if tenants is None:
-            tenants = list(dict.fromkeys([*config.tenants, *sorted(tenant for tenant, _ in uses)]))
+            tenants = list(
+                dict.fromkeys([*config.tenants, *sorted(read_tenants(client) | {tenant for tenant, _ in uses})])
+            )
         else:  # a key of no known tenant may be theirs, or somebody else's
             hidden = [entry for entry in hidden if _among(entry.tenant, tuple(tenants))]
             hidden += (entry for entry in entries if not entry.tenant)
@@ -93,7 +99,7 @@ class Catalogue:
         return cls(
             config.folder / "keys", config.keys, entries, tokenizer, tuple(tenants), hidden,
             changed_keys(client, {key_id: config.keys[key_id] for key_id in own}),
-            _shared(uses, config.keys), _tie_margins(config), _histories(config, served),
+            _shared(uses, config.keys), _tie_margins(config), _histories(config, served), read_commitments(client),
         )  # fmt: skip
 
     def narrowed(self, selection: Selection) -> list[Served]:
@@ -137,8 +143,15 @@ class Catalogue:
 
     def history(self, key_id: str) -> KeyHistory:
         """What is on record about a key."""
-        commitment = commitment_of(key_id, self.keys[key_id])
-        return msgspec.structs.replace(self.histories.get(key_id) or KeyHistory(""), commitment=commitment)
+        value = commitment_of(key_id, self.keys[key_id])
+        history = replace(self.histories.get(key_id) or KeyHistory(""), commitment=value)
+        if value in self.commitments:
+            with suppress(SigningError):  # whoever can write to Redis must not be able to backdate a key
+                sealed = read_verified(self.commitments[value], Commitment, trusted_keys(self.keys_folder))
+                if sealed.value == value:
+                    committed = datetime.fromtimestamp(sealed.time, UTC)
+                    return replace(history, committed=committed, committed_after_use=sealed.after_first_use)
+        return history
 
 
 def _shared(uses: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> set[str]:

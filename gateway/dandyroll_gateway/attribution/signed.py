@@ -76,7 +76,7 @@ def about(results: Sequence[SignedResult], data: bytes) -> list[SignedResult]:
     raise SigningError(f"the signature is good, but it is for another text{hint * ('resaved' in kinds)}")
 
 
-def what_is_shown(signed: SignedResult, *, with_text: bool) -> list[str]:
+def what_is_shown(signed: SignedResult, *, with_text: bool, with_key: bool = False) -> list[str]:
     """Say in plain words what a good signature shows by itself, and what it does not."""
     history = signed.result.key_history
     shown = [
@@ -85,8 +85,10 @@ def what_is_shown(signed: SignedResult, *, with_text: bool) -> list[str]:
         "It is about the very text that you gave."
         if with_text
         else "You gave no text, so nothing shows which text it is about.",
-        "A signature shows only that the signer said so, not that the verdict follows from the text.",
     ]
+    if with_key:
+        return shown
+    shown.append("A signature shows only that the signer said so, not that the verdict follows from the text.")
     if history and history.committed:
         shown.append(
             "An expert who is given the key and an auditor's result can check that, and that the key is the one "

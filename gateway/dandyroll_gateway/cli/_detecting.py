@@ -76,7 +76,7 @@ class SearchOptions(NamedTuple):
                     catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
                 else:
                     catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
-                options = self.for_detector | {"scorer": _scorer(given, config)}
+                options = self.for_detector | {"scorer": open_scorer(given, config)}
                 signing_key = read_signing_key(catalogue.keys_folder) if self.sign else None
                 yield Search(catalogue, options, client, scorers if self.use_backends else {}, signing_key)
         except (DetectionError, SigningError) as error:
@@ -101,7 +101,7 @@ def _mark_fields(given: dict[str, Any]) -> dict[str, Any]:
         ) from None
 
 
-def _scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
+def open_scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
     if not (name := given["scorer"]):
         return None
     if name.startswith(("http://", "https://")):

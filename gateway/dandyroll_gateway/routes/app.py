@@ -13,7 +13,7 @@ from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.proxy import pipeline
 from dandyroll_gateway.proxy.admission import model_not_found
 from dandyroll_gateway.proxy.transport import Downstream, send_large
-from dandyroll_gateway.routes import audit, detect
+from dandyroll_gateway.routes import audit, detect, discovery
 from dandyroll_gateway.wire.body import PIECE
 from dandyroll_gateway.wire.errors import ApiError
 
@@ -41,7 +41,7 @@ def build_app(gateway: Gateway) -> web.Application:
     app[GATEWAY] = gateway
     app.on_response_prepare.append(partial(_add_headers, gateway))
     app.add_routes([web.post(path, partial(pipeline.serve, gateway, api)) for path, api in APIS.items()])
-    for table in (routes, detect.routes, audit.routes):
+    for table in (routes, detect.routes, discovery.routes, audit.routes):
         app.add_routes(table)
     return app
 

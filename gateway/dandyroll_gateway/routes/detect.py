@@ -18,7 +18,7 @@ from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 from dandyroll_policies.tenant import Tenant
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
@@ -77,7 +77,7 @@ def visitor(request: web.Request, tenant_name: str) -> Outsider:
     return Outsider("", {tenant_name: tenant}, may_generate=False, may_audit=False)
 
 
-async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
+async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Returned], *arguments: Any) -> Returned:
     """Run `job(asker, *arguments)` in a worker process, in the caller's turn."""
     gateway = request.app[GATEWAY]
     audience: Audience = "outsider" if isinstance(caller, Outsider) else "auditor" if caller.may_audit else "caller"
