@@ -31,6 +31,7 @@ def lines(folder, topic, backends=(), tenants=OFF, **settings):
     [
         (["--maxmemory", 1], "maxmemory"),
         (["--rename-command", "PEXPIRETIME", ""], "unknown command"),
+        (["--rename-command", "HSET", ""], "unknown command"),
         (["--min-replicas-to-write", 1], "replicas"),
     ],
 )

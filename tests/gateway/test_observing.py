@@ -1,5 +1,6 @@
 """From `init --observe` to marking, beside a gateway that keeps running."""
 
+import json
 import re
 
 import pytest
@@ -37,3 +38,5 @@ def test_a_tenant_is_observed_then_refused_until_the_engine_marks_and_others_car
             assert "marks with acme-1" in run("check")
             wait_until(lambda: state(acme) == "on", 90, interval=0.5)
             assert state(news) == "off"
+            key = json.loads(run("keys", "list", "--format", "json"))
+            assert (key["key"], key["state"], key["tenants"], key["committed"]) == ("acme-1", "current", ["acme"], True)

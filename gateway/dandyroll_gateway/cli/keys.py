@@ -51,27 +51,33 @@ def new(key_id: str, folder: Path, keys: Path | None) -> None:
 @format_option
 def list_keys(folder: Path, form: str) -> None:
     """Show each key's state and dates, and every configuration that was served under it. Never the secret."""
+    from dandyroll_gateway.ledger.key_history import read_commitments
     from dandyroll_gateway.ledger.store import read_served
     from dandyroll_policies.config import load_config
 
     config = load_config(folder, need="policies")
     with open_ledger(folder) as client:
-        served = read_served(client)
+        served, commitments = read_served(client), read_commitments(client)
     key_ids = sorted({*config.keys, *config.key_info, *(use.watermark.key for use in served)})
-    rows = [_row(config, key_id, [use for use in served if use.watermark.key == key_id]) for key_id in key_ids]
+    rows = [_row(config, key_id, served, commitments) for key_id in key_ids]
     show_rows(rows if form == "json" else [line for row in rows for line in _table_lines(row)], form)
 
 
-def _row(config: "Config", key_id: str, uses: list["Served"]) -> dict[str, Any]:
+def _row(config: "Config", key_id: str, served: list["Served"], commitments: dict[str, bytes]) -> dict[str, Any]:
+    from dandyroll_engine.keys import commitment_of
     from dandyroll_policies.admin import key_users
 
     users, info = key_users(config, key_id), config.info_of(key_id)
+    uses = [use for use in served if use.watermark.key == key_id]
+    commitment = commitment_of(key_id, config.keys[key_id]) if key_id in config.keys else ""
     state = min(users.values(), default="retired" if uses or info.retired else "unused")
     return {
         "key": key_id,
         "state": "file missing" if key_id not in config.keys else "compromised" if info.compromised else state,
         **info.model_dump(mode="json"),
         "tenants": sorted({*users, *info.tenants}),
+        "commitment": commitment or None,
+        "committed": commitment in commitments,
         "served": list(map(_as_json, uses)),
     }
 
