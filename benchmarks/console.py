@@ -35,13 +35,16 @@ def time_pages(running):
         assert http.post("/console/sign-in", files={"token": (None, TOKEN)}).status_code == httpx.codes.SEE_OTHER
         print("| Page | Time | The gateway's CPU |\n|---|---|---|")
         print("| The first, which starts a process | {:.2f} s | {:.2f} s |".format(*timed("/")))
-        receipt = re.search(r"/console/requests/req_\w+", http.get("/console/requests").text)[0]
+        listing = http.get("/console/requests").text
+        receipt, older = (re.search(rf"/console/requests{end}[\w:]+", listing)[0] for end in ("/req_", r"\?after="))
         for name, path in {
             "`/v1/audit`, as JSON": "/v1/audit",
             "The report": "/",
             "The report of one workload, for 7 days": "/?workload=code&since=7d",
             "For engineers": "/console/engineers",
             "Requests": "/console/requests",
+            "Their second page": older,
+            "Long, unmarked requests": "/console/requests?cause=off&cause=temperature_zero&min_tokens=201",
             "Requests of one cause": "/console/requests?cause=missing",
             "Requests, where none fits": "/console/requests?workload=none",
             "Requests with a warning that none has": "/console/requests?warning=previous-key",

@@ -1,4 +1,4 @@
-"""One gateway for all of the console's tests, with 59 responses in its ledger."""
+"""One gateway for all of the console's tests, with a few responses of each tenant in its ledger."""
 
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ HUMAN = f"Dear Ann, {HOSTILE} </textarea><script>alert(2)</script> see you at no
 TENANTS = {
     "acme": {"watermark": {"key": "acme-1"}, "public_detections_per_minute": 20},
     "globex": {"watermark": {"key": "globex-1"}},
+    "hooli": {"watermark": "off"},
     "initech": {"watermark": {"key": "initech-1"}, "public_detections_per_minute": 2},
 }
 PEOPLE = {"ann": {"groups": ["legal"], "name": "Ann Lee"}, "bob": {"groups": ["sales"]}}
@@ -56,8 +57,8 @@ def site(tmp_path_factory, model):  # noqa: F811
             finally:
                 redis_running.enter_context(redis_server(folder / "redis", port=store.port))
 
-        def marked(tokens, **options):
-            return model.text(tokens, Watermark(key="acme-1"), read_key(folder / "keys", "acme-1"), **options)
+        def marked(tokens, key="acme-1", **options):
+            return model.text(tokens, Watermark(key=key), read_key(folder / "keys", key), **options)
 
         with gateway(folder, port=port) as running:
 
@@ -75,6 +76,7 @@ def site(tmp_path_factory, model):  # noqa: F811
                 ask("globex", "private", max_tokens=3),
                 ask("acme", HOSTILE, max_tokens=3, temperature=0),
                 ask("acme", "titles", max_tokens=1, n=55),
+                ask("hooli", "chat", max_tokens=150),
                 ask("initech", "memos", max_tokens=3),
             ]
             running.records_of(ids)

@@ -128,7 +128,7 @@ def test_each_figure_opens_its_requests_and_each_of_those_its_receipt(site, page
         if count > 50:
             press(page, "Older", "link")
             rows += page.locator("tbody tr").count()
-        assert rows == count, address
+        assert rows == count == int(page.inner_text("#total").split()[0]), address
 
     page.goto("/console/requests")
     page.get_by_label("Can it be traced?").select_option("temperature_zero")

@@ -13,9 +13,12 @@ from pydoc_data.topics import topics
 
 import httpx
 import pytest
+import redis
 from bs4 import BeautifulSoup
 
 from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
+from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.record import field_of, minute_of
 from dandyroll_harness.gateway import auditor_token
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.tools import unavailable
@@ -289,6 +292,52 @@ def test_other_clients_still_get_errors_as_json(site, visitor):
     assert visitor.post("/v1/chat/completions").json()["error"]["code"] == "invalid_api_key"
 
 
+def test_the_list_has_ids_a_total_and_pages_both_ways(site, auditor):
+    first = auditor.open("/console/requests")
+    second = auditor.open(link(first, "Older"))
+    assert [text(page, "#total b") for page in (first, second)] == ["57 responses"] * 2
+    assert len({row[0] for row in table(first) + table(second)}) == 57 and table(second)[-1][0] == site.story_id
+    again = auditor.open(link(second, "Newer"))
+    assert table(again) == table(first) and link(again, "Older") == link(first, "Older")
+    assert not (first.select("[rel=prev]") or again.select("[rel=prev]") or second.select("[rel=next]"))
+    assert first.select_one("#id").find_next("table")
+
+
+def test_filters_offer_what_the_ledger_holds_in_any_case(auditor):
+    page = auditor.open("/console/requests?workload=Titles%20&model=SCRIPTED&tenant=Acme")
+    assert text(page, "#total b") == "55 responses"
+    assert {each["value"] for each in page.select("#workload-offered option")} == {"story", "titles", HOSTILE}
+    assert page.select_one("[type=date]")["max"] == table(page)[0][1][:10]
+
+
+def test_broken_seals_show_on_every_page_and_download_and_still_do_once_acknowledged(site, visitor):
+    def shown():
+        names = ("report.csv", "requests.csv", "bundle.zip")
+        endings = {
+            visitor.get(f"/console/download/{name}").headers["content-disposition"][:-5].split("_")[-1]
+            for name in names
+        }
+        return *(text(visitor.open(path)) for path in ("/", "/console/requests")), *endings
+
+    visitor.submit("/console/sign-in", token=auditor_token("initech"), next="/console/check")
+    receipt = link(visitor.open("/console/requests"), "req_")
+    wait_until(lambda: "Matches its seal" in text(visitor.open(receipt)), 120)
+    field = field_of(receipt.rpartition("/")[2], 0)
+    with redis.from_url(site.redis_url) as client:
+        key = store.records_key("initech", minute_of(field))
+        client.hset(key, field, client.hget(key, field).replace(b"memos", b"notes"))
+    report, listing, ending = shown()
+    assert "fails its seals" in report and "fails its seals" in listing and ending == "SEALS-BROKEN"
+    assert "fail their seals" in text(visitor.open(receipt))
+
+    dandyroll(
+        "ledger", "acknowledge", "--config", site.folder, "--tenant", "initech", "--by", "Ann", "--reason", "A drill"
+    )
+    report, listing, ending = shown()
+    assert all("Acknowledged by Ann" in page and "A drill" in page for page in (report, listing))
+    assert ending == "ACKNOWLEDGED-LOSS"
+
+
 def test_a_receipt_opens_with_whether_the_response_can_be_traced(site, auditor):
     def verdict(workload):
         return text(auditor.open(link(auditor.open(f"/console/requests?workload={workload}"), "req_")), ".verdict")
@@ -327,6 +376,24 @@ def test_a_mistake_in_a_filter_is_named_by_its_label(auditor):
     page = auditor.open("/console/requests?since=soon&workload=story")
     assert page.reply.status_code == 400 and text(page, ".field:has(#since) #error").startswith("From (UTC): ")
     assert [page.select_one(name)["value"] for name in ("#since", "#workload")] == ["soon", "story"]
+
+
+def test_unmarked_traffic_opens_with_a_forecast(visitor):
+    page = visitor.submit("/console/sign-in", token=auditor_token("hooli"))
+    assert re.fullmatch(
+        r"Forecast: about \S+% of responses could be traced to us, if they were marked.", text(page, ".answer")
+    )
+
+
+def test_a_result_under_a_retired_key_gives_its_dates(site, visitor):
+    def verdict():
+        return text(visitor.submit("/console/check", text=site.marked(150, "globex-1")), ".verdict")
+
+    visitor.submit("/console/sign-in", token=auditor_token("globex"), next="/console/check")
+    assert "globex's watermark" in verdict() and "retired" not in verdict()
+    dandyroll("keys", "rotate", "globex", "--config", site.folder)
+    dandyroll("keys", "retire", "globex-1", "--config", site.folder)
+    assert wait_until(lambda: re.search(r"The key is retired. It served from [\d-]+ until [\d-]+", verdict()), 120)
 
 
 def test_a_session_is_guarded_and_ends_when_it_should(site):

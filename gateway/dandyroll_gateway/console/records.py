@@ -1,7 +1,6 @@
 """The report, the list of requests behind each of its figures, a request's receipt, and the downloads."""
 
 import asyncio
-import math
 import re
 import tempfile
 import time
@@ -14,22 +13,23 @@ from typing import Any
 from aiohttp import web
 
 from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.query import MOST_LISTED, Paging, parse_paging
+from dandyroll_gateway.audit.listing import Labels
+from dandyroll_gateway.audit.query import parse_paging
 from dandyroll_gateway.audit.words import TERMS
 from dandyroll_gateway.console import rendering
 from dandyroll_gateway.console.pages import HEADERS, Form, filter_in, for_anyone, page, query_string, redirect
-from dandyroll_gateway.console.rendering import LIST_PATH, Labels
+from dandyroll_gateway.console.rendering import LIST_PATH
 from dandyroll_gateway.console.sessions import for_auditors, session_ended, sign_in_page, signed_in
 from dandyroll_gateway.gateway import GATEWAY, Gateway
 from dandyroll_gateway.ledger.causes import OUTCOMES
-from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
+from dandyroll_gateway.ledger.record import request_id_in
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.proxy.transport import write
 from dandyroll_gateway.routes.audit import ask_ledger, log_export, naming_mistakes, public_key, selection_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-_PAGE_SIZE, _CHUNK = 50, 2**20
+_PAGE_SIZE, _CHUNK, _LABELS_SECONDS = 50, 2**20, 30
 _REPORT_FIELDS = ("since", "until", "tenant", "model", "workload")
 _LIST_FIELDS = (*_REPORT_FIELDS, "cause", "status", "caller")
 _CHOICES = ("tenant", "cause", "status")
@@ -52,6 +52,7 @@ _STATUSES = {
 }
 
 routes = web.RouteTableDef()
+_known_labels: dict[tuple[str, ...], tuple[float, Labels]] = {}
 
 
 @routes.get("/")
@@ -60,7 +61,7 @@ routes = web.RouteTableDef()
 async def report(request: web.Request, caller: Caller) -> web.StreamResponse:
     form, values = await _filter_form(request, caller, _REPORT_FIELDS)
     with form.catching(request):
-        selection, full = _selection(request, caller, values["labels"], "check"), request.query.get("check") == "full"
+        selection, full = await _selection(request, caller, "check"), request.query.get("check") == "full"
         engineers_link = f"/console/engineers{query_string(filter_in(request))}" if request.path == "/" else None
         of_all = not form.text("tenant")
         values["body"] = await ask_ledger(
@@ -91,12 +92,14 @@ def _backends(gateway: Gateway, caller: Caller) -> Iterator[dict[str, Any]]:
 async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
     form, values = await _filter_form(request, caller, _LIST_FIELDS)
     with form.catching(request):
-        selection = _selection(request, caller, values["labels"], "after")
+        selection = await _selection(request, caller, "after", "order")
         with naming_mistakes():
-            paging = parse_paging({"after": request.query.getall("after", [])})._replace(limit=_PAGE_SIZE)
-        values["records"], values["has_more"], *_ = await ask_ledger(
-            request, caller, service.records, selection, paging
-        )
+            paging = parse_paging({name: request.query.getall(name, []) for name in ("after", "order")})
+        listing = await ask_ledger(request, caller, service.records, selection, paging._replace(limit=_PAGE_SIZE), True)
+        if not paging.newest_first:  # a step back reads the other way
+            turned = {"has_more": listing.has_earlier, "has_earlier": listing.has_more}
+            listing = listing._replace(records=listing.records[::-1], **turned)
+        values["listing"] = listing
     return await page(request, "Requests", "requests.html", form, causes=_CAUSES, statuses=_STATUSES, **values)
 
 
@@ -109,12 +112,28 @@ async def _filter_form(request: web.Request, caller: Caller, fields: tuple[str, 
             form.fields[name] = ",".join(same)
         else:
             extra.append((name, value))
-    labels = Labels()
+    labels = Labels([], [], [], [], None, None)
+    with form.catching(request):
+        labels = await _labels(request, caller)
     return form, {"labels": labels, "extra": extra, "tenants": list(caller.tenants), "filter_names": _FILTER_NAMES}
 
 
-def _selection(request: web.Request, caller: Caller, labels: Labels, *others: str) -> Selection:
+async def _labels(request: web.Request, caller: Caller) -> Labels:
+    """Return the names and dates in the caller's records, which a worker remembers for a short time."""
+    tenants = _tenants_of(caller)
+    if tenants not in _known_labels or time.monotonic() > _known_labels[tenants][0] + _LABELS_SECONDS:
+        _known_labels[tenants] = time.monotonic(), await ask_ledger(request, caller, service.labels, tenants)
+    return _known_labels[tenants][1]
+
+
+def _tenants_of(caller: Caller) -> tuple[str, ...]:
+    """To the ledger, no names mean all tenants, removed ones too."""
+    return () if caller.all_tenants else tuple(caller.tenants)
+
+
+async def _selection(request: web.Request, caller: Caller, *others: str) -> Selection:
     """Parse the filter in the address. A name in another case stands for the one in the ledger."""
+    labels = await _labels(request, caller)
     known = {"tenant": caller.tenants, "model": labels.models, "workload": labels.workloads, "caller": labels.callers}
     parameters: dict[str, list[str]] = {}
     for name, typed in request.query.items():
@@ -138,12 +157,7 @@ async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
             raise ApiError(404, "receipt_not_found", message, param="id")
         if "id" not in request.match_info:
             return redirect(f"{LIST_PATH}/{request_id}")
-        began = time_of(field_of(request_id, 0))
-        moment = Selection(
-            () if caller.all_tenants else tuple(caller.tenants), since=began, until=math.nextafter(began, math.inf)
-        )
-        listed, *_ = await ask_ledger(request, caller, service.records, moment, Paging(MOST_LISTED, newest_first=False))
-        if not (records := [record for record in listed if record["id"] == request_id]):
+        if not (records := await ask_ledger(request, caller, service.receipt, _tenants_of(caller), request_id, True)):
             message = (
                 "none of your tenants has this request. It may be another tenant's, or its record may have expired."
             )
@@ -166,13 +180,16 @@ async def download(request: web.Request) -> web.StreamResponse:
     if not (caller := await signed_in(request)):
         then = LIST_PATH if kind == "requests" else "/"
         return await sign_in_page(request, then + query_string(filter_in(request)), session_ended())
-    selection = _selection(request, caller, Labels())
+    selection = await _selection(request, caller)
     if kind == "bundle":
         selection = Selection(selection.tenants, since=selection.since, until=selection.until)
     with tempfile.NamedTemporaryFile(prefix="dandyroll-download-") as file:
-        sound = await ask_ledger(request, caller, rendering.write_download, selection, kind, suffix, Path(file.name))
+        faults = await ask_ledger(request, caller, rendering.write_download, selection, kind, suffix, Path(file.name))
         log_export(caller, request.match_info["name"], selection)
-        name = f"{_file_stem(request, kind, selection)}{'' if sound else '_SEALS-BROKEN'}.{suffix}"
+        warning = (
+            "_ACKNOWLEDGED-LOSS" * bool(faults) if all(fault.acknowledged for fault in faults) else "_SEALS-BROKEN"
+        )
+        name = f"{_file_stem(request, kind, selection)}{warning}.{suffix}"
         reply = web.StreamResponse(headers=HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'})
         reply.content_length = Path(file.name).stat().st_size
         with suppress(ConnectionError):  # the browser has left

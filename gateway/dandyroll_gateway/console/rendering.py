@@ -1,28 +1,19 @@
 """The parts of the console that run in a job's process, which starts sooner because this imports no gateway."""
 
 import codecs
-from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from markupsafe import Markup
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.html import engineering_values, environment, report_values
 from dandyroll_gateway.audit.render import render as render_report
+from dandyroll_gateway.audit.report import Tampering
 from dandyroll_gateway.audit.service import Source
 from dandyroll_gateway.ledger.selection import Selection
 
 LIST_PATH = "/console/requests"
-
-
-class Labels(NamedTuple):
-    models: Sequence[str] = ()
-    workloads: Sequence[str] = ()
-    callers: Sequence[str] = ()
-    first: datetime | None = None
-    last: datetime | None = None
 
 
 def render(template: str, **values: Any) -> Markup:
@@ -39,14 +30,14 @@ def report_html(source: Source, selection: Selection, full: bool, of_all: bool, 
         return render("engineers.html", **values, **more)
 
 
-def write_download(source: Source, selection: Selection, kind: str, suffix: str, path: Path) -> bool:
-    """Write a report, a list or a bundle, and return whether its records pass their seals."""
+def write_download(source: Source, selection: Selection, kind: str, suffix: str, path: Path) -> list[Tampering]:
+    """Write a report, a list or a bundle, and return where its records fail their seals."""
     with path.open("r+b") as file:
         if kind == "requests":
-            file.write(codecs.BOM_UTF8 * (suffix == "csv"))  # without it, Excel guesses another encoding
-            return not service.export(source, selection, suffix.removesuffix("l"), file)[1]
+            return service.export(source, selection, suffix.removesuffix("l"), file, bom=True)[1]
         if kind == "bundle":
-            return not service.bundle(source, selection, file).tampering
+            return service.bundle(source, selection, file).tampering
         report = service.report(source, selection)
+        # Without a BOM, Excel guesses another encoding.
         file.write(codecs.BOM_UTF8 * (suffix == "csv") + render_report(report, suffix))
-        return not report.tampering
+        return report.tampering

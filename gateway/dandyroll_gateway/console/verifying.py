@@ -105,8 +105,10 @@ class _Verification:
             raise BundleError("it is too large for this page; `dandyroll verify` takes any size")
         report = verify_bundle(io.BytesIO(file.data), self.keys).report
         self.reports.append((file.name, render("findings.html", engineers_link=None, **report_values(report))))
-        if report.tampering:
+        if not all(found.acknowledged for found in report.tampering):
             return _Account(file.name, False, "The bundle is as it was signed, but its records had been tampered with.")
+        if report.tampering:
+            return _Account(file.name, True, "A bundle with a good signature. Its report shows an acknowledged loss.")
         return _Account(file.name, True, f"A bundle with a good signature: {words.verified(report)}.")
 
     def check_text(self, file: File) -> _Account:
