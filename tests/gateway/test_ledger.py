@@ -18,6 +18,7 @@ from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import embedded_server
 from dandyroll_gateway.ledger.record_json import as_json
+from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness import toy_model
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway
@@ -198,29 +199,39 @@ def test_redis_with_tls_and_a_restricted_user(plugin_gateway, tmp_path):
         assert "barley" not in wrong.stdout + wrong.stderr
 
 
-async def test_a_sentinel_failover_loses_nothing(plugin_gateway, tmp_path, stack):
+@pytest.mark.slow
+async def test_a_sentinel_failover_to_a_replica_25_seconds_behind_loses_nothing(plugin_gateway, tmp_path, stack):
     first = stack.enter_context(redis_server(tmp_path / "first", "--repl-diskless-sync-delay", 0))
     second = stack.enter_context(redis_server(tmp_path / "second", "--replicaof", "127.0.0.1", first.port))
     wait_until(lambda: connect(second.url).info()["master_link_status"] == "up")
     port, settings = free_port(), tmp_path / "sentinel.conf"
     settings.write_text(
         f"port {port}\nbind 127.0.0.1\nsentinel monitor audit 127.0.0.1 {first.port} 1\n"
-        "sentinel down-after-milliseconds audit 1000\n"
+        "sentinel down-after-milliseconds audit 4000\n"  # a replica may lag by ten times that
     )
     stack.enter_context(running([first.args[0], settings, "--sentinel"], tmp_path / "sentinel.log"))
     url = f"redis+sentinel://127.0.0.1:{port}/audit"
-    with plugin_gateway(redis=url, spool={"confirm_after": "5s"}) as served:
+    with plugin_gateway(redis=url, seals={"every": "1s"}) as served:
+        create_signing_key(served.folder / "keys")
         _, ids = await many([served.url], 100, 8)
+        wait_until(lambda: connect(second.url).keys("dandyroll:totals:*"))
         # The replica is cut off, so the old master takes writes that die with it.
         connect(second.url).config_set("masterauth", "wrong")
         connect(first.url).client_kill_filter(_type="replica")
-        ids += (await many([served.url], 100, 8))[1]
-        served.records_of(ids)
+        until = time.monotonic() + 25
+        while time.monotonic() < until:
+            ids += (await many([served.url], 20, 4))[1]
+            time.sleep(0.5)
+        assert sum(map(connect(second.url).hlen, connect(second.url).keys("dandyroll:r:*"))) <= 100
         first.kill()
         ids += (await many([served.url], 100, 8))[1]
         wait_until(lambda: connect(second.url).info()["role"] == "master")
         wait_until(lambda: served.logged("records are reaching Redis again"))
+        wait_until(lambda: sum(map(connect(url).hlen, connect(url).keys("dandyroll:r:*"))) == len(ids))
+        served.stop()
         all_arrive(served, ids)
+        report = json.loads(dandyroll("audit", "--config", served.folder, "--full", "--format", "json").stdout)
+        assert (report["seals"]["records"], report["seals"]["witnessed"]) == (len(ids), True)
 
 
 async def test_a_cluster_of_three_holds_records_receipts_and_limits(plugin_gateway, tmp_path, stack):

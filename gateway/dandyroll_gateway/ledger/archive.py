@@ -183,10 +183,11 @@ class Archive:
             stem, _, ending = name.rpartition(".")
             if ending in ("parquet", "seals") and "/" in stem and (ending == "parquet" or stem[0] != "_"):
                 file = found.get(stem) or found.setdefault(stem, File(stem))
+                file.modified = max(file.modified, (info.mtime_ns or 0) / 1e9)
                 if ending == "seals":
                     file.has_seals = True
                 else:
-                    file.size, file.modified = info.size, (info.mtime_ns or 0) / 1e9
+                    file.size = info.size
         return [found[stem] for stem in sorted(found)]
 
     def listing(self, tenants: Iterable[str] = ()) -> Listing:

@@ -160,6 +160,24 @@ class Witness(NamedTuple):
                 file.write(msgspec.json.encode(checkpoint))
 
 
+class Signer(NamedTuple):
+    """What a replica can sign."""
+
+    key: Ed25519PrivateKey | None
+    is_newest: bool
+    """Whether no key has replaced this one."""
+    may_write: bool
+    """False for a replica without a key on a sealed ledger, which must not replace what another has signed."""
+
+    @property
+    def key_id(self) -> str:
+        return signing.key_id(self.key.public_key()) if self.key else ""
+
+    def supersedes(self, signers: set[str]) -> bool:
+        """Whether only earlier keys signed something, so that it must be signed again before they can be distrusted."""
+        return self.is_newest and self.key_id not in signers
+
+
 def checkpoint_key(tenant: str) -> str:
     return f"dandyroll:checkpoint:{tenant}"
 

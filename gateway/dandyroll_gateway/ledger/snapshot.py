@@ -172,6 +172,12 @@ class Hour:
     def seals(self) -> int:
         return sum(run.seals for run in self.runs)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it was checked, and has no record, seal or finding."""
+        summary = self.summary
+        return summary is not None and not (self.runs or summary.statuses or summary.findings or summary.unsealed)
+
 
 def by_day(hours: Iterable[Hour]) -> Iterator[tuple[int, list[Hour]]]:
     """Groups hours that are in order."""
@@ -288,6 +294,11 @@ class Snapshot:
                     if number in file.hours and number in tokens:
                         tokens[number].append(token)
         return [verify_hour(self.tenant, number, found, self.site.keys, vouched) for number, found in tokens.items()]
+
+    def seals_in_redis(self, hours: Sequence[Hour]) -> dict[int, dict[bytes, bytes]]:
+        """Each hour's hash of tokens, unverified."""
+        commands = (("HGETALL", store.seals_key(self.tenant, hour.number)) for hour in hours)
+        return dict(zip((hour.number for hour in hours), store.execute_reads(self.client, commands, {}), strict=True))
 
     @property
     def archive(self) -> Archive:

@@ -19,6 +19,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -26,7 +27,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from redis.exceptions import ResponseError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.ledger import fingerprints
@@ -224,6 +225,18 @@ def read_arrivals(client: Client, tenant: str) -> dict[int, float]:
         for hour, when in listed
         if hour.isdigit() and len(hour) < 7
     }
+
+
+def unlist_hours(client: Client, tenant: str, hours: Iterable[int]) -> None:
+    """Drop from the index those of the hours that Redis has nothing of. One that is written meanwhile is put back."""
+    index = hours_key(tenant)
+    for hour in hours:
+        keys = seals_key(tenant, hour), *(records_key(tenant, 60 * hour + minute) for minute in range(60))
+        commands = ("HGET", index, hour), ("HDEL", index, hour), *(("EXISTS", key) for key in keys)
+        arrival, _, *left = execute_reads(client, commands, None)
+        if any(left):
+            with suppress(OutOfMemoryError):  # the next scan finds it
+                execute_writes(client, [("HSETNX", index, hour, arrival or 3600 * hour)])
 
 
 def read_losses(client: Client, key: str) -> dict[bytes, int]:

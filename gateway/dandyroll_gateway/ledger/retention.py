@@ -1,0 +1,193 @@
+"""Takes old hours out of Redis: into the archive, and in the end out of both. None of it needs free memory."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dandyroll_gateway.ledger import fingerprints, signing, store
+from dandyroll_gateway.ledger.archive import DamagedFileError, File, unpack_seals
+from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry
+from dandyroll_gateway.ledger.record import Page, Stored, minute_of, minutes_of, page_of
+from dandyroll_gateway.ledger.seals import Countersignature, Seal, leaf, sha256, stamp_of
+from dandyroll_gateway.ledger.signing import SigningError
+from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of, subset, summaries_key, totals_key
+from dandyroll_gateway.ledger.summariser import SECONDS_A_STEP
+
+SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
+"""A file of fewer bytes is merged into the day's next one, which takes hours from Redis up to that many records."""
+
+Save = Callable[[Checkpoint], None]
+"""Makes a checkpoint the snapshot's, and keeps it in the witness and, if there is room, in Redis."""
+
+
+def last_arrival(hour: Hour, now: float) -> float:
+    """The time from which an hour ages. It is infinite for one that was not checked, or that may yet be sealed."""
+    if not (summary := hour.summary):
+        return math.inf
+    times = [3600 * hour.number, *(run.head.time for run in hour.runs), *(summary.span or ())]
+    # The index is believed only of unsealed records, and not about the future.
+    if summary.unsealed and hour.arrival and hour.arrival <= now + 60:
+        times.append(math.inf if summary.waiting and hour.arrival > now - 3600 else hour.arrival)
+    return float(max(times))
+
+
+def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[int]:
+    """Delete from Redis the hours whose last arrival was before the horizon, and return them. Their counts stay."""
+    client, tenant, earlier = snapshot.client, snapshot.tenant, snapshot.checkpoint.expiry
+    due = [hour for hour in snapshot.hours.values() if last_arrival(hour, now) < horizon]
+    filled = [hour for hour in due if not hour.is_empty]
+    if filled or any(finding.last < horizon for finding in snapshot.chain_findings()):
+        days = dict(earlier.days)
+        for hour in filled:
+            if hour.summary and hour.summary.statuses and last_arrival(hour, now) >= earlier.horizon:
+                start, day = 3600 * hour.number, hour.number // 24
+                known = days.get(day, Expired({}, start, 0))
+                statuses = dict(Counter(known.statuses) + Counter(hour.summary.statuses))
+                days[day] = Expired(statuses, min(known.first, start), max(known.last, start + 3599))
+        ends = (min(horizon, 3600 * (hour.number + 1)) for hour in filled)
+        expiry = Expiry(max(horizon, earlier.horizon), max([earlier.before, *ends]), days)
+        save(snapshot.checkpoint.merge(Checkpoint(tenant, expiry=expiry)))
+
+    arrivals = store.read_arrivals(client, tenant) if due else {}
+    for hour in due:
+        if arrivals.get(hour.number) in (hour.arrival, None):  # else more has just arrived
+            keys = [store.seals_key(tenant, hour.number), *(store.records_key(tenant, one) for one in hour.minutes)]
+            totals = "HDEL", totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
+            store.execute_reads(client, [*(("UNLINK", key) for key in reversed(keys)), totals], 0)
+            fingerprints.delete_hour(client, tenant, hour.number)
+            store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
+    if filled:
+        save(snapshot.checkpoint)  # a Redis that was full may have room for it now
+    return {hour.number for hour in due}
+
+
+class Archiver:
+    """Moves a snapshot's old hours from Redis to the archive, and deletes the `expired` ones there."""
+
+    def __init__(self, snapshot: Snapshot, archive_id: str, expired: set[int], save: Save) -> None:
+        self._snapshot, self._archive_id, self._expired, self._save = snapshot, archive_id, expired, save
+        self._client, self._tenant, self._archive = snapshot.client, snapshot.tenant, snapshot.archive
+
+    def run(self, before: float, now: float) -> bool:
+        """Move the hours whose last arrival was before that time. Returns whether there may be more to do."""
+        deadline, changed = time.monotonic() + SECONDS_A_STEP, False
+        for day, hours in by_day(self._snapshot.hours.values()):
+            if time.monotonic() > deadline and changed:
+                break
+            living = [hour for hour in hours if hour.number not in self._expired and not hour.is_empty]
+            files = []
+            for file in files_of(hours):
+                if file.hours[0] in self._expired and not any(hour.number in file.hours for hour in living):
+                    self._archive.remove(file)
+                    changed = True
+                else:
+                    files.append(file)
+            moving, records = [], 0
+            for hour in living if self._snapshot.site.keys else ():
+                is_movable = hour.summary and (hour.summary.seals_to_move or hour.summary.records_to_move)
+                if hour.summary and is_movable and records < SMALL_FILE_RECORDS and last_arrival(hour, now) < before:
+                    moving.append(hour)
+                    records += sum(hour.summary.statuses.values()) * hour.summary.records_to_move
+            try:
+                if (merged := self._to_merge(hours, files, moving)) or moving:
+                    changed |= self._repack(merged, moving)
+            except DamagedFileError:  # the day's next check will name the file, which is then left alone
+                self._client.hdel(summaries_key(self._tenant), day)
+        return changed
+
+    def _to_merge(self, hours: list[Hour], files: list[File], moving: list[Hour]) -> list[File]:
+        """The sound files that hold expired or repeated records, or that the `moving` hours should join."""
+        summaries = {hour.number: hour.summary for hour in hours if hour.summary}
+        damaged = {one.detail for summary in summaries.values() for one in summary.findings}
+        files = [file for file in files if file.name not in damaged and summaries.keys() >= set(file.hours)]
+        touched = {hour.number for hour in moving if summaries[hour.number].records_to_move}
+        for number, summary in summaries.items():
+            is_repeated = summary.repeats and sum(number in file.hours for file in files if file.size) > 1
+            touched.update([number] if is_repeated or (number in self._expired and summary.statuses) else ())
+        merged = []
+        for file in files:
+            if not touched.isdisjoint(file.hours) or (moving and (file.size or 0) < SMALL_FILE):
+                if not self._archive.damage(file):
+                    merged.append(file)
+                elif file.size:
+                    raise DamagedFileError
+                elif file.modified < time.time() - 3600:  # before that, another replica may be writing its records
+                    merged.append(file)
+        return merged
+
+    def _repack(self, merged: list[File], moving: list[Hour]) -> bool:
+        """Write one file from these, read it back, and only then delete its sources. Returns whether that helped."""
+        snapshot, client, tenant = self._snapshot, self._client, self._tenant
+        in_redis, verified = snapshot.seals_in_redis(moving), snapshot.read_seals(moving)
+        hours = {*in_redis, *(number for file in merged for number in file.hours)} - self._expired
+        tokens = dict.fromkeys(token for one in verified for token in (*one.seals, *one.countersignatures))
+        tokens |= _seals_of(hours, (token for file in merged for token in unpack_seals(self._archive.seals(file))))
+        seals = [seal for one in verified for seal in one.seals.values()]
+        parts = {(seal.stamp.packed(), part.minute) for seal in seals for part in seal.parts}
+        moved: dict[int, list[bytes]] = defaultdict(list)
+
+        def sources() -> Iterator[Stored]:
+            for file in merged:
+                for stored in self._archive.records(file, 0, math.inf) if file.size else ():
+                    yield subset(stored, [minute // 60 in hours for minute in minutes_of(stored[0]).tolist()])
+            minutes = [minute for hour in moving for minute in sorted(hour.minutes)]
+            for stored, _ in store.read_records(client, tenant, minutes):
+                unreadable = {name for name, _ in page_of(tenant, *stored)[1]}
+                groups = zip(stored[0], map(stamp_of, stored[1]), minutes_of(stored[0]).tolist(), strict=True)
+                stored = subset(stored, [(stamp, at) in parts and name not in unreadable for name, stamp, at in groups])
+                yield stored
+                for name in stored[0]:
+                    moved[minute_of(name)].append(name)
+
+        if hours:
+            span = range(min(hours), max(hours) + 1)
+            self._archive.add(tenant, span, _full_pages(tenant, sources(), may_repeat=bool(merged)), tokens)
+            until = max(3600.0 * span.stop, snapshot.checkpoint.archive[0])
+            self._save(replace(snapshot.checkpoint, archive=(until, self._archive_id)))
+        commands = [
+            ("HDEL", store.records_key(tenant, minute), *names[start : start + store.ROUND])
+            for minute, names in moved.items()
+            for start in range(0, len(names), store.ROUND)
+        ]
+        for number, stored_seals in in_redis.items():
+            names = [name for name, token in stored_seals.items() if token in tokens]
+            commands += [("HDEL", store.seals_key(tenant, number), *names)] if names else []
+        store.execute_reads(client, commands, 0)
+        for file in merged:
+            self._archive.remove(file)
+        store.unlist_hours(client, tenant, in_redis)
+        return bool(commands) or len(merged) > 1 or not self._expired.isdisjoint(merged[0].hours if merged else ())
+
+
+def _seals_of(hours: set[int], tokens: Iterable[bytes]) -> dict[bytes, None]:
+    """Those of the tokens that are seals of these hours, or that countersign one."""
+    seals, countersignatures = {}, {}
+    for token in tokens:
+        with suppress(SigningError):
+            countersignatures[token] = signing.read_unverified(token, Countersignature).seals
+        with suppress(SigningError):
+            if not hours.isdisjoint(signing.read_unverified(token, Seal).hours):
+                seals[sha256(token)] = token
+    kept = (token for token, names in countersignatures.items() if not seals.keys().isdisjoint(names))
+    return dict.fromkeys((*seals.values(), *kept))
+
+
+def _full_pages(tenant: str, sources: Iterable[Stored], *, may_repeat: bool) -> Iterator[Page]:
+    """Each record once, in full pages: a page becomes a row group, and a small one compresses badly."""
+    seen: set[bytes] = set()
+    fields: list[bytes] = []
+    values: list[bytes] = []
+    for stored in sources:
+        if may_repeat:
+            leaves = list(map(leaf, *stored))
+            stored = subset(stored, [not (one in seen or seen.add(one)) for one in leaves])  # type: ignore[func-returns-value]
+        fields += stored[0]
+        values += stored[1]
+        if len(fields) >= store.PAGE:
+            yield page_of(tenant, fields, values)[0]
+            fields, values = [], []
+    yield page_of(tenant, fields, values)[0]
