@@ -3,6 +3,7 @@
 python -m benchmarks.audit_scale reading [--records N]      a full check, beside merely reading the records from Redis
 python -m benchmarks.audit_scale evidence [--records N]     exports, a bundle and its check, beside the same
 python -m benchmarks.audit_scale year DIR [--records N]     a year's report; the ledger is built in DIR once, slowly
+python -m benchmarks.audit_scale sizes                      the bytes of a record in the archive, and of served match
 python -m benchmarks.audit_scale sealing                    the CPU that sealing adds to a record
 """
 
@@ -15,18 +16,26 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, pairwise
+from itertools import pairwise, repeat
 from pathlib import Path
 
+import numpy as np
+
+from dandyroll_gateway.ledger import signing, store
+from dandyroll_gateway.ledger.archive import Archive
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.fingerprints import fingerprint_words, write_commands
+from dandyroll_gateway.ledger.record import STATUS_BYTE, field_at, page_of
+from dandyroll_gateway.ledger.seals import Part, Seal, leaf, sha256
 from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import DANDYROLL, redis_server
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
-from dandyroll_harness.traffic import DAY, deliver, keep_up, mixed_entries, sealing_folder
-from dandyroll_policies.config import load_settings
+from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, marked, mixed_entries, row, sealing_folder
+from dandyroll_policies.config import load_config
 from dandyroll_policies.settings import SealSettings
 
 # It fetches every record and drops it: large hashes by scanning, small ones in pipelines.
@@ -140,23 +149,81 @@ def evidence(count):
                 print(f"| {records:,} | {label} | {took:.1f} | {took / merely:.1f} | {peak:.0f} MB |", flush=True)
 
 
-def year(scratch, count, archive):
-    """Two tenants, two models, two backends and four workloads. One seal an hour."""
+def write_archive(folder, count, days):
+    """Sealed days that end two days ago, written straight to the archive, which is much quicker than by Redis."""
+    archive, key = Archive("archive", folder), signing.read_signing_key(folder / "keys")
+    rng, first_day, writer = np.random.default_rng(0), int(time.time() // DAY) - 2 - days, "1" * 16
+    samples = list(mixed_entries(5000, DAY))
+    for tenant in ("acme", "globex"):
+        values = [one.value for one in samples if one.tenant == tenant]
+        page, _ = page_of(tenant, [samples[0].field] * len(values), values)
+        number, previous = 0, ""
+        for day in range(first_day, first_day + days):
+            size = len(range(2 * (day - first_day) + (tenant == "acme"), count, 2 * days))
+            own = page.take(rng.integers(len(values), size=size))
+            own.fields["milliseconds"] = np.sort(rng.integers(1000 * DAY, size=size)) + 1000 * DAY * day
+            own.fields["nonce"] = rng.integers(2**63, size=size)
+            minutes = (own.fields["milliseconds"] // 60_000).astype(int)
+            own.rows["writer"], own.rows["seal"] = int(writer, 16), number + 1 + minutes // 60 % 24
+            statuses, tokens = defaultdict(dict), []
+            for minute, (field, value) in zip(minutes.tolist(), own.stored(), strict=True):
+                statuses[minute][leaf(field, value)] = value[STATUS_BYTE]
+            for hour in range(24 * day, 24 * (day + 1)):
+                parts = tuple(
+                    Part.of(one, statuses[one], 0) for one in range(60 * hour, 60 * hour + 60) if statuses[one]
+                )
+                seal = Seal(
+                    tenant, writer, number := number + 1, previous, 3600 * hour + 3599, DAY * first_day, False, parts
+                )
+                tokens.append(signing.sign(seal, key))
+                previous = sha256(tokens[-1])
+            archive.add(tenant, range(24 * day, 24 * (day + 1)), [own], tokens)
+
+
+def year(scratch, count):
+    """Two tenants, two models, two backends and four workloads, with a seal an hour. The last day is in Redis."""
     scratch = scratch.resolve() / str(count)
     with redis_server(scratch / "redis") as server, connect(server.url, timeout=3600) as client:
-        folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive" if archive else None)
+        folder = sealing_folder(scratch / "config", server.url, "10y", archive="archive")
         if not client.dbsize():
-            entries = mixed_entries(count, 365 * DAY)
-            while part := list(islice(entries, 200_000)):
-                deliver(folder, part, per_seal=max(1, count // (365 * 24)))
-                keep_up(folder)
-            client.save()
-        archived = sum(path.stat().st_size for path in (folder / "archive").rglob("*") if path.is_file())
-        print(f"{archived / count:.0f} bytes a record in the archive; {client.info()['used_memory_human']} in Redis")
+            shutil.rmtree(folder / "archive", ignore_errors=True)
+            shutil.rmtree(folder / "state", ignore_errors=True)
+            write_archive(folder, count - 2 * count // 365, days=363)
+            deliver(folder, mixed_entries(2 * count // 365, 2 * DAY), per_seal=max(1, count // (365 * 24)))
+        keep_up(folder)
+        client.save()
+        print(f"{client.info()['used_memory_human']} in Redis")
         for shape in ("json", "html"):
             took, peak = measure(*DANDYROLL, "audit", "--config", folder, scratch / f"report.{shape}")
             print(f"| {count:,} | {shape} | {took:.2f} s | {peak:.0f} MB |")
         assert json.loads((scratch / "report.json").read_text())["total"]["responses"] == count
+
+
+def sizes():
+    """No two records are alike, which would flatter the compression."""
+    rng, start = np.random.default_rng(0), (time.time() // DAY - 3) * DAY
+    rows = [row(marked(rng, int(rng.integers(20, 450)), rng.uniform(0.1, 0.6))) for _ in range(2740)]
+    with tempfile.TemporaryDirectory() as name, redis_server(Path(name)) as server, connect(server.url) as client:
+        for label, seconds, per_seal in (
+            ("at a million a year, a seal an hour", DAY, 114),
+            ("at a million a year, a seal a minute", DAY, 2),
+            ("at a million a day, a seal a minute", 237, 694),
+        ):
+            client.flushall()
+            folder = sealing_folder(Path(name, label), server.url, archive="archive")
+            times = np.linspace(start, start + seconds, len(rows), endpoint=False)
+            tenants = rng.choice(["acme", "globex"], len(rows)).tolist()
+            deliver(folder, map(entry, rows, times, repeat(rng), tenants), per_seal=per_seal)
+            keep_up(folder)
+            size = sum(path.stat().st_size for path in (folder / "archive").rglob("*") if path.is_file())
+            print(f"The archive {label}: {size / len(rows):.0f} bytes a record", flush=True)
+
+        config, before = load_config(folder), client.info()["used_memory"]
+        for number in range(5000):
+            text = " ".join(f"word{number}x{word}" for word in range(400))
+            packed = fingerprint_words(config, "acme", text, np.full(520, -1.0), "a-tokenizer")
+            store.execute_writes(client, write_commands("acme", field_at(time.time()), packed))
+        print(f"Served match: {(client.info()['used_memory'] - before) / 5000:.0f} bytes for a reply of 400 words")
 
 
 def sealing(count=60_000, batch=75):
@@ -171,7 +238,7 @@ def sealing(count=60_000, batch=75):
             folder = sealing_folder(Path(scratch, "config"), server.url)
             if not sealed:
                 (folder / "keys/signing.pem").unlink()
-            spool, settings = Spool(folder / "state"), load_settings(folder)
+            spool, settings = Spool(folder / "state"), load_config(folder).settings
             shipper = Shipper(spool, folder, settings.model_copy(update={"seals": SealSettings()}))
             start = time.process_time()
             for first in range(0, count, batch):
@@ -187,15 +254,16 @@ def sealing(count=60_000, batch=75):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("reading", "evidence", "year", "sealing"))
+    parser.add_argument("what", choices=("reading", "evidence", "year", "sizes", "sealing"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path(tempfile.gettempdir(), "dandyroll-year"))
     parser.add_argument("--records", type=int, default=1_000_000)
-    parser.add_argument("--archive", action="store_true", help="for a year that would not fit in memory")
     asked = parser.parse_args()
     if asked.what == "sealing":
         sealing()
+    elif asked.what == "sizes":
+        sizes()
     elif asked.what == "year":
-        year(asked.folder, asked.records, asked.archive)
+        year(asked.folder, asked.records)
     elif asked.what == "evidence":
         evidence(asked.records)
     else:

@@ -273,7 +273,7 @@ def _check_files(bundle: ZipFile, keys: PublicKeys) -> Bundle:
     for name, member in manifest.files.items():
         with bundle.open(name) as content:
             is_whole = bundle.getinfo(name).file_size == member.size
-            if not is_whole or hashlib.file_digest(content, "sha256").hexdigest() != member.sha256:  # type: ignore[arg-type]
+            if not is_whole or hashlib.file_digest(content, "sha256").hexdigest() != member.sha256:  # type: ignore[call-overload]
                 raise BundleError(f"{name} was changed after the bundle was signed")
     return manifest
 

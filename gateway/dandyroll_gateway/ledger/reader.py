@@ -184,7 +184,8 @@ class Reading:
 
     def findings(self) -> list[Found]:
         """All that is known to differ from the seals in the selection's time, whether it was read now or earlier."""
-        result, selection = [], self.reader.selection
+        result: list[Found] = []
+        selection = self.reader.selection
         for tenant, snapshot in self.reader.snapshots.items():
             unread = (hour for hour in snapshot.hours.values() if (tenant, hour.number) not in self._hours_read)
             known = {one.subject: one for hour in unread if hour.summary for one in hour.summary.findings}

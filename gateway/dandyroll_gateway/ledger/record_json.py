@@ -121,6 +121,10 @@ def _each_distinct(values: NDArray[Any], convert: Callable[[Any], Hashable | lis
     return list(_objects(map(convert, distinct.tolist())).take(positions).tolist())
 
 
+def _unless(absent: NDArray[np.bool_], values: NDArray[Any]) -> NDArray[np.object_]:
+    return np.where(absent, np.array(None), values)
+
+
 def _rounded(single_precision: NDArray[np.float32]) -> NDArray[np.float64]:
     """To six digits, which is all that they hold."""
     values = single_precision.astype(np.float64)
@@ -173,11 +177,11 @@ class Columns:
                 packed = np.ascontiguousarray(rows["sampling"]).view("V16")[:, 0]
                 return _each_distinct(packed, lambda one: _sampling(one)[part[0]] if part else _sampling(one))
             case ["missing_nats"]:
-                return self._scored(np.where(rows[name] > 0, rows[name], None))
+                return self._scored(_unless(rows[name] == 0, rows[name]))
             case ["usage"]:
                 return map(Usage, self["usage.prompt_tokens"], self["usage.completion_tokens"])
             case ["usage", part]:  # the first choice has the whole request's, so that records add up
-                return list(np.where(rows[part] < 0, None, rows[part] * (page.fields["choice"] == 0)).tolist())
+                return list(_unless(rows[part] < 0, rows[part] * (page.fields["choice"] == 0)).tolist())
             case [*within, "tokens" | "scored_tokens" | "carrier_nats" | "p_value" | "p_value_informed" as field]:
                 return self._of_part(field, len(within))
             case ["forecast"]:
@@ -208,7 +212,7 @@ class Columns:
     def _p_values(self, evidence: NDArray[Any], wanted: Any = slice(None)) -> Iterable[Any]:
         exponents = (-np.fmax(evidence.astype(np.float64), 0)).tolist()
         p_values = _objects(map(math.pow, repeat(10.0), exponents))  # numpy's last digit depends on the processor
-        return self._scored(np.where(self._unmarked[wanted], None, p_values))
+        return self._scored(_unless(self._unmarked[wanted], p_values))
 
     def _of_part(self, field: str, part: int) -> Iterable[Any]:
         if field.startswith("p_value"):

@@ -334,7 +334,7 @@ class Checker:
                 group.agrees, group.leaves = True, []
             else:
                 group.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
-        return sealed.tolist()  # type: ignore[no-any-return]
+        return sealed.tolist()
 
     def findings(self, reported_losses: Mapping[int, int] | None = None) -> Iterator[Finding]:
         """What differs from the seals. `reported_losses` are the lost records that Redis admits to, by minute."""
