@@ -352,8 +352,8 @@ def test_a_tenant_whose_file_was_removed_stays_readable_and_then_expires(folder,
     maintainer.round()
     listed = invoke("audit", "--config", folder, "--records").stdout.splitlines()
     assert [json.loads(line)["id"] for line in listed] == [request_id_of(one.field) for one in entries]
-    for clock in ("time", "monotonic"):
-        monkeypatch.setattr(time, clock, lambda true=getattr(time, clock): true() + 1.1 * DAY)
+    for clock in (time.time, time.monotonic):
+        monkeypatch.setattr(time, clock.__name__, lambda true=clock: true() + 1.1 * DAY)
     monkeypatch.setattr(store, "redis_time", lambda client: time.time())
     maintainer.round(leased=False)
     assert not in_redis(client) and audited(folder)[1]["expired"][0]["responses"] == 4

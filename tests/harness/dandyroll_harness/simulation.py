@@ -10,6 +10,7 @@ Each schedule is held to a model that looks at Redis and the archive directly:
 - Nothing is deleted early, and all that is overdue is deleted.
 """
 
+import itertools
 import logging
 import os
 import random
@@ -30,7 +31,7 @@ import pyarrow.parquet as pq
 from redis.exceptions import OutOfMemoryError
 
 from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.archive import ArchiveError, unpack_seals
+from dandyroll_gateway.ledger.archive import Archive, ArchiveError, unpack_seals
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.maintenance import Maintainer, acknowledge
 from dandyroll_gateway.ledger.reader import Reader, Reading
@@ -49,9 +50,13 @@ INDEXES = ("hours", "summaries", "totals", "checkpoint", "tenants", "lease")
 STEPS = {
     "serve": 30, "wait": 22, "maintain": 12, "audit": 8, "roll_back": 5, "fill_redis": 3, "move_archive": 3,
     "restart": 5, "leave": 2, "join": 3, "lose_state": 2, "copy_state": 2, "rotate_key": 3, "distrust_keys": 1,
-    "damage_index": 5, "edit": 5,
+    "damage_index": 5, "interrupt": 8, "edit": 5,
 }  # fmt: skip
 """Each with its weight."""
+
+
+class Killed(BaseException):
+    pass
 
 
 class Replica:
@@ -113,7 +118,7 @@ class World:
         """Each record that a replica took, with no stamp, and when it did."""
         self.delivered, self.seals = {}, {}
         """All that ever reached Redis: under each field the stamps that it bore, and under each token its seal."""
-        self.may_have_lost = False
+        self.may_have_lost = self.is_edited = False
         self.acknowledged = None
         """The damage when it was last acknowledged."""
 
@@ -166,6 +171,33 @@ class World:
     def maintain(self):
         replica = self.any_replica()
         self.random.choice([replica.maintain, replica.maintain, replica.maintainer.witness])()
+
+    def interrupt(self):
+        """In the middle of a round, the replica is killed, or another delivers and does a round of its own."""
+        self.wait(self.random.choice([1, 700, 3 * HOUR]))
+        replica, other = self.any_replica(), self.any_replica()
+        in_archive = self.random.random() < 0.6
+        calls, moment = itertools.count(), self.random.randrange(6 if in_archive else 50)
+
+        def interrupted(function):
+            def call(*arguments):
+                if next(calls) == moment:
+                    self.log.append(f"  at call {moment}, of {function.__name__}")
+                    if other is replica:
+                        raise Killed
+                    self.serve(other)
+                    other.maintain()
+                return function(*arguments)
+
+            return call
+
+        targets = (
+            [(Archive, "write"), (Archive, "delete"), (Archive, "damage")] if in_archive else [(store, "_pipelined")]
+        )
+        with ExitStack() as stack, suppress(Killed):
+            for target, name in targets:
+                stack.enter_context(patch.object(target, name, interrupted(getattr(target, name))))
+            replica.maintainer.round(leased=False)
 
     def roll_back(self):
         if self.backups and not self.full:
@@ -268,7 +300,7 @@ class World:
         if not (deed := self.tamper(self.horizon(replica))):
             return
         self.log.append(f"  {deed}")
-        self.may_have_lost = True
+        self.may_have_lost, self.is_edited, self.acknowledged = True, True, None
         if self.random.random() < 0.3:
             self.client.delete(*(key for name in INDEXES for key in self.client.keys(f"dandyroll:{name}*")))
         alarms = {repr(found.finding) for found in self.check_reading(replica) if not found.acknowledgement}
@@ -389,10 +421,7 @@ class World:
         findings = self.check_reading(replica)
         alarms = [found.finding for found in findings if not found.acknowledgement]
         damage = self.damage(self.horizon(replica))
-        is_edited = any(line.startswith("  a row") or line in ("  changed", "  copied") for line in self.log)
-        assert not alarms or (damage and damage != self.acknowledged) or (is_edited and damage != self.acknowledged), (
-            alarms
-        )
+        assert not alarms or ((damage or self.is_edited) and damage != self.acknowledged), alarms
 
     def finish(self):
         self.log.append("finish")
