@@ -70,9 +70,6 @@ class Gateway:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=settings.timeouts.connect),
             cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "User-Agent"),
-            headers={"Accept-Encoding": "identity", "Content-Type": "application/json"},
-            read_bufsize=64 * 1024,
         )
         self.recorder = Recorder(self.writer, self.metrics, self.session)
         self.traces = Traces(self.fleet, stopped=lambda: self.session.closed)

@@ -223,9 +223,9 @@ async def _retokenized(session: aiohttp.ClientSession, backend: Backend, outcome
 
     async def of(choice: Choice) -> Choice:
         fields = {"model": outcome.model, "prompt": choice.text, "add_special_tokens": False}
-        url, body = backend.url_of("/tokenize"), msgspec.json.encode(fields)
+        target, headers = backend.target("/tokenize"), backend.access.headers
         async with session.post(
-            url, data=body, headers=backend.headers, ssl=backend.tls, allow_redirects=False
+            target.url, json=fields, headers=headers, ssl=target.ssl, allow_redirects=False
         ) as response:
             tokens = msgspec.json.decode(await response.read(), type=_Tokenized).tokens
         bounds = 0, choice.answer_end and len(tokens), 0

@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 
 import anthropic
-import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,7 +115,7 @@ class Templated:
             turns = system + [turn for turn in turns if turn[0] != "system"] if self.merges and turns[1:] else turns
             effort = self.effort if "thinking" in body else None
         if (prompt := self.template(turns, effort)) is None:
-            raise RefusalError(path, httpx.Response(400))
+            raise RefusalError(path, 400)
         return shape(list(prompt.encode()), {"input_tokens": len(prompt) - 5, "cache_read_input_tokens": 5})
 
 

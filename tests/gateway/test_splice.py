@@ -4,16 +4,18 @@ import asyncio
 import gzip
 import socket
 from collections import defaultdict
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.client_proto import ResponseHandler
+from yarl import URL
 
 from dandyroll_gateway.proxy import splice
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
+from dandyroll_gateway.proxy.transport import post
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -28,14 +30,14 @@ def chunk(data):
 
 @asynccontextmanager
 async def spliced(backend, idle=60):
-    """`backend(write)` answers each request; `write` waits until the tap has had something, unless told not to."""
-    seen = SimpleNamespace(tapped=asyncio.Queue(), ended=asyncio.Queue(), connections=0)
+    """`backend(write)` answers each request; `write` waits until the filter has had something, unless told not to."""
+    seen = SimpleNamespace(fed=asyncio.Queue(), ended=asyncio.Queue(), connections=0)
 
     async def answer(reader, writer):
         async def write(data, wait=True):
             writer.write(data)
             await writer.drain()
-            await (seen.tapped.get() if wait else asyncio.sleep(0.002))
+            await (seen.fed.get() if wait else asyncio.sleep(0.002))
 
         seen.connections += 1
         with suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
@@ -43,15 +45,17 @@ async def spliced(backend, idle=60):
                 pass
         writer.close()
 
-    def tap(data):
-        seen.tapped.put_nowait(data)
+    def feed(data):
+        seen.fed.put_nowait(data)
         return data
 
     async def relay(request):
-        async with upstream.get(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as response:
+        url = URL(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        target = aiohttp.ClientRequest("POST", url, loop=asyncio.get_running_loop())
+        with closing(await post(upstream, target, [b""], {})) as response:
             await (reply := web.StreamResponse()).prepare(request)
             try:
-                seen.ended.put_nowait(await Splice(response, request, tap).run(idle))
+                seen.ended.put_nowait(await Splice(response, request, feed).run(idle))
             except Exception as error:
                 seen.ended.put_nowait(error)
             return reply
@@ -167,7 +171,7 @@ async def test_a_client_that_stops_reading_holds_the_backend_back_and_is_cut_off
         with socket.create_connection(("127.0.0.1", seen.port)) as client:
             client.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
             assert isinstance(await seen.ended.get(), ClientStalledError)
-    assert seen.tapped.qsize() and len(sent) * len(FLOOD) < 50e6
+    assert seen.fed.qsize() and len(sent) * len(FLOOD) < 50e6
 
 
 async def test_a_client_that_falls_behind_and_catches_up_gets_everything():
@@ -179,3 +183,12 @@ async def test_a_client_that_falls_behind_and_catches_up_gets_everything():
             await asyncio.sleep(0.2)
         assert len(sent) < 600
         assert await reply.read() == FLOOD * 600
+
+
+async def test_an_informational_reply_is_skipped():
+    async def backend(write):
+        await write(b"HTTP/1.1 103 Early Hints\r\n\r\n", wait=False)
+        await event_by_event(write)
+
+    async with spliced(backend) as seen:
+        assert await seen.get() == b"".join(EVENTS)

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from functools import cache
 
+from aiohttp import ClientRequest
 from yarl import URL
 
 from dandyroll_engine.summary import FATES, Summary
@@ -34,8 +35,7 @@ class Backend:
     def __init__(self, config: Config, settings: BackendSettings) -> None:
         self.settings, self.name = settings, settings.name
         self.access = Access.of(settings.url, config)
-        self.headers, self.tls = self.access.headers, self.access.tls
-        self.url_of = cache(lambda path: URL(settings.url + path))
+        self.target = cache(self._target)
         self.in_flight = 0
         self.models: dict[str, Card] = {}
         """The model cards as last seen, by name."""
@@ -48,6 +48,13 @@ class Backend:
         """The keys that it should mark with, by id."""
         self.forget()
         self.adopt(config)
+
+    def _target(self, path: str) -> ClientRequest:
+        """The address, headers and TLS settings of a POST to this path."""
+        headers = self.access.headers | {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        url, omitted = URL(self.settings.url + path), ("Accept", "User-Agent")
+        loop = asyncio.get_running_loop()
+        return ClientRequest("POST", url, headers=headers, skip_auto_headers=omitted, ssl=self.access.tls, loop=loop)
 
     def forget(self) -> None:
         """Drop all that was learnt, since a backend that went down may come back with other flags."""

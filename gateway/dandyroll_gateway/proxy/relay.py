@@ -25,12 +25,13 @@ from dandyroll_gateway.proxy.transport import (
     Headers,
     NotTakenError,
     Reply,
+    Upstream,
     joined,
     post,
     read_pieces,
     write,
 )
-from dandyroll_gateway.wire.body import PIECE
+from dandyroll_gateway.wire.body import PIECE, encode_in_pieces
 from dandyroll_gateway.wire.errors import ApiError, backend_error
 from dandyroll_gateway.wire.filter import LARGE, UNREADABLE, LargeEventError, ResponseFilter
 
@@ -70,7 +71,7 @@ class Relay:
         self._client, self._call, self._backend, self._headers = client, call, backend, headers
         self._reservation, self._session = reservation, client.gateway.session
         self._idle = call.config.settings.timeouts.idle
-        self._response: aiohttp.ClientResponse | None = None
+        self._response: Upstream | None = None
         self._filter: ResponseFilter | None = None
         self._refused = self._failed = self._key_refused = False
         self._fault: str | None = None
@@ -95,7 +96,7 @@ class Relay:
         finally:
             self._backend.in_flight -= 1
             if self._response:
-                self._response.close()  # if the client left, this is what aborts the generation
+                self._response.close()
         return self._result(plan, reply, error, retry, cancelled)
 
     async def _pass_through(self) -> Reply:
@@ -117,7 +118,7 @@ class Relay:
             return None
         return await self._whole(response, self._filter)
 
-    async def _whole(self, response: aiohttp.ClientResponse, filter: ResponseFilter) -> Reply:
+    async def _whole(self, response: Upstream, filter: ResponseFilter) -> Reply:
         try:
             pieces = await self._read(response)
             if sum(map(len, pieces)) > LARGE:
@@ -131,7 +132,7 @@ class Relay:
             raise self._backend_failed(None)
         return Reply(200, body)
 
-    async def _stream(self, response: aiohttp.ClientResponse, filter: ResponseFilter) -> None:
+    async def _stream(self, response: Upstream, filter: ResponseFilter) -> None:
         http, cause = self._client.http, None
         with suppress(ConnectionError):  # the client left
             stream = await self._client.begin_stream()
@@ -144,7 +145,7 @@ class Relay:
             if not filter.ended:  # a client would take a clean end for a complete reply
                 await stream.write(filter.error_event(self._client.api.error_event(self._backend_failed(cause))))
 
-    async def _splice(self, response: aiohttp.ClientResponse, filter: ResponseFilter) -> list[bytes]:
+    async def _splice(self, response: Upstream, filter: ResponseFilter) -> list[bytes]:
         """Stream to the end, or up to an event that is too large to filter here. Returns that event's pieces."""
         splice = Splice(response, self._client.http, filter.feed)
         try:
@@ -170,7 +171,7 @@ class Relay:
             self._filter = await jobs.run_for_reply(self._call.caller.name, _filter_file, filter, method, path)
             return self._filter, await asyncio.to_thread(path.read_bytes)
 
-    async def _refusal(self, plan: Plan, response: aiohttp.ClientResponse) -> Reply:
+    async def _refusal(self, plan: Plan, response: Upstream) -> Reply:
         self._refused = True
         body, mark = await joined(await self._read(response)), plan.decision.mark
         if plan.may_have_caused(response.status, body[:PIECE]):
@@ -181,15 +182,17 @@ class Relay:
             raise backend_error(response.status, body)
         return _passed_on(response, plan.request.backend_error_body(response.status, body))
 
-    async def _post(self, fields: dict[str, Any]) -> aiohttp.ClientResponse:
-        path = self._call.request.backend_path or self._client.http.path
+    async def _post(self, fields: dict[str, Any]) -> Upstream:
+        if self._response:  # that of the prelude
+            self._response.close()
+        target = self._backend.target(self._call.request.backend_path or self._client.http.path)
         async with asyncio.timeout(self._idle):
-            self._response = await post(self._session, self._backend, path, fields, self._headers)
+            self._response = await post(self._session, target, encode_in_pieces(fields), self._headers)
         return self._response
 
-    async def _read(self, response: aiohttp.ClientResponse) -> list[bytes]:
+    async def _read(self, response: Upstream) -> list[bytes]:
         make_room = self._reservation.room(self._call.config.settings.limits.memory, _reply_too_large, held=PIECE)
-        make_room(response.content_length or 0)
+        make_room(int(response.headers.get("Content-Length", 0)))
         return await read_pieces(response.content, make_room, self._idle, self._idle)
 
     def _backend_failed(self, cause: Exception | None) -> ApiError:
@@ -287,12 +290,13 @@ def _taken(path: Path) -> bytes:
     return data
 
 
-def _passed_on(response: aiohttp.ClientResponse, body: bytes) -> Reply:
+def _passed_on(response: Upstream, body: bytes) -> Reply:
     """A backend's reply without its headers. One that is not JSON becomes an error in the API's shape."""
-    if response.content_type not in ("application/json", "text/event-stream"):
+    content_type = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+    if content_type not in ("application/json", "text/event-stream"):
         status = response.status if response.status >= 400 else 502
         raise ApiError(status, "backend_error", "The backend's answer was not JSON.")
-    return Reply(response.status, body, response.content_type)
+    return Reply(response.status, body, content_type)
 
 
 def _reply_too_large(limit: int) -> ApiError:

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from typing import cast
 
-from aiohttp import ClientResponse, HttpVersion11, ServerDisconnectedError, web
+from aiohttp import HttpVersion11, ServerDisconnectedError, web
 
+from dandyroll_gateway.proxy.transport import Upstream
 from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
 _CLIENT_BUFFER, _BACKLOG = 64 * 1024, 32 * 1024
@@ -24,7 +25,7 @@ class ClientStalledError(ConnectionResetError):
 class Splice(asyncio.Protocol):
     """Passes each read of the backend's stream through `feed`, and writes the result to the client."""
 
-    def __init__(self, upstream: ClientResponse, request: web.Request, feed: Callable[[bytes], bytes]) -> None:
+    def __init__(self, upstream: Upstream, request: web.Request, feed: Callable[[bytes], bytes]) -> None:
         if request.transport is None:
             raise ConnectionResetError
         self.first_chunk_at: float | None = None
@@ -60,20 +61,18 @@ class Splice(asyncio.Protocol):
         if self._client.is_closing():
             raise ConnectionResetError
         if data := self._feed(read):
-            self._write(data)
+            self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self._quiet_looks = 0
             if self.first_chunk_at is None:
                 self.first_chunk_at = time.monotonic()
         return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
-
-    def _write(self, data: bytes) -> None:
-        self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-        self._quiet_looks = 0
 
     def _keep_alive(self, look: float) -> None:
         """Send a comment after a silence. The filter returns whole events, so one can go in at any time."""
         self._quiet_looks += 1
         if self._quiet_looks * look >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
-            self._write(KEEP_ALIVE)
+            self._client.write(b"%x\r\n%b\r\n" % (len(KEEP_ALIVE), KEEP_ALIVE) if self._chunked else KEEP_ALIVE)
+            self._quiet_looks = 0
 
     async def _wait_for_client(self, idle: float) -> None:
         try:
@@ -86,7 +85,7 @@ class Splice(asyncio.Protocol):
     async def _stand_in(self, idle: float) -> None:
         """Take aiohttp's place on the backend's socket, and hand it the reads that need parsing."""
         connection = self._upstream.connection
-        if connection is None or connection.transport is None:
+        if connection.transport is None:
             raise ServerDisconnectedError
         self._source, self._parser = connection.transport, cast(asyncio.Protocol, connection.protocol)
         self._stopped = asyncio.get_running_loop().create_future()
@@ -139,7 +138,7 @@ class Splice(asyncio.Protocol):
         self._parser.connection_lost(exc)
 
     def _stop(self, error: Exception | None = None) -> None:
-        """At once, since at the end of the stream aiohttp may give the connection to another request."""
+        """Give the socket back to aiohttp, and wake the request's task."""
         if self._stopped.done():
             return
         self._source.set_protocol(self._parser)

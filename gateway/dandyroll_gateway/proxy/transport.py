@@ -6,18 +6,19 @@ Large bodies move in pieces, so that other streams go on meanwhile, and every wa
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import aiohttp
-from aiohttp import HttpVersion11, StreamReader, web
+from aiohttp import EofStream, HttpVersion11, StreamReader, web
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, StreamWriter
 
 from dandyroll_gateway.apis.request import ModelRequest
-from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.gateway import ERROR_PAGE, GATEWAY, Gateway
 from dandyroll_gateway.ledger.record import new_request_id
-from dandyroll_gateway.wire.body import PIECE, Pieces, encode_in_pieces, in_pieces
+from dandyroll_gateway.wire.body import PIECE, Pieces, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
@@ -27,6 +28,7 @@ Headers = dict[str, str]
 Cause = Literal["dropped", "unreachable", "overloaded", "logprobs"]
 """Why a backend did not take a request. `logprobs` means those that only the gateway asked for."""
 
+_READ_BUFFER = 64 * 1024
 _SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -148,9 +150,10 @@ async def write(http: web.Request, stream: web.StreamResponse, data: bytes) -> N
     timeouts = gateway.config.settings.timeouts
     try:
         async with asyncio.timeout(timeouts.idle):
-            async for piece in _one_by_one(in_pieces(data)):
+            for piece in in_pieces(data):
                 async with asyncio.timeout(timeouts.stall):
                     await stream.write(piece)
+                await asyncio.sleep(0)
     except TimeoutError:
         gateway.metrics.count_error("client_timeout")
         if http.transport:
@@ -165,28 +168,60 @@ class NotTakenError(Exception):
         self.cause = cause
 
 
-async def post(
-    session: aiohttp.ClientSession, backend: Backend, path: str, fields: Mapping[str, Any], headers: Headers
-) -> aiohttp.ClientResponse:
-    """Send a request to a backend once, and return when the reply's headers have come."""
-    if session.closed:
+class Upstream(NamedTuple):
+    """The backend's end of one request, once the reply's headers have come. It must be closed."""
+
+    status: int
+    headers: Mapping[str, str]
+    content: StreamReader
+    connection: Connection
+
+    def close(self) -> None:
+        """Return the connection to the pool, or close it if the reply was not read. That aborts the generation."""
+        if self.content.at_eof():
+            self.connection.release()
+        else:
+            self.connection.close()
+
+
+async def post(session: aiohttp.ClientSession, target: aiohttp.ClientRequest, body: Pieces, more: Headers) -> Upstream:
+    """Send a body to a backend once, with the headers of `target` and `more`.
+
+    This uses the session's pool and aiohttp's writer and parser directly. `session.post` would build a request, a
+    response and a task each time, which is a tenth of all that a request costs the gateway.
+    """
+    if session.closed or not session.connector:
         raise NotTakenError("unreachable")
-    pieces, headers = encode_in_pieces(fields), backend.headers | headers
-    if len(pieces) > 1:
-        headers["Content-Length"] = str(sum(map(len, pieces)))
-    data = _one_by_one(pieces) if len(pieces) > 1 else aiohttp.BytesPayload(pieces[0], content_type="application/json")
     try:
-        response = await session.request(
-            "POST", backend.url_of(path), data=data, headers=headers, ssl=backend.tls, allow_redirects=False
-        )
-    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+        connection = await session.connector.connect(target, [], session.timeout)
+    except (aiohttp.ClientError, OSError):
         raise NotTakenError("unreachable") from None
-    except aiohttp.ClientError:
-        raise NotTakenError("dropped") from None
-    if response.status in (401, 502, 503) or response.status // 100 == 3:
-        response.close()
-        raise NotTakenError("overloaded" if response.status == 503 else "unreachable")
-    return response
+    try:
+        protocol, headers = connection.protocol, target.headers.copy()
+        assert protocol is not None
+        protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_BUFFER)
+        headers.update(more)
+        headers["Content-Length"] = str(sum(map(len, body)))
+        writer = StreamWriter(protocol, asyncio.get_running_loop())
+        await writer.write_headers(f"POST {target.url.raw_path_qs} HTTP/1.1", headers)
+        try:
+            for piece in body:
+                await writer.write(piece)
+                if len(body) > 1:
+                    await asyncio.sleep(0)
+        except ConnectionError:  # it may have answered already, such as with a 413
+            protocol.force_close()
+        head, content = await protocol.read()
+        while head.code < 200:
+            head, content = await protocol.read()
+        if head.code in (401, 502, 503) or head.code // 100 == 3:
+            raise NotTakenError("overloaded" if head.code == 503 else "unreachable")
+        return Upstream(head.code, head.headers, content, connection)
+    except BaseException as error:
+        connection.close()
+        if isinstance(error, aiohttp.ClientError | HttpProcessingError | EofStream | OSError):
+            raise NotTakenError("dropped") from None
+        raise
 
 
 async def read_pieces(content: StreamReader, grew: Callable[[int], None], pause: float, total: float) -> list[bytes]:
@@ -206,9 +241,3 @@ async def read_pieces(content: StreamReader, grew: Callable[[int], None], pause:
 async def joined(pieces: list[bytes]) -> bytes:
     large = sum(map(len, pieces)) > 4 * PIECE  # then `join` releases the GIL
     return await asyncio.to_thread(b"".join, pieces) if large else b"".join(pieces)
-
-
-async def _one_by_one(pieces: Pieces) -> AsyncIterator[bytes | memoryview]:
-    for piece in pieces:
-        yield piece
-        await asyncio.sleep(0)

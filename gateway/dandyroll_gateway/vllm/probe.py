@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
-import httpx
+import aiohttp
 import msgspec
 import numpy as np
 from scipy import special
@@ -31,6 +31,12 @@ NO_PENALTY = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_pen
 _PROMPT = "{} Some random words: the, a, and, of, to, in, it, is, was. A story about them: One day,"
 FIRST_IN_LINE = -(2**31)  # counts under --scheduling-policy priority, and is ignored otherwise
 _HEALTH_TIMEOUT = 15
+_CAUSES = {
+    aiohttp.ClientConnectorCertificateError: "its TLS certificate is not trusted",
+    aiohttp.ClientConnectorError: "ConnectError",
+    aiohttp.ConnectionTimeoutError: "ConnectTimeout",
+    aiohttp.SocketTimeoutError: "ReadTimeout",
+}
 _COUNTER_SERIES = (
     r"vllm:generation_tokens_total\{.*\}",
     r'vllm:request_generation_tokens_bucket\{.*le="1\.0".*\}',
@@ -56,13 +62,13 @@ class SilenceError(ProbeError):
 class RefusalError(ProbeError):
     """The backend answered with an error status."""
 
-    def __init__(self, path: str, response: httpx.Response) -> None:
-        self.status, self._said = response.status_code, response.text
+    def __init__(self, path: str, status: int, said: bytes = b"") -> None:
+        self.status, self._said = status, said
         hint = "; check api_key_file" if self.status in (401, 403) else ""
         super().__init__(f"{path} answered {self.status}{hint}")
 
     def blames(self, field: str) -> bool:
-        return self.status == 400 and field in self._said
+        return self.status == 400 and field.encode() in self._said
 
     @property
     def lasting(self) -> bool:
@@ -119,18 +125,18 @@ class ProbeClient:
     """Sends probes to one backend. Whatever it answers, a result is either well formed or a ProbeError."""
 
     def __init__(self, access: Access, timeouts: Timeouts) -> None:
-        self._http = httpx.AsyncClient(
-            **access.httpx_options,
-            timeout=httpx.Timeout(timeouts.idle, connect=timeouts.connect),
-            # No limit, or probes that wait in the engine's queue would hold up the health check.
-            # No reuse, since a Kubernetes Service picks an engine for each connection.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        self._url, self._timeouts = access.url, timeouts
+        # No limit, or probes that wait in the engine's queue would hold up the health check.
+        # No reuse, since a Kubernetes Service picks an engine for each connection.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=access.tls)
+        self._http = aiohttp.ClientSession(
+            connector=connector, headers=access.headers, cookie_jar=aiohttp.DummyCookieJar()
         )
         self.generated_tokens = 0
         """The tokens of the probes that have not been stored yet, not counting replies of one token."""
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.close()
 
     async def models(self) -> dict[str, Card]:
         """Check the backend's health, and return its model cards by name."""
@@ -181,19 +187,28 @@ class ProbeClient:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise _malformed(path) from None
 
-    async def _request(self, path: str, body: Mapping[str, Any] | None, **options: Any) -> bytes:
+    async def _request(
+        self, path: str, body: Mapping[str, Any] | None, headers: Mapping[str, str] = {}, timeout: float | None = None
+    ) -> bytes:
+        limits = aiohttp.ClientTimeout(sock_connect=self._timeouts.connect, sock_read=timeout or self._timeouts.idle)
         try:
-            response = await self._http.request("POST" if body else "GET", path, json=body, **options)
-        except httpx.HTTPError as error:
-            cause = "its TLS certificate is not trusted" if "CERTIFICATE" in str(error) else type(error).__name__
-            raise (SilenceError if isinstance(error, httpx.ReadTimeout) else ProbeError)(
-                f"no answer ({cause})"
-            ) from None
-        if response.status_code != 200:
-            raise RefusalError(path, response)
+            async with self._http.request(
+                "POST" if body else "GET",
+                self._url + path,
+                json=body,
+                headers=headers,
+                timeout=limits,
+                allow_redirects=False,
+            ) as response:
+                content = await response.read()
+        except aiohttp.ClientError as error:
+            cause = next((name for kind, name in _CAUSES.items() if isinstance(error, kind)), type(error).__name__)
+            raise (SilenceError if cause == "ReadTimeout" else ProbeError)(f"no answer ({cause})") from None
+        if response.status != 200:
+            raise RefusalError(path, response.status, content)
         if body and body.get("max_tokens", 0) > 1:
             self.generated_tokens += body["max_tokens"] * body.get("n", 1)
-        return response.content
+        return content
 
 
 def _malformed(path: str) -> ProbeError:

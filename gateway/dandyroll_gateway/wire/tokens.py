@@ -23,7 +23,7 @@ SAMPLE_CHARACTERS = 2000
 Values = list[float | None]
 
 _PADDING: Values = [None] * ALTERNATIVES
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))|[^`]*```json')
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{"]|\d+\s*,))')
 _CODE_LINE = re.compile(r"\s*(def |class |import |from \S+ import |return\b|#include|SELECT |[\w.\[\]]+ [+-]?= )")
 _CODE_ENDINGS = (";", "{", "}", "):")
 _decode = msgspec.json.Decoder(Piece).decode
@@ -162,11 +162,13 @@ def observed_workload(answer: str, called_tool: bool) -> str:
     """Label the kind of output from the start of the answer."""
     if called_tool:
         return "tool_call"
-    if _JSON.match(answer):
+    if _JSON.match(answer) or answer.startswith("```json", max(answer.find("`"), 0)):
         return "json"
     if "```" in answer:
         return "code"
     lines = [line for line in answer.split("\n") if line.strip()]
+    if len(lines) < 2:
+        return "prose"
     code = sum(line.rstrip().endswith(_CODE_ENDINGS) or bool(_CODE_LINE.match(line)) for line in lines)
     return "code" if code >= 2 and code >= 0.3 * len(lines) else "prose"
 
