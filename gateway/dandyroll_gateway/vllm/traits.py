@@ -197,15 +197,17 @@ async def learn_chat_template(client: ProbeClient, model: str) -> ChatTemplate:
     own, merged, none, low = await asyncio.gather(
         own_length(inline),
         chat([("system", lead + reminder), ask, answer, ask]),
-        *(chat([ask], reasoning_effort=effort) for effort in _EFFORTS[:2]),
+        chat([ask], reasoning_effort="none"),
+        chat([ask], reasoning_effort="low"),
     )
     # A system turn of its own takes more tokens. Without the route, only a refusal shows that it must be merged.
     system_first = bool(merged) and (own <= len(merged) if own else not await chat(inline))
     if none == low:
         return ChatTemplate(system_first, "low" if low else "none")
 
-    own, *higher = await asyncio.gather(
-        own_length([ask], thinking={"type": "disabled"}), *(chat([ask], reasoning_effort=each) for each in _EFFORTS[2:])
+    own, higher = await asyncio.gather(
+        own_length([ask], thinking={"type": "disabled"}),
+        asyncio.gather(*(chat([ask], reasoning_effort=each) for each in _EFFORTS[2:])),
     )
     # vLLM takes `low` if `none` is refused or reads as a real effort, unless its operator has named another.
     prompts = dict(zip(_EFFORTS, (none, low, *higher), strict=True))
