@@ -32,12 +32,14 @@ from dandyroll_harness.traffic import (
     row,
     sealing_folder,
 )
-from dandyroll_policies.config import load_settings
+from dandyroll_policies.config import load_config
 from tests.audit.tampering import audited
 
 
 def source_of(folder):
-    return service.Source(load_settings(folder).redis, folder, load_settings(folder))
+    return service.Source(
+        load_config(folder, need="settings").settings.redis, folder, load_config(folder, need="settings").settings
+    )
 
 
 def every_record(folder):
@@ -56,7 +58,7 @@ def in_files(folder):
 
 
 def archiving(folder, url="archive", after="1d"):
-    settings = load_settings(folder)
+    settings = load_config(folder, need="settings").settings
     return write_config(
         folder, [], {}, redis=settings.redis, seals={"every": "0.1s"}, archive={"url": url, "after": after}
     )

@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.snapshot import Site
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, marked, row, sealing_folder
-from dandyroll_policies.config import load_settings
+from dandyroll_policies.config import load_config
 from dandyroll_policies.decision import Warnings
 
 HOURS = 40
@@ -38,7 +38,9 @@ def reader_of(tmp_path_factory):
     with redis_server(scratch) as server, connect(server.url) as client:
         deliver(folder := sealing_folder(scratch / "config", server.url), entries)
         keep_up(folder)
-        yield lambda selection: Reader(client, selection, Site.of(folder, load_settings(folder)))
+        yield lambda selection: Reader(
+            client, selection, Site.of(folder, load_config(folder, need="settings").settings)
+        )
 
 
 @pytest.mark.parametrize("kind", RARE)
