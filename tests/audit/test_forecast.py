@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.carrier import summarise
+from dandyroll_engine.detect import Candidate, Detector
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.build import build_report, compare
@@ -102,9 +103,10 @@ def test_as_many_short_replies_as_the_remedy_says_are_found_together(rng):
     [size] = map(int, re.findall(r"About (\d+) of these together", " ".join(report.advice)))
 
     def share_found(replies):
-        texts = (toy_model.marked(rng, 4 + 10 * replies, 0.4, DEFAULT, KEY) for _ in range(300))
-        return np.mean([summarise(text, DEFAULT, KEY).p_values[1, 0] <= 0.0005 for text in texts])
+        groups = ([reply().tokens.tolist() for _ in range(replies)] for _ in range(150))
+        return np.mean([detector.detect_group(group).verdict == "watermarked" for group in groups])
 
+    detector = Detector([Candidate(DEFAULT, KEY)])
     assert share_found(size) > 0.9 and share_found(size // 2) < 0.8
 
 
