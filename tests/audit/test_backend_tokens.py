@@ -6,8 +6,12 @@ import pytest
 
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.report import LedgerState
+from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.backend_tokens import queue_reading, read_counts
+from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_harness.traffic import DAY, entry, marked, row
 from tests.audit.recount import aggregate_of
 
@@ -49,6 +53,16 @@ def test_only_requests_that_went_round_leave_a_gap(client, rng, case):
 
 def test_engines_that_cannot_be_told_apart_are_not_compared(client, rng):
     assert report_after(client, rng, lambda minute: (10**6 * (minute % 2), None, 0)).backend_tokens == []
+
+
+def test_only_a_report_of_all_the_backends_records_has_its_count(client, rng):
+    report_after(client, rng, READINGS["a direct client"][0])
+    store.write(client, [entry(row(marked(rng, 70, 0.5)), START + 60, rng)])
+    for selection in (Selection(), Selection(backends=("gpu-1:8000",), since=START - 1)):
+        [count] = read_report(Reader(client, selection)).backend_tokens
+        assert (count.recorded, count.gap) == (70, 130 * MINUTES - 70)
+    for selection in (Selection(("acme",)), Selection(workloads=("prose",)), Selection(backends=("other",))):
+        assert read_report(Reader(client, selection)).backend_tokens == []
 
 
 def test_only_readings_inside_the_range_count(client, rng):

@@ -128,13 +128,29 @@ def test_fail_under_does_not_count_a_mark_that_lies_only_in_hidden_reasoning(fol
         assert "0 of 1 responses are detectable" in said and ("100% of responses" in said or '"marked"' in said)
 
 
+def test_a_report_is_compared_with_the_range_before_under_the_same_filters(tmp_path, redis_url, rng):
+    folder, story = sealing_folder(tmp_path / "config", redis_url), marked(rng, 100, 0.5)
+    noon = parse_selection([], [], [], [], "yesterday", None).since + DAY / 2
+    days = [(noon - 2 * DAY, "missing"), (noon - DAY, "marked"), (noon, "off")]
+    entries = [entry(row(story, status), start + n, rng) for start, status in days for n in range(30)]
+    deliver(folder, [*entries, entry(row(story), noon - DAY, rng, tenant="globex")])
+    keep_up(folder)
+    options = "--tenant", "acme", "--since", "yesterday", "--until", "yesterday"
+    previous = json.loads(audit(folder, *options, "--format", "json"))["previous"]
+    assert (previous["responses"], previous["headline"]["detectable_responses"], previous["whole"]) == (30, 1, True)
+    assert "The share that can be traced fell from 100% to 0%." in audit(folder, *options)
+    assert json.loads(audit(folder, "--format", "json"))["previous"] is None
+
+
 def test_last_months_bundle_goes_into_the_archive(tmp_path, redis_url, rng):
     folder = sealing_folder(tmp_path / "config", redis_url, archive={"url": "archive"})
     start, end = parse_selection([], [], [], [], "last-month", "last-month")[4:6]
     deliver(folder, [entry(row(marked(rng, 60, 0.5)), moment, rng) for moment in (start - 1, start, end - 1, end)])
+    month = "--since", "last-month", "--until", "last-month", "--bundle-to-archive"
+    assert "not mounted" in audit(folder, *month, status=1) and not (folder / "archive").exists()
     keep_up(folder)
     assert "needs --since and --until" in audit(folder, "--bundle-to-archive", status=2)
-    audit(folder, "--since", "last-month", "--until", "last-month", "--bundle-to-archive")
+    audit(folder, *month)
     bundle = folder / f"archive/_bundles/{datetime.fromtimestamp(start, UTC):%Y-%m}.zip"
     assert "2 responses" in invoke("verify", bundle, "--public-key", folder / "keys/signing.pub").stdout
     audit(folder, "--full")

@@ -8,8 +8,8 @@ from scipy import stats
 
 from dandyroll_gateway.audit import inference, words
 from dandyroll_gateway.audit.listing import records_in
+from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.report import Need, Point
-from dandyroll_gateway.audit.survey import survey
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.aggregate import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger.reader import Reader, Reading, Selection
@@ -21,7 +21,7 @@ START = (time.time() - 2 * DAY) // 3600 * 3600
 
 def report_of(client, entries):
     store.write(client, entries)
-    return survey(Reader(client))
+    return read_report(Reader(client))
 
 
 def test_healthy_traffic_matches_its_forecast_and_raises_no_incident(client, rng):
@@ -87,10 +87,10 @@ def test_a_backend_that_was_taken_out_after_two_plain_failures_is_named(client, 
 def test_lost_records_show_even_where_nothing_else_is(client, rng):
     counts = [("acme", 0, b"5"), ("acme", 3600, b"1200"), ("globex", 0, b"9")]
     store.write(client, [store.Entry(t, name_at(START + s, rng), n, RETENTION, lost=True) for t, s, n in counts])
-    report = survey(Reader(client, Selection(("acme",))))
+    report = read_report(Reader(client, Selection(("acme",))))
     assert report.total.responses == 0
     assert words.findings(report)[0].text.startswith("The gateway lost 1,205 records of acme from")
-    assert [loss.records for loss in survey(Reader(client, Selection(since=START + 1))).lost] == [1200]
+    assert [loss.records for loss in read_report(Reader(client, Selection(since=START + 1))).lost] == [1200]
 
 
 def test_labels_are_bounded_and_a_flood_of_them_crowds_out_no_real_one(client, rng, monkeypatch):

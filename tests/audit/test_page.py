@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.render import render
-from dandyroll_gateway.audit.survey import survey
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.reader import Reader
@@ -31,7 +31,7 @@ def mixed_file(mixed_folder, tmp_path_factory):
 
 def written(client, entries, file):
     store.write(client, entries)
-    file.write_bytes(render(survey(Reader(client)), "html"))
+    file.write_bytes(render(read_report(Reader(client)), "html"))
     return file
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import redis
 
-from dandyroll_gateway.audit.survey import survey
+from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.embedded import server_binary
@@ -108,7 +108,7 @@ def test_memory_does_not_grow_with_the_records(client, monkeypatch):
         client.flushall()
         store.write(client, list(mixed_entries(count, 3000)))
         tracemalloc.start()
-        assert survey(Reader(client)).total.responses == count
+        assert read_report(Reader(client)).total.responses == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]

@@ -10,6 +10,7 @@ from dandyroll_gateway.audit.query import as_options
 from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.record import request_id_of
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until
@@ -72,11 +73,27 @@ def test_refusals(served, query, token, status, code):
 
 
 def test_an_auditor_of_all_tenants_also_gets_one_whose_file_was_removed(served, rng):
-    store.write(served.redis, [entry(row(marked(rng, 60, 0.5)), time.time(), rng, tenant="gone", model="old")])
+    store.write(served.redis, [old := entry(row(marked(rng, 60, 0.5)), time.time() - 7200, rng, "gone", "old")])
+    for token, status in ((DANA, 200), (auditor_token("acme"), 404)):
+        with served.http(token) as http:
+            assert http.get(f"/v1/receipts/{request_id_of(old.field)}").status_code == status
     for query in ("model=old", "tenant=gone"):
         assert get(served, query, DANA).json()["tenants"]["gone"]["responses"] == 1
     assert get(served, "tenant=gone").status_code == get(served, "tenant=../keys", DANA).status_code == 403
     assert get(served, "model=old").json()["tenants"] == {}
+
+
+def test_a_callers_receipt_says_whether_the_visible_text_can_be_traced_but_gives_no_score(served, rng):
+    story = marked(rng, 200, 0.5)
+    entries = [entry(row(one), time.time(), rng) for one in (story, story._replace(answer_start=197))]
+    store.write(served.redis, entries)
+    with served.http(api_token("acme")) as http:
+        receipts = [http.get(f"/v1/receipts/{request_id_of(one.field)}") for one in entries]
+    assert [(one["status"], one["traceable"], one["cause"]) for one in (reply.json() for reply in receipts)] == [
+        ("marked", True, "detectable"),
+        ("marked", False, "short"),
+    ]
+    assert "p_value" not in receipts[0].text
 
 
 def test_each_export_is_logged_with_who_asked_and_no_filters_value(served):

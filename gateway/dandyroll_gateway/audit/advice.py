@@ -87,7 +87,10 @@ class _Advisor:
             yield Remedy("Records were lost", f"{counted(lost, 'response')} left no record.", lost, None, [step])
         if backends := [count.backend for count in report.backend_tokens if count.gap]:
             finding = f"More was generated on {listed(backends)} than the gateway asked for. No figure here counts it."
-            action = "Find the clients that call it directly, and let only the gateway reach it."
+            action = (
+                "Find the clients that call it directly, and let only the gateway reach it. "
+                "Runs of `dandyroll check` and `dandyroll compare` are among them."
+            )
             yield Remedy("Requests went round the gateway", finding, 0, None, [Step(_OPERATOR, action)])
 
     def losses(self) -> Iterator[Remedy]:

@@ -163,7 +163,7 @@ def _rotations(keys: list[report.Key]) -> list[report.Rotation]:
 def compare(now: Report, before: Report) -> report.Comparison:
     """Sets a report beside that of the range before."""
     assert before.scope.since and before.scope.until
-    changes = list(_changes(now, before))[:_MOST_CHANGES] if now.total.responses and before.total.responses else []
+    changes = list(_changes(now, before))[:_MOST_CHANGES] if now.total.responses else []
     is_whole = not (before.expired or before.lost or before.tampering)
     return report.Comparison(
         before.scope.since, before.scope.until, before.total.responses, before.headline, is_whole, changes

@@ -21,9 +21,9 @@ from isal import isal_zlib
 
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.listing import in_parts
+from dandyroll_gateway.audit.reading import state_of
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import LedgerState, Report, utc
-from dandyroll_gateway.audit.survey import state_of
 from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate, aggregate, period_for
 from dandyroll_gateway.ledger.key_history import Commitment, read_commitments

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from dandyroll_gateway.audit.query import Paging
+from dandyroll_gateway.audit.reading import published
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.report import Tampering
-from dandyroll_gateway.audit.survey import published
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.aggregate import LONG, Totals
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of

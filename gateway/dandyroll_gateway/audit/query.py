@@ -209,7 +209,7 @@ def _months_later(seconds: float, months: int, *, whole: bool = False) -> float:
 
 def range_before(selection: Selection) -> Selection | None:
     """The same filters over the range that ends where this one starts: as many whole months, or as many seconds."""
-    since, until = selection.since, min(selection.until, time.time())
+    since, until = selection.since, min(selection.until, math.ceil(time.time()))
     if not 0 < since < until:
         return None
     start = since - (until - since)

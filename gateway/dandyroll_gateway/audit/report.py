@@ -342,7 +342,7 @@ class Report(Struct, kw_only=True):
     remedies: list[Remedy] = field(default_factory=list)
     """What `advice` says, in parts."""
     previous: Comparison | None = None
-    """Null for a range with no start, and in a bundle, which holds evidence of its own range only."""
+    """Null if the range has no start or the one before has no records, and in a bundle."""
     backend_tokens: list[BackendTokens] = field(default_factory=list)
 
     @property

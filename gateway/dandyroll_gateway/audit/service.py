@@ -11,8 +11,9 @@ from dandyroll_gateway.audit import listing
 from dandyroll_gateway.audit.bundle import whole_minutes, write_bundle
 from dandyroll_gateway.audit.listing import Labels, Listing
 from dandyroll_gateway.audit.query import Paging, QueryError
+from dandyroll_gateway.audit.reading import published, read_report
+from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, Tampering
-from dandyroll_gateway.audit.survey import published, survey
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.archive import ArchiveError
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect, describe
@@ -20,7 +21,7 @@ from dandyroll_gateway.ledger.reader import Progress, Reader, Reading, no_progre
 from dandyroll_gateway.ledger.record import UnknownVersionError
 from dandyroll_gateway.ledger.record_json import Record, records_of
 from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.ledger.snapshot import Catalog, MovedError, Site
+from dandyroll_gateway.ledger.snapshot import MovedError, Site
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import Settings
 
@@ -77,17 +78,13 @@ def _settled_reader(client: Client, selection: Selection, site: Site, scan: bool
     return reader
 
 
-def tenants(source: Source) -> list[str]:
-    """All that the ledger knows, whether or not they are still configured."""
-    with opened(source) as ledger:
-        return Catalog(*ledger).tenants
+def report(source: Source, selection: Selection, full: bool = False, progress: Progress = no_progress) -> Report:
+    """With `full` it checks every record."""
+    return _read(source, selection, lambda reader: read_report(reader, progress, full=full), scan=full)
 
 
-def report(
-    source: Source, selection: Selection, full: bool = False, progress: Progress = no_progress, *, quick: bool = False
-) -> Report:
-    """With `full` it checks every record. With `quick` it takes totals wherever there are any."""
-    return _read(source, selection, lambda reader: survey(reader, progress, full=full, quick=quick), scan=full)
+def rendered_report(source: Source, selection: Selection, full: bool, shape: str) -> bytes:
+    return render(report(source, selection, full), shape)
 
 
 def records(source: Source, selection: Selection, paging: Paging, count: bool = False) -> Listing:

@@ -138,8 +138,6 @@ def comparison(report: Report) -> list[str]:
     if not (before := report.previous):
         return []
     when = f"The range before, {between(before.since, before.until)},"
-    if not before.responses:
-        return [f"{when} has no records."]
     headline = before.headline
     found = f"{percent(headline.detectable_responses)} could be traced"
     if headline.if_marked is not None:

@@ -220,13 +220,16 @@ def _archiving(source: Any, selection: Any) -> Iterator[IO[bytes]]:
     if not (span := name_of_range(selection)):
         raise click.UsageError("--bundle-to-archive needs --since and --until, which name the file.")
     name = f"_bundles/{'_'.join((span, *sorted(selection.tenants)))}.zip"
-    with tempfile.TemporaryFile() as draft:
-        yield draft
-        draft.seek(0)
-        try:
-            Archive(source.settings.archive.url, source.config_folder).write(name, draft.read())
-        except ArchiveError as error:
-            raise click.ClickException(str(error)) from None
+    archive = Archive(source.settings.archive.url, source.config_folder)
+    try:
+        if not archive.ids():  # a bare mount point would take the file, and lose it
+            raise ArchiveError("archive: it has no _id/, so it is not mounted, or no gateway has used it yet")
+        with tempfile.TemporaryFile() as draft:
+            yield draft
+            draft.seek(0)
+            archive.write(name, draft)
+    except ArchiveError as error:
+        raise click.ClickException(str(error)) from None
     click.echo(f"Wrote {name} in the archive.", err=True)
 
 

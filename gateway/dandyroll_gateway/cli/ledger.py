@@ -34,7 +34,7 @@ def acknowledge(folder: Path, reason: str, by: str | None, tenants: tuple[str, .
 
     The audit then exits with 0, and still shows them, with your name and reason. A later change is a new finding.
     """
-    from dandyroll_gateway.audit import service, survey, words
+    from dandyroll_gateway.audit import reading, service, words
     from dandyroll_gateway.ledger import maintenance, signing
     from dandyroll_gateway.ledger.reader import Reader
     from dandyroll_gateway.ledger.selection import Selection
@@ -47,7 +47,7 @@ def acknowledge(folder: Path, reason: str, by: str | None, tenants: tuple[str, .
     with _source(load_config(folder, need="settings")) as source, service.opened(source) as (client, site):
         key = signing.read_signing_key(folder / "keys")
         found = maintenance.acknowledge(Reader(client, Selection(tenants), site, scan=True), key, by, reason)
-    for finding in survey.published(found):
+    for finding in reading.published(found):
         click.echo(words.printable(words.tampering(finding)))
     click.echo(f"Acknowledged by {by}." if found else "There is nothing to acknowledge.")
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from dandyroll_gateway.audit import answers, service
-from dandyroll_gateway.audit.listing import Record, receipt_in_redis
+from dandyroll_gateway.audit import service
+from dandyroll_gateway.audit.listing import Record, as_csv, receipt_in_redis
 from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging, scope_of
 from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.audit.service import LedgerError, Source
@@ -39,24 +39,30 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/audit")
 async def audit(request: web.Request) -> web.Response:
-    caller, parameters, selection = await _question(request, ("check",))
+    caller, parameters, selection = await _read_query(request, ("check",))
     shape = _choice(parameters, "format", ("json", *(shape for shape in MEDIA_TYPES if shape != "json")))
     full = _choice(parameters, "check", ("quick", "full")) == "full"
-    body = await ask_ledger(request, caller, answers.report, selection, full, shape)
+    body = await ask_ledger(request, caller, service.rendered_report, selection, full, shape)
     log_export(caller, f"report.{shape}", selection)
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS)
 
 
 @routes.get("/v1/records")
 async def records(request: web.Request) -> web.Response:
-    caller, parameters, selection = await _question(request, PAGING)
+    caller, parameters, selection = await _read_query(request, PAGING)
     shape = _choice(parameters, "format", ("json", "csv"))
     with naming_mistakes():
         paging = parse_paging(parameters)
-    body, following = await ask_ledger(request, caller, answers.records, selection, paging, shape)
+    data, has_more, *_, tampering = await ask_ledger(request, caller, service.records, selection, paging)
     log_export(caller, f"records.{shape}", selection)
-    link = {"link": f'<{request.rel_url.update_query(after=following)}>; rel="next"'} if following else {}
-    return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS | link)
+    last_id = f"{data[-1]['id']}:{data[-1]['choice']}" if data else None
+    listed = {"object": "list", "data": data, "has_more": has_more, "last_id": last_id, "tampering": tampering}
+    known = sum(bool(found.acknowledged) for found in tampering)
+    headers = _HEADERS | {"x-dandyroll-tampering": f"unacknowledged={len(tampering) - known}, acknowledged={known}"}
+    if has_more and last_id:
+        headers["link"] = f'<{request.rel_url.update_query(after=last_id)}>; rel="next"'
+    body = as_csv(data) if shape == "csv" else msgspec.json.encode(listed)
+    return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=headers)
 
 
 @routes.get("/v1/watermark/public-key")
@@ -91,13 +97,13 @@ def log_export(caller: Caller, what: str, selection: Selection) -> None:
     log.info("export", extra={"fields": fields})
 
 
-async def _question(request: web.Request, others: Sequence[str]) -> tuple[Caller, Parameters, Selection]:
+async def _read_query(request: web.Request, others: Sequence[str]) -> tuple[Caller, Parameters, Selection]:
     caller, parameters = await authenticate(request), {name: request.query.getall(name) for name in request.query}
     return caller, parameters, selection_of(request, caller, parameters, ("format", *others))
 
 
 def _choice(parameters: Parameters, name: str, choices: Sequence[str]) -> str:
-    """The first of the `choices` is the default."""
+    """The parameter's value, which must be one of the `choices`. The first is the default."""
     if (chosen := parameters.get(name, choices)[0].lower()) not in choices:
         raise ApiError(400, "invalid_value", f"{name}: expected one of {', '.join(choices)}.", param=name)
     return chosen
@@ -123,6 +129,7 @@ def selection_of(request: web.Request, caller: Caller, parameters: Parameters, o
 
 @contextmanager
 def naming_mistakes() -> Iterator[None]:
+    """Turns a mistake in a query, or a failure of the ledger, into the API's error."""
     try:
         yield
     except QueryError as error:
@@ -144,10 +151,11 @@ async def receipt(request: web.Request) -> web.Response:
 
 
 async def _find(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
+    """A request's records. Most are a look-up in Redis; a job reads the archive, a busy minute or a removed tenant."""
     gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
 
     def read() -> list[Record] | None:
-        client, keys = _reader(gateway.redis_url), signing.trusted_keys(gateway.config.folder / "keys")
+        client, keys = _client_of(gateway.redis_url), signing.trusted_keys(gateway.config.folder / "keys")
         found = (receipt_in_redis(client, keys, name, request_id, scores=caller.may_audit) for name in caller.tenants)
         return next((choices for choices in found if choices != []), [])
 
@@ -165,5 +173,5 @@ async def _find(request: web.Request, caller: Caller, request_id: str) -> list[R
 
 
 @lru_cache(maxsize=1)
-def _reader(url: str) -> Client:
+def _client_of(url: str) -> Client:
     return connect(url, timeout=2)

@@ -1,30 +1,36 @@
 """Reads the ledger for a report: the figures, what was lost or has expired, and what the seals say."""
 
+import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from dandyroll_gateway.audit import report
-from dandyroll_gateway.audit.build import build_report
-from dandyroll_gateway.audit.query import filter_for, scope_of
+from dandyroll_gateway.audit.build import build_report, compare
+from dandyroll_gateway.audit.query import filter_for, range_before, scope_of
 from dandyroll_gateway.audit.report import utc
 from dandyroll_gateway.ledger.aggregate import Aggregate, aggregate, period_for
+from dandyroll_gateway.ledger.archive import ArchiveError
+from dandyroll_gateway.ledger.backend_tokens import Count, read_counts
+from dandyroll_gateway.ledger.causes import ALPHA
 from dandyroll_gateway.ledger.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
-from dandyroll_gateway.ledger.record import STATUSES
+from dandyroll_gateway.ledger.record import STATUSES, UnknownVersionError, stored_backend
 from dandyroll_gateway.ledger.seals import RECORD_FINDINGS
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 
 ALWAYS_CHECKED = 100_000
 """A range with no more records than this is read whole, which takes about a second."""
 
+_ONE_PERIOD = 86_400 * 10**6
 
-def survey(
-    reader: Reader, progress: Progress = no_progress, *, full: bool = False, quick: bool = False
-) -> report.Report:
-    """The report on the reader's selection. With `quick`, totals stand in for records however few there are."""
-    large, seconds = quick or reader.summarised > ALWAYS_CHECKED, reader.seconds
+
+def read_report(reader: Reader, progress: Progress = no_progress, *, full: bool = False) -> report.Report:
+    """The report on the reader's selection. With `full`, stored totals never stand in for records."""
+    large, seconds = reader.summarised > ALWAYS_CHECKED, reader.seconds
     period = max(period_for(seconds), 3600 if large and seconds > 3 * 3600 else 0)  # no finer than the totals
     readings: list[Reading] = []
 
@@ -33,7 +39,40 @@ def survey(
         for page in readings[-1].pages(progress, counted.add_totals if large and not full else None):
             counted.add_page(page)
 
-    return build_report(aggregate(reader.selection, period, read), state_of(readings[-1]))
+    counted = aggregate(reader.selection, period, read)
+    state = state_of(readings[-1])
+    result = build_report(counted, state, _backend_counts(reader, state))
+    if (before := _report_before(reader, result.workloads)) and before.total.responses:
+        result.previous = compare(result, before)
+    return result
+
+
+def _backend_counts(reader: Reader, state: report.LedgerState) -> dict[str, Count]:
+    """A backend counts all tenants' tokens, so only a report of all its records can be set beside it."""
+    selection = reader.selection
+    if selection._replace(since=0, until=math.inf, backends=(), alpha=ALPHA) != EVERYTHING:
+        return {}
+    since = max([selection.since, *(gone.before.timestamp() for gone in state.expired)])
+    counts, wanted = read_counts(reader.client, since, selection.until), set(map(stored_backend, selection.backends))
+    return {backend: count for backend, count in counts.items() if backend in wanted or not wanted}
+
+
+def _report_before(reader: Reader, workloads: Iterable[str]) -> report.Report | None:
+    """The report on the range before, from the same snapshots and from totals. None if it cannot be read."""
+    selection = range_before(reader.selection)
+    if not selection or any(one.needs_absent_archive(selection.since) for one in reader.snapshots.values()):
+        return None
+    earlier = copy.copy(reader)
+    earlier.selection = selection
+    since, until = 3600 * math.ceil(selection.since / 3600), selection.until // 3600 * 3600
+    if earlier.summarised > ALWAYS_CHECKED and since + 3 * 3600 <= until:  # only whole hours have totals
+        earlier.selection = selection._replace(since=since, until=until)
+    reading, counted = Reading(earlier), Aggregate(earlier.selection, _ONE_PERIOD, workloads)
+    with suppress(UnknownVersionError, ArchiveError):
+        for page in reading.pages(take_totals=counted.add_totals):
+            counted.add_page(page)
+        return build_report(counted, state_of(reading))
+    return None
 
 
 def state_of(reading: Reading) -> report.LedgerState:
