@@ -22,13 +22,15 @@ from dandyroll_gateway.ledger.snapshot import Site
 from dandyroll_harness.gateway import write_tenant
 from dandyroll_harness.processes import dandyroll, redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, mixed_entries, mixed_rows, sealing_folder
-from dandyroll_policies.config import load_config, load_settings
+from dandyroll_policies.config import load_config
 from tests.audit.recount import check_report, report_and_records
 from tests.audit.tampering import ON_RECORDS, audited, forge, remove_with_records, stored_seals
 
 
-def surveyed(folder, client, selection=EVERYTHING, **options):
-    return read_report(Reader(client, selection, Site.of(folder, load_settings(folder))), **options)
+def report_of(folder, client, selection=EVERYTHING, **options):
+    return read_report(
+        Reader(client, selection, Site.of(folder, load_config(folder, need="settings").settings)), **options
+    )
 
 
 def kinds(report):
@@ -84,14 +86,14 @@ def test_an_untouched_ledger_passes_and_equals_a_recount(ledger):
 def test_a_record_changed_added_or_removed_is_located_to_its_minute(ledger, pristine, deed, where):
     (folder, client), victim, (kind, act) = ledger, pristine[3][where], ON_RECORDS[deed]
     act(client, victim.key, victim.field, client.hget(victim.key, victim.field))
-    report = surveyed(folder, client)
+    report = report_of(folder, client)
     assert kind in kinds(report)
     minute = time_of(victim.field) // 60 * 60
     assert {(found.tenant, found.first.timestamp(), found.last.timestamp()) for found in report.tampering} == {
         ("acme", minute, minute + 59)
     }
     for elsewhere in (Selection(("globex",)), Selection(since=minute + 60), Selection(until=minute)):
-        assert surveyed(folder, client, elsewhere).tampering == []
+        assert report_of(folder, client, elsewhere).tampering == []
 
 
 def test_the_command_says_what_vanished_and_exits_with_4(ledger):
@@ -107,11 +109,11 @@ def test_the_command_says_what_vanished_and_exits_with_4(ledger):
 
 def test_deleting_any_key_but_the_records_hides_none_and_alarms_only_if_it_held_seals(ledger, pristine):
     folder, client = ledger
-    whole, dumps = surveyed(folder, client).total, pristine[2]
+    whole, dumps = report_of(folder, client).total, pristine[2]
     by_hour = sorted(key for key in dumps if b":s:" in key or b":totals:" in key)
     for key in [key for key in dumps if b":r:" not in key and key not in by_hour] + by_hour[::24]:
         client.delete(key)
-        report = surveyed(folder, client)
+        report = report_of(folder, client)
         assert report.total == whole and bool(report.tampering) == (b":s:" in key), key
         client.restore(key, 0, dumps[key])
 
@@ -129,7 +131,7 @@ def test_seals_removed_with_their_records_are_named(ledger, which):
     chain = [seal for seal in stored_seals(client) if seal.writer == writer]
     removed = {"a whole chain": chain, "the newest": chain[-2:], "one in the middle": chain[2:3]}[which]
     remove_with_records(client, removed)
-    tampering = surveyed(folder, client).tampering
+    tampering = report_of(folder, client).tampering
     [found] = (one for one in tampering if one.detail)
     hours = {hour for seal in removed for hour in seal.hours}
     assert all(
@@ -153,7 +155,7 @@ def test_a_seal_cannot_be_forged(ledger, key):
     seal = next(seal for seal in stored_seals(client) if seal.parts)
     remove_with_records(client, [seal])
     forge(client, seal, key, parts=())
-    assert "seal_forged" in kinds(surveyed(folder, client))
+    assert "seal_forged" in kinds(report_of(folder, client))
 
 
 def test_a_ledger_cannot_be_rolled_back(client, redis_url, tmp_path):
@@ -166,9 +168,9 @@ def test_a_ledger_cannot_be_rolled_back(client, redis_url, tmp_path):
     client.flushall()
     for key, dump in dumps.items():
         client.restore(key, 0, dump)
-    assert "seals_removed" in kinds(surveyed(folder, client))
+    assert "seals_removed" in kinds(report_of(folder, client))
     keep_up(folder)  # which goes on, and does not make it good
-    assert "seals_removed" in kinds(surveyed(folder, client))
+    assert "seals_removed" in kinds(report_of(folder, client))
 
 
 def test_a_record_may_wait_for_its_seal_only_while_its_chain_is_open(client, redis_url, tmp_path, rng):
@@ -178,28 +180,28 @@ def test_a_record_may_wait_for_its_seal_only_while_its_chain_is_open(client, red
     head = Reader(client).snapshots["acme"].heads.popitem()
     awaited = stamped(first.value, Stamp(head[0], head[1].number + 1).packed())
     store.write(client, [store.Entry("acme", field_at(time.time() - DAY), awaited, 0)])
-    report = surveyed(folder, client)
+    report = report_of(folder, client)
     assert (report.tampering, report.seals.unsealed) == ([], 1)
     deliver(folder, [])
-    assert kinds(surveyed(folder, client)) == {"added"}
+    assert kinds(report_of(folder, client)) == {"added"}
 
 
 def test_a_count_of_lost_records_cannot_be_hidden(client, redis_url, tmp_path):
     folder = sealing_folder(tmp_path, redis_url)
     deliver(folder, [store.Entry("acme", field_at(time.time() - DAY), b"12", 0, lost=True)])
     keep_up(folder)
-    assert [loss.records for loss in surveyed(folder, client).lost] == [12]
+    assert [loss.records for loss in report_of(folder, client).lost] == [12]
     client.delete(store.lost_key("acme"))
-    assert [(found.kind, found.count) for found in surveyed(folder, client).tampering] == [("loss_hidden", 12)]
+    assert [(found.kind, found.count) for found in report_of(folder, client).tampering] == [("loss_hidden", 12)]
 
 
 def test_records_from_before_seals_are_unsealed_and_no_fault(client, redis_url, tmp_path):
     folder, entries = sealing_folder(tmp_path, redis_url), list(mixed_entries(60, DAY))
     store.write(client, entries[:40])
-    assert surveyed(folder, client).seals.check == "none"
+    assert report_of(folder, client).seals.check == "none"
     deliver(folder, entries[40:])
     keep_up(folder)
-    report = surveyed(folder, client)
+    report = report_of(folder, client)
     assert (report.tampering, report.seals.unsealed, report.seals.records) == ([], 40, 20)
 
 
@@ -210,7 +212,7 @@ def test_what_an_earlier_signing_key_sealed_stays_good(client, redis_url, tmp_pa
         signing.rotate_signing_key(folder / "keys")
         keep_up(folder)
     deliver(folder, entries[40:])
-    report = surveyed(folder, client)
+    report = report_of(folder, client)
     assert (report.tampering, report.seals.records, len(signing.trusted_keys(folder / "keys"))) == ([], 60, 3)
 
 
@@ -221,7 +223,7 @@ def test_maintenance_remembers_what_it_found_for_the_quick_report(client, redis_
     client.hdel(entries[9].key, entries[9].field)
     keep_up(folder)
     for full in (False, True):
-        report = surveyed(folder, client, full=full)
+        report = report_of(folder, client, full=full)
         assert [(found.kind, found.count) for found in report.tampering] == [("removed", 1)]
         assert report.seals.check == ("full" if full else "quick")
 
@@ -241,7 +243,7 @@ def test_a_quick_report_equals_a_full_one_and_reads_few_records(client, redis_ur
         Selection(("acme",), ("smol",), since=since),
         Selection(workloads=("code",), callers=("web",)),
     ):
-        quick, full = (surveyed(folder, client, selection, full=full) for full in (False, True))
+        quick, full = (report_of(folder, client, selection, full=full) for full in (False, True))
         assert (quick.seals.check, full.seals.check) == ("quick", "full")
         # An hour that has changed since it was summarised is read whole, and the shortest range has 280 records in one.
         assert (
@@ -260,12 +262,12 @@ def test_retention_reaches_existing_records_both_ways_and_leaves_their_counts(cl
     for name in ("acme", "globex"):
         write_tenant(folder, name, watermark="off", retention="30d")
     keep_up(folder)
-    before = surveyed(folder, client, Selection(("acme",)))
-    assert before.expired == [] and surveyed(folder, client).total.responses == 200
+    before = report_of(folder, client, Selection(("acme",)))
+    assert before.expired == [] and report_of(folder, client).total.responses == 200
 
     write_tenant(folder, "acme", watermark="off", retention="4d")
     keep_up(folder)
-    after = surveyed(folder, client, Selection(("acme",)))
+    after = report_of(folder, client, Selection(("acme",)))
     [gone] = after.expired
     assert after.tampering == [] and time.time() - 4.5 * DAY < gone.before.timestamp() <= after.first.timestamp()
     assert after.first.timestamp() > time.time() - 4 * DAY - 3600
@@ -273,5 +275,5 @@ def test_retention_reaches_existing_records_both_ways_and_leaves_their_counts(cl
         status: gone.statuses[status] + count for status, count in after.total.statuses.items()
     } == before.total.statuses
     assert sum(client.hlen(key) for key in client.keys("dandyroll:r:acme:*")) == after.total.responses
-    assert surveyed(folder, client, Selection(since=time.time() - 3 * DAY)).expired == []
+    assert report_of(folder, client, Selection(since=time.time() - 3 * DAY)).expired == []
     assert f"have expired: {gone.responses} responses" in dandyroll("audit", "--config", folder).stdout

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from dandyroll_gateway.audit import read_report
+from dandyroll_gateway.audit import reading
 from dandyroll_gateway.ledger import signing, snapshot, store
 from dandyroll_gateway.ledger.checkpoint import checkpoint_key
 from dandyroll_gateway.ledger.connection import connect
@@ -51,7 +51,7 @@ def requests(rng):
 @pytest.fixture
 def quick(monkeypatch):
     """Reports take totals and indexes on trust, as on a large ledger."""
-    monkeypatch.setattr(read_report, "ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(reading, "ALWAYS_CHECKED", 0)
     monkeypatch.setattr(snapshot, "CHEAP_SCAN", 0)
 
 
