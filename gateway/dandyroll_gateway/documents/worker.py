@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-MAX_MEMORY = 400 * 10**6
+MAX_MEMORY = 370 * 10**6
 """Of the child. With the parent's copies of the file, reading takes at most 500 MB."""
 
 _BASE_SECONDS = 5
