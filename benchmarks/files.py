@@ -52,7 +52,8 @@ def cleared(folders, peer):
         }
         lost = Counter(outcomes["here"][name] for name in clear.get("peer", set()) - clear["here"])
         counts = ", ".join(f"{label} {len(each)}" for label, each in clear.items())
-        print(f"{kind:5} {len(names):4} files; cleared: {counts}; only by the peer, since here: {dict(lost)}")
+        if names:
+            print(f"{kind:5} {len(names):4} files; cleared: {counts}; only by the peer, since here: {dict(lost)}")
 
 
 def large_files(scale):
