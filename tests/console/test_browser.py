@@ -371,6 +371,21 @@ def test_text_and_files_survive_a_mistake_a_failed_connection_an_ended_session_a
     assert page.input_value("#text") == "" and page.evaluate("files.files.length") == 0
 
 
+def test_a_large_upload_is_refused_with_its_real_cause(site, page, tmp_path):
+    """The refusal comes while the browser is still sending."""
+    (tmp_path / "large.txt").write_bytes(bytes(21_000_000))
+    sign_in(page, path="/console/check")
+    page.set_input_files("#files", tmp_path / "large.txt")
+    send(page)
+    assert "The limit is 20 MB" in page.inner_text(".field:has(#files) #error")
+    page.goto("/console/verify")
+    page.set_input_files("#files", tmp_path / "large.txt")
+    with redis.from_url(site.redis_url) as client:
+        client.delete(*client.keys("dandyroll:session:*"))
+    send(page, "Verify")
+    assert "session has ended" in page.inner_text("#error") and "in a new tab" in page.inner_text("#error")
+
+
 def test_a_download_after_the_session_has_ended_shows_the_sign_in_page_and_saves_nothing(site, page):
     sign_in(page, path="/?workload=story")
     page.request.post("/console/sign-out")

@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from aiohttp import web
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.listing import Labels
 from dandyroll_gateway.audit.query import parse_paging
+from dandyroll_gateway.audit.report import Tampering, utc
 from dandyroll_gateway.audit.words import TERMS
 from dandyroll_gateway.console import rendering
 from dandyroll_gateway.console.pages import HEADERS, Form, filter_in, for_anyone, page, query_string, redirect
@@ -79,12 +79,8 @@ def _backends(gateway: Gateway, caller: Caller) -> Iterator[dict[str, Any]]:
         models = [model for model in backend.models if any(tenant.allows(model) for tenant in tenants)]
         own = [mark for mark in marks if not mark or backend.settings.plugin or mark == backend.settings.watermark]
         if own and (models or not backend.models) and not backend.embeds_only:
-            yield {
-                "name": backend.name,
-                "models": models,
-                "up": backend.up,
-                "passed": list(map(backend.can_apply, own)),
-            }
+            passed = list(map(backend.can_apply, own))
+            yield {"name": backend.name, "models": models, "up": backend.up, "passed": passed}
 
 
 @routes.get(LIST_PATH)
@@ -150,17 +146,14 @@ async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
     form, records = Form({"id": request.match_info.get("id") or request.query.get("id", "")}), []
     with form.catching(request):
         # People paste an id with whatever stood around it.
-        if not (
-            request_id := next(filter(None, map(request_id_in, re.findall(r"[\w-]+", form.text("id").lower()))), None)
-        ):
+        pasted_words = re.findall(r"[\w-]+", form.text("id").lower())
+        if not (request_id := next(filter(None, map(request_id_in, pasted_words)), None)):
             message = "this is not a whole id. One has `req_` followed by 32 digits and letters."
             raise ApiError(404, "receipt_not_found", message, param="id")
         if "id" not in request.match_info:
             return redirect(f"{LIST_PATH}/{request_id}")
         if not (records := await ask_ledger(request, caller, service.receipt, _tenants_of(caller), request_id, True)):
-            message = (
-                "none of your tenants has this request. It may be another tenant's, or its record may have expired."
-            )
+            message = "none of your tenants has this request. It may be another's, or its record may have expired."
             raise ApiError(404, "receipt_not_found", message, param="id")
     return await page(request, "Receipt", "receipt.html", form, records=records)
 
@@ -186,10 +179,7 @@ async def download(request: web.Request) -> web.StreamResponse:
     with tempfile.NamedTemporaryFile(prefix="dandyroll-download-") as file:
         faults = await ask_ledger(request, caller, rendering.write_download, selection, kind, suffix, Path(file.name))
         log_export(caller, request.match_info["name"], selection)
-        warning = (
-            "_ACKNOWLEDGED-LOSS" * bool(faults) if all(fault.acknowledged for fault in faults) else "_SEALS-BROKEN"
-        )
-        name = f"{_file_stem(request, kind, selection)}{warning}.{suffix}"
+        name = f"{_file_stem(request, kind, selection)}{_warning(faults)}.{suffix}"
         reply = web.StreamResponse(headers=HEADERS | {"Content-Disposition": f'attachment; filename="{name}"'})
         reply.content_length = Path(file.name).stat().st_size
         with suppress(ConnectionError):  # the browser has left
@@ -203,14 +193,13 @@ def _file_stem(request: web.Request, kind: str, selection: Selection) -> str:
     """Name a download by its filter and its days, such as `dandyroll-report_support_2027-01-01_to_2027-01-31`."""
     asked = [(name, value) for name, value in filter_in(request) if name not in ("since", "until", "user")]
     values = "_".join(value for name, value in asked if kind != "bundle" or name == "tenant")
-    first, last = (
-        datetime.fromtimestamp(at, UTC).date() for at in (selection.since, min(selection.until - 1e-3, time.time()))
-    )
-    parts = (
-        f"dandyroll-{kind}",
-        re.sub(r"[^\w.]+", "-", values, flags=re.ASCII)[:80],
-        selection.since and first,
-        "to",
-        last,
-    )
+    slug, end = re.sub(r"[^\w.]+", "-", values, flags=re.ASCII)[:80], min(selection.until - 1e-3, time.time())
+    parts = f"dandyroll-{kind}", slug, selection.since and utc(selection.since).date(), "to", utc(end).date()
     return "_".join(str(part) for part in parts if part)
+
+
+def _warning(faults: list[Tampering]) -> str:
+    """Return what a file's name must say of its seals, since a list has no room for that inside."""
+    if not all(fault.acknowledged for fault in faults):
+        return "_SEALS-BROKEN"
+    return "_ACKNOWLEDGED-LOSS" if faults else ""

@@ -19,9 +19,17 @@ from dandyroll_gateway.attribution.signed import SignedResult, about, read_signe
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
 from dandyroll_gateway.audit.html import report_values
-from dandyroll_gateway.console.pages import MAX_VISITOR_BYTES, VISITOR, Form, for_anyone, page, take_turn
+from dandyroll_gateway.console.pages import (
+    MAX_VISITOR_BYTES,
+    SESSION_COOKIE,
+    VISITOR,
+    Form,
+    for_anyone,
+    page,
+    take_turn,
+)
 from dandyroll_gateway.console.rendering import render
-from dandyroll_gateway.console.sessions import signed_in
+from dandyroll_gateway.console.sessions import session_ended, signed_in
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.connection import FAILURES
@@ -55,6 +63,8 @@ async def verify(request: web.Request) -> web.StreamResponse:
                     await take_turn(request, ":verify", VISITORS_PER_MINUTE)
                 signer = "the holder of the key that you gave" if "public_key" in form.files else "this gateway"
                 finding = await gateway.jobs.run(caller.name, _finding, files, keys, signer, limit * _MAX_EXPANSION)
+    if form.error and form.error.code == "body_too_large" and caller is VISITOR and SESSION_COOKIE in request.cookies:
+        form.error = session_ended()  # the page that sent this promised an auditor's limit
     return await page(request, "Verify", "verify.html", form, finding=finding, megabytes=limit // 10**6)
 
 
