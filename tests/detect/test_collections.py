@@ -10,10 +10,13 @@ from contextlib import suppress
 import psutil
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyarrow import fs, parquet
 
 from dandyroll_gateway.attribution import groups
 from dandyroll_gateway.corpus import run as corpus_run
+from dandyroll_gateway.corpus.git import patch_rows
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.clusters import S3_ENV, ray_cluster, s3_server
 from dandyroll_harness.gateway import write_config
@@ -166,6 +169,22 @@ def test_patches_and_diffs_are_read_like_a_history(repository, keys, tmp_path):
     assert "cut short" in run("detect", diff, *keys, status=1).stderr
 
 
+_PATCH_LINES = f"""From {"a" * 40} Mon Sep 17 00:00:00 2001|From: =?nonsense?q?Zo=EB?= <z@example.org>|commit {"b" * 40}
+Author: =?utf-8?b?/?=|diff --git a/x b/x|diff --git a/x b/y|new file mode 100644
+--- a/x|--- /dev/null|+++ b/x|+++ /dev/null
+@@ -0,0 +1,2 @@|@@ -1 +1 @@|@@ -1,2 +0,0 @@|+one two three|+four five six|-one two three| one two|-- ||GIT binary patch
+\\ No newline at end of file|Binary files a/x and b/x differ""".replace("\n", "|").split("|")
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(_PATCH_LINES), max_size=8), st.integers(0, 6))
+def test_a_damaged_patch_gives_only_added_lines_or_an_error(noise, at):
+    lines = [_PATCH_LINES[0], "--- /dev/null", "+++ b/x", "@@ -0,0 +1,2 @@", "+one two three", "+four five six"]
+    lines[at:at] = noise
+    for row in patch_rows("a.patch", [f"{line}\n" for line in lines], set()):
+        assert row.error or all(f"+{line}" in lines for line in row.text.splitlines())
+
+
 def test_sarif_places_a_find_on_its_lines(repository, keys, tmp_path):
     run("detect", "--git", repository.folder, *keys, "-o", output := tmp_path / "marks.sarif")
     (result,) = json.loads(output.read_text())["runs"][0]["results"]
@@ -182,13 +201,11 @@ def test_a_large_run_is_screened_and_finds_what_the_full_tests_do(keys, corpus, 
     assert all(each["doubt"] != "screened" for each in full + rows("detect", save(command[1], corpus[:1000]), *keys))
 
 
-@pytest.mark.parametrize(
-    ("given", "kept"), [("parquet",) * 2, ("csv",) * 2, ("jsonl", "parquet"), ("parquet", "jsonl")]
-)
-def test_kept_rows_are_as_they_were(keys, corpus, tmp_path, given, kept):
+@pytest.mark.parametrize(("read", "kept"), [("parquet",) * 2, ("csv",) * 2, ("jsonl", "parquet"), ("parquet", "jsonl")])
+def test_kept_rows_are_as_they_were(keys, corpus, tmp_path, read, kept):
     corpus = [row | {"key": "k-0"} for row in corpus[:100]]  # as a hint, it would hide the marked rows
-    command = "detect", save(tmp_path / f"rows.{given}", corpus), *keys, "--alpha", 1e-6, "--keep"
-    records = [row | {"id": str(row["id"])} for row in corpus] if given == "csv" else corpus
+    command = "detect", save(tmp_path / f"rows.{read}", corpus), *keys, "--alpha", 1e-6, "--keep"
+    records = [row | {"id": str(row["id"])} for row in corpus] if read == "csv" else corpus
     run(*command, "marked", "-o", marked := tmp_path / f"marked.{kept}")
     run(*command, "unmarked", "-o", unmarked := tmp_path / f"unmarked.{kept}")
     assert load(marked) == [records[7], records[57]]

@@ -223,7 +223,7 @@ def chance(p_value: float) -> str:
 def chance_finds(examined: int, found: int, alpha: float, noun: str = "texts") -> str:
     return (
         f"A mark was found in {found:,} of {examined:,} {noun}. "
-        f"Had none been marked, chance alone would find about {examined * alpha:.2g}."
+        f"Had none been marked, chance alone would find about {float(f'{examined * alpha:.2g}'):,g}."
     )
 
 

@@ -3,7 +3,7 @@
 Only new writing counts. Otherwise whoever moves, merges or reformats marked code would be taken for its author.
 """
 
-import email.header
+import email.policy
 import itertools
 import re
 import subprocess
@@ -65,7 +65,7 @@ def patch_rows(name: str, lines: Iterable[str], seen: set[int]) -> Iterator[Row]
     """The hunks of a diff, or of the output of `git format-patch` or `git log -p`. `seen` holds old lines' hashes."""
     for commit, patch in _commits(lines):
         source, header = commit[:12] or name, _AUTHOR.search("".join(patch[:5]))
-        author = header and str(email.header.make_header(email.header.decode_header(header[1].replace("\n", ""))))
+        author = header and _decoded(header[1].replace("\n", ""))
         try:
             files = PatchSet(patch)
         except UnidiffParseError:
@@ -92,6 +92,11 @@ def _commits(lines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
             kind, commit, patch = start[1], start[2], []
         patch.append(line)
     yield commit, patch
+
+
+def _decoded(author: str) -> str:
+    """A patch in a mail encodes a name as any header is encoded, and quotes one that has punctuation."""
+    return str(email.policy.default.header_factory("unstructured", author.strip())).replace('"', "")
 
 
 def _new_lines(hunk: Hunk, seen: set[int]) -> dict[int, str]:
