@@ -165,7 +165,7 @@ def tenant_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def load_settings(folder: Path) -> Settings:
+def _read_settings(folder: Path) -> Settings:
     if not (folder / SETTINGS_FILE).exists():
         remedy = f"name your config folder with --config, or write one with `dandyroll init {folder}`"
         raise ConfigError(f"{folder / SETTINGS_FILE}: not found; {remedy}")
@@ -199,7 +199,7 @@ def load_config(folder: Path, need: Literal["settings", "policies", "secrets"] =
             return attempt(read, folder / file) or ""
         return ""
 
-    settings = attempt(load_settings, folder)
+    settings = attempt(_read_settings, folder)
     files = {path: tenant for path in tenant_files(folder) if (tenant := attempt(read_section, path, Tenant))}
     listed = attempt(read_section, folder / KEYS_FILE, KeysFile) if (folder / KEYS_FILE).exists() else None
     tenants, paths = {path.stem: tenant for path, tenant in files.items()}, {path.stem: path for path in files}
