@@ -25,6 +25,7 @@ from dandyroll_harness.gateway import gateway, write_config, write_tenant
 from dandyroll_harness.local_engine import MODEL, local_engine
 from dandyroll_harness.processes import DANDYROLL, redis_server, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend
+from dandyroll_harness.word_tokenizer import write_tokenizer
 
 
 def seconds(action, repeats=1):
@@ -52,7 +53,7 @@ def commands(folder):
         print(f"| {name} | {time_taken:.2f} | {time_taken / bare:.0f} |", flush=True)
 
     with redis_server(folder / "redis") as redis, scripted_backend(folder / "keys") as backend:
-        backends = [{"url": backend.url, "watermark": "plugin"}]
+        backends = [{"url": backend.url, "watermark": "plugin", "tokenizer": str(write_tokenizer(folder))}]
         write_config(folder, backends, {"acme": {"watermark": {"key": "acme-1"}}}, redis=redis.url)
         show("`init`", seconds(run(*DANDYROLL, "init", folder / "new")))
         config = "--config", folder
