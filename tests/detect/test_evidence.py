@@ -28,6 +28,8 @@ from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_harness.word_tokenizer import write_tokenizer
 from dandyroll_policies.config import load_config
 
+pytestmark = pytest.mark.slow
+
 A_MONTH_AGO = time.time() - 31 * 86_400
 THAT_DAY = f"{datetime.fromtimestamp(A_MONTH_AGO, UTC):%Y-%m-%d}"
 
@@ -148,20 +150,6 @@ def test_an_outsider_needs_only_the_well_known_address(running, texts, tmp_path,
     assert checked.exit_code == 0 and f"It was sealed on {THAT_DAY}" in checked.stdout
     Path("kept.jws").write_bytes(commitments.replace(b".ey", b".ex", 1))
     assert "not a commitment" in verify("--public-key", "signing.pub", bundle="kept.jws").stderr
-
-
-def test_the_python_package_has_the_documented_names():
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    assert dandyroll.__all__ == [
-        "BundleError", "Candidate", "Check", "ConfigDetector", "ConfigError", "Detection", "DetectionError", "Detector",
-        "Explanation", "GroupDetection", "Hints", "LedgerError", "PublicResult", "Reading", "Record", "Records",
-        "Result", "Sampling", "Scorer", "SignedResult", "SigningError", "Span", "VerifiedBundle", "Watermark",
-        "explain", "open_detector", "open_records", "reproduce", "verify_bundle", "verify_results",
-    ]  # fmt: skip
-    assert [
-        name for name in dandyroll.__all__ if not (hasattr(dandyroll, name) and re.search(rf"\b{name}\b", page))
-    ] == []
-    assert Path(dandyroll.__file__).with_name("py.typed").exists()
 
 
 def test_the_examples_of_the_python_page_run(hand_over, running, capsys):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import dandyroll
 import dandyroll_engine
 import dandyroll_gateway
 from dandyroll_engine.detect import DetectionError, Detector, Watermark
@@ -97,3 +98,17 @@ def test_a_commitment_is_the_documented_slow_hash():
     """Bundles hold these values, so the function can never change."""
     assert commitment_of("acme-1", 1234) == "cdcb9e5ee58bdb267ca2e84888065fe66623062e80d4115521027f85a31cc4a0"
     assert len({commitment_of(*each) for each in (("acme-1", 1234), ("acme-1", 1235), ("acme-2", 1234))}) == 3
+
+
+def test_the_python_package_has_the_documented_names():
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    assert dandyroll.__all__ == [
+        "BundleError", "Candidate", "Check", "ConfigDetector", "ConfigError", "Detection", "DetectionError", "Detector",
+        "Explanation", "GroupDetection", "Hints", "LedgerError", "PublicResult", "Reading", "Record", "Records",
+        "Result", "Sampling", "Scorer", "SignedResult", "SigningError", "Span", "VerifiedBundle", "Watermark",
+        "explain", "open_detector", "open_records", "reproduce", "verify_bundle", "verify_results",
+    ]  # fmt: skip
+    assert [
+        name for name in dandyroll.__all__ if not (hasattr(dandyroll, name) and re.search(rf"\b{name}\b", page))
+    ] == []
+    assert Path(dandyroll.__file__).with_name("py.typed").exists()
