@@ -76,6 +76,32 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} served requests and dropped their records."
           description: The spool is full and `spool.when_full` is `serve`. Restore Redis.
+      - alert: DandyrollLedgerFindings
+        expr: max by (dandyroll_tenant) (dandyroll_ledger_findings) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The records of {{ $labels.dandyroll_tenant }} differ from their seals."
+          description: Run `dandyroll audit --full`. If the cause is known, sign that with `dandyroll ledger acknowledge`.
+      - alert: DandyrollSealsFailing
+        expr: dandyroll_seals_lag_seconds > 600
+        labels: {severity: critical}
+        annotations:
+          summary: "Records from {{ $labels.instance }} have waited over 10 minutes for a seal."
+          description: The gateway's log has the cause, such as a signing key that cannot be read.
+      - alert: DandyrollMaintenanceStalled
+        expr: dandyroll_maintenance_age_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "The ledger's maintenance on {{ $labels.instance }} has not worked for 15 minutes."
+          description: Records may not be archived or expired meanwhile. `dandyroll ledger maintain` shows the cause.
+      - alert: DandyrollRedisNearlyFull
+        expr: max(dandyroll_redis_fill) > 0.85
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis uses over 85% of its maxmemory.
+          description: When it is full, records wait in the spools. Raise maxmemory, archive sooner, or shorten retention.
 
   - name: dandyroll-service
     rules:

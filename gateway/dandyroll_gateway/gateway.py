@@ -64,7 +64,7 @@ class Gateway:
         self.connections, self.fleet, self.limiter = Connections(), Fleet(), Limiter(redis_url)
         self.jobs = Jobs()
         self.writer = Writer(redis_url, config.folder, settings)
-        self.metrics = Metrics(self.fleet, self.writer, scraped=settings.metrics_listen is not None)
+        self.metrics = Metrics(self.fleet, self.writer, config)
         self.session = aiohttp.ClientSession(
             # vLLM closes an idle connection after 5 s.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),

@@ -20,6 +20,10 @@ tests:
       - {series: 'dandyroll_redis_down{pod="scaled-down"}', values: 0 1 0 stale}
       - {series: dandyroll_spool_fill, values: 0.5x60}
       - {series: dandyroll_records_lost_total, values: 7x60}
+      - {series: dandyroll_ledger_findings, values: 0x37 1 1 1 0x20}
+      - {series: dandyroll_seals_lag_seconds, values: 60x60}
+      - {series: dandyroll_maintenance_age_seconds, values: 120x60}
+      - {series: dandyroll_redis_fill, values: 0.8x60}
     promql_expr_test:
       - {expr: &firing 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 40m, exp_samples: []}
 
@@ -71,6 +75,23 @@ tests:
           - {labels: '{alertname="DandyrollSpoolFilling"}', value: 1}
           - {labels: '{alertname="DandyrollSpoolStranded"}', value: 1}
           - {labels: '{alertname="DandyrollRecordsLost"}', value: 1}
+
+  - name: records are edited, the signing key and the archive are lost, and Redis fills
+    interval: 1m
+    input_series:
+      - *up
+      - {series: dandyroll_ledger_findings, values: 0x30 1x30}
+      - {series: dandyroll_seals_lag_seconds, values: 0x20 60+60x40}
+      - {series: dandyroll_maintenance_age_seconds, values: 0x20 60+60x40}
+      - {series: dandyroll_redis_fill, values: 0.6+0.01x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="DandyrollLedgerFindings"}', value: 1}
+          - {labels: '{alertname="DandyrollSealsFailing"}', value: 1}
+          - {labels: '{alertname="DandyrollMaintenanceStalled"}', value: 1}
+          - {labels: '{alertname="DandyrollRedisNearlyFull"}', value: 1}
 
   - name: nothing has ever been served, and an edit is bad
     interval: 1m

@@ -9,16 +9,22 @@ from types import SimpleNamespace
 
 import httpx
 import prometheus_client
+import psutil
 import pytest
 
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.telemetry.metrics import Metrics
 from dandyroll_harness.calls import CHAT, body, chat, headers, metric, receipt
+from dandyroll_harness.gateway import gateway as serving
+from dandyroll_harness.gateway import write_config
 from dandyroll_harness.otlp import otlp_receiver
-from dandyroll_harness.processes import dandyroll, free_port, wait_until
-from dandyroll_harness.scripted_backend import MODEL
+from dandyroll_harness.processes import dandyroll, free_port, redis_server, wait_until
+from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.tools import tool
+from dandyroll_policies.config import load_config
 
 MARK = {"key": "acme-1", "scheme": "gumbel"}
 PARENT = "00f067aa0ba902b7"
@@ -196,8 +202,41 @@ def test_the_share_that_can_be_traced_is_the_reports_by_declared_or_observed_wor
         assert 0 < counted(dandyroll_traceable="true") == report["total"]["outcomes"]["detectable"] < 9
 
 
-def test_each_of_thousands_of_tenants_keeps_its_own_series():
-    metrics = Metrics(Fleet(), SimpleNamespace(lost=0, depth=0, fill=0, redis_up=True), scraped=True)
+@pytest.mark.slow
+def test_metrics_show_findings_a_filling_redis_stalled_maintenance_and_failing_seals(tmp_path, stack):
+    redis = stack.enter_context(redis_server(tmp_path / "redis", "--maxmemory", "100mb"))
+    backends = [{"url": stack.enter_context(scripted_backend(tmp_path / "keys")).url, "watermark": "plugin"}]
+    port, client = free_port(), connect(redis.url)
+    write_config(
+        tmp_path, backends, {"acme": {"watermark": MARK}}, redis=redis.url, metrics_listen=port, seals={"every": "0.2s"}
+    )
+    create_signing_key(tmp_path / "keys")
+    running, read = stack.enter_context(serving(tmp_path)), partial(metric, port)
+
+    def sealed(reply):
+        return wait_until(lambda: receipt(running, reply)["seal"] == "intact", 60)
+
+    sealed(chat(running))
+    wait_until(lambda: 0 < read("dandyroll_redis_fill") < 0.2)
+    wait_until(lambda: read("dandyroll_ledger_findings") == read("dandyroll_seals_lag_seconds") == 0)
+
+    client.config_set("maxmemory", 3 * client.info("memory")["used_memory"])
+    wait_until(lambda: read("dandyroll_redis_fill") > 0.25)
+
+    sealed(chat(running))
+    for key in client.scan_iter("dandyroll:r:*"):
+        client.delete(key)
+    wait_until(lambda: read("dandyroll_ledger_findings", dandyroll_tenant="acme"), 120)
+
+    (tmp_path / "keys/signing.pem").write_text("damaged")
+    wait_until(lambda: read("dandyroll_maintenance_age_seconds") > 2)
+    psutil.Process(running.logged("a backend passed its probe")[0]["pid"]).terminate()  # its successor has no key
+    wait_until(lambda: read("dandyroll_seals_lag_seconds") > 2, 120)
+
+
+def test_each_of_thousands_of_tenants_keeps_its_own_series(tmp_path):
+    config = load_config(write_config(tmp_path, [], {"acme": {"watermark": "off"}}, metrics_listen=free_port()))
+    metrics = Metrics(Fleet(), SimpleNamespace(lost=0, depth=0, fill=0, redis_up=True, seconds_unsealed=0), config)
     with closing(metrics):
         for number in range(2500):
             metrics.count_choice(f"t{number}", MODEL, "gpu", SimpleNamespace(status="weak"), SimpleNamespace(nats=[1]))

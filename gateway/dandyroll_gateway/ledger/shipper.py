@@ -39,7 +39,7 @@ class Shipper:
         self._spool, self._settings = spool, settings
         self._keys_folder, self._witness = config_folder / "keys", Witness(config_folder / settings.state)
         self._key: Ed25519PrivateKey | None = None
-        self._key_problem = ""
+        self._key_problem, self._started = "", time.monotonic()
         self._last_sent: tuple[list[Batch], list[SpooledSeal]] | None = None
         """None until this process has seen that Redis has what the spool takes for sent."""
         self._next_chores = 0.0
@@ -62,6 +62,11 @@ class Shipper:
                 more = self._confirm(client, now, crowded)
                 busy, self._next_chores = busy or more, 0 if more else time.monotonic() + _CHORES_EVERY
         return busy
+
+    @property
+    def seconds_unsealed(self) -> float:
+        """How long a delivered record has waited for its seal. With an unreadable key, the time since the start."""
+        return time.monotonic() - self._started if self._key_problem and not self._key else self._spool.seconds_unsealed
 
     def _read_key(self) -> None:
         """Follow the key's file. The last good key serves on, whatever becomes of it."""

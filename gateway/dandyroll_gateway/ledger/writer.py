@@ -166,7 +166,7 @@ class Writer:
             on_disk = self._disk.size
             if with_depth:
                 self.depth = waiting + self._disk.unsent
-                self.seconds_unsealed = max(self._disk.seconds_unsealed, self._memory.seconds_unsealed)
+                self.seconds_unsealed = max(shipper.seconds_unsealed for shipper in self._shippers)
         self.fill = max(on_disk / settings.size, in_memory / min(settings.size, MOST_IN_MEMORY))
         at_risk = waiting > 0 and not self.redis_up and settings.when_full == "refuse"
         if (full := self.fill >= 1 or at_risk) != self.full:

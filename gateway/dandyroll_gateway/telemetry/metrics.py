@@ -1,5 +1,6 @@
 """Metrics by the GenAI conventions, and our own under `dandyroll.`. No label takes a value that a caller chose."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -13,11 +14,13 @@ from prometheus_client import Metric
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.ledger.maintenance import Status, read_status
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.wire.errors import ApiError
+from dandyroll_policies.config import Config
 
 Labels = tuple[str, ...]
 Read = Callable[[], Mapping[Labels, float]]
@@ -68,7 +71,8 @@ def _callback(read: Read, labels: Labels) -> CallbackT:
 class Metrics:
     """The metrics of one worker."""
 
-    def __init__(self, fleet: Fleet, writer: Writer, *, scraped: bool) -> None:
+    def __init__(self, fleet: Fleet, writer: Writer, config: Config) -> None:
+        scraped = config.settings.metrics_listen is not None
         readers: list[MetricReader] = [PrometheusMetricReader(disable_target_info=True)] if scraped else []
         if exporter := otlp.exporter("metrics"):
             readers.append(PeriodicExportingMetricReader(exporter))
@@ -81,6 +85,7 @@ class Metrics:
         self._declare_marks(make)
         self._declare_faults(make)
         _declare_writer(make, writer)
+        _declare_maintenance(make, config)
         _declare_fleet(make, fleet)
 
     def _declare_inference(self, make: Instruments) -> None:
@@ -149,6 +154,25 @@ def _declare_writer(make: Instruments, writer: Writer) -> None:
     make.gauge("dandyroll.spool.depth", "{record}", "Not yet in Redis", lambda: {(): writer.depth})
     make.gauge("dandyroll.spool.fill", "{share}", "Share of spool.size in use", lambda: {(): writer.fill})
     make.gauge("dandyroll.redis.down", "", "1 while records do not reach Redis", lambda: {(): int(not writer.redis_up)})
+    make.gauge("dandyroll.seals.lag", "s", "Of the oldest unsealed record", lambda: {(): writer.seconds_unsealed})
+
+
+def _declare_maintenance(make: Instruments, config: Config) -> None:
+    """The supervisor maintains the ledger, and leaves its status in a file."""
+    never_ran = Status(time.time())
+
+    def status() -> Status:
+        return read_status(config.state_folder) or never_ran
+
+    def age() -> dict[Labels, float]:
+        return {(): max(time.time() - status().succeeded, 0)}
+
+    def findings() -> dict[Labels, float]:
+        return {(name,): count for name, count in (dict.fromkeys(config.tenants, 0) | status().findings).items()}
+
+    make.gauge("dandyroll.maintenance.age", "s", "Since every task of a round last worked", age)
+    make.gauge("dandyroll.ledger.findings", "{finding}", "Not acknowledged", findings, _TENANT)
+    make.gauge("dandyroll.redis.fill", "{share}", "Share of maxmemory in use", lambda: {(): status().redis_fill or 0})
 
 
 def _declare_fleet(make: Instruments, fleet: Fleet) -> None:
