@@ -16,12 +16,17 @@ import pytest
 import redis
 from bs4 import BeautifulSoup
 
+from dandyroll_gateway.audit.service import Source
+from dandyroll_gateway.console.rendering import report_html
 from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.record import field_of, minute_of
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_harness.gateway import auditor_token
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.tools import unavailable
+from dandyroll_harness.traffic import DAY, deliver, mixed_entries, sealing_folder
+from dandyroll_policies.config import load_config
 from tests.console.conftest import HOSTILE, HUMAN
 
 ESSAY = " ".join(topics["objects"].split()[5:505])
@@ -145,6 +150,7 @@ def test_a_verdict_says_that_the_false_alarm_rate_was_changed(site, auditor, rat
 def test_a_verdict_of_no_mark_speaks_of_no_score_and_asks_for_what_would_help(auditor):
     cleared = text(auditor.submit("/console/check", text=ESSAY), ".verdict")
     assert "was not found" in cleared and "this high" not in cleared
+    assert all(2 * int(words) <= len(ESSAY.split()) for words in re.findall(r"(\d+) words", cleared))
     assert "more text" in text(auditor.submit("/console/check", text="See you at noon."), ".verdict")
     no_key = text(auditor.submit("/console/check", text=ESSAY, model="another"), ".verdict")
     assert "cannot be told" in no_key and "without narrowing" in no_key and "more text" not in no_key
@@ -376,6 +382,13 @@ def test_a_mistake_in_a_filter_is_named_by_its_label(auditor):
     page = auditor.open("/console/requests?since=soon&workload=story")
     assert page.reply.status_code == 400 and text(page, ".field:has(#since) #error").startswith("From (UTC): ")
     assert [page.select_one(name)["value"] for name in ("#since", "#workload")] == ["soon", "story"]
+
+
+def test_over_time_labels_more_than_its_ends_and_engineers_are_told_what_a_token_is(auditor, redis_url, tmp_path):
+    deliver(folder := sealing_folder(tmp_path / "config", redis_url), mixed_entries(200, 20 * DAY))
+    html = report_html(Source.of(load_config(folder), redis_url), Selection(), False, True, "/console/engineers")
+    assert len({tick.string for tick in BeautifulSoup(html, "html.parser").select("#time .ticks text")}) > 2
+    assert "three quarters of a word" in text(auditor.open("/console/engineers"))
 
 
 def test_unmarked_traffic_opens_with_a_forecast(visitor):
