@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.vllm import serve_flags
 from dandyroll_harness.calls import CHAT, session
@@ -25,7 +25,7 @@ CLIENTS = 32
 IN_THE_REPLY = {"return_token_ids": True, "logprobs": True}
 WAYS = {
     "Nothing": ({}, {}),
-    "The plugin's trail": ({}, {trail.HEADER: trail.TOKENS}),
+    "The plugin's side channel": ({}, {side_channel.HEADER: side_channel.TOKENS}),
     "Ids and log-probabilities (stock, processed)": (IN_THE_REPLY, {}),
     "And four alternatives (stock, raw)": (IN_THE_REPLY | {"top_logprobs": ALTERNATIVES}, {}),
 }
@@ -42,7 +42,7 @@ async def microseconds_a_token(vllm, tokens, stream, fields, headers):
         request = {"model": MODEL, "messages": messages, "stream": stream, "max_tokens": tokens, "ignore_eos": True}
         async with http.post(vllm.url + CHAT, json=request | {"temperature": 0.7} | fields, headers=headers) as reply:
             body = await reply.read()
-        assert b'"finish_reason":"length"' in body and (trail.COMMENT in body) == bool(headers)
+        assert b'"finish_reason":"length"' in body and (side_channel.COMMENT in body) == bool(headers)
 
     async with session() as http:
         before = cpu_nanoseconds(vllm)

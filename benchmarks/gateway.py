@@ -40,14 +40,14 @@ from dandyroll_policies.config import token_digest
 
 OURS, BESIDE, DIRECT = "Dandyroll", "The other checkout", "No proxy"
 MARK = Watermark(key="acme-1")
-BACKENDS = {"plugin": ["--trail"], "processed": [], "raw": ["--raw"]}
+BACKENDS = {"plugin": ["--side-channel"], "processed": [], "raw": ["--raw"]}
 """With the scripted backend's flags."""
 
 
 class Case(NamedTuple):
     stream: bool
     backend: str = "processed"
-    """Stock vLLM's logprobs mode, `processed` or `raw`; or `plugin`, which sends the trail."""
+    """Stock vLLM's logprobs mode, `processed` or `raw`; or `plugin`, which sends the side channel."""
     tokens: int = 200
     prompt: int = 100
     clients: int = 32

@@ -5,6 +5,7 @@ import json
 import shutil
 import threading
 import time
+from contextlib import chdir
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ import trustme
 
 from dandyroll_gateway.backends.fleet import balanced
 from dandyroll_harness.calls import chat, many, receipt
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
@@ -37,7 +39,8 @@ def declared(backend, mark, **fields):
 
 
 def check(folder):
-    return dandyroll("check", "--config", folder, check=False, cwd=write_tokenizer(folder).parent)
+    with chdir(write_tokenizer(folder).parent):
+        return invoke("check", "--config", folder, check=False)
 
 
 def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock):
@@ -45,7 +48,7 @@ def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock)
     ensure_key(tmp_path, "acme-2")
     write_config(tmp_path, [declared(backend, OLD)], ACME)
     result = check(tmp_path)
-    assert result.returncode == 0
+    assert result.exit_code == 0
     assert "marks with acme-1 (gumbel, context width 4); raw_logprobs" in result.stdout
 
     for mark, found in [
@@ -55,7 +58,7 @@ def test_check_tells_a_true_backend_from_each_kind_of_false_one(tmp_path, stock)
     ]:
         backend.change(mark=mark)
         result = check(tmp_path)
-        assert result.returncode == 1
+        assert result.exit_code == 1
         assert found in result.stdout
         assert (
             f'--watermark-config \'{{"algorithm": "gumbel", "key_file": "{tmp_path}/keys/acme-1.key"' in result.stdout
@@ -66,9 +69,10 @@ def test_an_embedding_backend_passes_the_check(tmp_path, stock):
     generating, embedding = stock(OLD), stock("off")
     embedding.change(generates=False)
     result = check(write_config(tmp_path, [declared(generating, OLD), declared(embedding, "off")], ACME))
-    assert (result.returncode, "generates nothing" in result.stdout) == (0, True)
+    assert (result.exit_code, "generates nothing" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_request_goes_only_where_its_policy_holds(tmp_path, stock):
     honest, liar, forcing = stock(OLD), stock("off"), stock(NEW)
     forcing.change(enforce=True, temperature=0)
@@ -114,6 +118,7 @@ def test_a_backend_that_stops_marking_is_out_until_it_passes(tmp_path, stock, fi
         assert receipt(running, chat(running))["status"] == "marked"
 
 
+@pytest.mark.slow
 def test_a_cool_default_that_the_backend_does_not_tell_makes_no_mark_look_missing(tmp_path, stock):
     backend = stock(OLD, "--raw")
     backend.change(temperature=0.2, render=False)
@@ -137,6 +142,7 @@ def test_no_tenant_can_take_a_backend_out(tmp_path, stock):
         assert not running.logged(FAILED)
 
 
+@pytest.mark.slow
 async def test_a_dead_backend_fails_no_request_and_is_probed_when_it_returns(tmp_path, stock):
     first, second = stock(OLD), stock(OLD)
     with gateway(write_config(tmp_path, [declared(first, OLD), declared(second, OLD)], ACME)) as running:
@@ -161,6 +167,7 @@ def test_a_prefix_stays_with_its_backend_until_that_is_overloaded():
         assert (balanced(backends, prompt) is home) == (home is not backends[0])
 
 
+@pytest.mark.slow
 def test_a_backend_behind_tls_and_an_api_key(tmp_path, stock):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -179,6 +186,7 @@ def test_a_backend_behind_tls_and_an_api_key(tmp_path, stock):
 
 
 @pytest.mark.parametrize("kind", ["plugin", "stock"])
+@pytest.mark.slow
 async def test_rotation_under_load_fails_nothing_and_records_the_true_key(tmp_path, stock, kind):
     old = declared(stock("plugin"), "plugin") if kind == "plugin" else declared(stock(OLD), OLD)
     done = threading.Event()
@@ -222,6 +230,7 @@ def test_an_engine_that_comes_back_under_the_new_key_unannounced_is_recorded_und
         assert (record["key"], record["status"]) == ("acme-2", "marked")
 
 
+@pytest.mark.slow
 def test_a_changed_ca_file_takes_effect_at_the_reload(tmp_path, stock):
     authority, stranger = trustme.CA(), trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -239,7 +248,7 @@ def test_a_changed_ca_file_takes_effect_at_the_reload(tmp_path, stock):
 def test_a_stock_engine_with_another_dedup_scope_than_declared_fails_the_check(tmp_path, stock):
     backend = stock(OLD | {"dedup": "none"})
     result = check(write_config(tmp_path, [declared(backend, OLD)], ACME))
-    assert (result.returncode, "its dedup scope is none, not single_turn" in result.stdout) == (1, True)
+    assert (result.exit_code, "its dedup scope is none, not single_turn" in result.stdout) == (1, True)
 
 
 def test_a_low_max_logprobs_serves_if_it_can_and_is_named_if_not(tmp_path, stock):
@@ -251,9 +260,10 @@ def test_a_low_max_logprobs_serves_if_it_can_and_is_named_if_not(tmp_path, stock
     ]:
         backend.change(max_logprobs=most)
         result = check(write_config(tmp_path, [declared(backend, OLD)], ACME))
-        assert (result.returncode, words in result.stdout) == (code, True), result.stdout
+        assert (result.exit_code, words in result.stdout) == (code, True), result.stdout
 
 
+@pytest.mark.slow
 def test_responses_work_on_a_front_end_that_refuses_the_audits_fields(tmp_path, stock):
     backend = stock(OLD, "--responses")
     backend.change(refuses=["enable_response_messages", "include"])
@@ -271,17 +281,18 @@ def test_responses_work_on_a_front_end_that_refuses_the_audits_fields(tmp_path, 
     assert "its /v1/responses gives no token ids" in check(tmp_path).stdout
     backend.change(refuses=["cache_salt"])
     result = check(tmp_path)
-    assert (result.returncode, "/v1/responses refuses `cache_salt`" in result.stdout) == (1, True)
+    assert (result.exit_code, "/v1/responses refuses `cache_salt`" in result.stdout) == (1, True)
 
 
 def test_check_follows_an_override_to_the_models_other_names(tmp_path, stock):
     backend = stock("off", "--models", '{"chat": "weights", "alias": "weights"}')
     tenant = {"watermark": "off", "allowed_models": ["alias"], "models": {"chat": {"watermark": OLD}}}
     result = check(write_config(tmp_path, [declared(backend, "off")], {"acme": tenant}))
-    assert (result.returncode, "tenant acme: no backend can apply its policy" in result.stdout) == (1, True)
+    assert (result.exit_code, "tenant acme: no backend can apply its policy" in result.stdout) == (1, True)
     assert "is not offered" not in result.stdout
 
 
+@pytest.mark.slow
 def test_check_says_which_tenants_share_a_key_and_which_key_has_changed(tmp_path, stock):
     backend = stock("plugin")
     write_config(tmp_path, [declared(backend, "plugin")], ACME | {"bolt": {"watermark": NEW}})
@@ -289,11 +300,11 @@ def test_check_says_which_tenants_share_a_key_and_which_key_has_changed(tmp_path
         receipt(running, chat(running))
         running.stop()
     result = check(tmp_path)
-    assert (result.returncode, "share" in result.stdout) == (0, False)
+    assert (result.exit_code, "share" in result.stdout) == (0, False)
     shutil.copy(tmp_path / "keys/acme-2.key", tmp_path / "keys/acme-1.key")
     result = check(tmp_path)
     assert "tenants acme, bolt share the key acme-1 = acme-2" in result.stdout
-    assert (result.returncode, "FAIL  key acme-1: its value has changed" in result.stdout) == (1, True)
+    assert (result.exit_code, "FAIL  key acme-1: its value has changed" in result.stdout) == (1, True)
 
 
 def test_check_fails_near_ties_on_a_backend_that_refuses_min_p(tmp_path, stock):
@@ -301,10 +312,11 @@ def test_check_fails_near_ties_on_a_backend_that_refuses_min_p(tmp_path, stock):
     backend.change(refuses=["min_p"])
     tenants = ACME | {"coder": {"watermark": OLD, "unmarkable": "near_ties"}}
     result = check(write_config(tmp_path, [declared(backend, OLD)], tenants))
-    assert result.stdout.count("FAIL") == result.returncode == 1
+    assert result.stdout.count("FAIL") == result.exit_code == 1
     assert "tenant coder: near_ties needs min_p" in result.stdout
 
 
+@pytest.mark.slow
 def test_near_ties_go_only_to_backends_that_take_min_p(tmp_path, stock):
     refusing, taking = stock(OLD), stock(OLD)
     refusing.change(refuses=["min_p"])

@@ -95,7 +95,8 @@ MANY_CHOICES = {"n": 128, "max_tokens": 400, "seed": 1, "temperature": 0.7}
 
 
 @pytest.mark.parametrize("wish", [{}, {"logprobs": True, "top_logprobs": 1}], ids=["text", "own logprobs"])
-def test_a_large_reply_is_recorded_whole_and_tapped_outside_the_worker(shared, wish):
+@pytest.mark.slow
+def test_a_large_reply_is_recorded_whole_and_filtered_outside_the_worker(shared, wish):
     fields = MANY_CHOICES | wish
     single = chat(shared, **fields | {"n": 1}).json()["choices"][0]
     chat(shared, **fields | {"n": 16})  # starts the process that taps
@@ -110,6 +111,7 @@ def test_a_large_reply_is_recorded_whole_and_tapped_outside_the_worker(shared, w
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.slow
 def test_a_stream_goes_on_in_order_after_a_large_event(shared, newline):
     script = {"replace": [['"content":""', f'"content":"{"x" * 50}"'], *[["x" * 10, "x" * 100]] * 5, ["\n", newline]]}
     reply, plain = chat(shared, stream=True, seed=1, script=script), chat(shared, stream=True, seed=1)
@@ -184,6 +186,7 @@ def test_a_tenants_idle_connection_stays_open(impatient):
         assert kept.recv(4096).startswith(b"HTTP/1.1 200")
 
 
+@pytest.mark.slow
 def test_one_tenants_detections_leave_room_for_anothers(shared):
     question, stop = {"token_ids": [number * 7919 % 50_000 for number in range(50_000)]}, threading.Event()
     statuses = []
@@ -238,6 +241,7 @@ def test_a_stored_response_is_its_tenants_alone(shared):
     assert code(respond(shared, "other", previous_response_id=first)) == (404, "previous_response_not_found")
 
 
+@pytest.mark.slow
 def test_a_stored_response_is_continued_on_the_backend_that_has_it(tmp_path):
     with ExitStack() as stack:
         backends = [stack.enter_context(scripted_backend(tmp_path / "keys", "plugin", "--responses")) for _ in "ab"]

@@ -60,6 +60,7 @@ def test_a_backend_whose_traffic_shows_nothing_is_out_within_a_minute(tmp_path, 
         wait_until(lambda: chat(running, max_tokens=3).status_code == 503, 60, interval=1)
 
 
+@pytest.mark.slow
 def test_others_take_the_traffic_while_a_suspect_waits_for_its_probe(tmp_path, start):
     sound, failing = start(), start()
     with gateway(configure(tmp_path, sound, failing)) as running:
@@ -73,6 +74,7 @@ def test_others_take_the_traffic_while_a_suspect_waits_for_its_probe(tmp_path, s
 
 
 @pytest.mark.parametrize("garbage", ['"top_logprobs":[null],"x":[', '"top_logprobs":[{}],"x":['])
+@pytest.mark.slow
 def test_the_monitor_outlives_a_reply_that_it_cannot_read(tmp_path, start, garbage):
     sound, odd = start(), start()
     odd.change(probes={"script": {"replace": [['"top_logprobs":[', garbage]]}})
@@ -113,6 +115,7 @@ def chosen(fleet, mark=Watermark(**MARK)):  # noqa: B008
     return fleet.choose(MODEL, [mark], b"")
 
 
+@pytest.mark.slow
 async def test_a_probe_stuck_in_the_queue_holds_marked_requests_unless_the_traffic_proves_the_mark(
     tmp_path, start, hasty
 ):
@@ -140,6 +143,7 @@ def begun_stream(running, **fields):
     return http.send(http.build_request("POST", CHAT, json=body(stream=True, **fields)), stream=True)
 
 
+@pytest.mark.slow
 def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start, patched):
     """With the minute cut to three seconds, and no patience for any other wait."""
     backend = start()
@@ -174,6 +178,7 @@ def test_a_queued_stream_gets_comments_and_then_its_reply_or_its_error(tmp_path,
         assert receipt(running, served)["complete"]
 
 
+@pytest.mark.slow
 def test_the_watermark_headers_are_true_of_the_backend_that_answers(tmp_path, start, patched):
     """The first backend has the current key and a greedy default. The second has the previous key."""
     ensure_key(tmp_path, "acme-2")
@@ -204,7 +209,8 @@ async def test_a_bug_in_a_probe_is_logged_and_the_monitor_goes_on(tmp_path, star
     assert caplog.messages.count("a probe broke") == 1
 
 
-async def test_the_cost_of_watching_does_not_grow_with_the_keys(tmp_path, start, hasty):
+@pytest.mark.slow
+async def test_the_cost_of_monitoring_does_not_grow_with_the_keys(tmp_path, start, hasty):
     engine = start("plugin")
     tenants = {f"t{number}": {"watermark": {"key": f"k{number}"}} for number in range(200)}
     async with hasty(configure(tmp_path, engine, mark="plugin", tenants=tenants)) as fleet:

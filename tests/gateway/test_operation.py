@@ -85,6 +85,7 @@ async def test_while_redis_is_frozen_each_worker_keeps_the_limit(replicas):
         one.redis.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_tokens_and_policies_reload_and_a_bad_edit_changes_nothing(plugin_gateway):
     with plugin_gateway(metrics_listen=(port := free_port())) as running:
         write_tenant(
@@ -104,6 +105,7 @@ def test_tokens_and_policies_reload_and_a_bad_edit_changes_nothing(plugin_gatewa
         wait_until(lambda: metric(port, "dandyroll_config_rejected") == 0)
 
 
+@pytest.mark.slow
 async def test_sigterm_lets_streams_finish_and_flushes_their_records(plugin_gateway):
     with plugin_gateway(flags=["--workers", 2]) as running:
         streams = asyncio.gather(
@@ -120,6 +122,7 @@ async def test_sigterm_lets_streams_finish_and_flushes_their_records(plugin_gate
         assert [record["complete"] for record in running.records()] == [True] * 4
 
 
+@pytest.mark.slow
 def test_a_stream_that_outlasts_the_drain_is_told_so_and_recorded(plugin_gateway):
     with plugin_gateway(timeouts={"drain": "1s"}) as running, running.http(api_token("acme")) as http:
         with http.stream("POST", CHAT, json=body(stream=True, script={"hold_after": 9})) as reply:
@@ -130,6 +133,7 @@ def test_a_stream_that_outlasts_the_drain_is_told_so_and_recorded(plugin_gateway
         assert [(record["tokens"], record["complete"]) for record in running.records()] == [(9, False)]
 
 
+@pytest.mark.slow
 async def test_metrics_add_up_over_workers_even_when_one_is_replaced(plugin_gateway):
     port = free_port()
     with plugin_gateway(flags=["--workers", 2], metrics_listen=port) as running:
@@ -149,6 +153,7 @@ def worker_of(running):
     return psutil.Process(running.logged("a backend passed its probe")[0]["pid"])
 
 
+@pytest.mark.slow
 def test_a_slow_reader_costs_bounded_memory_and_still_gets_everything(plugin_gateway):
     fat = {"replace": [['"content":" w', f'"content":"{"x" * 100_000} w']]}
     with plugin_gateway() as running, running.http(api_token("acme")) as http:
@@ -163,6 +168,7 @@ def test_a_slow_reader_costs_bounded_memory_and_still_gets_everything(plugin_gat
         assert receipt(running, reply)["complete"]
 
 
+@pytest.mark.slow
 async def test_one_worker_holds_2000_streams_at_under_100_kb_each(plugin_gateway):
     async def open_stream():
         reply = await http.post(

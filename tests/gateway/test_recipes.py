@@ -50,7 +50,9 @@ def recipe(start, **replacements):
 def engines(tmp_path_factory):
     """Eight engines with the plugin. One process serves all their ports."""
     folder, ports = tmp_path_factory.mktemp("cfg") / "cfg", [free_port() for _ in range(7)]
-    with scripted_backend(folder / "keys", "plugin", "--trail", "--responses", "--more-ports", *ports) as backend:
+    with scripted_backend(
+        folder / "keys", "plugin", "--side-channel", "--responses", "--more-ports", *ports
+    ) as backend:
         backend.change(names_replies=True)
         backend.folder, backend.urls = folder, [f"http://127.0.0.1:{port}" for port in (backend.port, *ports)]
         yield backend

@@ -1,11 +1,11 @@
-"""With the plugin's trail, a reply passes as the backend sent it, and its record is the same as without."""
+"""With the plugin's side channel, a reply passes as the backend sent it, and its record is the same as without."""
 
 from itertools import islice
 
 import httpx
 import pytest
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
 from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
@@ -17,12 +17,12 @@ SAME = ("status", "tokens", "complete", "ending", "workload", "carrier_nats", "u
 @pytest.fixture(scope="module")
 def running(plugin_gateway):
     tenants = {"acme": {"watermark": MARK}, "metered": {"watermark": MARK, "limits": {"tokens_per_minute": 10**6}}}
-    with plugin_gateway(tenants, backend_flags=["--trail", "--responses"]) as gateway:
+    with plugin_gateway(tenants, backend_flags=["--side-channel", "--responses"]) as gateway:
         yield gateway
 
 
-def asked_for_the_trail(running):
-    return trail.HEADER in map(str.lower, running.backend.seen()["headers"])
+def asked_for_the_side_channel(running):
+    return side_channel.HEADER in map(str.lower, running.backend.seen()["headers"])
 
 
 @pytest.mark.parametrize("fields", [{}, {"stream": True}, {"stream": True, "script": {"write_size": 97}, "n": 2}])
@@ -30,12 +30,12 @@ def test_the_reply_is_untouched_and_the_record_is_the_same(running, fields):
     fields |= {"seed": 1, "max_tokens": 90}
     reply = chat(running, **fields)
     sent = running.backend.seen()["body"]
-    assert asked_for_the_trail(running) and not sent.keys() & {"logprobs", "return_token_ids", "stream_options"}
+    assert asked_for_the_side_channel(running) and not sent.keys() & {"logprobs", "return_token_ids", "stream_options"}
     direct = httpx.post(running.backend.url + CHAT, json=body(**fields, vllm_xargs=sent["vllm_xargs"]))
     assert reply.content == direct.content
 
     without = chat(running, **fields, include_reasoning=False)
-    assert not asked_for_the_trail(running)
+    assert not asked_for_the_side_channel(running)
     for ours, theirs in zip(receipt(running, reply)["records"], receipt(running, without)["records"], strict=True):
         assert ours["status"] == "marked"
         assert {name: ours[name] for name in SAME} == {name: theirs[name] for name in SAME}
@@ -72,7 +72,7 @@ def test_cutting_a_stream_between_pieces_gains_a_client_no_free_tokens(running):
     record = receipt(running, reply, "metered")
     assert (record["ending"], record["tokens"]) == ("client_left", 36)
     charged = 10**6 - int(chat(running, "metered").headers["x-ratelimit-remaining-tokens"])
-    assert 100 + 40 <= charged <= 100 + 36 + trail.PIECE_TOKENS  # it fades as the minute turns
+    assert 100 + 40 <= charged <= 100 + 36 + side_channel.PIECE_TOKENS  # it fades as the minute turns
 
 
 def test_a_piece_whose_numbers_do_not_pair_off_is_the_backends_failure(running):
@@ -80,14 +80,14 @@ def test_a_piece_whose_numbers_do_not_pair_off_is_the_backends_failure(running):
     assert (reply.status_code, reply.json()["error"]["code"]) == (502, "backend_failed")
 
 
-def test_one_reply_without_its_trail_does_not_end_the_trail(running):
-    spoilt = {"replace": [[trail.COMMENT.decode(), ": other "]]}
+def test_one_reply_without_its_side_channel_does_not_end_the_side_channel(running):
+    spoilt = {"replace": [[side_channel.COMMENT.decode(), ": other "]]}
     assert receipt(running, chat(running, stream=True, script=spoilt))["status"] == "unchecked"
-    wait_until(lambda: chat(running) and asked_for_the_trail(running))
+    wait_until(lambda: chat(running) and asked_for_the_side_channel(running))
 
 
-def test_an_engine_that_is_replaced_by_one_without_the_trail_costs_one_unchecked_record(running):
-    running.backend.change(trail=False)
+def test_an_engine_that_is_replaced_by_one_without_the_side_channel_costs_one_unchecked_record(running):
+    running.backend.change(side_channel=False)
     assert receipt(running, chat(running))["status"] == "unchecked"
     assert receipt(running, chat(running))["status"] == "marked"
-    assert not asked_for_the_trail(running)
+    assert not asked_for_the_side_channel(running)

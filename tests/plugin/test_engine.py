@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
@@ -150,16 +150,16 @@ def test_under_asynchronous_scheduling_requests_that_come_and_go_are_each_drawn_
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_trail_has_the_ids_and_logprobs_that_vllm_would_have_put_in_the_reply(engine, stream):
+def test_the_side_channel_has_the_ids_and_logprobs_that_vllm_would_have_put_in_the_reply(engine, stream):
     request = body(MARKS[1], n=2, max_tokens=7, logprobs=0)
     expected = post(engine, request).json()["choices"]
     bare = request | {"logprobs": None, "return_token_ids": None, "stream": stream}
     reply = httpx.post(
-        f"{engine.url}/v1/completions", json=bare, headers={trail.HEADER: trail.WITH_PROMPT}, timeout=800
+        f"{engine.url}/v1/completions", json=bare, headers={side_channel.HEADER: side_channel.WITH_PROMPT}, timeout=800
     )
     found = SideChannel()
     for event in reply.content.split(b"\n\n"):
-        if event.startswith(trail.COMMENT):
+        if event.startswith(side_channel.COMMENT):
             found.add(event)
         else:
             assert b"token_logprobs" not in event
@@ -216,7 +216,7 @@ def test_a_streamed_responses_tool_call_has_every_log_probability(in_front):
     assert (record["tokens"], record["complete"], record["token_fates"]["unknown"]) == (usage.output_tokens, True, 0)
 
 
-def test_a_stop_string_and_a_client_that_leaves_are_recorded_from_the_trail(in_front):
+def test_a_stop_string_and_a_client_that_leaves_are_recorded_from_the_side_channel(in_front):
     create = in_front.client("acme", timeout=800).completions.with_raw_response.create
     stopped = create(model=MODEL, prompt="1, 2, 3,", stop=[" 6,"], temperature=0, max_tokens=20, stream=True)
     assert "".join(chunk.choices[0].text for chunk in stopped.parse()) == " 4, 5,"

@@ -30,7 +30,7 @@ SPECULATION_HOOKS = {
     ],
 }
 _OUTPUTS = "vllm.v1.engine.output_processor:OutputProcessor"
-TRAIL_HOOKS = {
+SIDE_CHANNEL_HOOKS = {
     f"{_OUTPUTS}.add_request": ["self request ..."],
     f"{_OUTPUTS}._finish_request": ["self req_state ..."],
     "vllm.v1.engine.logprobs:LogprobsProcessor.update_from_output": [
@@ -40,10 +40,10 @@ TRAIL_HOOKS = {
 }
 
 
-def has_trail_hooks() -> bool:
-    """Whether this vLLM can send the trail. If not, the gateway asks for log-probabilities in vLLM's own way."""
+def has_side_channel_hooks() -> bool:
+    """Whether this vLLM can send the side channel. If not, the gateway asks for log-probabilities in vLLM's own way."""
     try:
-        _check_hooks(TRAIL_HOOKS)
+        _check_hooks(SIDE_CHANNEL_HOOKS)
     except UnsupportedEngineError:
         return False
     return True

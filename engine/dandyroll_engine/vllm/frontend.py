@@ -1,4 +1,4 @@
-"""In vLLM's API server: a request whose mark cannot be applied gets a 400, and one that asks gets its trail."""
+"""In vLLM's API server: refuse a request whose mark cannot be applied, and send the side channel if asked."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -12,9 +12,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.input_processor import InputProcessor
 
 from dandyroll_engine.keys import KeyFileError, read_key
-from dandyroll_engine.trail import HEADER, TOKENS, WITH_PROMPT
-from dandyroll_engine.vllm import keys_folder, trails
-from dandyroll_engine.vllm.compatibility import has_trail_hooks
+from dandyroll_engine.side_channel import HEADER, TOKENS, WITH_PROMPT
+from dandyroll_engine.vllm import collectors, keys_folder
+from dandyroll_engine.vllm.compatibility import has_side_channel_hooks
 from dandyroll_engine.watermark import XARG, Watermark
 
 Message = dict[str, Any]
@@ -59,17 +59,17 @@ class Admission:
             return validate(processor, params, *rest, **options)
 
         InputProcessor._validate_params = validate_with_the_mark
-        self._has_trails = has_trail_hooks()
-        if self._has_trails:
-            trails.install()
+        self._has_side_channel = has_side_channel_hooks()
+        if self._has_side_channel:
+            collectors.install()
 
     async def __call__(self, scope: Message, receive: Any, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        asked = dict(scope["headers"]).get(HEADER.encode(), b"").decode("latin-1") if self._has_trails else ""
-        trail = trails.Trail(with_prompt=asked == WITH_PROMPT) if asked in (TOKENS, WITH_PROMPT) else None
-        trails.current.set(trail)
-        _reply.set(reply := _Reply(send, trail))
+        asked = dict(scope["headers"]).get(HEADER.encode(), b"").decode("latin-1") if self._has_side_channel else ""
+        collector = collectors.Collector(with_prompt=asked == WITH_PROMPT) if asked in (TOKENS, WITH_PROMPT) else None
+        collectors.current.set(collector)
+        _reply.set(reply := _Reply(send, collector))
         try:
             await self._app(scope, receive, reply.send)
         except Exception:
@@ -83,8 +83,8 @@ class _Reply:
     So those are held back until the first frame that came from the engine.
     """
 
-    def __init__(self, send: Send, trail: trails.Trail | None) -> None:
-        self._send, self._trail = send, trail
+    def __init__(self, send: Send, collector: collectors.Collector | None) -> None:
+        self._send, self._collector = send, collector
         self._start: Message | None = None
         self._opening = b""
         self._error: bytes | None = None
@@ -96,8 +96,8 @@ class _Reply:
 
     async def send(self, message: Message) -> None:
         if self._streaming:
-            if (trail := self._trail) and (trail.due or not message.get("more_body")):
-                pieces = trail.take(everything=not message.get("more_body"))
+            if (collector := self._collector) and (collector.due or not message.get("more_body")):
+                pieces = collector.take(everything=not message.get("more_body"))
                 message = message | {"body": pieces + message.get("body", b"")}
             await self._send(message)
         elif message["type"] == "http.response.start":
@@ -115,7 +115,7 @@ class _Reply:
         elif self._start is not None:
             await self._send(self._start)
         elif self._streaming:
-            pieces = self._trail.take(everything=True) if self._trail else b""
+            pieces = self._collector.take(everything=True) if self._collector else b""
             await self._send({"type": "http.response.body", "body": pieces, "more_body": True})
         return self._refused
 
@@ -124,8 +124,8 @@ class _Reply:
         if dict(headers).get(b"content-type", b"").startswith(b"text/event-stream"):
             self._start = start
             return
-        if self._trail and start["status"] == 200:
-            self._opening = self._trail.take(everything=True)
+        if self._collector and start["status"] == 200:
+            self._opening = self._collector.take(everything=True)
             longer = ((name, b"%d" % (int(value) + len(self._opening))) for name, value in headers if name == _LENGTH)
             start = start | {"headers": [*longer, *(header for header in headers if header[0] != _LENGTH)]}
         await self._send(start)

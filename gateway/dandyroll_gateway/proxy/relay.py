@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
-from dandyroll_engine.trail import PIECE_TOKENS
+from dandyroll_engine.side_channel import PIECE_TOKENS
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger.record import Ending

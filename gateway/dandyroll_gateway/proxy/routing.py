@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import needs_alternatives
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.apis.request import Capture, GenerationRequest
@@ -125,7 +125,7 @@ def plan_for(
     headers = {} if request.request_id else {"X-Request-Id": call.id}
     if capture_fields is not None:
         alternatives = request.own_alternatives
-        headers[trail.HEADER] = trail.WITH_PROMPT if needs.prompt else trail.TOKENS
+        headers[side_channel.HEADER] = side_channel.WITH_PROMPT if needs.prompt else side_channel.TOKENS
     else:
         refused = traits.responses_refuses if request.api == "responses" else ()
         # Without log-probabilities the record still has the text-only test.

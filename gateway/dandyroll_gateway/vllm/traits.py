@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.request import ChatTemplate
@@ -130,10 +130,10 @@ async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | No
 async def has_side_channel(client: ProbeClient, model: str) -> bool:
     for stream in (False, True):
         try:
-            reply = await client.unread(model, {"stream": stream}, {trail.HEADER: trail.TOKENS})
+            reply = await client.unread(model, {"stream": stream}, {side_channel.HEADER: side_channel.TOKENS})
         except RefusalError:  # as from a router that expects JSON
             return False
-        if trail.COMMENT not in reply:
+        if side_channel.COMMENT not in reply:
             return False
     return True
 

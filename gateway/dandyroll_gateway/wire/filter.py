@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dandyroll_engine.trail import COMMENT
+from dandyroll_engine.side_channel import COMMENT
 from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
 from dandyroll_gateway.wire.tokens import SideChannel, TokenBuffer
 

@@ -12,7 +12,7 @@ import numpy as np
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
-from dandyroll_engine.trail import COMMENT, Piece
+from dandyroll_engine.side_channel import COMMENT, Piece
 from dandyroll_gateway.wire.sse import END
 
 NO_VALUE = -9999.0

@@ -29,7 +29,7 @@ import uvloop
 from aiohttp import web
 from scipy.special import log_softmax
 
-from dandyroll_engine import trail
+from dandyroll_engine import side_channel
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.kernels.cpu import Row, draw
 from dandyroll_engine.keys import read_key
@@ -81,22 +81,24 @@ def completion_logprobs(steps, count):
 
 
 @lru_cache(maxsize=256)
-def trail_of(drawn, choices, stream, prompt_tokens=100):
+def pieces_of(drawn, choices, stream, prompt_tokens=100):
     """The plugin's comments, by the number of tokens after which they are sent."""
     tokens, logprobs = zip(*(step[0] for step in generate(*drawn)), strict=True)
     texts, pieces = [*map(word, tokens)], {}
     numbers = array("i", tokens), array("f", logprobs), array("i", accumulate(map(len, texts)))
-    cuts = range(trail.FIRST_PIECE_TOKENS, len(tokens) * stream, trail.PIECE_TOKENS)
+    cuts = range(side_channel.FIRST_PIECE_TOKENS, len(tokens) * stream, side_channel.PIECE_TOKENS)
     for start, end in pairwise([0, *cuts, len(tokens)]):
         ids, values, ends = (each[start:end].tobytes() for each in numbers)
         news = {"prompt_tokens": None if start else prompt_tokens, "closing_tokens": 0 if end == len(tokens) else None}
-        each = (trail.Piece(index, ids, values, "".join(texts[start:end]), ends, **news) for index in range(choices))
+        each = (
+            side_channel.Piece(index, ids, values, "".join(texts[start:end]), ends, **news) for index in range(choices)
+        )
         pieces[end] = b"".join(piece.as_comment() for piece in each)
     return pieces
 
 
 @lru_cache(maxsize=256)
-def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval, trailed):
+def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens, interval, with_pieces):
     """A stream's events, or a whole reply in a list of one."""
     steps = generate(*drawn)
     head = {"id": REPLY_ID, "object": "chat.completion", "created": 1798868575, "model": MODEL}
@@ -115,7 +117,7 @@ def render(drawn, chat, stream, choices, alternatives, ids, usage, prompt_tokens
         own_ids = {"token_ids": [step[0][0] for step in part] if ids else None}
         return {"index": index, **(body if chat else {"text": text}), "logprobs": logprobs, **ending, **own_ids}
 
-    pieces = dict(trail_of(drawn, choices, stream, prompt_tokens)) if trailed else {}
+    pieces = dict(pieces_of(drawn, choices, stream, prompt_tokens)) if with_pieces else {}
     stamp = {"system_fingerprint": FINGERPRINT}
     if not stream:
         every = [choice(index, steps, True) for index in range(choices)]
@@ -161,7 +163,11 @@ class ScriptedBackend:
     def __init__(self, options):
         self.keys, self.raw, self.api_key = options.keys, options.raw, options.api_key
         self.settings = {"mark": options.mark, "pace": options.pace, "temperature": 1.0, "enforce": False, "force": {}}
-        self.settings |= {"models": json.loads(options.models), "responses": options.responses, "trail": options.trail}
+        self.settings |= {
+            "models": json.loads(options.models),
+            "responses": options.responses,
+            "side_channel": options.side_channel,
+        }
         self.settings |= {"render": True, "refuses": [], "max_logprobs": 20, "probes": {}, "wrong_keys": []}
         self.settings |= {"tokenizes": False, "off_at_ports": [], "system_first": False, "names_replies": False}
         self.stored, self.rng = set(), np.random.default_rng(0)
@@ -260,17 +266,17 @@ class ScriptedBackend:
         temperature = float(self.settings["temperature"] if body.get("temperature") is None else body["temperature"])
         count = body.get("max_tokens") or body.get("max_output_tokens") or 60
         drawn = mark, key, variant, count, temperature, body.get("top_k") or 0, self.raw
-        trailed = self.settings["trail"] and trail.HEADER in request.headers
+        with_pieces = self.settings["side_channel"] and side_channel.HEADER in request.headers
         if request.path == "/v1/responses":
             *events, last = self.respond(body, generate(*drawn), temperature)
-            return [*events, b"".join(trail_of(drawn, 1, bool(body.get("stream"))).values()) * trailed + last]
+            return [*events, b"".join(pieces_of(drawn, 1, bool(body.get("stream"))).values()) * with_pieces + last]
         chat, usage = "chat" in request.path, bool((body.get("stream_options") or {}).get("include_usage"))
         alternatives = (
             (body.get("top_logprobs") or 0 if body.get("logprobs") else None) if chat else body.get("logprobs")
         )
         prompt_tokens = 100 if size < 10_000 else int(round(size / 4, -3))
         wishes = bool(body.get("stream")), body.get("n") or 1, alternatives, bool(body.get("return_token_ids")), usage
-        return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1), trailed)
+        return render(drawn, chat, *wishes, prompt_tokens, body.get("stream_interval", 1), with_pieces)
 
     def respond(self, body, steps, temperature):
         if body.get("previous_response_id") not in (None, *self.stored):
@@ -384,7 +390,9 @@ if __name__ == "__main__":
     parser.add_argument("--pace", type=float, default=0, help="seconds between tokens")
     parser.add_argument("--models", default=json.dumps({MODEL: MODEL}), help="JSON: a name's root, or its whole card")
     parser.add_argument("--responses", action="store_true")
-    parser.add_argument("--trail", action="store_true", help="use the plugin's side channel where it is asked for")
+    parser.add_argument(
+        "--side-channel", action="store_true", help="use the plugin's side channel where it is asked for"
+    )
     parser.add_argument("--api-key")
     parser.add_argument("--certificate")
     uvloop.run(serve(parser.parse_args()))

@@ -1,7 +1,7 @@
-"""The trail: a reply's token ids and log-probabilities, which the plugin sends beside the reply and not in it.
+"""The side channel: a reply's token ids and log-probabilities, which the plugin sends beside the reply.
 
 Putting them into each chunk is most of what an audit costs vLLM's API server, and some APIs have no place for them.
-A request asks for the trail in a header. Each piece is then one SSE comment, `: dandyroll JSON`, ahead of the
+A request asks for the side channel in a header. Each piece is then one SSE comment, `: dandyroll JSON`, ahead of the
 event that ends its choice. A reply that is not streamed has the same comments in front of its JSON.
 """
 

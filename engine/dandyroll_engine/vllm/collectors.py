@@ -1,4 +1,4 @@
-"""In vLLM's API server: collect each request's trail where the engine's outputs arrive.
+"""In vLLM's API server: collect each request's tokens for the side channel, where the engine's outputs arrive.
 
 The engine is told to compute log-probabilities, and the rest of the API server is not, so it decodes and renders none.
 """
@@ -14,12 +14,12 @@ from typing import Any
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 
-from dandyroll_engine.trail import FIRST_PIECE_TOKENS, PIECE_TOKENS, Piece
+from dandyroll_engine.side_channel import FIRST_PIECE_TOKENS, PIECE_TOKENS, Piece
 
 _PROMPT_TAIL = 8192 + 16  # as far back as dedup looks, and the widest context
 
 
-class Trail:
+class Collector:
     """Of one HTTP request."""
 
     def __init__(self, *, with_prompt: bool) -> None:
@@ -32,20 +32,20 @@ class Trail:
         return b"".join(piece.as_comment() for choice in choices if (piece := choice.next_piece()))
 
 
-current: ContextVar[Trail | None] = ContextVar("dandyroll_trail", default=None)
+current: ContextVar[Collector | None] = ContextVar("dandyroll_collector", default=None)
 
 
 class _Follower:
     """Of one choice."""
 
-    def __init__(self, trail: Trail, state: Any) -> None:
-        self._trail, self._index, self._detokenizer = trail, state.request_index, state.detokenizer
+    def __init__(self, collector: Collector, state: Any) -> None:
+        self._collector, self._index, self._detokenizer = collector, state.request_index, state.detokenizer
         self._tokens, self._logprobs = array("i"), array("f")
         self._ends = array("i", [0])
         """Where the text ended before the first token, and after each."""
         self._sent, self._due_at = 0, FIRST_PIECE_TOKENS
         self._news: dict[str, Any] = {"prompt_tokens": state.prompt_len}
-        if trail.with_prompt:
+        if collector.with_prompt:
             self._news["prompt"] = array("i", (state.prompt_token_ids or [])[-_PROMPT_TAIL:]).tobytes()
 
     def add(self, tokens: list[int], rows: Any, first_row: int) -> None:
@@ -59,7 +59,7 @@ class _Follower:
         if len(tokens) > 1:
             self._spread(len(tokens))
         if len(self._tokens) >= self._due_at:
-            self._trail.due[self] = None
+            self._collector.due[self] = None
 
     def _spread(self, count: int) -> None:
         """Tokens that came in one step, as accepted drafts do, share its text evenly."""
@@ -70,7 +70,7 @@ class _Follower:
         length, ends = self._ends[-1], self._ends
         shown = next(number for number, end in enumerate(ends) if end >= length)  # a stop string cuts the text back
         self._news["closing_tokens"] = len(self._tokens) - shown + (ends[shown] > length)
-        self._trail.due[self] = None
+        self._collector.due[self] = None
 
     def next_piece(self) -> Piece | None:
         start, news = self._sent, self._news
@@ -105,13 +105,13 @@ def install() -> None:
     @wraps(add_request)
     def add_and_follow(processor: Any, request: Any, *rest: Any, **options: Any) -> None:
         add_request(processor, request, *rest, **options)
-        if (trail := current.get()) is None or request.sampling_params is None:
+        if (collector := current.get()) is None or request.sampling_params is None:
             return
         state = processor.request_states[request.request_id]
         stock = state.logprobs_processor
         followed = _Followed(**{field.name: getattr(stock, field.name) for field in dataclasses.fields(stock)})
-        followed.follower, state.logprobs_processor = _Follower(trail, state), followed
-        trail.choices.append(followed.follower)
+        followed.follower, state.logprobs_processor = _Follower(collector, state), followed
+        collector.choices.append(followed.follower)
         if stock.num_logprobs is None:
             request.sampling_params = copy.copy(request.sampling_params)  # the choices of a request share theirs
             request.sampling_params.logprobs = 0
