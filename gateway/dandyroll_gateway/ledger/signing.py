@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
 import jwt
 import msgspec
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
@@ -20,9 +20,15 @@ from dandyroll_engine.files import atomic_write
 PRIVATE_FILE, PUBLIC_FILE = "signing.pem", "signing.pub"
 
 PublicKeys = Mapping[str, Ed25519PublicKey]
-"""By `key_id`, newest first."""
+"""Public keys by their `key_id`, newest first."""
 
-Statement = TypeVar("Statement", bound=msgspec.Struct)
+
+class Signable(Protocol):
+    TYP: ClassVar[str]
+    """The `typ` in the signed header, which keeps a statement from passing for one of another kind. It is stored."""
+
+
+Statement = TypeVar("Statement", bound=Signable)
 
 
 class SigningError(ValueError):
@@ -68,7 +74,7 @@ def _private_key(pem: bytes) -> Ed25519PrivateKey | None:
 
 
 def signing_key(keys_folder: Path) -> Ed25519PrivateKey | None:
-    """None if the folder has no such file. One that cannot be used is an error."""
+    """The private key, or None if the folder has no such file. One that cannot be used is an error."""
     return read_signing_key(keys_folder) if (keys_folder / PRIVATE_FILE).exists() else None
 
 
@@ -82,7 +88,7 @@ def read_public_keys(pem: bytes) -> PublicKeys:
 
 
 def trusted_keys(keys_folder: Path) -> PublicKeys:
-    """Those of the public file, and that of the private one where it can be read."""
+    """The keys of the public file, and that of the private file where it can be read."""
     keys: dict[str, Ed25519PublicKey] = {}
     with suppress(SigningError):
         own = read_signing_key(keys_folder).public_key()
@@ -113,21 +119,13 @@ def key_id(key: Ed25519PublicKey) -> str:
 
 
 def for_jwt(key: Ed25519PrivateKey | Ed25519PublicKey) -> jwt.Key:
-    """Bound to its algorithm, so that a token cannot name another."""
+    """The key, bound to its algorithm, so that a token cannot name another."""
     return jwt.Key.load(key, "EdDSA")
 
 
-def _type_of(kind: type) -> str:
-    """The `typ` in the signed header, which keeps a statement from passing for one of another kind.
-
-    It is stored, so a class that is renamed must keep its old one in `TYP`.
-    """
-    return getattr(kind, "TYP", f"dandyroll-{kind.__name__.lower()}")
-
-
-def sign(statement: msgspec.Struct, key: Ed25519PrivateKey | None) -> bytes:
-    """Without a key it has the same form, and the algorithm `none`."""
-    headers = {"typ": _type_of(type(statement))} | ({"kid": key_id(key.public_key())} if key else {})
+def sign(statement: Signable, key: Ed25519PrivateKey | None) -> bytes:
+    """The statement as a token. Without a key it has the same form, and the algorithm `none`."""
+    headers = {"typ": statement.TYP} | ({"kid": key_id(key.public_key())} if key else {})
     payload = msgspec.json.encode(statement)
     return jwt.api_jws.encode(payload, for_jwt(key) if key else "", "EdDSA" if key else "none", headers).encode()
 
@@ -136,28 +134,43 @@ def is_signed(token: bytes) -> bool:
     return not token.endswith(b".")
 
 
+def _decoded(part: bytes) -> bytes:
+    return base64.urlsafe_b64decode(part + b"==")
+
+
+class _Header(msgspec.Struct):
+    alg: str = ""
+    typ: str = ""
+    kid: str = ""
+
+
+def _header_of(token: bytes) -> _Header:
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        return msgspec.json.decode(_decoded(token.partition(b".")[0]), type=_Header)
+    return _Header()
+
+
 def signer(token: bytes) -> str:
     """The id of the key that a token names, which proves nothing by itself. Empty if it names none."""
-    with suppress(ValueError, AttributeError, RecursionError, msgspec.DecodeError):
-        return str(msgspec.json.decode(base64.urlsafe_b64decode(token.partition(b".")[0] + b"==")).get("kid", ""))
-    return ""
+    return _header_of(token).kid
 
 
 def read_unverified(token: bytes, kind: type[Statement]) -> Statement:
     try:
         _, payload, _ = token.split(b".")
-        return msgspec.json.decode(base64.urlsafe_b64decode(payload + b"=="), type=kind)
+        return msgspec.json.decode(_decoded(payload), type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError):
         raise SigningError(f"not a {kind.__name__.lower()}") from None
 
 
 def read_verified(token: bytes, kind: type[Statement], keys: PublicKeys) -> Statement:
-    statement = read_unverified(token, kind)
-    with suppress(jwt.InvalidTokenError, RecursionError):
-        header = jwt.get_unverified_header(token)
-        for name, key in keys.items() if header.get("typ") == _type_of(kind) else ():
-            if header.get("kid", name) == name:  # results of 0.1 and 0.2 name no key
-                with suppress(jwt.InvalidSignatureError):
-                    jwt.api_jws.decode(token, for_jwt(key))
-                    return statement
+    """The statement, if one of the keys signed it. PyJWT would take most of a report's time to check its base64."""
+    statement, header = read_unverified(token, kind), _header_of(token)
+    signed, _, signature = token.rpartition(b".")
+    for name, key in keys.items() if (header.alg, header.typ) == ("EdDSA", kind.TYP) else ():
+        with suppress(InvalidSignature, ValueError):
+            is_canonical = base64.urlsafe_b64encode(_decoded(signature)).rstrip(b"=") == signature
+            if is_canonical and header.kid in (name, ""):  # results of 0.1 and 0.2 name no key
+                key.verify(_decoded(signature), signed)
+                return statement
     raise SigningError("the signature does not match: it was changed, or another key signed it")
