@@ -7,12 +7,12 @@ import pytest
 from scipy import stats
 
 from dandyroll_gateway.audit import inference, words
-from dandyroll_gateway.audit.listing import records_in
 from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.report import Need, Point
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.aggregate import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger.reader import Reader, Reading, Selection
+from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
 
@@ -136,7 +136,7 @@ def test_answers_of_the_length_needed_are_detected_95_times_in_100(client, rng):
     found = [
         record["answer"]["p_value"] <= 0.01
         for page in Reading(Reader(client)).pages()
-        for record in records_in(page, 0.01)
+        for record in as_json(page, 0.01)
     ]
     assert np.mean(found) == pytest.approx(0.95, abs=0.025)
 

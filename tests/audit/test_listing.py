@@ -5,11 +5,12 @@ import time
 import numpy as np
 import pytest
 
-from dandyroll_gateway.audit.listing import list_records, records_in
+from dandyroll_gateway.audit.listing import list_records
 from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.ledger import reader as reading
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.record_json import as_json
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.snapshot import Site
 from dandyroll_harness.processes import redis_server
@@ -47,7 +48,7 @@ def reader_of(tmp_path_factory):
 def test_a_rare_record_is_found_without_reading_the_others(reader_of, kind, monkeypatch):
     selection, read, page_of = Selection(**RARE[kind][0]), [], reading.page_of
     expected = [
-        record for page in reading.Reading(reader_of(selection)).pages() for record in records_in(page, selection.alpha)
+        record for page in reading.Reading(reader_of(selection)).pages() for record in as_json(page, selection.alpha)
     ]
     monkeypatch.setattr(
         reading, "page_of", lambda tenant, fields, values: read.extend(fields) or page_of(tenant, fields, values)

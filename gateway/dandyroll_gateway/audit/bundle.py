@@ -26,10 +26,11 @@ from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import LedgerState, Report, utc
 from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate, aggregate, period_for
+from dandyroll_gateway.ledger.causes import ALPHA
 from dandyroll_gateway.ledger.key_history import Commitment, read_commitments
 from dandyroll_gateway.ledger.reader import Progress, Reader, Reading
 from dandyroll_gateway.ledger.record import FIELD, Page, Stored, page_of, request_id_of
-from dandyroll_gateway.ledger.record_json import records_of
+from dandyroll_gateway.ledger.record_json import Columns
 from dandyroll_gateway.ledger.seals import Checker, Seal, VerifiedSeals, verify_seals
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PUBLIC_FILE, PublicKeys, SigningError
@@ -136,7 +137,7 @@ def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], prog
 
 
 def _lines(page: Page) -> bytes:
-    return msgspec.json.Encoder().encode_lines(records_of(page, stored=True))
+    return Columns(page, ALPHA).lines(stored=True) if len(page.rows) else b""
 
 
 def _token_lines(tokens: Iterable[bytes]) -> bytes:

@@ -6,7 +6,6 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
 from itertools import chain, compress
 from typing import IO, Any, NamedTuple
 
@@ -17,7 +16,7 @@ from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.audit.reading import published
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.report import Tampering
-from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger import record, store
 from dandyroll_gateway.ledger.aggregate import LONG, Totals
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
@@ -33,7 +32,7 @@ from dandyroll_gateway.ledger.record import (
     page_of,
     time_of,
 )
-from dandyroll_gateway.ledger.record_json import Columns, records_of
+from dandyroll_gateway.ledger.record_json import Columns, as_bytes, as_json, join
 from dandyroll_gateway.ledger.seals import Checker, stamp_of
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 from dandyroll_gateway.ledger.signing import PublicKeys
@@ -56,8 +55,6 @@ ALWAYS_CHECKED = 10_000
 _AT_ONCE = 2000
 """The records that are converted together, and the most that a receipt checks outside a job's process."""
 
-_encoder = msgspec.json.Encoder()
-
 
 class Listing(NamedTuple):
     records: list[Record]
@@ -67,10 +64,6 @@ class Listing(NamedTuple):
     total: int | None
     tampering: list[Tampering]
     """In the selection's time: what this reading found, and what maintenance has."""
-
-
-def records_in(page: Page, alpha: float = ALPHA, *, scores: bool = True) -> list[Record]:
-    return list(msgspec.to_builtins(records_of(page, alpha, scores=scores)))
 
 
 def list_records(reader: Reader, paging: Paging, *, count: bool = False) -> Listing:
@@ -97,7 +90,7 @@ def list_records(reader: Reader, paging: Paging, *, count: bool = False) -> List
     for tenant in {tenant for _, tenant, _ in found[:limit]}:
         own = [next(page.stored()) for _, name, page in found[:limit] if name == tenant]
         page, _ = page_of(tenant, [field for field, _ in own], [value for _, value in own])
-        records |= zip(((field, tenant) for field, _ in own), records_in(page, selection.alpha), strict=True)
+        records |= zip(((field, tenant) for field, _ in own), as_json(page, selection.alpha), strict=True)
     total = _count(reading) if count else None
     listed = [records[field, tenant] for field, tenant, _ in found[:limit]]
     return Listing(listed, len(found) > limit, after is not None, total, published(reading.findings()))
@@ -166,7 +159,7 @@ class Labels(NamedTuple):
 
 def labels_in(reader: Reader) -> Labels:
     """From the totals of each day, and from the latest minutes' records, which may have none yet."""
-    found, spans = set(), list(reader.spans())
+    found, spans = set[record.Labels](), list(reader.spans())
     for snapshot in reader.snapshots.values():
         for day, summary in snapshot.summaries.items():
             digests = [summary.totals] if summary.totals else [hour.totals for hour in summary.hours.values()]
@@ -177,10 +170,11 @@ def labels_in(reader: Reader) -> Labels:
             page, _ = page_of(snapshot.tenant, *stored)
             found.update(decode_labels(page.labels[index]) for index in np.unique(page.label_ids).tolist())
             break
-    names = (
+    models, workloads, callers, keys = (
         sorted({getattr(one, name) for one in found} - {None, ""}) for name in ("model", "workload", "caller", "key")
     )
-    return Labels(*names, min(spans)[0] if spans else None, max((last for _, last in spans), default=None))  # type: ignore[call-arg]
+    times = (min(spans)[0], max(last for _, last in spans)) if spans else (None, None)
+    return Labels(models, workloads, callers, keys, *times)
 
 
 def moment_of(request_id: str, tenants: Sequence[str]) -> Selection:
@@ -216,7 +210,7 @@ def receipt_anywhere(reader: Reader, request_id: str, *, scores: bool) -> list[R
     first, moment = field_of(request_id, 0), reader.selection
     for tenant, snapshot in reader.snapshots.items():
         if hours := reader.hours(tenant, moment):
-            check, found = Check(snapshot, hours, moment.since, moment.since + 0.0005), {}
+            check, found = Check(snapshot, hours, moment.since, moment.since + 0.0005), dict[bytes, bytes]()
             for batch in check.batches():
                 stored = zip(*subset(batch.stored, batch.first_seen), strict=True)
                 found |= {field: value for field, value in stored if field[:-2] == first[:-2]}
@@ -232,7 +226,7 @@ def _receipt(tenant: str, stored: Stored, checker: Checker, scores: bool) -> lis
     page, _ = page_of(tenant, *stored)
     return [
         record | {"traceable": record["cause"] == "detectable", "seal": checker.state_of(*sealed)}
-        for record, sealed in zip(records_in(page, scores=scores), page.stored(), strict=True)
+        for record, sealed in zip(as_json(page, scores=scores), page.stored(), strict=True)
     ]
 
 
@@ -252,11 +246,13 @@ def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: f
     for page in chain.from_iterable(map(in_parts, pages)):
         causes += Counter(dict(zip(OUTCOMES, np.bincount(outcomes_of(page.rows, alpha)).tolist(), strict=False)))
         if shape == "csv":
-            stream.write(_csv_rows(map(Columns(page, alpha).__getitem__, CSV_COLUMNS)))
+            columns = Columns(page, alpha, _cell)
+            pieces = [piece for name in CSV_COLUMNS for piece in (b",", columns[name])]
+            stream.write(as_bytes(join([*pieces[1:], b"\r\n"], len(page.rows))))
         elif shape == "json":
-            stream.write(_encoder.encode_lines(records_of(page, alpha)))
+            stream.write(Columns(page, alpha).lines())
         else:
-            stream.write(separator + b",\n".join(map(_encoder.encode, records_of(page, alpha))))
+            stream.write(separator + Columns(page, alpha).lines()[:-1].replace(b"\n", b",\n"))
             separator = b",\n"
     stream.write(b"\n]\n" * (shape == "array"))
     return causes
@@ -264,28 +260,17 @@ def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: f
 
 def as_csv(records: Sequence[Record]) -> bytes:
     """Records that have been listed, under a header."""
-    paths = (name.partition(".") for name in CSV_COLUMNS)
-    columns = ([one[name][part] if part else one[name] for one in records] for name, _, part in paths)
-    return _CSV_HEADER + (_csv_rows(columns) if records else b"")
+    paths = [name.partition(".") for name in CSV_COLUMNS]
+    rows = ([one[name][part] if part else one[name] for name, _, part in paths] for one in records)
+    return _CSV_HEADER + b"".join(b",".join(map(_cell, row)) + b"\r\n" for row in rows)
 
 
 _CSV_HEADER = ",".join(CSV_COLUMNS).encode() + b"\r\n"
 
 
-def _csv_rows(columns: Iterable[Iterable[Any]]) -> bytes:
-    """The csv module writes each distinct text, and JSON's encoder the numbers, which is several times as quick."""
-
-    @cache
-    def cell(value: str | bool | None) -> str:
-        csv.writer(line := io.StringIO()).writerow([inert(value) if isinstance(value, str) else value, ""])
-        return line.getvalue().removesuffix(",\r\n")
-
-    def cells(name: str, column: list[Any]) -> Iterable[str]:
-        if name in ("id", "time"):
-            return column
-        if {*map(type, column)} <= {int, float, type(None)}:
-            return _encoder.encode(column)[1:-1].replace(b"null", b"").decode().split(",")
-        return map(cell, map(" ".join, column) if name == "warnings" else column)
-
-    rows = zip(*map(cells, CSV_COLUMNS, map(list, columns)), strict=True)
-    return ("\r\n".join(map(",".join, rows)) + "\r\n").encode()
+def _cell(value: Any) -> bytes:
+    if type(value) in (int, float):
+        return msgspec.json.encode(value)
+    text = " ".join(value) if isinstance(value, list) else inert(value) if isinstance(value, str) else value
+    csv.writer(line := io.StringIO()).writerow([text, ""])
+    return line.getvalue().removesuffix(",\r\n").encode()

@@ -216,11 +216,13 @@ class Archive:
                 draft.seek(0)
                 self.write(f"{stem}.parquet", draft)
         if self.damage(file := File(stem, size or None, has_seals=True)):
+            self.remove(file)
             raise ArchiveError(f"archive: {file.name} does not read back as it was written")
         return file
 
     def remove(self, file: File) -> None:
-        self.delete(file.name)
+        if file.size is not None:
+            self.delete(file.name)
         self.delete(f"{file.stem}.seals")
         self.delete(f"{file.stem.rpartition('/')[0]}/index")  # version 0.2 kept a copy of its index here
 
@@ -230,9 +232,10 @@ class Archive:
     def damage(self, file: File) -> str | None:
         """None if the pair is what its name says. Else the digest that it has now."""
         digest = hashlib.sha256()
-        with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as content:
-            while part := content.read(2**23):
-                digest.update(part)
+        if file.size is not None:  # else it was listed before its records were written, if it has any
+            with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as own:
+                while part := own.read(2**23):
+                    digest.update(part)
         found = _pair_digest(digest.hexdigest(), self.seals(file))
         return None if (match := _NAME.fullmatch(file.stem)) and match[4] == found else found
 

@@ -30,7 +30,7 @@ def _cell_names(name: str) -> list[str]:
 def _names(page: Page) -> dict[str, pa.Array]:
     """The columns that say whose a record is. A query reads them, but the sealed bytes do not come from them all."""
     columns = {
-        "id": pa.array(request_ids(page), pa.string()),
+        "id": pa.array(request_ids(page)).cast(pa.string()),
         "choice": pa.array(page.fields["choice"].astype(np.uint16)),
         "time": pa.array(page.fields["milliseconds"].astype(np.int64), pa.timestamp("ms", "UTC")),
         "tenant": pa.repeat(page.tenant, len(page.rows)),

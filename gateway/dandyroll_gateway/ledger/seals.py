@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from typing import ClassVar, Literal, NamedTuple, Self
 
-import numpy as np
 from msgspec import Struct
 
 from dandyroll_gateway.ledger import signing
@@ -112,8 +112,8 @@ class Seal(Struct, frozen=True):
 
     def is_of(self, tenant: str) -> bool:
         """Whether it is that tenant's, with numbers that make sense. Its signature may not have been checked."""
-        sound = all(0 <= number < 2**32 for number in (self.number, self.time // 60, self.began // 60))
-        sound &= all(0 <= part.minute < 10**8 for part in self.parts)
+        minutes = self.time // 60, self.began // 60, *map(attrgetter("minute"), self.parts)
+        sound = 0 <= self.number < 2**32 and 0 <= min(minutes) <= max(minutes) < 10**8
         return sound and self.tenant == tenant and bool(re.fullmatch("[0-9a-f]{16}", self.writer))
 
 
@@ -319,22 +319,23 @@ class Checker:
         members: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         for index, name in enumerate(zip(map(stamp_of, values), minutes_of(fields).tolist(), strict=True)):
             members[name].append(index)
-        sealed = np.zeros(len(fields), bool)
+        sealed, hashed = [True] * len(fields), hashlib.sha256
         for name, indexes in members.items():
             if name not in self._groups and (name in self.waiting or self._may_lack_seal(*name)):
                 self.waiting[name] += len(indexes)
-                continue
-            group = self._groups.get(name) or self._groups.setdefault(name, _Group())
-            group.found += len(indexes)
-            group.leaves += [leaf(fields[index], values[index]) for index in indexes]
-            if not group.part:
-                continue
-            sealed[indexes] = True
-            if not group.agrees and group.found == group.part.records and digest(group.leaves) == group.part.sha256:
-                group.agrees, group.leaves = True, []
             else:
-                group.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
-        return sealed.tolist()
+                group = self._groups.get(name) or self._groups.setdefault(name, _Group())
+                group.found += len(indexes)
+                group.leaves += [hashed(fields[index] + values[index]).digest() for index in indexes]  # `leaf`, inlined
+                if part := group.part:
+                    if not group.agrees and group.found == part.records and digest(group.leaves) == part.sha256:
+                        group.agrees, group.leaves = True, []
+                    else:
+                        group.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
+                    continue
+            for index in indexes:
+                sealed[index] = False
+        return sealed
 
     def findings(self, reported_losses: Mapping[int, int] | None = None) -> Iterator[Finding]:
         """What differs from the seals. `reported_losses` are the lost records that Redis admits to, by minute."""

@@ -321,7 +321,7 @@ class World:
             (field, value, place)
             for field, value, place in self.stored_records()
             if time_of(field) // HOUR * HOUR >= horizon and (value is None or stamp_of(value) in sealed)
-            if sum(field == other for other, *_ in self.stored_records()) == 1
+            if field in self.served and sum(field == other for other, *_ in self.stored_records()) == 1
         )
         if not victims:
             return None
