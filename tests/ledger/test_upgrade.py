@@ -46,7 +46,7 @@ def by_id(records):
 def earlier_keys(client):
     return [
         key
-        for name in ("blob", "checkpoints", "seals", "minutes", "f", "i")
+        for name in ("blob", "seals", "minutes", "f", "i")
         for key in client.keys(f"dandyroll:{name}:*")
     ]
 

@@ -31,6 +31,9 @@ from dandyroll_gateway.ledger.store import Entry
 
 _ARRIVED = 10**10
 
+_STOP, _STOP_SECONDS = b"upgraded", 30 * 86_400
+"""A checkpoint that version 0.2 cannot read. A replica that still runs it then delivers, but deletes nothing."""
+
 
 class _Checkpoint(Struct):
     TYP: ClassVar[str] = "dandyroll-checkpoint"
@@ -61,8 +64,11 @@ def _witness_path(state_folder: Path, tenant: str) -> Path:
 
 
 def exists(client: Client, tenant: str, state_folder: Path | None) -> bool:
+    minutes_key, seals_key, checkpoints_key = _keys(tenant)
+    commands = ("HKEYS", checkpoints_key), ("EXISTS", minutes_key), ("EXISTS", seals_key)
+    names, *others = store.execute_reads(client, commands, [])
     on_disk = state_folder is not None and _witness_path(state_folder, tenant).exists()
-    return on_disk or any(store.execute_reads(client, (("EXISTS", key) for key in _keys(tenant)), 0))
+    return on_disk or any(others) or bool(set(names) - {_STOP})
 
 
 class Legacy:
@@ -180,6 +186,8 @@ class Legacy:
         gone = (*self._blob_keys, *map(self._lost_key, self._expiring), minutes_key, checkpoints_key)
         commands = [("HDEL", seals_key, name) for name in self._newest] + [("UNLINK", key) for key in gone]
         store.execute_reads(self._client, commands, 0)
+        stop = store.hset(checkpoints_key, {_STOP: b""}), ("EXPIRE", checkpoints_key, _STOP_SECONDS)
+        store.execute_writes(self._client, stop)
         if self._client.type(seals_key) != b"hash":
             self._client.unlink(seals_key)
         if self._state_folder:

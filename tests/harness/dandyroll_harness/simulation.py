@@ -305,6 +305,7 @@ class World:
             self.client.delete(*(key for name in INDEXES for key in self.client.keys(f"dandyroll:{name}*")))
         alarms = {repr(found.finding) for found in self.check_reading(replica) if not found.acknowledgement}
         assert alarms - before, f"nothing shows of {deed}"
+        replica.maintain()
         if self.random.random() < 0.7:
             for one in self.running:  # a gap at the end of a chain may show only with its next seal
                 self.serve(one)
