@@ -44,11 +44,7 @@ def by_id(records):
 
 
 def earlier_keys(client):
-    return [
-        key
-        for name in ("blob", "seals", "minutes", "f", "i")
-        for key in client.keys(f"dandyroll:{name}:*")
-    ]
+    return [key for name in ("blob", "seals", "minutes", "f", "i") for key in client.keys(f"dandyroll:{name}:*")]
 
 
 def test_its_ledger_archive_and_fingerprints_read_as_they_did(restore, client):

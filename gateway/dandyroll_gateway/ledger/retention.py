@@ -15,7 +15,7 @@ from dandyroll_gateway.ledger.record import Page, Stored, minute_of, minutes_of,
 from dandyroll_gateway.ledger.seals import Countersignature, Seal, leaf, sha256, stamp_of
 from dandyroll_gateway.ledger.signing import SigningError
 from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of, subset, summaries_key, totals_key
-from dandyroll_gateway.ledger.summariser import SECONDS_A_STEP
+from dandyroll_gateway.ledger.summariser import step_deadline
 
 SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
 """A file of fewer bytes is merged into the day's next one, which takes hours from Redis up to that many records."""
@@ -74,7 +74,7 @@ class Archiver:
 
     def run(self, before: float, now: float) -> bool:
         """Move the hours whose last arrival was before that time. Returns whether there may be more to do."""
-        deadline, changed = time.monotonic() + SECONDS_A_STEP, False
+        deadline, changed = step_deadline(self._snapshot), False
         for day, hours in by_day(self._snapshot.hours.values()):
             if time.monotonic() > deadline and changed:
                 break

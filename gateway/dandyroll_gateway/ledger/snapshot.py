@@ -7,6 +7,7 @@ Both are a cache. An hour's summary is used only while the hour is as it was the
 """
 
 import math
+import time
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -186,7 +187,7 @@ def by_day(hours: Iterable[Hour]) -> Iterator[tuple[int, list[Hour]]]:
 
 class Snapshot:
     def __init__(self, client: Client, tenant: str, site: Site, listing: Listing, keys: TenantKeys | None) -> None:
-        self.client, self.tenant, self.site = client, tenant, site
+        self.client, self.tenant, self.site, started = client, tenant, site, time.monotonic()
         # The checkpoint is read first, so that it never knows of more than the rest can show.
         witnessed = site.witness.read(tenant) if site.witness else None
         self.published = read_published(client, tenant, site.keys)
@@ -217,6 +218,7 @@ class Snapshot:
             self.files = [File(*version) for summary in self.summaries.values() for version in summary.files]
         self.hours = self._find_hours(keys)
         self._read_runs()
+        self.seconds_taken = time.monotonic() - started
 
     def _archive_problem(self, listing: Listing) -> str | None:
         until, archive_id = self.checkpoint.archive

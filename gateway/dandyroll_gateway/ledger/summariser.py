@@ -27,13 +27,15 @@ from dandyroll_gateway.ledger.snapshot import (
     totals_key,
 )
 
-SECONDS_A_STEP = 5
-"""A backlog is worked off in steps of about this long, so that it holds up no other task."""
-
 _BUSY_HOUR = 20_000
 """An hour with more records is summarised only once it has ended."""
 
 _DOUBTED_AT_ONCE = 24
+
+
+def step_deadline(snapshot: Snapshot) -> float:
+    """A backlog is worked off in steps, so that it holds up no other task. Each is worth the snapshot that it takes."""
+    return time.monotonic() + max(5, 20 * snapshot.seconds_taken)
 
 
 def mend_indexes(snapshot: Snapshot) -> None:
@@ -64,7 +66,7 @@ class Summariser:
 
     def run(self, *, thorough: bool) -> None:
         """If Redis is full it raises at the end, and the summaries in the snapshot still serve to delete."""
-        snapshot, deadline, failure = self._snapshot, time.monotonic() + SECONDS_A_STEP, None
+        snapshot, deadline, failure = self._snapshot, step_deadline(self._snapshot), None
         days = dict(by_day(snapshot.hours.values()))
         self._doubt(days, thorough)
         for day, hours in days.items():
