@@ -30,7 +30,7 @@ def test_a_text_is_cleared_only_on_every_ground():
 
 
 def test_one_place_in_the_source_grants_a_denial():
-    """Elsewhere the word is only compared with, or is a key of a table."""
+    """No other file passes, assigns or returns that verdict."""
 
     def grants(path):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -40,7 +40,7 @@ def test_one_place_in_the_source_grants_a_denial():
                 else []
             )
             values += [node.value] if isinstance(node, ast.Assign | ast.Return) else []
-            values += node.elts if isinstance(node, ast.Tuple) and len(node.elts) == 2 else []
+            values += [node.body, node.orelse] if isinstance(node, ast.IfExp) else []
             yield from (path.name for value in values if getattr(value, "value", None) == "not_watermarked")
 
     files = [
@@ -92,6 +92,22 @@ def test_a_meaningless_rate_is_refused(text, candidates):
     assert refused.value.param == "alpha"
     with pytest.raises(DetectionError, match="1 in 20"):
         Detector(candidates(1), alpha=0.051)
+
+
+@pytest.mark.parametrize(
+    ("sure", "passage", "subject"),
+    [
+        (0.95, 1, "This text"),
+        (0.1, 0.12, "About 10% of this text"),
+        (0.2, 0.5, "Between 20% and 50% of this text"),
+        (0.38, 0.998, "At least 38% of this text, and perhaps all of it,"),
+        (0, 0.5, "This text, or part of it,"),
+    ],
+)
+def test_a_find_says_how_much_of_the_text_is_marked(sure, passage, subject):
+    spans = [dandyroll.Span("k", 1e-9, 0, 10)]
+    found = dandyroll.Result("watermarked", "", 0.001, key="k", spans=spans, sure_share=sure, passage_share=passage)
+    assert dandyroll.explain(found).headline == f"{subject} carries our watermark."
 
 
 def test_a_commitment_is_the_documented_slow_hash():

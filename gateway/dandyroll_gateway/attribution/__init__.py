@@ -1,1 +1,1 @@
-"""Detection for a config folder: what was served, served match and signed results."""
+"""Whose text is it? The detector run on the keys of a config and its ledger, from a question to a signed result."""

@@ -114,6 +114,8 @@ def _extent(result: Result) -> str | None:
         return None
     if most - least < 1 - _NEARLY_ALL:
         return f"About {percent(least)} of this text"
+    if most >= _NEARLY_ALL:
+        return f"At least {percent(least)} of this text, and perhaps all of it,"
     return f"Between {percent(least)} and {percent(most)} of this text"
 
 
@@ -149,7 +151,7 @@ def _service(history: KeyHistory) -> Iterator[str]:
         yield f"The key is retired. {dates if first or last else 'When it served is not on record.'}"
     if history.committed:
         late = ", when it was already in use" if history.committed_after_use else ", before its first use"
-        yield f"The key's commitment {history.commitment[:16]} was sealed on {history.committed:%Y-%m-%d}{late}."
+        yield f"The key was put on record on {history.committed:%Y-%m-%d}{late} (commitment {history.commitment[:16]})."
 
 
 def compromise(since: datetime) -> str:
