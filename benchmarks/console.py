@@ -46,6 +46,7 @@ def time_pages(running):
             "Their second page": older,
             "Long, unmarked requests": "/console/requests?cause=off&cause=temperature_zero&min_tokens=201",
             "Requests of one cause": "/console/requests?cause=missing",
+            "Requests of one cause and status": "/console/requests?cause=short&status=weak",
             "Requests, where none fits": "/console/requests?workload=none",
             "Requests with a warning that none has": "/console/requests?warning=previous-key",
             "Requests of a user who has none": f"/console/requests?pseudonym={'f' * 16}",

@@ -4,9 +4,11 @@ import base64
 import codecs
 import csv
 import io
+import math
 import re
 import shutil
 import subprocess
+import time
 from datetime import UTC, datetime
 from email.message import EmailMessage
 from pydoc_data.topics import topics
@@ -16,7 +18,9 @@ import pytest
 import redis
 from bs4 import BeautifulSoup
 
-from dandyroll_gateway.audit.service import Source
+from dandyroll_gateway.audit import listing
+from dandyroll_gateway.audit.query import Paging
+from dandyroll_gateway.audit.service import Source, records
 from dandyroll_gateway.console.rendering import report_html
 from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
 from dandyroll_gateway.ledger import store
@@ -25,7 +29,7 @@ from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_harness.gateway import auditor_token
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.tools import unavailable
-from dandyroll_harness.traffic import DAY, deliver, mixed_entries, sealing_folder
+from dandyroll_harness.traffic import DAY, deliver, keep_up, mixed_entries, sealing_folder
 from dandyroll_policies.config import load_config
 from tests.console.conftest import HOSTILE, HUMAN
 
@@ -309,6 +313,20 @@ def test_the_list_has_ids_a_total_and_pages_both_ways(site, auditor):
     assert first.select_one("#id").find_next("table")
 
 
+def test_a_total_that_needs_many_records_read_is_left_open_until_asked_for(redis_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "ALWAYS_CHECKED", 0)
+    deliver(folder := sealing_folder(tmp_path / "config", redis_url), mixed_entries(400, DAY, until=time.time() - DAY))
+    keep_up(folder)
+
+    def total(most_read, limit=5, **filters):
+        source = Source.of(load_config(folder), redis_url)
+        return records(source, Selection(causes=("short",), **filters), Paging(limit), True, most_read).total
+
+    weak = {"statuses": ("weak",)}
+    assert total(50, **weak) is None and total(50) == total(math.inf) > total(math.inf, **weak) > 5
+    assert total(50, limit=400, **weak) == total(math.inf, **weak)
+
+
 def test_filters_offer_what_the_ledger_holds_in_any_case(auditor):
     page = auditor.open("/console/requests?workload=Titles%20&model=SCRIPTED&tenant=Acme")
     assert text(page, "#total b") == "55 responses"
@@ -332,15 +350,15 @@ def test_broken_seals_show_on_every_page_and_download_and_still_do_once_acknowle
     with redis.from_url(site.redis_url) as client:
         key = store.records_key("initech", minute_of(field))
         client.hset(key, field, client.hget(key, field).replace(b"memos", b"notes"))
-    report, listing, ending = shown()
-    assert "fails its seals" in report and "fails its seals" in listing and ending == "SEALS-BROKEN"
+    report, requests, ending = shown()
+    assert "fails its seals" in report and "fails its seals" in requests and ending == "SEALS-BROKEN"
     assert "fail their seals" in text(visitor.open(receipt))
 
     dandyroll(
         "ledger", "acknowledge", "--config", site.folder, "--tenant", "initech", "--by", "Ann", "--reason", "A drill"
     )
-    report, listing, ending = shown()
-    assert all("Acknowledged by Ann" in page and "A drill" in page for page in (report, listing))
+    report, requests, ending = shown()
+    assert all("Acknowledged by Ann" in page and "A drill" in page for page in (report, requests))
     assert ending == "ACKNOWLEDGED-LOSS"
 
 

@@ -66,7 +66,7 @@ class Listing(NamedTuple):
     """In the selection's time: what this reading found, and what maintenance has."""
 
 
-def list_records(reader: Reader, paging: Paging, *, count: bool = False) -> Listing:
+def list_records(reader: Reader, paging: Paging, *, count: bool = False, most_read: float = math.inf) -> Listing:
     (limit, after, newest_first), selection, reading = paging, reader.selection, Reading(reader)
     if after and newest_first:
         selection = selection._replace(until=min(selection.until, time_of(after) + 0.0015))
@@ -91,7 +91,9 @@ def list_records(reader: Reader, paging: Paging, *, count: bool = False) -> List
         own = [next(page.stored()) for _, name, page in found[:limit] if name == tenant]
         page, _ = page_of(tenant, [field for field, _ in own], [value for _, value in own])
         records |= zip(((field, tenant) for field, _ in own), as_json(page, selection.alpha), strict=True)
-    total = _count(reading) if count else None
+    total = _count(reading, most_read) if count else None
+    if count and total is None and not after and len(found) <= limit:
+        total = len(found)
     listed = [records[field, tenant] for field, tenant, _ in found[:limit]]
     return Listing(listed, len(found) > limit, after is not None, total, published(reading.findings()))
 
@@ -113,16 +115,21 @@ def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterat
         start, width = start + width, min(4 * width, 96)
 
 
-def _count(reading: Reading) -> int:
-    """The number of selected records, from totals wherever they tell it exactly."""
-    selection, counted = reading.reader.selection, []
+def _count(reading: Reading, most_read: float) -> int | None:
+    """Count the selected records from totals, and read the hours that those cannot tell, up to `most_read` records."""
+    selection, counted, to_read = reading.reader.selection, 0, 0
 
     def take(tenant: str, totals: Totals, start: int, seconds: int) -> bool:
-        counted.append(_count_in(totals, selection) if totals.may_hold(selection) else 0)
-        return counted[-1] is not None
+        nonlocal counted, to_read
+        if (found := _count_in(totals, selection) if totals.may_hold(selection) else 0) is not None:
+            counted += found
+        elif seconds <= 3600:  # a day that is not taken is offered again by the hour
+            to_read += int(totals.columns["statuses"].sum())
+        return found is not None or to_read > most_read
 
     pages = reading.pages(take_totals=take if reading.reader.summarised > ALWAYS_CHECKED else None)
-    return sum(len(page.rows) for page in pages) + sum(filter(None, counted))
+    read = sum(len(page.rows) for page in pages)
+    return counted + read if to_read <= most_read else None
 
 
 def _count_in(totals: Totals, selection: Selection) -> int | None:

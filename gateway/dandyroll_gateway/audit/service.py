@@ -1,5 +1,6 @@
 """What the command, the routes and the console ask of the ledger. Arguments, results and errors can be pickled."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -87,9 +88,13 @@ def rendered_report(source: Source, selection: Selection, full: bool, shape: str
     return render(report(source, selection, full), shape)
 
 
-def records(source: Source, selection: Selection, paging: Paging, count: bool = False) -> Listing:
-    """A page of the list, with what the seals say. With `count` it also counts the selected records."""
-    return _read(source, selection, lambda reader: listing.list_records(reader, paging, count=count))
+def records(
+    source: Source, selection: Selection, paging: Paging, count: bool = False, most_read: float = math.inf
+) -> Listing:
+    """A page of the list, with what the seals say. `count` adds the total, unless it means reading over `most_read`."""
+    return _read(
+        source, selection, lambda reader: listing.list_records(reader, paging, count=count, most_read=most_read)
+    )
 
 
 def labels(source: Source, tenants: Sequence[str]) -> Labels:

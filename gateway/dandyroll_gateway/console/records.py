@@ -1,6 +1,7 @@
 """The report, the list of requests behind each of its figures, a request's receipt, and the downloads."""
 
 import asyncio
+import math
 import re
 import tempfile
 import time
@@ -30,6 +31,8 @@ from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
 _PAGE_SIZE, _CHUNK, _LABELS_SECONDS = 50, 2**20, 30
+_QUICK_COUNT = 5000
+"""The most records that are read for a list's total, unless the reader asks for it."""
 _REPORT_FIELDS = ("since", "until", "tenant", "model", "workload")
 _LIST_FIELDS = (*_REPORT_FIELDS, "cause", "status", "caller")
 _CHOICES = ("tenant", "cause", "status")
@@ -88,10 +91,11 @@ def _backends(gateway: Gateway, caller: Caller) -> Iterator[dict[str, Any]]:
 async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
     form, values = await _filter_form(request, caller, _LIST_FIELDS)
     with form.catching(request):
-        selection = await _selection(request, caller, "after", "order")
+        selection = await _selection(request, caller, "after", "order", "count")
         with naming_mistakes():
             paging = parse_paging({name: request.query.getall(name, []) for name in ("after", "order")})
-        listing = await ask_ledger(request, caller, service.records, selection, paging._replace(limit=_PAGE_SIZE), True)
+        paging, most_read = paging._replace(limit=_PAGE_SIZE), math.inf if "count" in request.query else _QUICK_COUNT
+        listing = await ask_ledger(request, caller, service.records, selection, paging, True, most_read)
         if not paging.newest_first:  # a step back reads the other way
             turned = {"has_more": listing.has_earlier, "has_earlier": listing.has_more}
             listing = listing._replace(records=listing.records[::-1], **turned)
