@@ -113,6 +113,7 @@ def test_the_closed_form_is_a_literal_tournament(layers, key):
     assert closed_form(p, words, layers) == pytest.approx(wins, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [1, 10, 11, 30, 32])
 @pytest.mark.parametrize("vocabulary", [3000, 70_000])
 def test_the_closed_form_is_that_of_transformers(layers, vocabulary):
