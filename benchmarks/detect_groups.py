@@ -40,7 +40,10 @@ def detector_of(secret):
 
 def power(groups, kinds):
     print("| A group of | Groups | Found | Share in the interval | Median interval |\n|---|--:|--:|--:|--:|")
-    sizes = {"messages": [(1, 0), (3, 0), (10, 90), (10, 990)], "functions": [(1, 0), (5, 0), (10, 0), (20, 80)]}
+    sizes = {
+        "messages": [(1, 0), (3, 0), (10, 90), (10, 990)],
+        "functions": [(1, 0), (5, 0), (10, 0), (20, 80), (12, 0)],
+    }
     for kind, ((secret, ours), others) in kinds.items():
         detector, rng = detector_of(secret), random.Random(0)
         for marked, unmarked in sizes[kind]:
@@ -51,7 +54,7 @@ def power(groups, kinds):
             found = np.mean([each.verdict == "watermarked" for each in results])
             low, high = np.array([each.marked_share for each in results]).T
             held = np.mean((low <= (share := marked / (marked + unmarked))) & (share <= high))
-            name = f"{marked} {kind}" + f" among {unmarked} human ones" * bool(unmarked)
+            name = f"{marked} {kind if marked > 1 else kind[:-1]}" + f" among {unmarked} human ones" * bool(unmarked)
             interval = f"{np.median(low):.1%} to {np.median(high):.1%}"
             print(f"| {name} | {count} | {found:.1%} | {held:.1%} | {interval} |", flush=True)
 
