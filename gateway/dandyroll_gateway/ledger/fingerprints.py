@@ -129,8 +129,8 @@ def _hour_of(handle: bytes) -> int:
     return int.from_bytes(handle[:6]) // 3_600_000
 
 
-def _slots(field: bytes, digests: Sequence[bytes]) -> list[bytes]:
-    listed = (digest for index, digest in enumerate(digests) if index % 5 in _LISTED)
+def _slots(field: bytes, version: int, digests: Sequence[bytes]) -> list[bytes]:
+    listed = digests[::2] if version == 1 else [one for index, one in enumerate(digests) if index % 5 in _LISTED]
     return [digest + bytes([hashlib.blake2s(digest + field).digest()[0] % SLOTS]) for digest in listed]
 
 
@@ -143,7 +143,11 @@ def write_commands(tenant: str, field: bytes, packed: bytes) -> list[tuple[Any, 
     return [
         ("ZADD", _kinds_key(tenant), "GT", hour, msgspec.json.encode([stored.version, stored.key, stored.tokenizer])),
         ("HSET", _choices_key(tenant, hour), handle, choice),
-        ("HSET", _blocks_key(tenant), *chain.from_iterable((slot, handle) for slot in _slots(field, digests))),
+        (
+            "HSET",
+            _blocks_key(tenant),
+            *chain.from_iterable((slot, handle) for slot in _slots(field, stored.version, digests)),
+        ),
     ]
 
 
@@ -199,7 +203,7 @@ def delete_hour(client: Client, tenant: str, hour: int) -> None:
                 with suppress(ValueError, msgspec.DecodeError):
                     choice = _decode_packed(packed)
                     digests = np.frombuffer(choice.blocks, _BLOCK)["digest"].tolist()
-                    slots += _slots(choice.field, digests)
+                    slots += _slots(choice.field, choice.version, digests)
             holders = zip(slots, client.hmget(_blocks_key(tenant), slots), strict=True) if slots else ()
             if unused := [slot for slot, handle in holders if handle and _hour_of(handle) == hour]:
                 client.hdel(_blocks_key(tenant), *unused)

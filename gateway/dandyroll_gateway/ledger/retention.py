@@ -103,11 +103,14 @@ class Archiver:
         """The sound files that hold expired or repeated records, or that the `moving` hours should join."""
         summaries = {hour.number: hour.summary for hour in hours if hour.summary}
         damaged = {one.detail for summary in summaries.values() for one in summary.findings}
+        in_damaged = {number for file in files if file.name in damaged for number in file.hours}
         files = [file for file in files if file.name not in damaged and summaries.keys() >= set(file.hours)]
         touched = {hour.number for hour in moving if summaries[hour.number].records_to_move}
         for number, summary in summaries.items():
             is_repeated = summary.repeats and sum(number in file.hours for file in files if file.size) > 1
-            touched.update([number] if is_repeated or (number in self._expired and summary.statuses) else ())
+            # A damaged file keeps its expired records until all its hours have expired.
+            has_expired = number in self._expired and summary.statuses and number not in in_damaged
+            touched.update([number] if is_repeated or has_expired else ())
         merged = []
         for file in files:
             if not touched.isdisjoint(file.hours) or (moving and (file.size or 0) < SMALL_FILE):
