@@ -94,6 +94,12 @@ def test_fingerprints_are_searched_after_served_match_was_turned_off(client, red
     assert [match.request for match in search.examine(Question(text=words(0, 80))).answer.served] == [request]
 
 
+def test_any_31_words_in_a_row_match_and_four_in_five_passages_of_23(client):
+    serve(client, words(0, 120))
+    assert all(matches(client, words(start, start + 31)) for start in range(40, 80))
+    assert sum(bool(matches(client, words(start, start + 23))) for start in range(40, 80)) == 32
+
+
 def test_token_ids_are_matched_by_their_words(client, model, human):
     request = serve(client, human[5000:6000])
     ids = Tokens(human[5000:6000], model.tokenizer).ids.tolist()
