@@ -192,6 +192,7 @@ class Maintainer:
             for name in catalog.tenants:
                 with self.task(f"reading {name}"):
                     snapshot = catalog.snapshot(name)
+                    self._arrivals[name] = {number: hour.arrival for number, hour in snapshot.hours.items()}
                     if store.is_tenant(name):
                         work = _Work(self, snapshot, self._now(client))
                         behind |= work.run(archive_id, thorough=thorough, leased=leased)

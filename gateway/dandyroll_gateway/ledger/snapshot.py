@@ -99,12 +99,11 @@ class Catalog:
         """If seals seem to be lacking, it looks again without the indexes, and after any move that was under way."""
         client, site = self._client, self._site
         first = Snapshot(client, tenant, site, self.listing, None if self._keys is None else self._keys[tenant])
-        if first.hours and all(first.acknowledged(found) for found in first.chain_findings()):
-            return first
-        if self._keys is not None and not first.chain_findings():
+        is_unlisted = self._keys is None and not first.hours and not first.checkpoint.time
+        if not is_unlisted and all(map(first.acknowledged, first.chain_findings())):
             return first
         listing = site.archive.listing([tenant]) if site.archive else self.listing
-        self._keys = store.scan_keys(client) if self._keys is None or first.hours else self._keys
+        self._keys = store.scan_keys(client)
         return Snapshot(client, tenant, site, listing, self._keys[tenant])
 
 
@@ -217,6 +216,9 @@ class Snapshot:
         if self.archive_problem:
             self.files = [File(*version) for summary in self.summaries.values() for version in summary.files]
         self.hours = self._find_hours(keys)
+        self._arrivals_seen = {number: hour.arrival for number, hour in self.hours.items()}
+        self._stamps_asked: set[bytes] = set()
+        self._later_heads: dict[str, Head] = {}
         self._read_runs()
         self.seconds_taken = time.monotonic() - started
 
@@ -358,36 +360,18 @@ class Snapshot:
         writer, number = Stamp.unpacked(stamp)
         if number <= (head := self.heads.get(writer, Head())).number:
             return False
-        if number > head.number + head.open:  # it may have been sealed, or its chain opened, since the snapshot
-            head = self._heads_now(writer, number)
+        if number > head.number + head.open and stamp not in self._stamps_asked:
+            self._stamps_asked.add(stamp)  # it may have been sealed, or its chain opened, since the snapshot
+            hours = changed_hours(self.client, self.tenant, self.site.keys, self._arrivals_seen)
+            heads = ((run.writer, run.head) for verified in hours.values() for run in verified.runs)
+            self._later_heads = newest_heads((*self._later_heads.items(), *heads))
+        head = max(head, self._later_heads.get(writer, head), key=lambda one: one.number)
         return number <= head.number + head.open
-
-    @cached_property
-    def _heads_now(self) -> "_FreshHeads":
-        return _FreshHeads(self)
 
     @property
     def is_known(self) -> bool:
         """Whether the tenant is configured, or once was."""
         return self.tenant in self.site.tenants or bool(self.checkpoint.retention)
-
-
-class _FreshHeads:
-    """Heads that are newer than a snapshot. Redis is asked again at most once for each stamp."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._asked = snapshot, set[tuple[str, int]]()
-        self._arrivals = {number: hour.arrival for number, hour in snapshot.hours.items()}
-        self._heads: dict[str, Head] = {}
-
-    def __call__(self, writer: str, number: int) -> Head:
-        if (writer, number) not in self._asked:
-            self._asked.add((writer, number))
-            snapshot = self._snapshot
-            hours = changed_hours(snapshot.client, snapshot.tenant, snapshot.site.keys, self._arrivals)
-            runs = (run for verified in hours.values() for run in verified.runs)
-            self._heads = newest_heads((*self._heads.items(), *((run.writer, run.head) for run in runs)))
-        return self._heads.get(writer, Head())
 
 
 def verify_hour(
