@@ -313,6 +313,7 @@ def test_the_list_has_ids_a_total_and_pages_both_ways(site, auditor):
     assert first.select_one("#id").find_next("table")
 
 
+@pytest.mark.slow
 def test_a_total_that_needs_many_records_read_is_left_open_until_asked_for(redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(listing, "ALWAYS_CHECKED", 0)
     deliver(folder := sealing_folder(tmp_path / "config", redis_url), mixed_entries(400, DAY, until=time.time() - DAY))
@@ -334,6 +335,7 @@ def test_filters_offer_what_the_ledger_holds_in_any_case(auditor):
     assert page.select_one("[type=date]")["max"] == table(page)[0][1][:10]
 
 
+@pytest.mark.slow
 def test_broken_seals_show_on_every_page_and_download_and_still_do_once_acknowledged(site, visitor):
     def shown():
         names = ("report.csv", "requests.csv", "bundle.zip")
@@ -416,6 +418,7 @@ def test_unmarked_traffic_opens_with_a_forecast(visitor):
     )
 
 
+@pytest.mark.slow
 def test_a_result_under_a_retired_key_gives_its_dates(site, visitor):
     def verdict():
         return text(visitor.submit("/console/check", text=site.marked(150, "globex-1")), ".verdict")
@@ -427,6 +430,7 @@ def test_a_result_under_a_retired_key_gives_its_dates(site, visitor):
     assert wait_until(lambda: re.search(r"The key is retired. It served from [\d-]+ until [\d-]+", verdict()), 120)
 
 
+@pytest.mark.slow
 def test_a_session_is_guarded_and_ends_when_it_should(site):
     def sign_in(token, then="/", **headers):
         return http.post("/console/sign-in", files={"token": (None, token), "next": (None, then)}, headers=headers)

@@ -97,8 +97,9 @@ async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
         paging, most_read = paging._replace(limit=_PAGE_SIZE), math.inf if "count" in request.query else _QUICK_COUNT
         listing = await ask_ledger(request, caller, service.records, selection, paging, True, most_read)
         if not paging.newest_first:  # a step back reads the other way
-            turned = {"has_more": listing.has_earlier, "has_earlier": listing.has_more}
-            listing = listing._replace(records=listing.records[::-1], **turned)
+            listing = listing._replace(
+                records=listing.records[::-1], has_more=listing.has_earlier, has_earlier=listing.has_more
+            )
         values["listing"] = listing
     return await page(request, "Requests", "requests.html", form, causes=_CAUSES, statuses=_STATUSES, **values)
 

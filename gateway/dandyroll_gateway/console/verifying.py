@@ -39,7 +39,7 @@ from dandyroll_gateway.wire.errors import ApiError
 MAX_BYTES, VISITORS_PER_MINUTE = 100 * 10**6, 30
 _MAX_RESULT_BYTES, _MOST_SHOWN = 10**7, 50
 _MAX_EXPANSION = 50
-"""A bundle may unpack to this many times the limit on uploads. A real one is about ten times its zip."""
+"""A bundle may unpack to this many times the limit on uploads."""
 _SIGNATURE = re.compile(rb"eyJ[\w-]{8,200}\.eyJ")
 
 routes = web.RouteTableDef()
