@@ -16,7 +16,6 @@ import random
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -163,6 +162,14 @@ def translates(name, proxy):
     return is_gateway or name == "LiteLLM"
 
 
+async def at_once(loads):
+    return await asyncio.gather(*loads)
+
+
+def figures(firsts, cpu=0, memory=0):
+    return cpu / len(firsts) * 1000, *np.percentile(firsts, [50, 99]) * 1000, memory
+
+
 def measure(kind, chosen, options, folder):
     """Yields (case, {proxy: (CPU ms, p50 ms, p99 ms, MB)})."""
     first, *others = sorted(os.sched_getaffinity(0))
@@ -176,6 +183,8 @@ def measure(kind, chosen, options, folder):
             proxies[BESIDE] = start_gateway(stack, folder / "beside", backend, options.beside)
         for proxy in proxies.values():
             psutil.Process(proxy.redis.pid).cpu_affinity(others or [first])
+        # Two gateways differ by less than a machine drifts, so they are loaded at once, on the same core.
+        turns = [list(proxies), *([name] for name in options.peers)]
         proxies |= {name: stack.enter_context(peer(name, folder, backend.url)) for name in options.peers}
         translators = [name for name, proxy in proxies.items() if translates(name, proxy)]
         os.sched_setaffinity(0, others or [first])
@@ -190,23 +199,17 @@ def measure(kind, chosen, options, folder):
             for name, proxy in proxies.items():  # the backend renders its reply, and everyone warms up
                 uvloop.run(load(proxy.url, case._replace(clients=1), 0.1, name in translators))
             backend.change(pace=case.pace)
-            seconds = options.seconds / options.rounds
-            firsts, cpu = defaultdict(list, {DIRECT: uvloop.run(load(backend.url, case, seconds))}), Counter()
-            for name, proxy in list(proxies.items()) * options.rounds:  # in turns, so that a drift hits all alike
-                backend.change(force={"seed": 1} if case.plain_peers and name not in (OURS, BESIDE) else force)
-                print(f"{case}: {name}", file=sys.stderr)
-                before = cpu_seconds(proxy)
-                firsts[name] += uvloop.run(load(proxy.url, case, seconds, name in translators))
+            results = {DIRECT: figures(uvloop.run(load(backend.url, case, options.seconds)))}
+            for names in turns:
+                backend.change(force={"seed": 1} if case.plain_peers and OURS not in names else force)
+                print(f"{case}: {', '.join(names)}", file=sys.stderr)
+                before = [cpu_seconds(proxies[name]) for name in names]
+                loads = [load(proxies[name].url, case, options.seconds, name in translators) for name in names]
+                times = uvloop.run(at_once(loads))
                 time.sleep(0.2)
-                cpu[name] += cpu_seconds(proxy) - before
-            memory = Counter({name: memory_mb(proxy) for name, proxy in proxies.items()})
-            yield (
-                case,
-                {
-                    name: (cpu[name] / len(times) * 1000, *np.percentile(times, [50, 99]) * 1000, memory[name])
-                    for name, times in firsts.items()
-                },
-            )
+                for name, firsts, start in zip(names, times, before, strict=True):
+                    results[name] = figures(firsts, cpu_seconds(proxies[name]) - start, memory_mb(proxies[name]))
+            yield case, results
 
 
 def main():
@@ -214,10 +217,11 @@ def main():
     parser.add_argument("--full", action="store_true")
     parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--only", nargs="*", default=[], help="the cases with exactly these names")
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--rounds", type=int, default=1, help="how many turns the seconds are split into")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default all, or with --beside none")
     parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
     options = parser.parse_args()
+    if options.peers is None:
+        options.peers = [] if options.beside else list(PEERS)
     wanted = [case for case in cases(options.full) if not options.only or str(case) in options.only]
     found = {}
     for kind in sorted({case.backend for case in wanted}):
