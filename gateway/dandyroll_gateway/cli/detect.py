@@ -91,7 +91,8 @@ def command(output: str | None, ray: str | None, **given: Any) -> None:
         hints = {name: given[name] for name in _HINTS if given[name] is not None}
         search.selection(Question(**hints))  # a bad option is said once, not for each text
         job, on_screen = _plan(options, hints, form, output), not output and sys.stdout.isatty()
-        with progress(job.total_bytes, "groups" if job.has_groups else "texts", until_results=on_screen) as advance:
+        total_bytes = None if ray and job.has_groups else job.total_bytes  # Ray reads a group's rows out of sight
+        with progress(total_bytes, "groups" if job.has_groups else "texts", until_results=on_screen) as advance:
             totals = _Totals(job, alpha, advance, echo_errors=not (on_screen and form == "table"))
             run_after = _on_ray(job, ray) if ray else partial(run.run_here, job, search, advance)
             if output and not job.is_piped:
