@@ -127,6 +127,9 @@ def test_a_comparison_names_what_changed_and_not_what_chance_did(rng):
     report = ranges(180)
     named = [(change.figure, change.name) for change in report.previous.changes]
     assert {("detectable", None), ("other_bypass", None), ("detectable", "code")} <= set(named)
+    alone = report_of(rng, [row(marked(rng, 35, 0.6))], Selection(since=NOW - 1, until=NOW + 1))
+    alone.previous = compare(alone, report)
+    assert words.comparison(alone)[1:] == ["There are too few responses to tell a change."]
     assert "prose" not in [name for _, name in named]
     for shape in ("table", "html"):
         assert "“Other greedy settings” rose from 0% to 45%." in render(report, shape).decode()

@@ -10,11 +10,21 @@ from dandyroll_gateway.audit.query import as_options
 from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.record import request_id_of
+from dandyroll_gateway.ledger.record import minute_of, request_id_of
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until
-from dandyroll_harness.traffic import DAY, RETENTION, entry, marked, mixed_entries, name_at, row
+from dandyroll_harness.traffic import (
+    DAY,
+    RETENTION,
+    deliver,
+    entry,
+    marked,
+    mixed_entries,
+    name_at,
+    row,
+    sealing_folder,
+)
 from dandyroll_policies.config import token_digest
 
 DANA = "token-of-an-auditor-of-all-tenants"
@@ -196,3 +206,18 @@ def test_filters_by_caller_and_length_and_their_mistakes(served):
             assert (error["code"], error["param"]) == ("invalid_value", query.partition("=")[0])
         assert http.get("/v1/records?tenant=globex").status_code == 403
     assert served.http(api_token("acme")).get("/v1/records").status_code == 403
+
+
+@pytest.mark.slow
+def test_a_list_in_either_format_and_a_receipt_tell_of_a_changed_record(tmp_path, redis_url, client, rng):
+    folder = sealing_folder(tmp_path / "config", redis_url)
+    write_config(folder, [{"url": f"http://127.0.0.1:{free_port()}", "watermark": "plugin"}], {}, redis=redis_url)
+    story = marked(rng, 60, 0.5)
+    deliver(folder, [one := entry(row(story, "missing"), time.time() - 7200, rng)])
+    key = store.records_key("acme", minute_of(one.field))
+    client.hset(key, one.field, (value := client.hget(key, one.field))[:1] + b"\0" + value[2:])
+    with gateway(folder) as running, running.http(auditor_token("acme")) as http:
+        assert [found["kind"] for found in http.get("/v1/records").json()["tampering"]] == ["changed"]
+        header = http.get("/v1/records?format=csv").headers["x-dandyroll-tampering"]
+        receipt = running.receipt("acme", request_id_of(one.field))
+    assert (header, receipt["status"], receipt["seal"]) == ("unacknowledged=1, acknowledged=0", "marked", "broken")

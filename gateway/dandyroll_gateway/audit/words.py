@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from dandyroll_gateway.audit.inference import ENOUGH
 from dandyroll_gateway.audit.report import BackendTokens, Change, Gain, Incident, Loss, Need, Report, Tampering
 from dandyroll_gateway.ledger.aggregate import LONG
 from dandyroll_gateway.ledger.causes import SHORT
@@ -143,7 +144,9 @@ def comparison(report: Report) -> list[str]:
     if headline.if_marked is not None:
         found += f", and the forecast for the unmarked ones was {percent(headline.if_marked)}"
     doubt = " Some of its records have expired, were lost or differ from their seals." * (not before.whole)
-    changes = list(map(_change, before.changes)) or ["No share changed beyond chance."] * bool(report.total.responses)
+    enough = min(before.responses, report.total.responses) >= ENOUGH
+    none = "No share changed beyond chance." if enough else "There are too few responses to tell a change."
+    changes = list(map(_change, before.changes)) or [none]
     return [f"{when} had {counted(before.responses, 'response')}, of which {found}.{doubt}", *changes]
 
 
