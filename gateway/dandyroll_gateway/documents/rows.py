@@ -3,13 +3,11 @@
 Rows are streamed, so memory does not grow with their number. What is wrong with one becomes a row with an `error`.
 """
 
-import errno
 import io
 import itertools
 import json
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -74,17 +72,6 @@ def files_under(paths: Iterable[Path]) -> list[Path]:
 def has_rows(name: str) -> bool:
     """Whether the name is that of JSON Lines, which make no sense as one text."""
     return PurePath(name).suffix.lower() in _JSON_LINES
-
-
-def read_rows(paths: Iterable[Path], *, text_field: str | None = None, jsonl: bool = False) -> Iterator[Row]:
-    for path in paths:
-        try:
-            if path == STANDARD_INPUT and not sys.stdin:
-                raise OSError(errno.EBADF, "standard input is closed")
-            with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
-                yield from rows_in(str(path), file, text_field=text_field, jsonl=jsonl)
-        except OSError as error:
-            yield Row(source=_valid(str(path)), error=error.strerror or "cannot be read")
 
 
 def rows_in(name: str, file: IO[bytes], *, text_field: str | None = None, jsonl: bool = False) -> Iterator[Row]:
