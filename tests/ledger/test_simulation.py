@@ -5,6 +5,8 @@ import pytest
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.simulation import simulate
 
+ONCE_FAILED = 1014, 1116, 1157
+
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
@@ -12,6 +14,8 @@ def url(tmp_path_factory):
         yield server.url
 
 
-@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 25))])
+@pytest.mark.parametrize(
+    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in (*range(5, 20), *ONCE_FAILED))]
+)
 def test_no_schedule_hides_a_record_raises_a_false_alarm_misses_an_edit_or_outlives_retention(url, seed):
     simulate(seed, url)

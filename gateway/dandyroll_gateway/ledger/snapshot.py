@@ -472,6 +472,10 @@ class Check:
                     self.repeated.add((hour, in_redis))
                 known.add(hash(value))
             stored = subset(stored, distinct)
+        if not in_redis and len(set(stored[0])) < len(stored[0]):  # two writers sealed it, and one file has both
+            firsts = dict(zip(reversed(stored[0]), reversed(range(len(stored[0]))), strict=True))
+            earlier = first_seen or [True] * len(stored[0])
+            first_seen = [earlier[index] and firsts[name] == index for index, name in enumerate(stored[0])]
         return Batch(stored, self.checker.see(*stored), first_seen, in_redis, progress)
 
     def findings(self) -> list[Finding]:

@@ -78,6 +78,9 @@ class Summariser:
                 self.done_until = min(self.done_until, 86_400 * day)
                 self.is_behind |= not failure and bool(self._signer.key or not snapshot.site.keys)
                 break
+            for hour in stale:  # its time in the index was read after the scan, and may be that of a new minute
+                if hour.arrival is not None:
+                    hour.minutes = range(60 * hour.number, 60 * (hour.number + 1))
             check = Check(snapshot, stale)
             try:
                 if self._countersign(check):  # which changes the hours again

@@ -185,6 +185,7 @@ class World:
                     self.log.append(f"  at call {moment}, of {function.__name__}")
                     if other is replica:
                         raise Killed
+                    self.now += 0.01
                     self.serve(other)
                     other.maintain()
                 return function(*arguments)
@@ -387,8 +388,9 @@ class World:
         records, tokens = self.stored_records(), self.stored_seals()
         living = {seal.stamp.packed() for seal in self.seals.values() if seal.time >= horizon}
         sealed = {field for field, stamps in self.delivered.items() if stamps & living}
+        living |= {stamp_of(value) for _, value, _ in records if value}
         return {
-            *(token for token, seal in self.seals.items() if seal.time >= horizon and token not in tokens),
+            *(token for token, seal in self.seals.items() if seal.stamp.packed() in living and token not in tokens),
             *(sealed - {field for field, *_ in records}),
             *(field for field, *_ in records if field not in self.served),
             *(
