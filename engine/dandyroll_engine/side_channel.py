@@ -5,9 +5,6 @@ A request asks for the side channel in a header. Each piece is then one SSE comm
 event that ends its choice. A reply that is not streamed has the same comments in front of its JSON.
 """
 
-from array import array
-from itertools import pairwise
-
 import msgspec
 
 HEADER = "x-dandyroll-trail"
@@ -45,11 +42,6 @@ class Piece(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def count(self) -> int:
         return len(self.tokens) // 4
-
-    @property
-    def token_texts(self) -> list[str]:
-        """Of a piece that begins its choice."""
-        return [self.text[start:end] for start, end in pairwise([0, *array("i", self.ends)])]
 
     def as_comment(self) -> bytes:
         return b"%b%b\n\n" % (COMMENT, msgspec.json.encode(self))

@@ -1,11 +1,14 @@
 """With the plugin's side channel, a reply passes as the backend sent it, and its record is the same as without."""
 
+import tracemalloc
 from itertools import islice
 
 import httpx
+import numpy as np
 import pytest
 
 from dandyroll_engine import side_channel
+from dandyroll_gateway.wire.tokens import TokenBuffer
 from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
 from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
@@ -91,3 +94,20 @@ def test_an_engine_that_is_replaced_by_one_without_the_side_channel_costs_one_un
     assert receipt(running, chat(running))["status"] == "unchecked"
     assert receipt(running, chat(running))["status"] == "marked"
     assert not asked_for_the_side_channel(running)
+
+
+def test_closing_a_stream_of_millions_of_tokens_makes_no_object_for_each():
+    """It runs on the event loop, where a loop over the tokens would hold up other tenants."""
+    count, buffer = 2_000_000, TokenBuffer(keeps_all_text=True)
+    buffer.reasoning_texts.append("hmm " * (count - 10))
+    buffer.add_text("yes " * 10)
+    text, numbers = buffer.reasoning_texts[0] + "yes " * 10, bytes(4 * count)
+    piece = side_channel.Piece(0, numbers, numbers, text, np.arange(4, 4 * count + 1, 4, dtype=np.int32).tobytes())
+    tracemalloc.start()
+    try:
+        buffer.take_tokens(piece)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (buffer.answer_start, buffer.answer_end) == (count - 10, None)
+    assert peak < 24 * count

@@ -169,7 +169,8 @@ def test_the_side_channel_has_the_ids_and_logprobs_that_vllm_would_have_put_in_t
         assert np.frombuffer(whole.tokens, "<i4").tolist() == choice["token_ids"]
         assert np.frombuffer(whole.prompt, "<i4").tolist() == choice["prompt_token_ids"]
         assert np.frombuffer(whole.logprobs, "<f4") == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)
-        assert ("".join(whole.token_texts), whole.closing_tokens) == (choice["text"], 0)
+        assert (whole.text, whole.closing_tokens) == (choice["text"], 0)
+        assert np.frombuffer(whole.ends, "<i4")[-1] == len(whole.text)
 
 
 @pytest.fixture(scope="module")

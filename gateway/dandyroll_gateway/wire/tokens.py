@@ -4,12 +4,11 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 
 import msgspec
 import numpy as np
 
-from dandyroll_engine.arrays import Floats
+from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.carrier import Generation
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.side_channel import COMMENT, Piece
@@ -100,7 +99,11 @@ class TokenBuffer:
 
     def find_parts(self, token_texts: list[str], reasoning: str, answer: str, *, called_tool: bool) -> None:
         """Find where the answer starts and ends among the tokens, by searching for its text in theirs."""
-        spelt, ends = "".join(token_texts), list(accumulate(map(len, token_texts)))
+        ends = np.cumsum([len(text) for text in token_texts])
+        self._find_parts("".join(token_texts), ends, reasoning, answer, called_tool)
+
+    def _find_parts(self, spelt: str, ends: Ints, reasoning: str, answer: str, called_tool: bool) -> None:
+        """`ends` holds the length of the text after each token. No step loops over tokens, as streams wait for this."""
         reasoning, answer = reasoning.strip(), answer.strip()
         start = max(spelt.find(reasoning[:40]), 0) + len(reasoning)
         if answer:
@@ -117,7 +120,8 @@ class TokenBuffer:
         reasoning, called_tool = "".join(self.reasoning_texts), self.answer_end is not None
         self.answer_start, self.closing_tokens = 0, piece.closing_tokens or 0
         if reasoning or called_tool:
-            self.find_parts(piece.token_texts, reasoning, "".join(self._texts), called_tool=called_tool)
+            ends = np.minimum(np.frombuffer(piece.ends, np.int32), len(piece.text))  # a stop string cuts the text back
+            self._find_parts(piece.text, ends, reasoning, "".join(self._texts), called_tool)
 
     def choice(self) -> Choice:
         text = all_text = "".join(self._texts)
