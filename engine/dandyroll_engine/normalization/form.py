@@ -23,6 +23,8 @@ _SMALL = rf"[\p{{Ll}}\p{{Lo}}\p{{M}}--[{UNSPACED}]]"
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 _JOINT = regex.compile(r"(?<=[\p{L}\p{M}])[^\p{L}\p{M}\p{N}]{1,8}(?=\p{L})")
 _PHRASE = regex.compile(rf"\b{_LETTER}++(?:[ '\u2019]{_LETTER}++){{3,}}|[{UNSPACED}]{{3,}}", regex.VERSION1)
+_ASCII_WORD, _ASCII_PHRASE = re.compile("[A-Za-z]+"), re.compile(r"\b[A-Za-z]++(?:[ '][A-Za-z]++){3,}")
+"""The same patterns for a block in ASCII, where they are several times as fast."""
 _PLAIN_PHRASE = regex.compile(rf"(?: {_SMALL}++){{4}} |[{UNSPACED}]{{5}}", regex.VERSION1)
 _PLAIN_ASCII_PHRASE = re.compile(r" [a-z]++ [a-z]++ [a-z]++ [a-z]++ ")
 _SENTENCE_START = regex.compile(r"(?<=[.!?][\"')*]{0,2} [\"*]{0,2}|(?:[.!?:]\n|\n\n)[-*# ]{0,6})\p{Ll}|(?<= )i(?=[ '])")
@@ -35,10 +37,11 @@ _MISCODED = re.compile(
 _URL = re.compile(r"https?://\S{1,150}")
 _FIGURE = re.compile(r"[!-~\u2010-\u2027\u2190-\u22ff\u2500-\u25ff]")
 _NOT_PROSE = re.compile(r"[][{}(<=_|`/\d]")
-_COMMON_WORD = re.compile(
-    "the|and|of|to|that|with|are|was|you|for|it|as|be|der|die|das|und|ist|nicht|ein|zu|les|des|est|une|et|le|la|que"
-    "|los|el|en|una|por|che|di|il|het|een|van|não|com|uma|och|att|się|nie|\u0438|\u043d\u0435|\u043d\u0430|что",
-    re.IGNORECASE,
+_COMMON_WORDS = frozenset(
+    _WORD.findall(
+        "the and of to that with are was you for it as be der die das und ist nicht ein zu les des est une et le la que"
+        " los el en una por che di il het een van não com uma och att się nie \u0438 \u043d\u0435 \u043d\u0430 что"
+    )
 )
 """Running text in most languages has many of these. Names, terms and code have few."""
 _LEAST_LETTERS_A_TOKEN = 2.4
@@ -76,6 +79,10 @@ def _blocks(text: str) -> Iterator[str]:
     return (match[0] for match in _BLOCK.finditer(text))
 
 
+def _words(block: str) -> list[str]:
+    return (_ASCII_WORD if block.isascii() else _WORD).findall(block)
+
+
 def _is_suspect(block: str) -> bool:
     """Whether the block has few plain phrases. This quick test spares most prose the slower ones."""
     phrase = _PLAIN_ASCII_PHRASE if block.isascii() else _PLAIN_PHRASE
@@ -86,7 +93,7 @@ def _retyped(block: str, *, first: bool) -> str:
     was_recased = False
     if _is_suspect(block):
         block = _respaced(block)
-        words = _WORD.findall(block)
+        words = _words(block)
         was_recased = not _has_usual_case(words) and _is_running_text(block, words)
     if not (was_recased or (block.islower() and len(block) > 200 and block.count(". ") >= 2 and not _is_code(block))):
         return block
@@ -106,13 +113,13 @@ def _respaced(block: str) -> str:
         0.2 if "\n" in separators else 0.4
     ):
         return block
-    if _is_code(block) and _common_share(_WORD.findall(block)) <= 0.2:
+    if _is_code(block) and _common_share(_words(block)) <= 0.2:
         return block
     spaced = block
     for separator in map(re.escape, sorted(separators, key=len, reverse=True)):
         # In `end..Next` only the last dot is a separator, and an empty line stays.
         spaced = re.sub(rf"(?<!\n){separator}(?!{separator}| )", " ", spaced)
-    return spaced if _is_running_text(spaced, _WORD.findall(spaced)) else block
+    return spaced if _is_running_text(spaced, _words(spaced)) else block
 
 
 def _is_running_text(block: str, words: list[str]) -> bool:
@@ -129,7 +136,7 @@ def _is_usual(block: str, count_tokens: Callable[[str], int]) -> bool:
     block = _URL.sub("", block)
     if len(_MISCODED.findall(block)) + max(0, block.count("\\n") - block.count("\n")) >= 3:
         return False
-    words, signs = _WORD.findall(block), "".join(block.split())
+    words, signs = _words(block), "".join(block.split())
     if len(signs) < 50:
         return True
     common = _common_share(words)
@@ -162,17 +169,20 @@ def _is_code(block: str) -> bool:
 
 def _phrase_share(block: str, words: list[str]) -> float:
     """About the share of the letters that stand in four or more words in a row with single spaces."""
-    return sum(len(phrase) - phrase.count(" ") for phrase in _PHRASE.findall(block)) / max(1, sum(map(len, words)))
+    phrases = "".join((_ASCII_PHRASE if block.isascii() else _PHRASE).findall(block))
+    return (len(phrases) - phrases.count(" ")) / max(1, sum(map(len, words)))
 
 
 def _common_share(words: list[str]) -> float:
-    return sum(map(bool, map(_COMMON_WORD.fullmatch, words))) / max(1, len(words))
+    return sum(map(_COMMON_WORDS.__contains__, map(str.lower, words))) / max(1, len(words))
 
 
 def _has_usual_case(words: list[str]) -> bool:
     """Even in German, or in a list with headings, two words in five have no capital, and few have more than one."""
-    small = sum(word == word.lower() for word in words)
-    return small >= 0.4 * len(words) and sum(word[1:] != word[1:].lower() for word in words) <= 0.25 * len(words)
+    capitalised = [word for word in itertools.filterfalse(str.islower, words) if word != word.lower()]
+    if len(words) - len(capitalised) < 0.4 * len(words):
+        return False
+    return sum(word[1:] != word[1:].lower() for word in capitalised) <= 0.25 * len(words)
 
 
 def _are_known(words: list[str], count_tokens: Callable[[str], int]) -> bool:
