@@ -164,6 +164,7 @@ def test_the_bundles_job_writes_last_months_and_gets_no_traffic(tmp_path, redis_
     invoke("init", tmp_path, "--plugin")
     with (tmp_path / "dandyroll.yaml").open("a") as settings:
         settings.write(f"redis: {redis_url}\narchive: old\n")
+    invoke("ledger", "maintain", "--config", tmp_path)  # as a gateway does, which gives the archive its id
     invoke(*job["spec"]["containers"][0]["args"], "--config", tmp_path)
     (bundle,) = tmp_path.glob("old/_bundles/*")
     assert bundle.name == f"{datetime.now(UTC).replace(day=1) - timedelta(days=1):%Y-%m}.zip"
