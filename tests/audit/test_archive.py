@@ -140,6 +140,7 @@ def test_a_list_reads_only_the_hours_whose_totals_hold_what_is_asked_for(sealed,
         assert listed(causes=(cause,), workloads=(workload,)) == expected
 
 
+@pytest.mark.slow
 def test_a_real_s3_server_takes_them_too_and_its_absence_is_no_tampering(sealed, client, bucket):
     check_move(sealed, client, bucket.url)
     names = [file.path for file in bucket.files.get_file_info(fs.FileSelector("audit", recursive=True))]
@@ -198,6 +199,7 @@ def test_tampering_with_the_archive_is_located_to_its_file(sealed, deed):
         assert (found[0].kind, found[0].count) == ("removed", 1)
 
 
+@pytest.mark.slow
 def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed, client):
     records, context = every_record(archiving(sealed)), multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["dandyroll_harness.traffic", "dandyroll_gateway.ledger.parquet"])

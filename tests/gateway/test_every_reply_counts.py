@@ -88,6 +88,7 @@ def _cut(folder, share):
 
 
 @pytest.mark.parametrize("damage", ["one bad byte", "cut short", "emptied"])
+@pytest.mark.slow
 async def test_a_damaged_spool_costs_only_what_was_damaged_and_that_is_counted(configure, tmp_path, damage):
     with redis_server(tmp_path, *AOF) as server, gateway(configure(redis=server.url)) as running:
         server.kill()
@@ -113,6 +114,7 @@ async def test_a_damaged_spool_costs_only_what_was_damaged_and_that_is_counted(c
 
 
 @pytest.mark.parametrize("days", [8, -8])
+@pytest.mark.slow
 async def test_a_clock_that_jumps_loses_no_record(configure, redis_url, tmp_path, days):
     clock = Clock(tmp_path)
     with gateway(configure("7d", redis=redis_url, seals={"every": "0.2s"}), env=clock.env) as running:
@@ -172,6 +174,7 @@ def test_a_users_requests_are_listed_though_only_a_pseudonym_is_stored(configure
 
 
 @pytest.mark.parametrize("fate", ["killed with its keeper", "socket cleaned away"])
+@pytest.mark.slow
 def test_the_embedded_server_comes_back_and_readiness_says_when_it_is_away(configure, fate):
     with gateway(configure()) as running, running.http("any") as http:
         receipt(running, chat(running))

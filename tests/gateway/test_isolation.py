@@ -138,6 +138,7 @@ def timeouts():
     return metric(METRICS, "dandyroll_errors_total", error_type="client_timeout")
 
 
+@pytest.mark.slow
 def test_an_unfinished_upload_counts_and_times_out(impatient):
     with connection(impatient, request_head("single", 100) + b"{") as upload:
         wait_until(lambda: chat(impatient, "single").status_code == 429, timeout=3)
@@ -168,6 +169,7 @@ def test_an_unread_reply_counts_and_times_out(impatient):
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/chat/comp", b"GET /livez HTTP/1.1\r\nHost: a\r\n\r\n"])
+@pytest.mark.slow
 def test_a_connection_without_a_token_cannot_stay_open(impatient, sent):
     before = timeouts()
     with connection(impatient, sent) as silent, suppress(ConnectionResetError):

@@ -160,6 +160,7 @@ async def test_records_that_redis_took_and_then_lost_are_sent_again(plugin_gatew
 
 
 @pytest.mark.parametrize("when_full", ["refuse", "serve"])
+@pytest.mark.slow
 async def test_a_full_spool_refuses_by_default_or_else_counts_what_it_drops(plugin_gateway, tmp_path, when_full):
     spool = {"size": "100kB"} | ({"when_full": "serve"} if when_full == "serve" else {})
     with redis_server(tmp_path) as server, plugin_gateway(redis=server.url, spool=spool) as running:
@@ -235,6 +236,7 @@ async def test_a_sentinel_failover_to_a_replica_25_seconds_behind_loses_nothing(
         assert (report["seals"]["records"], report["seals"]["witnessed"]) == (len(ids), True)
 
 
+@pytest.mark.slow
 async def test_a_cluster_of_three_holds_records_receipts_and_limits(plugin_gateway, tmp_path, stack):
     buses = [free_port() for _ in range(3)]
     nodes = [

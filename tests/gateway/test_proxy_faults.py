@@ -129,6 +129,7 @@ async def test_10_many_short_calls_all_succeed(gateway, concurrency):
     assert (await many([gateway.url], 1000, concurrency, max_tokens=1))[0] == {200: 1000}
 
 
+@pytest.mark.slow
 def test_11_only_silence_times_out(plugin_gateway):
     with plugin_gateway(timeouts={"idle": "2s"}) as gateway:
         slow_but_steady = chat(gateway, stream=True, max_tokens=14, script={"pace": 0.25})

@@ -55,6 +55,10 @@ def running(command, log, env=None):
     try:
         yield process
     finally:
+        if "COVERAGE_PROCESS_CONFIG" in os.environ:  # a process that is killed does not save what it covered
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
