@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dandyroll_engine.watermark import PARAMETERS
-from dandyroll_gateway.server.warm import compile_second_half, warm
+from dandyroll_gateway.server.warm import compile_second_half, is_first_start, warm
 from dandyroll_policies.config import SETTINGS_FILE, load_config
 from dandyroll_policies.starter import write_starter
 
@@ -17,3 +17,4 @@ with TemporaryDirectory() as name:
         (folder / "tenants" / f"{scheme}.yaml").write_text(f"watermark: {{key: any-1, scheme: {scheme}}}")
     warm(load_config(folder))
     compile_second_half()
+    is_first_start()  # so that no container's start is

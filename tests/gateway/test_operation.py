@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from dandyroll_harness.calls import CHAT, body, chat, events, headers, many, metric, receipt, session
-from dandyroll_harness.gateway import api_token, gateway, write_tenant
+from dandyroll_harness.gateway import api_token, gateway, write_config, write_tenant
 from dandyroll_harness.processes import dandyroll, free_port, redis_server, wait_until
+from dandyroll_harness.scripted_backend import scripted_backend
 from dandyroll_policies.config import token_digest
 
 MARK = {"key": "acme-1"}
@@ -203,3 +204,18 @@ def test_the_gateway_loads_no_model_library(plugin_gateway):
         assert not [
             area.path for area in worker_of(running).memory_maps() if "torch" in area.path or "triton" in area.path
         ]
+
+
+@pytest.mark.slow
+def test_only_the_first_start_says_that_it_compiles_also_after_check(tmp_path, redis_url):
+    """`check` compiles some of the kernels, which must not make a first start look like a later one."""
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "numba")}
+    write_tenant(tmp_path, "acme", watermark={"key": "acme-1"})
+    with scripted_backend(tmp_path / "keys") as backend:
+        write_config(tmp_path, [{"url": backend.url, "watermark": "plugin"}], {}, redis=redis_url)
+        assert "marks with acme-1" in dandyroll("check", "--config", tmp_path, env=os.environ | env, check=False).stdout
+        said = []
+        for _ in range(2):
+            with gateway(tmp_path, env=env) as running:
+                said.append(any(line["message"].startswith("compiling") for line in running.logged()))
+    assert said == [True, False]

@@ -15,8 +15,7 @@ import numpy as np
 from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.carrier.generation import compile_forecasts
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
-from dandyroll_engine.contexts import repeat_distances
-from dandyroll_engine.jit import was_cached
+from dandyroll_engine.jit import compiled, was_cached
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark
@@ -28,9 +27,18 @@ log = logging.getLogger(__name__)
 _TOKENS, _LOGPROBS = np.arange(40), np.full(40, -1.0)
 
 
+@compiled
+def _marker() -> None:
+    """Only a gateway compiles this, so numba's cache has it only if one has started here before."""
+
+
+def is_first_start() -> bool:
+    _marker()
+    return not was_cached(_marker)
+
+
 def warm_at_start(config: Config) -> None:
-    repeat_distances(_TOKENS, 4)
-    if not was_cached(repeat_distances):
+    if is_first_start():
         log.info("compiling the watermark's kernels for this CPU; later starts find them in the cache")
         helper = subprocess.Popen([sys.executable, "-c", f"import {__name__} as warm; warm.compile_second_half()"])
         threading.Thread(target=helper.wait, daemon=True).start()
