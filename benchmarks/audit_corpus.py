@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from benchmarks.detect_corpus import CACHE, LARGE, SAMPLING, SMALL, secret_of
 from benchmarks.detect_prompts import CHAT, PYTHON, STORIES
-from dandyroll_engine import near_ties
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.detect.local_scorer import multiply_in_bfloat16
 from dandyroll_engine.local.choice import Request, odds_of
 from dandyroll_engine.local.engine import Engine
+from dandyroll_engine.sampling import NEAR_TIES_MARGIN, near_ties_sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_harness.mixed_run import prompts
 
@@ -31,7 +31,7 @@ class Traffic(NamedTuple):
 
     @property
     def sampling(self):
-        return near_ties.sampling(near_ties.DEFAULT_MARGIN) if self.policy == "near_ties" else SAMPLING
+        return near_ties_sampling(NEAR_TIES_MARGIN) if self.policy == "near_ties" else SAMPLING
 
 
 OBSERVED = [Traffic(SMALL, workload, "off", 150) for workload in ("stories", "chat", "code")]

@@ -15,10 +15,10 @@ from scipy import optimize, stats
 
 from benchmarks.audit_corpus import FITTED, HELD_OUT, MARK, OBSERVED, replies
 from benchmarks.detect_corpus import CACHE, CachedScorer
-from dandyroll_engine import near_ties
 from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES, sampled_logprobs
 from dandyroll_engine.detect import Candidate, Detector
+from dandyroll_engine.sampling import NEAR_TIES_MARGIN
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.inference import wilson
 from dandyroll_gateway.audit.report import LedgerState
@@ -59,7 +59,7 @@ def found(traffic):
     path = CACHE / f"audit-found-{traffic.model.rpartition('/')[2]}-{traffic.workload}-{traffic.policy}.json"
     if not path.exists():
         on_call = {traffic.model: CachedScorer(traffic.model)}
-        margin = near_ties.DEFAULT_MARGIN if traffic.policy == "near_ties" else None
+        margin = NEAR_TIES_MARGIN if traffic.policy == "near_ties" else None
 
         def is_found(reply):
             detector = Detector([Candidate(MARK, reply["secret"], traffic.model, tie_margin=margin)], on_call=on_call)

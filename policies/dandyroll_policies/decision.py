@@ -3,8 +3,7 @@
 from enum import IntFlag
 from typing import Any, Literal, NamedTuple
 
-from dandyroll_engine import near_ties
-from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.sampling import NEAR_TIES_SEED, Sampling, near_ties_sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_policies.tenant import Policy
 
@@ -94,8 +93,8 @@ def decide(policy: Policy, mark: Watermark | None, intent: Intent) -> Decision:
                 warnings |= Warnings.TEMPERATURE_RAISED
             case "near_ties":
                 warnings |= Warnings.NEAR_TIES
-                changes |= near_ties.sampling(policy.tie_margin, sampling.temperature)._asdict()
-                changes["seed"] = near_ties.SEED  # a greedy reply does not depend on the caller's seed either
+                changes |= near_ties_sampling(policy.tie_margin, sampling.temperature)._asdict()
+                changes["seed"] = NEAR_TIES_SEED  # a greedy reply does not depend on the caller's seed either
         sampling = sampling._replace(**{name: changes[name] for name in Sampling._fields if name in changes})
 
     if intent.opt_out:

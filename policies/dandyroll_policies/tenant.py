@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dandyroll_engine.near_ties import DEFAULT_MARGIN
+from dandyroll_engine.sampling import NEAR_TIES_MARGIN
 from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
 from dandyroll_policies.files import Duration, Lowercase, Section, Time, Token
 
@@ -32,7 +32,7 @@ class Policy(Section):
     unmarkable: Annotated[Unmarkable, Lowercase] = Field(default="warn", description="For greedy requests.")
     unmarkable_below: float = Field(default=0.1, gt=0, le=1, description="A lower temperature counts as greedy.")
     raised_temperature: float = Field(default=0.7, ge=0.3, le=2, description="What raise_temperature sets.")
-    tie_margin: float = Field(default=DEFAULT_MARGIN, ge=0.2, le=3, description="For near_ties, in nats.")
+    tie_margin: float = Field(default=NEAR_TIES_MARGIN, ge=0.2, le=3, description="For near_ties, in nats.")
     allow_opt_out: bool = Field(default=False, description='Whether a request may say "watermarking": false.')
 
     @cached_property

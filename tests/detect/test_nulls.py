@@ -9,8 +9,7 @@ from dandyroll_engine.carrier.p_values import BINS, text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.detect.evidence import Null, Terms
 from dandyroll_engine.detect.rescoring import replay_probabilities
-from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
+from dandyroll_engine.schemes import DualKeyGumbel, scheme_of
 from dandyroll_harness.toy_model import as_generation
 
 SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")

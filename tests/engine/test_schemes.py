@@ -5,9 +5,7 @@ import pytest
 from scipy import stats
 
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
-from dandyroll_engine.schemes import scheme_of
-from dandyroll_engine.schemes.greenlist import Greenlist
-from dandyroll_engine.schemes.synthid import SynthID
+from dandyroll_engine.schemes import Greenlist, SynthID, scheme_of
 from dandyroll_engine.watermark import Watermark
 
 WORDS = np.random.default_rng(0).integers(2**32, size=(3, 1, 50), dtype=np.uint32)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dandyroll_engine import near_ties
+from dandyroll_engine.sampling import NEAR_TIES_TEMPERATURE, NEAR_TIES_XARG, near_ties_sampling
 from dandyroll_engine.watermark import Watermark
 from dandyroll_harness.plugin_engine import (
     KEYS,
@@ -50,14 +50,14 @@ def test_marked_and_unmarked_requests_share_a_step_with_drafts(engine):
 
 
 def test_near_ties_holds_under_every_scheme_in_steps_with_drafts(engine):
-    requests = [body(mark, max_tokens=12, **REPETITIVE | near_ties.sampling(1.4)._asdict()) for mark in MARKS]
+    requests = [body(mark, max_tokens=12, **REPETITIVE | near_ties_sampling(1.4)._asdict()) for mark in MARKS]
     for request in requests:
-        request["vllm_xargs"][near_ties.XARG], request["top_k"] = 1, 12
+        request["vllm_xargs"][NEAR_TIES_XARG], request["top_k"] = 1, 12
     before, others_taken = drafts_so_far(engine), 0
     for choice, mark in zip(complete(engine, *requests), MARKS, strict=True):
         logprobs, (drawn, keyed) = distributions(choice), redrawn(choice, mark, KEYS[mark.key])
         assert choice["token_ids"] == np.where(keyed, drawn, logprobs.argmax(axis=1)).tolist(), mark
-        gaps = (logprobs.max(axis=1, keepdims=True) - logprobs)[np.isfinite(logprobs)] * near_ties.TEMPERATURE
+        gaps = (logprobs.max(axis=1, keepdims=True) - logprobs)[np.isfinite(logprobs)] * NEAR_TIES_TEMPERATURE
         assert gaps.max() <= 1.4 + 1e-3
         others_taken += np.count_nonzero(choice["token_ids"] != logprobs.argmax(axis=1))
     assert others_taken and (drafts_so_far(engine) - before)[1] >= 5

@@ -13,8 +13,7 @@ from dandyroll_engine.carrier.speculation import speculated
 from dandyroll_engine.contexts import MAX_HISTORY, history_before, repeat_distances
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
-from dandyroll_engine.schemes import Scheme, scheme_of
-from dandyroll_engine.schemes.gumbel import Gumbel
+from dandyroll_engine.schemes import Gumbel, Scheme, scheme_of
 from dandyroll_engine.summary import (
     CANDIDATES,
     CHECKPOINTS,

@@ -11,10 +11,7 @@ from dandyroll_engine.arrays import Floats, Ints, Words
 from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words, uniform
-from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.schemes.base import cumulants
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel, two_key_tails
-from dandyroll_engine.schemes.gumbel import Gumbel
+from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, cumulants, two_key_tails
 
 
 class TextTest(NamedTuple):

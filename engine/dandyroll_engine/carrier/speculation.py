@@ -16,9 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dandyroll_engine.arrays import Floats
-from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
-from dandyroll_engine.schemes.gumbel import Gumbel
+from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme
 from dandyroll_engine.watermark import Watermark
 
 _UNMARKED = np.ones(1)

@@ -17,8 +17,7 @@ from dandyroll_engine.contexts import NEVER, repeat_distances
 from dandyroll_engine.detect.candidates import Family, first_uses, words_at
 from dandyroll_engine.detect.tokens import load_tokenizer, piece_of
 from dandyroll_engine.jit import compiled
-from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.schemes.base import cumulants
+from dandyroll_engine.schemes import Scheme, cumulants
 
 _STEPS_A_NAT = 32
 _ROUNDING = 1e-12

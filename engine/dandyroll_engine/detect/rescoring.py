@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from dandyroll_engine import near_ties
 from dandyroll_engine.arrays import Floats, Ints, Keys
 from dandyroll_engine.carrier.forecast import power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES, BINS, surprisal_bins
@@ -21,11 +20,8 @@ from dandyroll_engine.detect.scorer import Reading
 from dandyroll_engine.detect.verdict import Test
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import context_state, token_word, uniform
-from dandyroll_engine.sampling import Sampling
-from dandyroll_engine.schemes import Scheme
-from dandyroll_engine.schemes.base import cumulants
-from dandyroll_engine.schemes.dual_key_gumbel import DualKeyGumbel
-from dandyroll_engine.schemes.gumbel import Gumbel
+from dandyroll_engine.sampling import Sampling, near_ties_sampling
+from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, cumulants
 
 USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
 """Assumed where the hints give no sampling."""
@@ -217,7 +213,7 @@ def replay_probabilities(blur: float, second_share: float | None) -> Floats:
 def likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
     """The sampling to assume for a text. `margin` is set where its tenant marks among near ties."""
     if margin and (_is_cool(asked) if asked else _looks_tied(reading, margin)):
-        return near_ties.sampling(margin)
+        return near_ties_sampling(margin)
     return USUAL_SAMPLING if asked is None or asked.greedy else asked
 
 

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from dandyroll_engine import near_ties
 from dandyroll_engine.local.choice import Choice, Odds, Request, Step
 from dandyroll_engine.local.engine import Engine
-from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.sampling import NEAR_TIES_XARG, Sampling
 from dandyroll_engine.watermark import Watermark
 
 MAX_CHOICES = 256
@@ -149,7 +148,7 @@ class Body(Prompted):
         defaults = engine.model.generation_defaults
         shared: dict[str, Any] = self.model_dump(include=as_given | {"presence_penalty", "frequency_penalty"}) | {
             "sampling": self._sampling(defaults),
-            "near_ties": mark is not None and near_ties.asked_for(self.vllm_xargs),
+            "near_ties": mark is not None and bool(self.vllm_xargs.get(NEAR_TIES_XARG)),
             "repetition_penalty": self._setting("repetition_penalty", defaults),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop,
             "logit_bias": {token: min(100.0, max(-100.0, bias)) for token, bias in self.logit_bias.items()},

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-from dandyroll_engine import near_ties
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.kernels.batch import Batch, Marker, Requests
+from dandyroll_engine.sampling import NEAR_TIES_XARG
 
 if TYPE_CHECKING:
     from dandyroll_engine.watermark import Watermark
@@ -45,7 +45,7 @@ class SamplerHooks:
     def _add_request(self, slot: int, *rest: Any) -> None:
         params, mark, key = self._look_up(rest[-1])
         self._marked[slot] = mark is not None
-        self._marker.assign(slot, mark, key, near_ties.asked_for(params.extra_args))
+        self._marker.assign(slot, mark, key, bool((params.extra_args or {}).get(NEAR_TIES_XARG)))
         self._stock_add_request(slot, *rest[:-1], params)
 
     def _upload(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Raw
 
-from dandyroll_engine import near_ties
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
+from dandyroll_engine.sampling import NEAR_TIES_XARG
 from dandyroll_engine.watermark import XARG, Watermark
 from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
 from dandyroll_gateway.wire.body import Body, in_pieces, uuid_members
@@ -74,7 +74,7 @@ def policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *
     if plugin and decision.mark:
         xargs[XARG] = _xarg(decision.mark)
         if Warnings.NEAR_TIES in decision.warnings:
-            xargs[near_ties.XARG] = 1
+            xargs[NEAR_TIES_XARG] = 1
     return {"vllm_xargs": xargs or None, "watermarking": bool(decision.mark) and not plugin, **decision.changes}
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from dandyroll_engine.near_ties import DEFAULT_MARGIN, TEMPERATURE
+from dandyroll_engine.sampling import NEAR_TIES_MARGIN, NEAR_TIES_TEMPERATURE
 from dandyroll_harness.gateway import gateway, write_config
 from dandyroll_harness.processes import dandyroll
 
@@ -18,7 +18,9 @@ AS_TOOL_CALL = {
 def margins(choice):
     """How many nats each token lies below the likeliest, from log-probabilities taken after the temperature."""
     entries = choice.logprobs.content
-    return [(max(top.logprob for top in entry.top_logprobs) - entry.logprob) * TEMPERATURE for entry in entries]
+    return [
+        (max(top.logprob for top in entry.top_logprobs) - entry.logprob) * NEAR_TIES_TEMPERATURE for entry in entries
+    ]
 
 
 def assert_marked_and_repeatable(folder, backend, mark, redis_url, model, *others):
@@ -35,7 +37,7 @@ def assert_marked_and_repeatable(folder, backend, mark, redis_url, model, *other
             record = running.receipt("acme", reply.headers["x-request-id"])
             assert (record["status"], record["warnings"]) == ("marked", ["temperature-zero", "near-ties"])
             (choice,) = reply.parse().choices
-            assert 0 < max(margins(choice)) <= DEFAULT_MARGIN + 1e-3
+            assert 0 < max(margins(choice)) <= NEAR_TIES_MARGIN + 1e-3
             return choice
 
         # In bfloat16, a probe that shares a batch with the request can change its logits, as it would a greedy one's.
