@@ -1,3 +1,0 @@
-from dandyroll_engine.vllm.command import vllm_args as command
-
-__all__ = ["command"]
