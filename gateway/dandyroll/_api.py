@@ -17,10 +17,10 @@ from dandyroll_gateway.attribution.signed import SignedResult, about, read_signe
 from dandyroll_gateway.audit import bundle
 from dandyroll_gateway.audit.query import parse_selection
 from dandyroll_gateway.audit.service import Records, Source, opened
+from dandyroll_gateway.backends.scorer import scorers_of
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.ledger.connection import connect, redis_url
 from dandyroll_gateway.ledger.signing import read_public_keys
-from dandyroll_gateway.vllm.scorer import scorers_of
 from dandyroll_policies.config import load_config
 
 AnyPath = str | PathLike[str]

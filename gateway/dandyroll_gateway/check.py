@@ -14,9 +14,12 @@ from redis.exceptions import ResponseError
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.sampling import Sampling
+from dandyroll_engine.vllm.command import serve_line
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.backends.monitor import Prober
+from dandyroll_gateway.backends.probe import ProbeError, identify, sampler
+from dandyroll_gateway.backends.traits import Traits
 from dandyroll_gateway.identity import FAILURES as ISSUER_FAILURES
 from dandyroll_gateway.identity import issuer_of
 from dandyroll_gateway.ledger import spool
@@ -26,9 +29,6 @@ from dandyroll_gateway.ledger.embedded import EmbeddedServerError, embedded_serv
 from dandyroll_gateway.ledger.key_history import changed_keys
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
 from dandyroll_gateway.ledger.store import try_write
-from dandyroll_gateway.vllm.command_line import serve_line
-from dandyroll_gateway.vllm.probe import ProbeError, identify, sampler
-from dandyroll_gateway.vllm.traits import Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.review import Line
 

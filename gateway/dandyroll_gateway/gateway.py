@@ -19,8 +19,7 @@ from dandyroll_gateway.jobs import Jobs
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.limiter import Limiter
 from dandyroll_gateway.recorder import Recorder
-from dandyroll_gateway.telemetry.metrics import Metrics
-from dandyroll_gateway.telemetry.traces import Traces
+from dandyroll_gateway.telemetry import Metrics, Traces
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 

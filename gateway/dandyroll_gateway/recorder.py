@@ -21,7 +21,7 @@ from dandyroll_gateway.ledger.record import ENDINGS, Api, Ending, Facts, Status,
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.outcome import Outcome, Record
-from dandyroll_gateway.telemetry.metrics import Metrics
+from dandyroll_gateway.telemetry import Metrics
 from dandyroll_gateway.wire.tokens import NO_VALUE, Choice
 from dandyroll_policies.config import Caller
 from dandyroll_policies.decision import Warnings

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.vllm.scorer import scorers_at
+from dandyroll_gateway.backends.scorer import scorers_at
 from dandyroll_harness.gateway import auditor_token, gateway, write_config
 from dandyroll_harness.local_engine import MODEL, local_engine
 from dandyroll_harness.processes import dandyroll, redis_server, wait_until

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.messages import MessagesRequest
 from dandyroll_gateway.apis.request import Capture, ChatTemplate
-from dandyroll_gateway.vllm.probe import RefusalError
-from dandyroll_gateway.vllm.traits import learn_chat_template
+from dandyroll_gateway.backends.probe import RefusalError
+from dandyroll_gateway.backends.traits import learn_chat_template
 from dandyroll_gateway.wire.body import encode, split_body
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.filter import RecordNeeds

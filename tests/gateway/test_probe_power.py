@@ -11,8 +11,8 @@ import pytest
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 from dandyroll_gateway.backends.backend import Evidence
-from dandyroll_gateway.vllm.probe import Completion, Sample, applied_dedup, bears, identify, still_bears
-from dandyroll_gateway.vllm.traits import roundest
+from dandyroll_gateway.backends.probe import Completion, Sample, applied_dedup, bears, identify, still_bears
+from dandyroll_gateway.backends.traits import roundest
 from dandyroll_harness.scripted_backend import coin_tosses
 from dandyroll_harness.toy_model import marked
 

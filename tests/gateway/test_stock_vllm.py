@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from dandyroll_engine.keys import read_key
+from dandyroll_engine.vllm.command import serve_line
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.command_line import serve_line
-from dandyroll_gateway.vllm.probe import ProbeClient, applied_dedup
+from dandyroll_gateway.backends.access import Access
+from dandyroll_gateway.backends.probe import ProbeClient, applied_dedup
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config

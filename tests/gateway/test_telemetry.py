@@ -15,8 +15,7 @@ import pytest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
-from dandyroll_gateway.telemetry import otlp
-from dandyroll_gateway.telemetry.metrics import Metrics
+from dandyroll_gateway.telemetry import Metrics, otlp_exporter, resource
 from dandyroll_harness.calls import CHAT, body, chat, headers, metric, receipt
 from dandyroll_harness.gateway import gateway as serving
 from dandyroll_harness.gateway import write_config
@@ -293,11 +292,11 @@ def test_the_standard_variables_choose_the_exporters(monkeypatch, variables, tra
     for name, value in variables.items():
         monkeypatch.setenv(f"OTEL_{name}", value.replace("URL", f"http://127.0.0.1:{free_port()}"))
     for signal, transport in (("traces", traces), ("metrics", metrics)):
-        exporter = otlp.exporter(signal)
+        exporter = otlp_exporter(signal)
         assert (exporter and type(exporter).__module__.split(".")[-2]) == transport
 
 
 @pytest.mark.parametrize(("name", "value"), [("SERVICE_NAME", "edge"), ("RESOURCE_ATTRIBUTES", "service.name=edge")])
 def test_either_standard_variable_names_the_service(monkeypatch, name, value):
     monkeypatch.setenv(f"OTEL_{name}", value)
-    assert otlp.resource.__wrapped__().attributes["service.name"] == "edge"
+    assert resource.__wrapped__().attributes["service.name"] == "edge"

@@ -1,10 +1,31 @@
-"""The `dandyroll` command where only the plugin is installed. The full command has the same `vllm-args`."""
+"""The command line that starts a backend, and the `dandyroll` command where only the plugin is installed."""
 
+import json
+import shlex
 from pathlib import Path
 
 import click
 
+from dandyroll_engine.keys import key_path
 from dandyroll_engine.vllm import serve_flags
+from dandyroll_engine.watermark import Watermark
+
+
+def serve_line(model: str, keys: Path, mark: Watermark | None, *, plugin: bool) -> str:
+    """Return the `vllm serve` line that starts a plugin backend, or a stock one with this mark."""
+    start = f"vllm serve {shlex.quote(model)}"
+    if plugin:
+        return f"{start} $(dandyroll vllm-args --keys {shlex.quote(str(keys.resolve()))})"
+    start += " --logprobs-mode processed_logprobs"
+    if mark is None:
+        return start
+    settings = {
+        "algorithm": mark.scheme,
+        "key_file": str(key_path(keys.resolve(), mark.key)),
+        "context_width": mark.context_width,
+        "deduplicate_contexts": mark.dedup,
+    }
+    return f"{start} --watermark-config {shlex.quote(json.dumps(settings | mark.parameters))}"
 
 
 @click.group()

@@ -13,11 +13,11 @@ from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.groups import examine_groups
 from dandyroll_gateway.attribution.result import Examined, as_json
 from dandyroll_gateway.attribution.search import Audience, Question, Search
+from dandyroll_gateway.backends.scorer import BackendScorer, ScorerError, scorers_of
 from dandyroll_gateway.documents.files import File, UnreadableError
 from dandyroll_gateway.documents.rows import Row, has_rows
 from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, read_signing_key
-from dandyroll_gateway.vllm.scorer import BackendScorer, ScorerError, scorers_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 

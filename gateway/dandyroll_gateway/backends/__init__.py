@@ -1,1 +1,1 @@
-"""The backends: what each can do, found by probing it, and which one gets a request."""
+"""The vLLM servers behind the gateway: what each can do, found by probing it, and which one gets a request."""

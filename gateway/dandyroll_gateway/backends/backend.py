@@ -15,9 +15,9 @@ from yarl import URL
 
 from dandyroll_engine.summary import FATES, Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.probe import Card
-from dandyroll_gateway.vllm.traits import Traits
+from dandyroll_gateway.backends.access import Access
+from dandyroll_gateway.backends.probe import Card
+from dandyroll_gateway.backends.traits import Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
 

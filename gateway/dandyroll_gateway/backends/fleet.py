@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.backends.access import Access
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.monitor import HealthMonitor, Prober
+from dandyroll_gateway.backends.probe import Card, ProbeError
 from dandyroll_gateway.ledger.backend_tokens import queue_reading
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, connect
-from dandyroll_gateway.vllm.access import Access
-from dandyroll_gateway.vllm.probe import Card, ProbeError
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0

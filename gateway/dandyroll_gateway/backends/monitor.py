@@ -13,7 +13,7 @@ from itertools import islice
 from dandyroll_engine.arrays import Ints
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.vllm.probe import (
+from dandyroll_gateway.backends.probe import (
     SAMPLE_LENGTHS,
     ProbeClient,
     ProbeError,
@@ -26,7 +26,7 @@ from dandyroll_gateway.vllm.probe import (
     sampler,
     still_bears,
 )
-from dandyroll_gateway.vllm.traits import has_side_channel, learn_traits
+from dandyroll_gateway.backends.traits import has_side_channel, learn_traits
 from dandyroll_policies.settings import Timeouts
 
 log = logging.getLogger(__name__)

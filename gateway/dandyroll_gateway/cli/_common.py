@@ -75,7 +75,7 @@ def show_tokens(written: Path, tenant: str, tokens: tuple[str, str]) -> None:
 
 def show_stock_engine(config: "Config", mark: "Watermark | None", model: str | None = None) -> None:
     """Say how to start an engine for a new key, if no declared backend can apply it."""
-    from dandyroll_gateway.vllm.command_line import serve_line
+    from dandyroll_engine.vllm.command import serve_line
 
     if mark and not config.settings.has_backend_for(mark):
         click.echo("\nA stock engine has one key. Start one with the new key, and declare it in dandyroll.yaml:\n")

@@ -60,8 +60,8 @@ class SearchOptions(NamedTuple):
         from dandyroll_engine.detect import DetectionError
         from dandyroll_gateway.attribution.catalogue import Catalogue
         from dandyroll_gateway.attribution.search import Search
+        from dandyroll_gateway.backends.scorer import scorers_of
         from dandyroll_gateway.ledger.signing import SigningError, read_signing_key
-        from dandyroll_gateway.vllm.scorer import scorers_of
         from dandyroll_policies.config import load_config
 
         given = self.given
@@ -105,7 +105,7 @@ def open_scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | Non
     if not (name := given["scorer"]):
         return None
     if name.startswith(("http://", "https://")):
-        from dandyroll_gateway.vllm.scorer import scorers_at
+        from dandyroll_gateway.backends.scorer import scorers_at
 
         for model, scorer in scorers_at(name, config).items():
             if given["scorer_model"] in (None, model):

@@ -14,8 +14,8 @@ from dandyroll_gateway.cli._common import FOLDER, backend_url, show_tokens
 @click.option("--plugin", is_flag=True, help="The backend runs Dandyroll's plugin, not stock vLLM.")
 def command(folder: Path, tenant: str, backend: str, observe: bool, plugin: bool) -> None:
     """Write a config folder with a random key and tokens."""
+    from dandyroll_engine.vllm.command import serve_line
     from dandyroll_gateway.ledger.signing import create_signing_key
-    from dandyroll_gateway.vllm.command_line import serve_line
     from dandyroll_policies.config import load_config
     from dandyroll_policies.starter import write_starter
 

@@ -14,7 +14,7 @@ def command(folder: Path, listen: str | None, workers: int, log_level: str) -> N
     """Run the gateway."""
     from dandyroll_gateway.ledger.embedded import EmbeddedServerError
     from dandyroll_gateway.server.supervisor import StartError, Supervisor
-    from dandyroll_gateway.telemetry.logs import configure_logs
+    from dandyroll_gateway.telemetry import configure_logs
     from dandyroll_policies.config import load_config
     from dandyroll_policies.settings import parse_address
 

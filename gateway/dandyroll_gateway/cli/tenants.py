@@ -43,7 +43,7 @@ def add(name: str, folder: Path, observe: bool) -> None:
 @click.option("--plugin", is_flag=True, help="The backend will run Dandyroll's plugin, not stock vLLM.")
 def mark(name: str, folder: Path, urls: tuple[str, ...], plugin: bool) -> None:
     """Go from observing a tenant to marking: make its key, and declare it for the tenant and the backend."""
-    from dandyroll_gateway.vllm.command_line import serve_line
+    from dandyroll_engine.vllm.command import serve_line
     from dandyroll_policies.admin import start_marking
 
     with config_to_edit(folder) as config:

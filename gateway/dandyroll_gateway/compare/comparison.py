@@ -13,11 +13,11 @@ import msgspec
 
 from dandyroll_engine.detect import DetectionError, Scorer
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.backends.scorer import scorers_at
 from dandyroll_gateway.compare.inputs import UNMARKED, CompareError, Prompt, Variant, policies_to_compare
 from dandyroll_gateway.compare.measures import Estimate, Recommendation, Values, estimates, recommend
 from dandyroll_gateway.compare.trials import Options, RefusedError, TrialRunner, open_client
 from dandyroll_gateway.ledger.key_history import key_fingerprint
-from dandyroll_gateway.vllm.scorer import scorers_at
 from dandyroll_policies.config import Config
 from dandyroll_policies.tenant import Policy, Tenant
 

@@ -25,11 +25,11 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.attribution.groups import RowGroup, collect, is_stray, members_of
 from dandyroll_gateway.attribution.result import Examined, Failure
 from dandyroll_gateway.attribution.search import Search
+from dandyroll_gateway.backends.scorer import BackendScorer
 from dandyroll_gateway.corpus.files import Input, is_url
 from dandyroll_gateway.corpus.formats import Format
 from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.jobs import process_pool
-from dandyroll_gateway.vllm.scorer import BackendScorer
 
 LARGE = 1000
 """A run of more rows than this is large."""

@@ -14,8 +14,8 @@ from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger.record import MAX_WORKLOAD_BYTES
+from dandyroll_gateway.proxy.fields import tenant_fields
 from dandyroll_gateway.proxy.transport import Downstream, Headers, joined, read_pieces
-from dandyroll_gateway.vllm.fields import tenant_fields
 from dandyroll_gateway.wire.body import split_body
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config

@@ -12,11 +12,11 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.apis.request import Capture, GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import PATIENCE, Fleet, balanced
+from dandyroll_gateway.backends.traits import Traits
 from dandyroll_gateway.ledger.record import Entropy
 from dandyroll_gateway.proxy.admission import Call, model_not_found
+from dandyroll_gateway.proxy.fields import alternatives_to_ask, backend_tag, policy_fields
 from dandyroll_gateway.proxy.transport import Cause, Headers
-from dandyroll_gateway.vllm.fields import alternatives_to_ask, backend_tag, policy_fields
-from dandyroll_gateway.vllm.traits import Traits
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.filter import RecordNeeds
 from dandyroll_policies.decision import Decision, UnmarkableError, Warnings, acceptable_marks, decide

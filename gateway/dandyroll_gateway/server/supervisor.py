@@ -19,8 +19,7 @@ from prometheus_client.registry import Collector
 
 from dandyroll_gateway.ledger.connection import redis_url
 from dandyroll_gateway.ledger.maintenance import maintenance
-from dandyroll_gateway.telemetry.logs import configure_logs
-from dandyroll_gateway.telemetry.metrics import merged
+from dandyroll_gateway.telemetry import configure_logs, merged
 from dandyroll_policies.config import Config, load_config
 from dandyroll_policies.files import ConfigError
 from dandyroll_policies.settings import Address

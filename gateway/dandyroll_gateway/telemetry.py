@@ -1,16 +1,33 @@
-"""Metrics by the GenAI conventions, and our own under `dandyroll.`. No label takes a value that a caller chose."""
+"""Logs, metrics and traces. None of them is ever given a key, a token or a user's text."""
 
+import asyncio
+import importlib
+import logging
+import os
 import time
+import traceback
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import UTC, datetime
 from functools import cache
+from typing import Any, Literal
 
+import msgspec
+from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackT, Meter, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import View
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from prometheus_client import Metric
+from yarl import URL
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
@@ -18,9 +35,66 @@ from dandyroll_gateway.ledger.maintenance import Status, read_status
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.outcome import Outcome, Record
-from dandyroll_gateway.telemetry import otlp
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
+
+_OURS = "dandyroll"
+
+
+class _JsonFormatter(logging.Formatter):
+    """An exception's message, and the arguments of a library's, can quote a request. Both are left out."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        ours = record.name.startswith(_OURS)
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
+            "logger": record.name,
+            "pid": record.process,
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and record.exc_info[0]:
+            frames = traceback.extract_tb(record.exc_info[2])
+            line["exception"] = record.exc_info[0].__name__
+            line["traceback"] = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames]
+        return msgspec.json.encode(line).decode()
+
+
+def configure_logs(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("dandyroll_gateway").setLevel(level.upper())
+    logging.captureWarnings(True)
+
+
+_CLASSES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
+
+
+def otlp_exporter(signal: Literal["traces", "metrics"]) -> Any:
+    def setting(name: str) -> str:
+        return _variable(f"EXPORTER_OTLP_{signal}_{name}") or _variable(f"EXPORTER_OTLP_{name}")
+
+    chosen = _variable(f"{signal}_EXPORTER")
+    wanted = "otlp" in chosen if chosen else setting("ENDPOINT")
+    if not wanted or _variable("SDK_DISABLED") == "true":
+        return None
+    module, name = _CLASSES[signal]
+    transport = "grpc" if setting("PROTOCOL") == "grpc" else "http"
+    return getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}"), name)()
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+
+
+@cache
+def resource() -> Resource:
+    own = Resource.create({"service.instance.id": str(uuid.uuid4())})  # each worker counts on its own
+    unnamed = str(own.attributes["service.name"]).startswith("unknown_service")
+    return own.merge(Resource({"service.name": "dandyroll"})) if unnamed else own
+
 
 Labels = tuple[str, ...]
 Read = Callable[[], Mapping[Labels, float]]
@@ -74,11 +148,11 @@ class Metrics:
     def __init__(self, fleet: Fleet, writer: Writer, config: Config) -> None:
         scraped = config.settings.metrics_listen is not None
         readers: list[MetricReader] = [PrometheusMetricReader(disable_target_info=True)] if scraped else []
-        if exporter := otlp.exporter("metrics"):
+        if exporter := otlp_exporter("metrics"):
             readers.append(PeriodicExportingMetricReader(exporter))
         self._enabled = bool(readers)
         self._provider = MeterProvider(
-            readers, otlp.resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False, views=[_ALL_SERIES]
+            readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False, views=[_ALL_SERIES]
         )
         make = Instruments(self._provider.get_meter("dandyroll"))
         self._declare_inference(make)
@@ -200,3 +274,98 @@ def merged(reports: Iterable[list[Metric]], *, gauges: bool) -> list[Metric]:
     for (family_name, name, labels), value in values.items():
         families[family_name].add_sample(name, dict(labels), value)
     return list(families.values())
+
+
+_PROPAGATOR = TraceContextTextMapPropagator()
+
+
+class Traces:
+    def __init__(self, fleet: Fleet, stopped: Callable[[], bool]) -> None:
+        self._fleet, self._stopped = fleet, stopped
+        self._provider: TracerProvider | None = None
+        self._tracer: trace.Tracer | None = None
+        if exporter := otlp_exporter("traces"):
+            self._provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+            self._tracer = self._provider.get_tracer("dandyroll")
+
+    def span(
+        self, operation: str, model: str, tenant: str, request_id: str, headers: Mapping[str, str]
+    ) -> AbstractContextManager[dict[str, str]]:
+        """Yields the headers for the backend. With or without spans of our own, the caller's trace goes on there."""
+        if self._tracer:
+            return self._span(self._tracer, operation, model, tenant, request_id, headers)
+        return nullcontext(_carried(_PROPAGATOR.extract(headers)) if "traceparent" in headers else {})
+
+    @contextmanager
+    def _span(
+        self, tracer: trace.Tracer, operation: str, model: str, tenant: str, request_id: str, headers: Mapping[str, str]
+    ) -> Iterator[dict[str, str]]:
+        # Until a backend is found for it, the model's name is the caller's text.
+        model = model if model in self._fleet.models else "unknown"
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "vllm",
+            "gen_ai.request.model": model,
+            "dandyroll.tenant": tenant,
+            "dandyroll.request.id": request_id,
+        }
+        with tracer.start_as_current_span(
+            f"{operation} {model}",
+            _PROPAGATOR.extract(headers),
+            trace.SpanKind.CLIENT,
+            attributes,
+            record_exception=False,  # its message could quote the request
+            set_status_on_exception=False,
+        ):
+            try:
+                yield _carried(None)
+            except asyncio.CancelledError:
+                self.fail("gateway_stopped" if self._stopped() else "client_left")
+                raise
+            except Exception as error:
+                self.fail(error.code if isinstance(error, ApiError) else "internal_error")
+                raise
+
+    def describe(self, outcome: Outcome) -> None:
+        if not self._tracer or not (span := trace.get_current_span()).is_recording():
+            return
+        decision, usage, url = outcome.decision, outcome.usage, URL(outcome.backend.url)
+        attributes: dict[str, Any] = {
+            "server.address": url.host,
+            "server.port": url.port,
+            "gen_ai.request.stream": outcome.stream,
+            "gen_ai.request.max_tokens": outcome.max_tokens,
+            "gen_ai.request.choice.count": len(outcome.choices),
+            "gen_ai.request.temperature": decision.sampling.temperature,
+            "gen_ai.request.top_p": decision.sampling.top_p,
+            "gen_ai.request.top_k": decision.sampling.top_k or None,
+            "gen_ai.response.model": outcome.model,
+            "gen_ai.response.finish_reasons": [choice.finish_reason or "error" for choice in outcome.choices],
+            "gen_ai.response.time_to_first_chunk": outcome.seconds_to_first_chunk,
+            "gen_ai.usage.input_tokens": usage.prompt_tokens if usage.prompt_tokens >= 0 else None,
+            "gen_ai.usage.output_tokens": usage.completion_tokens,
+            "dandyroll.watermark": decision.state,
+            "dandyroll.key.id": decision.mark and decision.mark.key,
+            "dandyroll.warnings": decision.warnings.labels or None,
+        }
+        span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        if outcome.failed:
+            self.fail("backend_failed")
+
+    def fail(self, kind: str) -> None:
+        """Mark this request's span, if it has one."""
+        span = trace.get_current_span()
+        span.set_attribute("error.type", kind)
+        span.set_status(trace.StatusCode.ERROR)
+
+    def close(self) -> None:
+        if self._provider:
+            self._provider.shutdown()
+
+
+def _carried(context: Context | None) -> dict[str, str]:
+    """As headers. None is the current context."""
+    headers: dict[str, str] = {}
+    _PROPAGATOR.inject(headers, context)
+    return headers

@@ -10,7 +10,7 @@ from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.request import ChatTemplate
-from dandyroll_gateway.vllm.probe import (
+from dandyroll_gateway.backends.probe import (
     FIRST_IN_LINE,
     FREE,
     NO_PENALTY,

@@ -18,7 +18,7 @@ from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.prf import text_words, uniforms
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import STOCK_SCHEMES, XARG, Dedup, Watermark
-from dandyroll_gateway.vllm.access import Access
+from dandyroll_gateway.backends.access import Access
 from dandyroll_policies.settings import Timeouts
 
 # At this temperature a small model's tokens carry about 8 nats each, so a handful leave no doubt.

@@ -11,7 +11,7 @@ import numpy as np
 
 from dandyroll_engine.detect import DetectionError, Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS, Messages
-from dandyroll_gateway.vllm.access import Access
+from dandyroll_gateway.backends.access import Access
 from dandyroll_policies.config import Config
 
 Reply = TypeVar("Reply")
