@@ -6,11 +6,12 @@ import secrets
 from functools import lru_cache
 from pathlib import Path
 
+from dandyroll_engine import ExplainedError
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.watermark import KEY_ID_PATTERN
 
 
-class KeyFileError(ValueError):
+class KeyFileError(ExplainedError, ValueError):
     """Names the file and the cause, never the content."""
 
 

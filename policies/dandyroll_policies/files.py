@@ -20,6 +20,8 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from dandyroll_engine import ExplainedError
+
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_FILE_BYTES = 4 * 10**6
@@ -36,7 +38,7 @@ _DIGEST = "^sha256:[0-9a-f]{64}$"
 _TOKEN_NAME = "^[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}$"
 
 
-class ConfigError(ValueError):
+class ConfigError(ExplainedError, ValueError):
     """One or more problems, each of which names its file and cause."""
 
     def __init__(self, *problems: str) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from dandyroll_engine import ExplainedError
+
 TRACEBACK_VARIABLE = "DANDYROLL_TRACEBACK"
 
 _COMMANDS = {
@@ -92,11 +94,8 @@ def _hold_closed_streams() -> None:
 
 def _cause(error: Exception) -> str:
     """Describe an error. Only our own messages are quoted, since a library's may hold a secret or a user's text."""
-    from dandyroll_engine.keys import KeyFileError
-    from dandyroll_policies.files import ConfigError
-
     match error:
-        case ConfigError() | KeyFileError():
+        case ExplainedError():
             return str(error)
         case OSError(errno=errno.EBADF, filename=None):
             return "standard input or output is closed"
