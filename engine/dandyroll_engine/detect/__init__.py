@@ -3,12 +3,13 @@
 `LocalScorer`, which needs torch, is in `dandyroll_engine.detect.local_scorer`.
 """
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.detect.candidates import Candidate
 from dandyroll_engine.detect.detector import Detector
 from dandyroll_engine.detect.groups import GroupDetection
 from dandyroll_engine.detect.sample import Hints
 from dandyroll_engine.detect.scorer import Reading, Scorer
-from dandyroll_engine.detect.verdict import Detection, DetectionError, Span
+from dandyroll_engine.detect.verdict import Detection, Span
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 

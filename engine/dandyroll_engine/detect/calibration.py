@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from scipy import special
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats
-from dandyroll_engine.detect.verdict import DetectionError
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.watermark import Watermark
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import asdict
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.detect.candidates import Candidate, families_of
@@ -20,7 +21,6 @@ from dandyroll_engine.detect.tokens import Content, check_length, load_tokenizer
 from dandyroll_engine.detect.verdict import (
     DEFAULT_ALPHA,
     Detection,
-    DetectionError,
     Grounds,
     Span,
     check_alpha,

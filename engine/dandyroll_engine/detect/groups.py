@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from scipy import special
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.detect.candidates import Family
 from dandyroll_engine.detect.evidence import CopyTest, Null, Terms, distinct_pairs
@@ -19,7 +20,7 @@ from dandyroll_engine.detect.power import chance_of_finding
 from dandyroll_engine.detect.runs import TestRun
 from dandyroll_engine.detect.sample import Hints, Sample
 from dandyroll_engine.detect.tokens import MAX_CHARACTERS, Content, Tokens
-from dandyroll_engine.detect.verdict import Detection, DetectionError
+from dandyroll_engine.detect.verdict import Detection
 from dandyroll_engine.normalization.versions import versions_of
 
 MAX_TEXTS = 50_000

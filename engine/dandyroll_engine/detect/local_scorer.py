@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import transformers
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.detect.scorer import RIVALS, Messages, Reading, Scorer
-from dandyroll_engine.detect.verdict import DetectionError
 
 _STEP = 512
 """Tokens in one forward pass, which bounds the memory that their logits take."""

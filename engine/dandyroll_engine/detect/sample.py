@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.detect import rescoring
 from dandyroll_engine.detect.evidence import free_shares
 from dandyroll_engine.detect.rescoring import ReadVersion
 from dandyroll_engine.detect.scorer import Prompt, Reading, Scorer
 from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, piece_of, same_vocabulary
-from dandyroll_engine.detect.verdict import DetectionError
 from dandyroll_engine.normalization.layout import fence_for
 from dandyroll_engine.normalization.versions import Version, worth_reading
 from dandyroll_engine.sampling import Sampling

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.detect.verdict import DetectionError
 
 RIVALS = 8
 Messages = Sequence[Mapping[str, Any]]

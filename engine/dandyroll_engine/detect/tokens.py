@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats, Ints
-from dandyroll_engine.detect.verdict import DetectionError
 from dandyroll_engine.normalization.characters import places_in, tidied
 
 Content = str | Sequence[int] | Ints

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from dandyroll_engine import DetectionError
+
 Verdict = Literal["watermarked", "not_watermarked", "uncertain"]
 Doubt = Literal["unread", "untried", "odd_form", "near_miss", "too_little", "screened"]
 Test = Literal["text", "spans", "rescored", "informed", "rescored_spans", "mixture"]
@@ -12,15 +14,6 @@ Test = Literal["text", "spans", "rescored", "informed", "rescored_spans", "mixtu
 DEFAULT_ALPHA = 0.001
 MAX_ALPHA = 0.05
 """The highest false-positive rate that is accepted. A p-value up to this is a near miss, and clears no text."""
-
-
-class DetectionError(ValueError):
-    """Bad input to a detection. The message names the cause, and never quotes a text or a key."""
-
-    def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        """The option or field at fault, if there is one."""
 
 
 class Span(msgspec.Struct):
