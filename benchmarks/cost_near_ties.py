@@ -24,7 +24,7 @@ from benchmarks.cost_schemes import GREEDY
 from benchmarks.detect_corpus import LARGE, TOKENS, CachedScorer, is_long
 from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.detect import Candidate, Detector, Hints
-from dandyroll_gateway.compare.measures import change_of_share, share_of
+from dandyroll_gateway.compare.statistics import change_of_share, share_of
 
 ALPHA, ASKED = 0.01, GREEDY.asked
 SETUPS = (

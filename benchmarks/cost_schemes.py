@@ -13,8 +13,8 @@ from benchmarks.cost_prompts import PYTHON
 from benchmarks.detect_corpus import LARGE, SMALL
 from benchmarks.detect_prompts import CHAT
 from dandyroll_engine.detect import Candidate, Detector, Sampling
-from dandyroll_gateway.compare.measures import mean_of, share_of
-from dandyroll_gateway.compare.replies import PARAPHRASE, repetition, replaced, wording_kept
+from dandyroll_gateway.compare.metrics import PARAPHRASE, repetition, replaced, wording_kept
+from dandyroll_gateway.compare.statistics import mean_of, share_of
 
 TOKENS, ALPHA, SAMPLING = 100, 0.001, Sampling(temperature=0.7)
 PROMPTS = CHAT[:48] + PYTHON[-48:]

@@ -1,14 +1,23 @@
+"""`dandyroll compare`."""
+
+import asyncio
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
+from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.cli._common import config_option
+from dandyroll_policies.config import load_config
 
 _FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
-_FORMATS = ("table", "json", "html")
+_FORMATS = click.Choice(["table", "json", "html"], case_sensitive=False)
 
 
 @click.command()
@@ -26,18 +35,14 @@ _FORMATS = ("table", "json", "html")
 @click.option("--alpha", type=click.FloatRange(1e-30, 0.05), default=0.001, show_default=True,
               help="The false-positive rate.")  # fmt: skip
 @click.option("--concurrency", type=click.IntRange(1, 64), default=8, show_default=True, help="Trials at once.")
-@click.option(
-    "--journal", "journal_path", type=_FILE, help="Where finished trials are kept.  [default: PROMPTS.journal]"
-)
+@click.option("--journal", type=_FILE, help="Where finished trials are kept.  [default: PROMPTS.journal]")
 @click.option("--fresh", is_flag=True, help="Empty the journal first.")
-@click.option(
-    "--format", "form", type=click.Choice(_FORMATS, False), help="[default: by the output's ending, or table]"
-)
+@click.option("--format", "form", type=_FORMATS, help="[default: by the output's ending, or table]")
 @click.option("-o", "--output", type=_FILE, help="[default: standard output]")
 def command(
     source: Path, folder: Path, tenant: str, variants: tuple[str, ...], model: str | None, temperature: float | None,
-    max_tokens: int, repeats: int, robustness: bool, languages: tuple[str, str], alpha: float, concurrency: int,
-    journal_path: Path | None, fresh: bool, form: str | None, output: Path | None,
+    max_tokens: int, concurrency: int, journal: Path | None, fresh: bool, form: str | None, output: Path | None,
+    **trial_options: Any,
 ) -> None:  # fmt: skip
     """Recommend a policy, and show what each gains and costs, on your own prompts and backend.
 
@@ -45,59 +50,41 @@ def command(
     present policy, and under each --variant, such as unmarkable=near_ties or scheme=synthid,layers=20.
     No policy changes and nothing is added to the ledger. A run that was stopped goes on where it was.
     """
-    import asyncio
-    import shutil
-
     from dandyroll_engine.detect import DetectionError
-    from dandyroll_engine.files import atomic_write
-    from dandyroll_gateway.audit.words import printable
-    from dandyroll_gateway.compare import display
-    from dandyroll_gateway.compare.comparison import Job, Journal, compare
-    from dandyroll_gateway.compare.inputs import CompareError, read_prompts, read_variant
-    from dandyroll_gateway.compare.trials import Options
+    from dandyroll_gateway.compare import inputs, report, run, trials
     from dandyroll_gateway.documents.files import read_document
     from dandyroll_gateway.documents.parts import MAX_BYTES
-    from dandyroll_policies.config import load_config
 
-    journal_path = journal_path or source.with_name(f"{source.name}.journal")
-    if output and (output.resolve() in (source.resolve(), journal_path.resolve()) or not output.parent.is_dir()):
+    journal = journal or source.with_name(f"{source.name}.journal")
+    if output and (output.resolve() in (source.resolve(), journal.resolve()) or not output.parent.is_dir()):
         raise click.UsageError("--output must be in a folder that exists, and be neither the prompts nor the journal")
     try:
         with source.open("rb") as opened:
-            prompts = read_prompts(source.name, read_document(source.name, opened.read(MAX_BYTES + 1)).text)
-    except (CompareError, DetectionError) as error:
-        raise click.ClickException(printable(f"{source}: {error}")) from None
-    try:
-        job = Job(
-            load_config(folder), tenant, model, [prompt.with_defaults(max_tokens, temperature) for prompt in prompts],
-            [read_variant(text) for text in variants], Options(repeats, alpha, robustness, languages), concurrency,
-        )  # fmt: skip
-        with _progress() as progress:
-            comparison = asyncio.run(compare(job, Journal(journal_path, fresh=fresh), progress))
-    except CompareError as error:
-        raise click.ClickException(printable(str(error))) from None
+            prompts = inputs.read_prompts(source.name, read_document(source.name, opened.read(MAX_BYTES + 1)).text)
+    except (inputs.CompareError, DetectionError) as error:
+        raise inputs.CompareError(f"{source}: {error}") from None
+    job = run.Job(
+        load_config(folder), tenant, model, [prompt.with_defaults(max_tokens, temperature) for prompt in prompts],
+        [inputs.read_variant(text) for text in variants], trials.Options(**trial_options), concurrency,
+        run.Journal(journal, fresh=fresh),
+    )  # fmt: skip
+    with _progress() as progress:
+        comparison = asyncio.run(run.compare(job, progress))
 
-    ending = output.suffix[1:].lower() if output else ""
-    match form or ending:
+    match form or (output and output.suffix[1:].lower()):
         case "json":
-            text = display.as_json(comparison)
+            text = report.as_json(comparison)
         case "html" | "htm":
-            text = display.as_html(comparison)
+            text = report.as_html(comparison)
         case _:
-            text = display.as_table(comparison, shutil.get_terminal_size((160, 0)).columns)
-    if output:
-        with atomic_write(output) as file:
-            file.write(text.encode())
-    else:
-        sys.stdout.buffer.write(text.encode())
+            text = report.as_table(comparison, shutil.get_terminal_size((160, 0)).columns)
+    with atomic_write(output) if output else nullcontext(sys.stdout.buffer) as file:
+        file.write(text.encode())
 
 
 @contextmanager
 def _progress() -> Iterator[Callable[[int, int], None]]:
     """Report progress on standard error: as a bar on a terminal, otherwise as a line for each tenth."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from dandyroll_engine import ExplainedError
 from dandyroll_engine.watermark import PARAMETERS, Watermark
+from dandyroll_gateway.audit.words import printable
 from dandyroll_policies.tenant import Policy
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -27,21 +29,24 @@ _SETTINGS = (*_POLICY_FIELDS, *Watermark.model_fields)
 
 Variant = dict[str, str]
 """Changes to a policy, such as {"unmarkable": "near_ties"}."""
-Expected = list[str | float]
-"""The answers that count as right for a prompt."""
 
 
-class CompareError(Exception):
+class CompareError(ExplainedError):
     """An error to show the operator. Its message never quotes a prompt."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 class Prompt(NamedTuple):
     where: str
+    """Its place in the file, such as `line 7`."""
     path: str
     body: dict[str, Any]
     """A request for one unstreamed reply, without its `model`."""
     model: str | None = None
-    expected: Expected | None = None
+    expected: list[str | float] | None = None
+    """The answers that count as right."""
 
     @property
     def max_tokens(self) -> int:
@@ -110,13 +115,11 @@ def _prompt(where: str, row: Any) -> Prompt:
         del sent["prompt"]
     if path == RESPONSES:
         sent["store"] = False
-    return Prompt(where, path, sent, model, _expected(where, row.get("expected", body.get("expected"))))
-
-
-def _expected(where: str, value: Any) -> Expected | None:
-    if value in (None, "", []):
-        return None
-    return [_answer(where, answer) for answer in (value if isinstance(value, list) else [value])]
+    expected = row.get("expected", body.get("expected"))
+    if expected in (None, "", []):
+        return Prompt(where, path, sent, model)
+    answers = expected if isinstance(expected, list) else [expected]
+    return Prompt(where, path, sent, model, [_answer(where, answer) for answer in answers])
 
 
 def _answer(where: str, value: Any) -> str | float:
@@ -129,6 +132,7 @@ def _answer(where: str, value: Any) -> str | float:
 
 
 def read_variant(text: str) -> Variant:
+    """Read `NAME=VALUE,...`, in any case and spacing."""
     variant = {}
     for part in re.split(r"[,\s]+", re.sub(r"\s*[=:]\s*", "=", text).strip(", ")):
         name, _, value = part.partition("=")
@@ -139,6 +143,7 @@ def read_variant(text: str) -> Variant:
 
 
 def policies_to_compare(present: Policy, variants: Sequence[Variant]) -> dict[str, Policy]:
+    """Return the policies by title: unmarked, the present one, and each variant of it."""
     policies = {UNMARKED: OFF, PRESENT: present}
     for variant in variants:
         name = ", ".join(map("=".join, variant.items()))

@@ -1,4 +1,4 @@
-"""Pure functions on replies: the edits that a mark should survive, and measures of quality.
+"""What a comparison measures in a reply: the edits that its mark should survive, and metrics of its quality. No I/O.
 
 Each edit is seeded by its text, so a comparison can be repeated.
 """
@@ -11,16 +11,51 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import combinations
 from statistics import fmean
 
-from dandyroll_gateway.compare.inputs import Expected
+Scores = dict[str, float]
+"""The result of one trial, by the name of the metric. Metrics that do not apply are left out."""
 
-_N = 4
+DETECTION = {
+    "verified": "Verified by the gateway",
+    "found": "Found from the text alone",
+    "found_scorer": "Found with a scorer",
+    "found_prompt": "Found with a scorer and the prompt",
+}
+EDITS = {
+    "copied": "Copied from a rendered page",
+    "cut": "Cut to its middle half",
+    "replaced": "A tenth of its words replaced",
+    "look_alikes": "With look-alike letters",
+    "paraphrased": "Paraphrased by the model",
+    "translated": "Translated there and back",
+}
+EDITS_WITH_SCORER = {f"{edit}_scorer": label for edit, label in EDITS.items()}
+WORDING_KEPT = {"paraphrased_kept": "After the paraphrase", "translated_kept": "After the translations"}
+COSTS = {
+    "refused": "Refused",
+    "logprob": "Log-probability a token, unmarked model",
+    "logprob_hotter": "The same at a higher temperature, for scale",
+    "tokens": "Length in tokens",
+    "cut_off": "Cut off at the limit",
+    "repetition": "Repetition within a reply",
+    "variety": "Variety over repeats",
+    "right": "Has the expected answer",
+}
+METRICS = DETECTION | EDITS | EDITS_WITH_SCORER | WORDING_KEPT | COSTS
+"""Every metric's name and label."""
+RANGES = {
+    **dict.fromkeys([*WORDING_KEPT, "repetition", "variety"], (0.0, 1.0)),
+    **dict.fromkeys(["logprob", "logprob_hotter"], (-math.inf, 0.0)),
+    "tokens": (0.0, math.inf),
+}
+"""The least and greatest value of each continuous metric. All other metrics are 0 or 1."""
+
+PARAPHRASE = "Rewrite the following text in your own words, keeping its meaning. Reply with the new text only.\n\n{}"
+TRANSLATION = "Translate the following text into {language}. Reply with the translation only.\n\n{}"
+
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 _CODE_BLOCK = re.compile(r"^ *```.*\n?((?s:.*?))(?:^ *```|\Z)", re.MULTILINE)
 _MARKUP = re.compile(r"^ *(?:#+|[-*]|\d+\.) +|\*\*|`", re.MULTILINE)
 _HOMOGLYPHS = str.maketrans("aceopxy", "\u0430\u0441\u0435\u043e\u0440\u0445\u0443")
-
-PARAPHRASE = "Rewrite the following text in your own words, keeping its meaning. Reply with the new text only.\n\n{}"
-TRANSLATION = "Translate the following text into {language}. Reply with the translation only.\n\n{}"
 
 
 def copied(text: str) -> str:
@@ -60,30 +95,30 @@ def _changed(text: str, share: float, change: Callable[[str], str]) -> str:
     return "".join(pieces)
 
 
-def _ngrams(items: Sequence[Hashable]) -> list[tuple[Hashable, ...]]:
-    """Return every 4-gram. A shorter sequence counts as one."""
-    return [tuple(items[start : start + _N]) for start in range(max(1, len(items) - _N + 1))]
+def _four_grams(items: Sequence[Hashable]) -> list[tuple[Hashable, ...]]:
+    """A sequence of fewer than four items counts as one 4-gram."""
+    return [tuple(items[start : start + 4]) for start in range(max(1, len(items) - 3))]
 
 
 def repetition(tokens: Sequence[int]) -> float:
     """Return the share of a reply's token 4-grams that repeat an earlier one."""
-    ngrams = _ngrams(tokens)
+    ngrams = _four_grams(tokens)
     return 1 - len(set(ngrams)) / len(ngrams)
 
 
 def variety(replies: Sequence[Sequence[int]]) -> float:
     """Return the mean Jaccard distance between the token 4-grams of two replies."""
-    ngrams = [set(_ngrams(tokens)) for tokens in replies]
+    ngrams = [set(_four_grams(tokens)) for tokens in replies]
     return fmean(len(first ^ second) / len(first | second) for first, second in combinations(ngrams, 2))
 
 
 def wording_kept(text: str, rewritten: str) -> float:
     """Return the share of the text's word 4-grams that survive in the rewritten text."""
-    before = set(_ngrams(text.split()))
-    return len(before.intersection(_ngrams(rewritten.split()))) / len(before)
+    before = set(_four_grams(text.split()))
+    return len(before.intersection(_four_grams(rewritten.split()))) / len(before)
 
 
-def is_right(reply: str, expected: Expected) -> bool:
+def is_right(reply: str, expected: Sequence[str | float]) -> bool:
     """An expected number must be the reply's last number. An expected text must occur as whole words, in any case."""
     numbers, words = _NUMBER.findall(reply), " ".join(reply.casefold().split())
     return any(
@@ -92,3 +127,8 @@ def is_right(reply: str, expected: Expected) -> bool:
         else numbers and math.isclose(float(numbers[-1].replace(",", "")), answer)
         for answer in expected
     )
+
+
+def reference_temperature(temperature: float) -> float:
+    """Return the higher temperature whose cost in log-probability is the scale for a policy's cost."""
+    return max(0.7, round(temperature + 0.3, 2))

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from dandyroll_gateway.compare import replies
-from dandyroll_gateway.compare.comparison import Comparison, Journal, PolicyResult, Trial
-from dandyroll_gateway.compare.display import as_html
+from dandyroll_gateway.compare import metrics
 from dandyroll_gateway.compare.inputs import CompareError
-from dandyroll_gateway.compare.measures import change_of_share, estimates, mean_of, recommend
+from dandyroll_gateway.compare.report import as_html
+from dandyroll_gateway.compare.run import Comparison, Journal, PolicyResult, Trial
+from dandyroll_gateway.compare.statistics import change_of_share, estimates, mean_of, recommend
 
 WORDS = " ".join(f"peace{number}" for number in range(120))
 
@@ -45,25 +45,25 @@ def test_a_cost_is_paired_by_prompt_and_a_refused_prompt_drops_out():
     ],
 )
 def test_an_expected_answer_is_whole_words_or_the_last_number(reply, expected, right):
-    assert replies.is_right(reply, expected) == right
+    assert metrics.is_right(reply, expected) == right
 
 
 def test_repetition_and_variety_run_from_none_to_all():
     fresh = list(range(100))
-    assert replies.repetition(fresh) == replies.repetition([1]) == replies.variety([fresh, fresh]) == 0
-    assert replies.repetition([1, 2] * 50) > 0.95 and replies.variety([fresh, fresh[::-1]]) == 1
+    assert metrics.repetition(fresh) == metrics.repetition([1]) == metrics.variety([fresh, fresh]) == 0
+    assert metrics.repetition([1, 2] * 50) > 0.95 and metrics.variety([fresh, fresh[::-1]]) == 1
 
 
-@pytest.mark.parametrize(("edit", "count"), [(replies.replaced, 12), (replies.with_look_alikes, 40)])
+@pytest.mark.parametrize(("edit", "count"), [(metrics.replaced, 12), (metrics.with_look_alikes, 40)])
 def test_an_edit_changes_its_share_of_the_words(edit, count):
     assert sum(map(str.__ne__, WORDS.split(), edit(WORDS).split())) == count
     assert edit("") == "" and edit("a a a a a a a a a a")
 
 
 def test_a_cut_keeps_the_middle_and_a_copy_loses_its_markdown():
-    assert replies.cut(WORDS).split() == WORDS.split()[30:90]
+    assert metrics.cut(WORDS).split() == WORDS.split()[30:90]
     page = "## It's **so**\n1. \"one\"\n```python\nx = '**'\n```\nEnd"
-    assert replies.copied(page) == "It\u2019s so\n\u201cone\u201d\nx = '**'\n\nEnd"
+    assert metrics.copied(page) == "It\u2019s so\n\u201cone\u201d\nx = '**'\n\nEnd"
 
 
 def test_a_journal_survives_half_a_line_and_overwrites_no_other_file(tmp_path):
