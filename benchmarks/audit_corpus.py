@@ -10,7 +10,7 @@ from benchmarks.detect_corpus import CACHE, LARGE, SAMPLING, SMALL, secret_of
 from benchmarks.detect_prompts import CHAT, PYTHON, STORIES
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.detect.local_scorer import multiply_in_bfloat16
-from dandyroll_engine.local.choice import Request, odds_of
+from dandyroll_engine.local.choice import Request, logprobs_of
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.sampling import NEAR_TIES_MARGIN, near_ties_sampling
 from dandyroll_engine.watermark import Watermark
@@ -80,9 +80,11 @@ def _generate(traffic, asked):
         running[_keeping_logits(engine.add(request))] = {"prompt": prompt, "secret": secret, "logprobs": []}
     while running:
         for choice in engine.step():
-            running[choice]["logprobs"].append(round(odds_of(choice.sampled_from, choice.tokens[-1], 0)[0].logprob, 4))
+            running[choice]["logprobs"].append(
+                round(logprobs_of(choice.sampled_from, choice.tokens[-1], 0)[0].logprob, 4)
+            )
             if choice.finish_reason:
-                raw = [[round(odds.logprob, 4) for odds in step.odds] for step in choice.steps]
+                raw = [[round(each.logprob, 4) for each in step.logprobs] for step in choice.steps]
                 ended = {"text": choice.text, "token_ids": choice.tokens, "ending": choice.finish_reason}
                 yield running.pop(choice) | ended | {"raw": raw}
 

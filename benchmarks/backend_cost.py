@@ -17,7 +17,7 @@ import uvloop
 
 from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
-from dandyroll_engine.vllm import serve_flags
+from dandyroll_engine.vllm.command import serve_flags
 from dandyroll_harness.calls import CHAT, session
 from dandyroll_harness.vllm import MODEL, MODES, vllm_server
 

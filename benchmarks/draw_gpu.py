@@ -70,8 +70,7 @@ def stock_sampler(mark, marked, histories):
 def plugin_sampler(mark, marked, histories):
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-    from dandyroll_engine.vllm.markers import GpuMarker
-    from dandyroll_engine.vllm.sampler import SamplerHooks
+    from dandyroll_engine.vllm.sampler import GpuMarker, SamplerHooks
 
     sampler = with_requests(object.__new__(Sampler), histories)
     params = SimpleNamespace(extra_args=None)

@@ -41,7 +41,10 @@ def answers(name, mark, workload, count, length):
             for seed, (prompt, key) in enumerate(zip(WORKLOADS[workload][:count], keys, strict=True))
         ]
         tables = [
-            [[*step.odds[0][:2], *sorted((odds.logprob for odds in step.odds), reverse=True)[:KEPT]] for step in steps]
+            [
+                [*step.logprobs[0][:2], *sorted((each.logprob for each in step.logprobs), reverse=True)[:KEPT]]
+                for step in steps
+            ]
             for steps in (choice.steps for choice in _engine().generate(requests))
         ]
         CACHE.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextmanager
 def atomic_write(path: Path, *, private: bool = False, replace: bool = True) -> Iterator[BinaryIO]:
-    """What is written appears at `path` when the block ends, and is on disk by then. An OSError names `path`.
+    """Open a file that appears at `path`, whole and on disk, when the block ends. An OSError names `path`.
 
     A replaced file keeps its owner and permissions, and a link to it stays a link. Without `replace`, an existing
     file is a FileExistsError. A new file that is `private` is readable by its owner only.

@@ -12,7 +12,7 @@ from dandyroll_engine.watermark import KEY_ID_PATTERN
 
 
 class KeyFileError(ExplainedError, ValueError):
-    """Names the file and the cause, never the content."""
+    """A key file cannot be used. The message names the file and the cause, never the content."""
 
 
 def key_path(folder: Path, key_id: str) -> Path:

@@ -9,12 +9,12 @@ import msgspec
 
 HEADER = "x-dandyroll-trail"
 TOKENS, WITH_PROMPT = "tokens", "tokens, prompt"
-"""The header's values."""
+"""The header's values: send the tokens, or the prompt's end as well."""
 
 COMMENT = b": dandyroll "
 
 FIRST_PIECE_TOKENS, PIECE_TOKENS = 4, 32
-"""A stream that is cut loses the tokens since the last piece."""
+"""How many tokens make a piece due. A stream that is cut loses the tokens since its last piece."""
 
 
 class Piece(msgspec.Struct, omit_defaults=True, gc=False):
@@ -23,13 +23,13 @@ class Piece(msgspec.Struct, omit_defaults=True, gc=False):
     index: int
     tokens: bytes
     logprobs: bytes
-    """NaN where the engine gave none."""
+    """Each token's log-probability, or NaN where the engine gave none."""
     text: str
     """What the tokens added to the text, before any parser took that apart."""
     ends: bytes
     """The length of the choice's text after each token."""
     prompt_tokens: int | None = None
-    """In the first piece."""
+    """The prompt's length, in the first piece only."""
     prompt: bytes = b""
     """The prompt's end, in the first piece, if it was asked for."""
     closing_tokens: int | None = None

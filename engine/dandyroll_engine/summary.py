@@ -1,14 +1,14 @@
-"""The axes of a response's summary. Light to import, so that reports need no compiler."""
+"""The summary of one response's mark, and the axes of its arrays. Light to import: reports need no compiler."""
 
 from typing import Literal, NamedTuple
 
 from dandyroll_engine.arrays import Floats, Ints
 
 PARTS = ("all", "answer", "reasoning", "tool")
-"""Each part is scored as someone who holds only that part would score it."""
+"""The parts of a response. Each is scored as someone who holds only that part would score it."""
 
 CHECKPOINTS = (25, 50, 100, 200, 400)
-"""Scored tokens of the answer after which both tests are also read."""
+"""Lengths of the answer, in scored tokens, at which both tests are also read."""
 
 TESTS = ("text", "informed")
 LEVEL = 0.01
@@ -21,7 +21,7 @@ first full context; its context was a repeat; it had no log-probability; it was 
 could carry the mark."""
 
 NEAR_CERTAIN = 0.05
-"""In nats: a probability above 95%."""
+"""The surprisal, in nats, below which a token is near-certain: a probability above 95%."""
 
 SURPRISAL_EDGES = (0.01, NEAR_CERTAIN, 0.25, 0.5, 1.0, 2.0, 4.0)
 
@@ -29,7 +29,7 @@ Finding = Literal["marked", "weak", "missing"]
 
 
 class Summary(NamedTuple):
-    """Arrays over views have the PARTS first, then the CHECKPOINTS."""
+    """How strongly one response carries a mark. A view is one of the PARTS or, after them, of the CHECKPOINTS."""
 
     tokens: Ints
     """(views,)"""

@@ -9,7 +9,7 @@ SchemeName = Literal["gumbel", "dual_key_gumbel", "synthid", "greenlist"]
 Dedup = Literal["none", "single_turn", "all"]
 
 STOCK_SCHEMES = ("gumbel", "dual_key_gumbel")
-"""Those that vLLM has without the plugin."""
+"""The schemes that vLLM has without the plugin."""
 
 # An id starts with a letter, so that a secret pasted in its place is refused, not logged.
 KEY_ID_PATTERN = r"^[A-Za-z][A-Za-z0-9_.-]{0,47}$"
@@ -27,6 +27,8 @@ PARAMETERS: Mapping[SchemeName, tuple[str, ...]] = {
 
 
 class Watermark(BaseModel):
+    """A key's id, a scheme and its parameters: all that marking and detection must agree on."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
 
     key: KeyId
@@ -60,7 +62,7 @@ class Watermark(BaseModel):
         return self.scheme == "greenlist"
 
     def to_json(self) -> str:
-        """Every field that matters to this scheme, so that the meaning never rests on a default."""
+        """Write every field that matters to this scheme, so that the meaning never rests on a default."""
         return self.model_dump_json(include={"key", "scheme", "context_width", "dedup", *self.parameters})
 
     @classmethod

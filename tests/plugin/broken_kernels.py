@@ -29,16 +29,16 @@ FAULTS = {
 
 
 def outcome(folder, name, right="", wrong=""):
-    from dandyroll_engine.vllm import markers
+    from dandyroll_engine.vllm import sampler
 
     source = Path(gpu.__file__).read_text()
     assert right in source
     (path := folder / f"{name.replace(' ', '_')}.py").write_text(source.replace(right, wrong))
     spec = spec_from_file_location(path.stem, path)
     spec.loader.exec_module(kernels := sys.modules.setdefault(path.stem, module_from_spec(spec)))
-    markers.GpuDraw = kernels.GpuDraw
+    sampler.gpu = kernels
     try:
-        return f"{self_test(lambda slots: markers.GpuMarker(slots, DEVICE), DEVICE, 500, repeats=4)} tokens are right"
+        return f"{self_test(lambda slots: sampler.GpuMarker(slots, DEVICE), DEVICE, 500, repeats=4)} tokens are right"
     except WrongDrawError as error:
         return str(error)
 

@@ -19,8 +19,7 @@ from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import GpuDraw
 from dandyroll_engine.kernels.selftest import Request, random_logits, rows_of
 from dandyroll_engine.prf import dual_keys
-from dandyroll_engine.vllm import UnsupportedEngineError
-from dandyroll_engine.vllm.compatibility import check_config, check_runner
+from dandyroll_engine.vllm.compatibility import UnsupportedEngineError, check_config, check_runner
 from dandyroll_engine.vllm.frontend import objection
 from dandyroll_engine.vllm.key_lookup import KeyLookup
 from dandyroll_engine.watermark import XARG, Watermark

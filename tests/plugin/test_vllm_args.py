@@ -2,7 +2,7 @@ import shlex
 import subprocess
 from types import SimpleNamespace
 
-from dandyroll_engine.vllm import keys_folder
+from dandyroll_engine.vllm.compatibility import keys_folder
 from dandyroll_harness.processes import DANDYROLL, dandyroll
 
 

@@ -12,17 +12,7 @@ from dandyroll_engine import prf
 from dandyroll_engine.arrays import Floats, Ints, Words
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.jit import compiled, inlined
-from dandyroll_engine.prf import (
-    NOISE,
-    Block,
-    context_state,
-    dual_keys,
-    seeded_state,
-    token_block,
-    token_word,
-    u32,
-    uniform,
-)
+from dandyroll_engine.prf import Block, context_state, seeded_state, token_block, token_word, u32
 from dandyroll_engine.sampling import Sampling
 
 if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
@@ -45,7 +35,7 @@ class Row(NamedTuple):
 
     seed: int
     position: int
-    """With the seed, the source of all chance that is not keyed."""
+    """The position and the seed are the source of all chance that is not keyed."""
     mark: "Watermark | None" = None
     key: int = 0
     context: Ints | None = None
@@ -81,7 +71,7 @@ def _draw_row(logits: Logits, row: Row) -> int:
             return _gumbel(logits, key, context)
         case "dual_key_gumbel":
             second = prf.coin(seed, row.position) < mark.alpha
-            return _gumbel(logits, dual_keys(row.key)[int(second)], context)
+            return _gumbel(logits, prf.dual_keys(row.key)[int(second)], context)
         case "synthid":
             return _synthid(logits, key, context, mark.layers, prf.coin(seed, row.position))
         case "greenlist":
@@ -219,12 +209,12 @@ def _bucket(gap: f32) -> np.uint32:
 # run of layers needs from the tokens is the mass of each pattern of its bits, which one pass over them gives.
 
 _SHORT_RUN, _LONG_RUN = 10, 16
-"""Layers to a pass. A long run's table pays only where there are more tokens than patterns."""
+"""How many layers one pass takes. A long run's table pays only where there are more tokens than patterns."""
 
 
 @compiled
-def _tournament_winner(logits: Logits, key: np.uint64, state: Block, layers: int, coin: float) -> int:
-    peaks = chunk_peaks(logits)
+def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: float) -> int:
+    peaks, state = chunk_peaks(logits), context_state(key, context)
     chunks, top = np.flatnonzero(peaks > MASKED), peaks.max()
     weights, words = np.empty(len(chunks) * CHUNK, f32), np.empty(len(chunks) * CHUNK, u32)
     weights[-CHUNK:] = 0  # the vocabulary may end within a chunk
@@ -332,7 +322,7 @@ def _plain_gumbel_max(logits: Logits, key: np.uint64, state: Block) -> int:
 
 @compiled
 def _ordinary(logits: Logits, seed: np.uint64, position: int) -> int:
-    return _plain_gumbel_max(logits, seed, seeded_state(position, NOISE))
+    return _plain_gumbel_max(logits, seed, seeded_state(position, prf.NOISE))
 
 
 @compiled
@@ -345,7 +335,7 @@ def _greenlist(
     logits: Logits, key: np.uint64, context: Ints, green_below: int, penalty: float, seed: np.uint64, position: int
 ) -> int:
     token = _gumbel_max(
-        logits, seed, seeded_state(position, NOISE), key, context_state(key, context), green_below, penalty
+        logits, seed, seeded_state(position, prf.NOISE), key, context_state(key, context), green_below, penalty
     )
     return token if token >= 0 else _ordinary(logits, seed, position)
 
@@ -378,14 +368,9 @@ def _gumbel_max(
             word = words[word_at(i)]
             if word < needed or not logit > MASKED:
                 continue
-            token, value = chunk * CHUNK + i, logit - np.log(-np.log(uniform(word)))
+            token, value = chunk * CHUNK + i, logit - np.log(-np.log(prf.uniform(word)))
             if value >= best and green_below < _ALL_GREEN and token_word(green_key, green_state, token) >= green_below:
                 value -= f32(red_penalty)
             if value > best or (value == best and token < winner):
                 best, winner = value, token
     return winner
-
-
-@compiled
-def _synthid(logits: Logits, key: np.uint64, context: Ints, layers: int, coin: float) -> int:
-    return _tournament_winner(logits, key, context_state(key, context), layers, coin)

@@ -11,7 +11,6 @@ import triton.language as tl
 
 from dandyroll_engine import contexts, prf
 from dandyroll_engine.kernels.batch import Batch, Requests
-from dandyroll_engine.prf import dual_keys
 
 if TYPE_CHECKING:
     from dandyroll_engine.watermark import Watermark
@@ -32,7 +31,7 @@ def lane_of(context, index):
 
 @triton.jit
 def context_state(key, context, width):
-    """`context` has LONGEST_CONTEXT lanes, of which the first `width` count."""
+    """Return the PRF's state for a context of LONGEST_CONTEXT lanes, of which the first `width` count."""
     lanes = tl.arange(0, LONGEST_CONTEXT)
     padded = tl.where(lanes < width, context, -1 - lanes % 4).to(tl.uint32, bitcast=True)
     zero = tl.zeros((), tl.uint32)
@@ -100,7 +99,7 @@ def table_row(mark: "Watermark", key: int, near_ties: bool) -> "np.typing.NDArra
             row[SCHEME] = GUMBEL.value
         case "dual_key_gumbel":
             row[SCHEME], row[CUT] = GUMBEL.value, math.ceil(mark.alpha * 2**32 - 0.5)
-            row[KEY], row[SECOND_KEY] = dual_keys(key)
+            row[KEY], row[SECOND_KEY] = prf.dual_keys(key)
         case "synthid":
             row[SCHEME], row[STRENGTH] = SYNTHID.value, mark.layers
         case "greenlist":
@@ -118,7 +117,7 @@ def column(mark, index: tl.constexpr):
 
 @triton.jit
 def read_mark(marks, slot):
-    """All columns in one load, as the table may lie across the bus. A negative slot is padding."""
+    """Read a mark's columns in one load, as the table may lie across the bus. A negative slot is padding."""
     cells = slot * COLUMNS + tl.arange(0, COLUMNS)
     return tl.load(marks + cells, mask=cells >= 0, other=0)
 
@@ -150,7 +149,7 @@ def read_context(text, end, width):
 
 @triton.jit
 def is_keyed(text, end, prompt_length, context, width, scope, BLOCK: tl.constexpr):
-    """As `contexts.is_keyed`. An earlier position is read only for as long as it matches, and the newest go first."""
+    """Decide as `contexts.is_keyed` does. Earlier positions are read newest first, and only while they match."""
     keyed = end - prompt_length >= width
     oldest = tl.maximum(tl.where(scope == WITH_PROMPT, 0, prompt_length) + width, end - _MAX_HISTORY)
     stop = tl.where(scope == NO_DEDUP, oldest, end)
@@ -166,7 +165,7 @@ def is_keyed(text, end, prompt_length, context, width, scope, BLOCK: tl.constexp
 
 @triton.jit
 def read_logits(logits, start, vocabulary, BLOCK: tl.constexpr):
-    """In float32. NaN counts as masked."""
+    """Read a block of logits as float32. NaN counts as masked."""
     tokens = start + tl.arange(0, BLOCK)
     values = tl.load(logits + tokens, mask=tokens < vocabulary, other=-float("inf")).to(tl.float32)
     return tl.where(values == values, values, -float("inf"))
@@ -250,7 +249,7 @@ def gumbel_kernel(
 
 @triton.jit
 def _may_beat(values, words, to_beat):
-    """One cheap exponential in place of two logarithms, since the noise -ln(-ln u) is below -ln(1 - u)."""
+    """Whether a block may hold the winner. As -ln(-ln u) < -ln(1 - u), one exponential spares two logarithms."""
     one_less_u = ((words ^ 0xFFFFFFFF) >> 8).to(tl.float32) * 2.0**-24
     return tl.max(((values > -float("inf")) & (one_less_u <= tl.exp(values - to_beat))).to(tl.int32)) != 0
 
@@ -270,7 +269,7 @@ def _scores(values, allowed, tokens):
 
 @triton.jit
 def _value_to_beat(score):
-    """A little low, so that rounding never skips a tie. Any green token beats a red one, however far behind."""
+    """Return the leader's value, a little low so that rounding never skips a tie, or -inf if the leader is red."""
     value = _ordered((((score >> _ID_BITS) & 0xFFFFFFFF) - 2**31).to(tl.int32)).to(tl.float32, bitcast=True)
     return tl.where(score >= _ALLOWED, value - (1e-3 + 1e-6 * tl.abs(value)), -float("inf"))
 
@@ -323,7 +322,7 @@ def _empty_sums():
 
 @triton.jit
 def _append(players, sums, ids, words, weights):
-    """The top bit of a word is the token's next g-value."""
+    """Add the tokens that are still in play to the list. The top bit of a word is its token's next g-value."""
     count, total, losing = sums
     stays = weights > _NEGLIGIBLE
     weights, places = tl.where(stays, weights, 0.0), count + tl.cumsum(stays.to(tl.int32)) - 1
@@ -356,7 +355,7 @@ def _enter(players, logits, vocabulary, key, state, BLOCK: tl.constexpr):
 
 @triton.jit
 def _play_layer(players, sums, BLOCK: tl.constexpr):
-    """A token's chance is multiplied by its g-value plus the chance of meeting a g-value of 0."""
+    """Multiply each token's chance by its g-value plus the chance of meeting a g-value of 0."""
     count, total, losing = sums
     after = _empty_sums()
     tl.debug_barrier()  # other threads wrote the list

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from dandyroll_engine.local.choice import Choice, Odds, Request, Step
+from dandyroll_engine.local.choice import Choice, Logprob, Request, Step
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.sampling import NEAR_TIES_XARG, Sampling
 from dandyroll_engine.watermark import Watermark
@@ -133,14 +133,14 @@ class Body(Prompted):
 
     @property
     def alternatives(self) -> int | None:
-        """None when no log-probabilities are wanted."""
+        """How many alternatives to report for each token, or None if no log-probabilities are wanted."""
         raise NotImplementedError
 
     def _token_limit(self, room: int) -> int:
         raise NotImplementedError
 
     def requests(self, engine: Engine, mark: Watermark | None, key: int) -> list[Request]:
-        """One for each choice, in the order of their indices."""
+        """Return the engine's request for each choice, in the order of their indices."""
         prompts, seed = self.prompts(engine), secrets.randbits(63) if self.seed is None else self.seed
         if len(prompts) * self.n > MAX_CHOICES:
             raise ValueError(f"a request may have at most {MAX_CHOICES} choices")
@@ -165,7 +165,7 @@ class Body(Prompted):
         ]  # fmt: skip
 
     def _setting(self, name: str, defaults: Mapping[str, Any]) -> Any:
-        """What the request leaves out comes from the model's generation_config.json."""
+        """Return a setting from the request, or else from the model's generation_config.json."""
         return defaults[name] if name in defaults and name not in self.model_fields_set else getattr(self, name)
 
     def _sampling(self, defaults: Mapping[str, Any]) -> Sampling:
@@ -209,6 +209,8 @@ _FLOOR = -9999.0
 
 
 class Reply(ABC):
+    """Writes the choices of one request as a whole reply, or as chunks while they grow."""
+
     _PREFIX: str
     _OBJECT: str
     _CHUNK_OBJECT: str
@@ -242,7 +244,7 @@ class Reply(ABC):
         return []
 
     def new_chunks(self) -> list[Json]:
-        """One for each choice that has gained tokens since the last call."""
+        """Return a chunk for each choice that has gained tokens since the last call."""
         chunks = []
         for index, choice in enumerate(self._choices):
             if steps := choice.steps[self._sent[index] :]:
@@ -277,18 +279,18 @@ class Reply(ABC):
         return _usage(prompts, sum(len(choice.tokens) for choice in self._choices))
 
     def _ids(self, steps: Sequence[Step]) -> list[int] | None:
-        return [step.odds[0].token for step in steps] if self._body.return_token_ids else None
+        return [step.logprobs[0].token for step in steps] if self._body.return_token_ids else None
 
     def _prompt_ids(self, choice: Choice) -> list[int] | None:
         return list(choice.request.prompt) if self._body.return_token_ids else None
 
     def _prompt_logprobs(self, choice: Choice) -> list[Json | None] | None:
-        def entry(odds: Odds) -> Json:
-            return {"logprob": _floored(odds), "rank": odds.rank, "decoded_token": self._spell(odds.token)}
+        def entry(each: Logprob) -> Json:
+            return {"logprob": _floored(each), "rank": each.rank, "decoded_token": self._spell(each.token)}
 
         if self._body.prompt_logprobs is None:
             return None
-        return [None, *({str(odds.token): entry(odds) for odds in row} for row in choice.prompt_odds)]
+        return [None, *({str(each.token): entry(each) for each in row} for row in choice.prompt_logprobs)]
 
 
 class ChatReply(Reply):
@@ -324,14 +326,16 @@ class ChatReply(Reply):
         return {"choices": [content | ending | {"token_ids": self._ids(steps)}]}
 
     def _logprobs(self, steps: Sequence[Step]) -> Json | None:
-        def entry(odds: Odds) -> Json:
-            spelling = self._spell(odds.token)
-            return {"token": spelling, "logprob": _floored(odds), "bytes": list(spelling.encode())}
+        def entry(each: Logprob) -> Json:
+            spelling = self._spell(each.token)
+            return {"token": spelling, "logprob": _floored(each), "bytes": list(spelling.encode())}
 
         if (count := self._body.alternatives) is None:
             return None
         return {
-            "content": [entry(step.odds[0]) | {"top_logprobs": list(map(entry, step.odds[:count]))} for step in steps]
+            "content": [
+                entry(step.logprobs[0]) | {"top_logprobs": list(map(entry, step.logprobs[:count]))} for step in steps
+            ]
         }
 
 
@@ -357,15 +361,15 @@ class CompletionReply(Reply):
         }
 
     def _logprobs(self, steps: Sequence[Step], offset: int) -> Json:
-        spellings, offsets = [self._spell(step.odds[0].token) for step in steps], []
+        spellings, offsets = [self._spell(step.logprobs[0].token) for step in steps], []
         for spelling in spellings:
             offsets.append(offset)
             offset += len(spelling)
         return {
             "text_offset": offsets,
-            "token_logprobs": [_floored(step.odds[0]) for step in steps],
+            "token_logprobs": [_floored(step.logprobs[0]) for step in steps],
             "tokens": spellings,
-            "top_logprobs": [{self._spell(odds.token): _floored(odds) for odds in step.odds} for step in steps],
+            "top_logprobs": [{self._spell(each.token): _floored(each) for each in step.logprobs} for step in steps],
         }
 
 
@@ -377,8 +381,8 @@ def _ending(steps: Sequence[Step]) -> Json:
     return {"finish_reason": steps[-1].finish_reason, "stop_reason": steps[-1].stop_reason}
 
 
-def _floored(odds: Odds) -> float:
-    return max(odds.logprob, _FLOOR)
+def _floored(each: Logprob) -> float:
+    return max(each.logprob, _FLOOR)
 
 
 def _usage(prompt: int, completion: int) -> Json:

@@ -10,8 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.contexts import is_keyed
-from dandyroll_engine.kernels.cpu import Logits, Row, truncated
+from dandyroll_engine.kernels.cpu import Logits, Row, next_row, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 
@@ -20,6 +19,8 @@ _PLAIN = Sampling()
 
 @dataclass(frozen=True, repr=False)
 class Request:
+    """What to generate. The fields that vLLM also has mean what they mean there."""
+
     prompt: Sequence[int]
     max_tokens: int = 200
     sampling: Sampling = _PLAIN
@@ -27,7 +28,7 @@ class Request:
     key: int = 0
     seed: int = field(default_factory=lambda: secrets.randbits(63))
     near_ties: bool = False
-    """Positions that are not keyed take the likeliest token."""
+    """Whether positions that are not keyed take the likeliest token."""
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: Sequence[str] = ()
@@ -41,17 +42,19 @@ class Request:
     alternatives: int = 0
     """How many of the likeliest tokens to report beside each drawn one."""
     prompt_alternatives: int | None = None
-    """The same for the prompt's tokens, whose log-probabilities are otherwise not computed."""
+    """How many to report beside each token of the prompt. With None, the prompt gets no log-probabilities."""
 
 
-class Odds(NamedTuple):
+class Logprob(NamedTuple):
     token: int
     logprob: float
     rank: int
 
 
 class Step(NamedTuple):
-    odds: list[Odds]
+    """What one token added to a choice."""
+
+    logprobs: list[Logprob]
     """The drawn token, then the likeliest others."""
     text: str
     """What can now be shown. It lags the tokens while a stop string or a character may be under way."""
@@ -59,16 +62,16 @@ class Step(NamedTuple):
     stop_reason: int | str | None
 
 
-def odds_of(logits: Logits, token: int, alternatives: int) -> list[Odds]:
+def logprobs_of(logits: Logits, token: int, alternatives: int) -> list[Logprob]:
     top = logits.max()
     total = float(top + np.log(np.exp(logits - top).sum()))
-    odds = [Odds(token, float(logits[token]) - total, int(np.count_nonzero(logits >= logits[token])))]
+    logprobs = [Logprob(token, float(logits[token]) - total, int(np.count_nonzero(logits >= logits[token])))]
     if alternatives:
         likeliest = np.argpartition(-logits, alternatives)[:alternatives].tolist()
         for rank, other in enumerate(sorted(likeliest, key=lambda other: -logits[other]), start=1):
             if other != token:
-                odds.append(Odds(other, float(logits[other]) - total, rank))
-    return odds
+                logprobs.append(Logprob(other, float(logits[other]) - total, rank))
+    return logprobs
 
 
 class Choice:
@@ -76,8 +79,8 @@ class Choice:
         self.request = request
         self.tokens: list[int] = []
         self.steps: list[Step] = []
-        self.prompt_odds: list[list[Odds]] = []
-        """For each token of the prompt but the first."""
+        self.prompt_logprobs: list[list[Logprob]] = []
+        """The log-probabilities of each token of the prompt but the first."""
         self.finish_reason: str | None = None
         self._prompt = np.array(request.prompt, np.int64)
         self._end_tokens = [] if request.ignore_eos else end_tokens
@@ -93,7 +96,7 @@ class Choice:
 
     @property
     def generation(self) -> Generation:
-        logprobs = np.array([step.odds[0].logprob for step in self.steps])
+        logprobs = np.array([step.logprobs[0].logprob for step in self.steps])
         return Generation(np.array(self.tokens, np.int64), logprobs, 0, len(self.tokens), self._prompt)
 
     def processed(self, logits: Logits) -> Logits:
@@ -112,15 +115,13 @@ class Choice:
         return truncated(logits, request.sampling) if request.sampling.temperature else logits
 
     def row(self) -> Row:
-        request, mark, context = self.request, self.request.mark, None
-        output = np.array(self.tokens, np.int64)
-        if mark and is_keyed(self._prompt, output, mark.context_width, mark.dedup):
-            context = output[-mark.context_width :]
-        greedy = not request.sampling.temperature or (request.near_ties and context is None)
-        return Row(request.seed, len(output), mark, request.key, context, greedy)
+        """Say how to draw the next token. Its position counts from the prompt's end."""
+        request, output = self.request, np.array(self.tokens, np.int64)
+        row = next_row(self._prompt, output, request.seed, request.mark, request.key, request.near_ties)
+        return row._replace(position=len(output), greedy=row.greedy or not request.sampling.temperature)
 
-    def append(self, odds: list[Odds]) -> None:
-        request, token = self.request, odds[0].token
+    def append(self, logprobs: list[Logprob]) -> None:
+        request, token = self.request, logprobs[0].token
         self.tokens.append(token)
         stop_reason: int | str | None = None
         if token in self._end_tokens:
@@ -136,7 +137,7 @@ class Choice:
             self.finish_reason = "length"
         keep = 0 if self.finish_reason else max(map(len, request.stop), default=1) - 1
         shown = max(0, len(self._held) - keep)
-        self.steps.append(Step(odds, self._held[:shown], self.finish_reason, stop_reason))
+        self.steps.append(Step(logprobs, self._held[:shown], self.finish_reason, stop_reason))
         self._held = self._held[shown:]
 
     def _cut_at_stop(self, searched: int) -> str | None:

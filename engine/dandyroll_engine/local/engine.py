@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from dandyroll_engine.kernels.cpu import Logits, draw
 from dandyroll_engine.local import DEFAULT_MODEL
-from dandyroll_engine.local.choice import Choice, Request, odds_of
+from dandyroll_engine.local.choice import Choice, Request, logprobs_of
 from dandyroll_engine.local.model import Feed, Model
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
@@ -21,7 +21,10 @@ _CACHE_BYTES = 4 << 30
 
 
 class Engine:
-    """`add` may be called, and a choice ended by setting its `finish_reason`, while another thread is in `step`."""
+    """Generates many marked texts at once with one model.
+
+    `add` may be called, and a choice ended by setting its `finish_reason`, while another thread is in `step`.
+    """
 
     def __init__(self, name: str = DEFAULT_MODEL, *, max_batch: int = 64, raw_logprobs: bool = False) -> None:
         self.name, self.model, self.tokenizer = name, Model(name), AutoTokenizer.from_pretrained(name)
@@ -35,14 +38,14 @@ class Engine:
         return len(self._waiting) + len(self._running)
 
     def chat_prompt(self, messages: str | Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
-        """A string is one message from the user."""
+        """Return the tokens of a conversation under the chat template. A string is one message from the user."""
         conversation: Any = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         options = {"add_generation_prompt": True, "return_dict": False} | options
         tokens: Any = self.tokenizer.apply_chat_template(conversation, **options)
         return list(tokens)
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Choice]:
-        """The finished choices, in the order of the requests, which all run together."""
+        """Run the requests together, and yield their finished choices in order."""
         for choice in [self.add(request) for request in requests]:
             while not choice.finish_reason:
                 self.step()
@@ -61,7 +64,7 @@ class Engine:
         return choice
 
     def check(self, request: Request) -> None:
-        """Raises ValueError for what would otherwise fail a whole batch."""
+        """Raise ValueError for a request that would otherwise fail a whole batch."""
         length, limit = len(request.prompt), self.model.max_length
         if not length:
             raise ValueError("the prompt is empty")
@@ -75,7 +78,7 @@ class Engine:
             raise ValueError(f"token ids run from 0 to {self.model.vocabulary - 1}")
 
     def step(self) -> list[Choice]:
-        """The choices that gained a token."""
+        """Draw one token for each running choice, and return those choices."""
         self._admit()
         choices = list(self._running)
         if not choices:
@@ -88,7 +91,7 @@ class Engine:
                 self._score_prompt(choice, states)
             processed = choice.processed(logits)
             token = int(draw(processed[None], [choice.row()])[0])
-            choice.append(odds_of(logits if self._raw_logprobs else processed, token, choice.request.alternatives))
+            choice.append(logprobs_of(logits if self._raw_logprobs else processed, token, choice.request.alternatives))
         self._drop_finished()
         return choices
 
@@ -118,6 +121,6 @@ class Engine:
         prompt, alternatives = choice.request.prompt, choice.request.prompt_alternatives
         if alternatives is not None:
             rows = (row for part in torch.split(states, _LOGIT_ROWS_AT_ONCE) for row in self.model.logits(part))
-            choice.prompt_odds = [
-                odds_of(row, token, alternatives) for token, row in zip(prompt[1:], rows, strict=False)
+            choice.prompt_logprobs = [
+                logprobs_of(row, token, alternatives) for token, row in zip(prompt[1:], rows, strict=False)
             ]

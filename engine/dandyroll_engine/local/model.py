@@ -35,7 +35,7 @@ class Model:
         self.generation_defaults: dict[str, Any] = self._network.generation_config.to_diff_dict()
 
     def new_cache(self, positions: int) -> Logits:
-        """The system gives it memory only as it fills."""
+        """Return an empty cache for one sequence. The system gives it memory only as it fills."""
         config = self._config
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)

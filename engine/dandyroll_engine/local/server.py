@@ -16,18 +16,7 @@ from jinja2 import TemplateError
 from pydantic import ValidationError
 
 from dandyroll_engine.keys import read_key
-from dandyroll_engine.local.api import (
-    Body,
-    ChatBody,
-    ChatPrompt,
-    ChatReply,
-    CompletionBody,
-    CompletionReply,
-    Json,
-    Prompted,
-    Reply,
-    TextPrompt,
-)
+from dandyroll_engine.local import api
 from dandyroll_engine.local.choice import Choice, Request
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.watermark import Watermark
@@ -48,17 +37,13 @@ class Server:
     def application(self) -> web.Application:
         application = web.Application(middlewares=[_errors], client_max_size=4 << 20)
         application.cleanup_ctx.append(self._stepping)
-        application.add_routes(
-            [
-                web.get("/health", self._health),
-                web.get("/load", self._load),
-                web.get("/v1/models", self._models),
-                web.post("/tokenize", self._tokenize),
-                web.post("/v1/chat/completions", self._chat),
-                web.post("/v1/completions", self._completion),
-                web.post("/v1/completions/render", self._render),
-            ]
-        )
+        application.router.add_get("/health", self._health)
+        application.router.add_get("/load", self._load)
+        application.router.add_get("/v1/models", self._models)
+        application.router.add_post("/tokenize", self._tokenize)
+        application.router.add_post("/v1/chat/completions", self._chat)
+        application.router.add_post("/v1/completions", self._completion)
+        application.router.add_post("/v1/completions/render", self._render)
         return application
 
     async def _stepping(self, _: web.Application) -> AsyncIterator[None]:
@@ -91,29 +76,31 @@ class Server:
         return _json({"object": "list", "data": [card | rest]})
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        given = msgspec.json.decode(await request.read(), type=Json)
-        body = (ChatPrompt if "messages" in given else TextPrompt).model_validate(given)
+        given = msgspec.json.decode(await request.read(), type=api.Json)
+        body = (api.ChatPrompt if "messages" in given else api.TextPrompt).model_validate(given)
         self._check_model(body)
         tokens, limit = body.prompts(self._engine)[0], self._engine.model.max_length
         return _json({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody.model_validate_json(await request.read()), ChatReply)
+        return await self._generate(request, api.ChatBody.model_validate_json(await request.read()), api.ChatReply)
 
     async def _completion(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody.model_validate_json(await request.read()), CompletionReply)
+        return await self._generate(
+            request, api.CompletionBody.model_validate_json(await request.read()), api.CompletionReply
+        )
 
     async def _render(self, request: web.Request) -> web.Response:
-        """The settings that a request would be sampled with, the model's defaults included."""
-        body = CompletionBody.model_validate_json(await request.read())
+        """Answer with the settings that a request would be sampled with, the model's defaults included."""
+        body = api.CompletionBody.model_validate_json(await request.read())
         self._check_model(body)
         return _json([_rendered(each) for each in body.requests(self._engine, None, 0)])
 
-    def _check_model(self, body: Prompted) -> None:
+    def _check_model(self, body: api.Prompted) -> None:
         if body.model not in ("", self._engine.name):
             raise UnknownModelError(f"The model `{body.model}` does not exist.")
 
-    def _start(self, body: Body) -> list[Choice]:
+    def _start(self, body: api.Body) -> list[Choice]:
         self._check_model(body)
         mark = Watermark.from_xargs(body.vllm_xargs)
         requests = body.requests(self._engine, mark, read_key(self._keys, mark.key) if mark else 0)
@@ -122,7 +109,7 @@ class Server:
         self._work.set()
         return [self._engine.add(request) for request in requests]
 
-    async def _generate(self, request: web.Request, body: Body, shape: type[Reply]) -> web.StreamResponse:
+    async def _generate(self, request: web.Request, body: api.Body, shape: type[api.Reply]) -> web.StreamResponse:
         choices = self._start(body)
         try:
             name = request.headers.get("X-Request-Id") or secrets.token_hex(8)
@@ -136,7 +123,7 @@ class Server:
             for choice in choices:
                 choice.finish_reason = choice.finish_reason or "abort"
 
-    async def _stream(self, request: web.Request, reply: Reply) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, reply: api.Reply) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
         await response.write(_events(reply.opening_chunks()))
@@ -149,18 +136,18 @@ class Server:
         return response
 
 
-def _events(chunks: Iterable[Json]) -> bytes:
+def _events(chunks: Iterable[api.Json]) -> bytes:
     return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
-def _rendered(request: Request) -> Json:
+def _rendered(request: Request) -> api.Json:
     penalties = {
         name: getattr(request, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
     }
     return {"token_ids": request.prompt, "sampling_params": request.sampling._asdict() | penalties}
 
 
-def _json(content: Json | list[Json], status: int = 200) -> web.Response:
+def _json(content: api.Json | list[api.Json], status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), status=status, content_type="application/json")
 
 

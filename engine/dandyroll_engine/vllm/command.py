@@ -3,11 +3,12 @@
 import json
 import shlex
 from pathlib import Path
+from urllib.parse import quote
 
 import click
 
 from dandyroll_engine.keys import key_path
-from dandyroll_engine.vllm import serve_flags
+from dandyroll_engine.vllm.compatibility import KEYS_SETTING
 from dandyroll_engine.watermark import Watermark
 
 
@@ -26,6 +27,16 @@ def serve_line(model: str, keys: Path, mark: Watermark | None, *, plugin: bool) 
         "deduplicate_contexts": mark.dedup,
     }
     return f"{start} --watermark-config {shlex.quote(json.dumps(settings | mark.parameters))}"
+
+
+def serve_flags(keys: Path) -> list[str]:
+    """Return the flags for `vllm serve`. The path is percent-encoded, so that a shell neither splits nor expands it."""
+    return [
+        "--worker-cls=dandyroll_engine.vllm.worker.Worker",
+        "--middleware=dandyroll_engine.vllm.frontend.Admission",
+        f"--additional-config.{KEYS_SETTING}={quote(str(keys.absolute()))}",
+        "--logprobs-mode=processed_logprobs",
+    ]
 
 
 @click.group()

@@ -1,10 +1,13 @@
 """What the plugin assumes of vLLM. An engine that differs is refused, since it would serve unmarked text."""
 
 import inspect
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+from urllib.parse import unquote
 
-from dandyroll_engine.vllm import UnsupportedEngineError, keys_folder
+KEYS_SETTING = "dandyroll_keys"
+"""The entry of vLLM's `additional_config` that names the key folder."""
 
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler:Sampler"
 _REJECTION = "vllm.v1.worker.gpu.spec_decode.rejection_sampler"
@@ -38,6 +41,17 @@ SIDE_CHANNEL_HOOKS = {
         "self output packed_logprobs output_idx",
     ],
 }
+
+
+class UnsupportedEngineError(RuntimeError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"Dandyroll cannot mark this engine's output: {reason}")
+
+
+def keys_folder(vllm_config: Any) -> Path:
+    if KEYS_SETTING not in vllm_config.additional_config:
+        raise UnsupportedEngineError("it has no key folder; start it with all that `dandyroll vllm-args` prints")
+    return Path(unquote(vllm_config.additional_config[KEYS_SETTING]))
 
 
 def has_side_channel_hooks() -> bool:

@@ -13,8 +13,8 @@ from vllm.v1.engine.input_processor import InputProcessor
 
 from dandyroll_engine.keys import KeyFileError, read_key
 from dandyroll_engine.side_channel import HEADER, TOKENS, WITH_PROMPT
-from dandyroll_engine.vllm import collectors, keys_folder
-from dandyroll_engine.vllm.compatibility import has_side_channel_hooks
+from dandyroll_engine.vllm import collectors
+from dandyroll_engine.vllm.compatibility import has_side_channel_hooks, keys_folder
 from dandyroll_engine.watermark import XARG, Watermark
 
 Message = dict[str, Any]
@@ -26,7 +26,7 @@ _OPENING_EVENTS = (b"event: response.created\n", b"event: response.in_progress\n
 
 
 def objection(params: Any, keys: Path) -> str | None:
-    """Why these sampling parameters cannot be served. Repeats neither a value of the client's nor a path."""
+    """Say why these sampling parameters cannot be served, if so, without repeating a client's value or a path."""
     try:
         mark = Watermark.from_xargs(getattr(params, "extra_args", None))
     except ValidationError as error:
@@ -78,8 +78,9 @@ class Admission:
 
 
 class _Reply:
-    """vLLM validates a streamed request after it has sent 200, and on Responses after its opening events too.
+    """Passes one reply on, with the side channel added, and turns a refusal into a 400.
 
+    vLLM validates a streamed request after it has sent 200, and on Responses after its opening events too.
     So those are held back until the first frame that came from the engine.
     """
 
@@ -109,7 +110,7 @@ class _Reply:
             await self._send(message | {"body": opening + message.get("body", b"")} if opening else message)
 
     async def break_off(self) -> bool:
-        """The application has raised. True if the client has its answer all the same."""
+        """End a reply whose application has raised. Return True if the client got a refusal, which says it all."""
         if self._start is not None and self._error:
             await self._send_refusal(self._start, self._error)
         elif self._start is not None:
@@ -152,7 +153,7 @@ _reply: ContextVar[_Reply | None] = ContextVar("dandyroll_reply", default=None)
 
 
 def _refusal(frame: bytes) -> bytes | None:
-    """One of vLLM's own, as the first frame of a chat or completion."""
+    """Return the error's body if the first frame of a chat or completion is a 400 from vLLM itself."""
     if not frame.startswith(b'data: {"error"'):
         return None
     error = frame.partition(b"\n")[0].removeprefix(b"data: ")

@@ -19,8 +19,9 @@ _ABSENT = -1
 
 
 class KeyLookup:
+    """Reads keys from a folder, and checks that the other ranks that sample, reached through `groups`, agree."""
+
     def __init__(self, keys: Path, groups: Sequence[ProcessGroup] = ()) -> None:
-        """`groups` join this rank to the others that sample."""
         self._folder, self._groups = keys, groups
         self._last_read: dict[str, int] = {}
 

@@ -6,8 +6,7 @@ from vllm.distributed.parallel_state import get_pcp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from dandyroll_engine.vllm import UnsupportedEngineError, keys_folder
-from dandyroll_engine.vllm.compatibility import check_config, check_runner
+from dandyroll_engine.vllm.compatibility import UnsupportedEngineError, check_config, check_runner, keys_folder
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
@@ -20,6 +19,8 @@ logger = init_logger("vllm.dandyroll")
 
 
 class Worker(StockWorker):  # type: ignore[misc]
+    """Refuses to start unless the engine can be marked and the kernels pass their test."""
+
     _hooks = None
 
     def init_device(self) -> None:
@@ -30,8 +31,7 @@ class Worker(StockWorker):  # type: ignore[misc]
         # Imported late, as the CPU worker first has to adapt vLLM's buffers.
         from dandyroll_engine.kernels.selftest import WrongDrawError, self_test
         from dandyroll_engine.vllm.key_lookup import KeyLookup
-        from dandyroll_engine.vllm.markers import CpuMarker, GpuMarker
-        from dandyroll_engine.vllm.sampler import SamplerHooks
+        from dandyroll_engine.vllm.sampler import CpuMarker, GpuMarker, SamplerHooks
 
         super().load_model(*arguments, **options)
         runner = self.model_runner
