@@ -5,8 +5,8 @@ from tempfile import TemporaryDirectory
 
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.server.warm import compile_second_half, is_first_start, warm
+from dandyroll_policies.admin import write_starter
 from dandyroll_policies.config import SETTINGS_FILE, load_config
-from dandyroll_policies.starter import write_starter
 
 with TemporaryDirectory() as name:
     folder = Path(name)

@@ -24,9 +24,9 @@ from rich.console import Console
 from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_policies.admin import Tokens, write_starter
 from dandyroll_policies.config import SETTINGS_FILE
 from dandyroll_policies.editing import editing
-from dandyroll_policies.starter import Tokens, write_starter
 
 
 class ServiceError(RuntimeError):

@@ -26,10 +26,11 @@ from dandyroll_policies.settings import Claims, ConsoleSettings, Oidc, Role, Tru
 log = logging.getLogger(__name__)
 
 CALLBACK = "/console/callback"
-CLOCK_SKEW = 30
-LONGEST_NAME = 64
 FAILURES = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RecursionError)
+"""What a request to the issuer can raise."""
 
+_CLOCK_SKEW = 30
+_LONGEST_NAME = 64
 _LONGEST_USER = 1024
 _ISSUER_TIMEOUT = 5
 _LOG_INTERVAL = 10
@@ -58,26 +59,30 @@ _last_logged: dict[str, float] = {}
 async def identify(config: Config, headers: Mapping[str, str], *, for_verdict: bool = False) -> Caller:
     """Return the caller of a request, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-    bearer = bearer if scheme.lower() == "bearer" else ""
-    caller = (bearer and config.caller(bearer)) or await caller_of(config, _token(config, headers, bearer))
+    # Anthropic's clients send the token in x-api-key, and Azure's in api-key. Some put a placeholder in another header.
+    offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), headers.get("api-key", "")
+    if not (tokens := [token.strip() for token in offered if token.strip()]):
+        raise _invalid_token("Send your token as `Authorization: Bearer <token>`.")
+    caller = await caller_of(config, *tokens)
     if caller.verdicts_only and not for_verdict:
         raise ApiError(403, "verdicts_only", "This token may only ask for verdicts.")
     if caller.proxy:
         return _behind_proxy(caller, caller.proxy, headers)
     for proxy in config.settings.trusted_proxies:
         if (named := headers.get(proxy.tenant_header)) and named not in caller.tenants:
-            raise ApiError(
-                403, "untrusted_token", f"This token is not trusted to name a tenant in {proxy.tenant_header}."
-            )
+            message = f"This token is not trusted to name a tenant in {proxy.tenant_header}."
+            raise ApiError(403, "untrusted_token", message)
     return caller
 
 
-def _token(config: Config, headers: Mapping[str, str], bearer: str) -> str:
-    """Anthropic's clients send the token in x-api-key, and Azure's in api-key. Some put a placeholder in another."""
-    offered = bearer, headers.get("x-api-key", ""), headers.get("api-key", "")
-    if not (tokens := [token.strip() for token in offered if token.strip()]):
-        raise invalid_token("Send your token as `Authorization: Bearer <token>`.")
-    return next((token for token in tokens if _is_jwt(token) or config.caller(token)), tokens[0])
+async def caller_of(config: Config, *tokens: str) -> Caller:
+    """Return the caller of the first token that the config lists or that is a JWT, or raise ApiError."""
+    for token in tokens:
+        if caller := config.caller(token):
+            return caller
+        if (oidc := config.settings.oidc) and token.count(".") == 2:
+            return _caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
+    raise _invalid_token("This token is not known.")
 
 
 def _behind_proxy(caller: Caller, proxy: TrustedProxy, headers: Mapping[str, str]) -> Caller:
@@ -96,42 +101,29 @@ def _behind_proxy(caller: Caller, proxy: TrustedProxy, headers: Mapping[str, str
     return Caller(caller.token_name, {name: tenant}, may_generate=True, may_audit=False, workload=workload, user=user)
 
 
-async def caller_of(config: Config, token: str) -> Caller:
-    """Return the caller of a token from the config's files or from the issuer, or raise ApiError."""
-    if caller := config.caller(token):
-        return caller
-    if not ((oidc := config.settings.oidc) and _is_jwt(token)):
-        raise invalid_token("This token is not known.")
-    return _caller_of_claims(config, oidc, await issuer_of(config, oidc).claims(token, oidc.audience))
-
-
 def _caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | None = None) -> Caller:
     if not (grant := oidc.grant(claims, config.tenants, only)):
         _log_refusal("No rule gives it exactly one tenant.", missing_claims=oidc.missing_claims(claims))
         message = "The token is valid, but its claims give it no tenant here, or several where it can have only one."
         raise ApiError(403, "no_tenant", message)
-    tenants, audits = {name: config.tenants[name] for name in grant.tenants}, grant.role == "auditor"
-    if not audits and tenants[grant.tenants[0]].retired:
+    role, tenants = grant
+    caller = config.caller_in_role(role, _recorded_name(claims, oidc.name_claim), tenants)
+    if caller.may_generate and caller.tenant.retired:
         raise ApiError(403, "no_tenant", "The token is valid, but its tenant is retired.")
-    name = _recorded_name(claims, oidc.name_claim)
-    return Caller(name, tenants, not audits, audits, all_tenants=audits and oidc.grants_all(claims))
-
-
-def invalid_token(message: str) -> ApiError:
-    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
-
-
-def _is_jwt(token: str) -> bool:
-    return token.count(".") == 2
+    return caller
 
 
 def _recorded_name(claims: Claims, claim: str) -> str:
-    """The prefix keeps it apart from the names in the files. A name that is cut ends in a digest of the whole."""
+    """Return a claim as a token's name, which its prefix keeps apart from those in the files."""
     own = next(map(str, claim_values(claims, claim)), "")
     name = "oidc:" + quote(own, safe="@:/|+", errors="surrogatepass")
-    if len(name) <= LONGEST_NAME:
+    if len(name) <= _LONGEST_NAME:
         return name
-    return f"{name[: LONGEST_NAME - 9]}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return f"{name[: _LONGEST_NAME - 9]}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _invalid_token(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
 def _log_refusal(cause: str, **fields: object) -> None:
@@ -175,16 +167,16 @@ class Issuer:
         self._down = False
         self._fetching: asyncio.Task[None] | None = None
 
-    async def claims(self, token: str, audience: str, leeway: float = CLOCK_SKEW) -> Claims:
-        """Raises ApiError unless the token is this issuer's, for this audience, and at most `leeway` past its end."""
+    async def claims(self, token: str, audience: str) -> Claims:
+        """Return a token's claims, or raise ApiError unless it is this issuer's, for this audience, and in date."""
         try:
             if (key := await self._key(_key_id(token))) is None:
                 raise self._refuse(token, audience, "This token is signed with a key that its issuer lacks.")
             claims = _verified(token, key, self._url, audience)
         except (jwt.PyJWTError, ValueError, TypeError, RecursionError) as error:
             raise self._refuse(token, audience, _REFUSALS.get(type(error), "This token is not known.")) from None
-        if not (isinstance(claims["exp"], int | float) and time.time() < claims["exp"] + leeway):
-            raise invalid_token("This token has expired.")
+        if not (isinstance(claims["exp"], int | float) and time.time() < claims["exp"] + _CLOCK_SKEW):
+            raise _invalid_token("This token has expired.")
         return claims
 
     async def discovery(self) -> Discovery:
@@ -205,10 +197,10 @@ class Issuer:
     def _refuse(self, token: str, audience: str, cause: str) -> ApiError:
         """Log the token's issuer and audience beside those expected, which is what mends a first setup."""
         with suppress(jwt.PyJWTError, ValueError, RecursionError):
-            claims = msgspec.json.decode(base64.urlsafe_b64decode(token.split(".")[1] + "=="), type=dict)
+            claims = jwt.decode(token, options={"verify_signature": False})
             found = {name: str(claims.get(name))[:200] for name in ("iss", "aud")}
             _log_refusal(cause, **found, expected_iss=self._url, expected_aud=audience)
-        return invalid_token(cause)
+        return _invalid_token(cause)
 
     async def _key(self, key_id: str | None) -> jwt.PyJWK | None:
         await self._freshen(lacking=key_id not in self._keys)
@@ -297,7 +289,7 @@ def _verified(token: str, key: jwt.PyJWK, issuer: str, audience: str) -> Claims:
     if (algorithm := jwt.get_unverified_header(token).get("alg")) not in _ALGORITHMS[str(key.key_type)]:
         raise jwt.InvalidAlgorithmError
     bound = jwt.Key.load(key.key, algorithm)
-    return jwt.decode(token, bound, options=options, issuer=issuer, audience=audience, leeway=CLOCK_SKEW)
+    return jwt.decode(token, bound, options=options, issuer=issuer, audience=audience, leeway=_CLOCK_SKEW)
 
 
 # Signing in to the console: the authorization code flow, with PKCE.
@@ -312,11 +304,6 @@ class _TokenReply(msgspec.Struct):
 
 _redeeming = asyncio.Semaphore(2)
 """Anyone can make up a code, and each costs a request to the issuer."""
-
-
-def offered(config: Config) -> bool:
-    """Return whether people can sign in to the console through the issuer."""
-    return bool(config.settings.console and config.settings.console.client_id)
 
 
 async def authorization_url(config: Config, verifier: str, state: str) -> str:
@@ -355,7 +342,7 @@ async def redeem(config: Config, query: Mapping[str, str], verifier: str) -> Cla
         raise failed from None
     claims = await issuer.claims(tokens.id_token, str(console.client_id))
     if claims.get("nonce") != _sha256(f"nonce{verifier}"):
-        raise invalid_token("This answer belongs to another sign-in. Try again.")
+        raise _invalid_token("This answer belongs to another sign-in. Try again.")
     try:
         return {**await _userinfo(issuer, discovery, tokens.access_token, claims.get("sub")), **claims}
     except FAILURES as error:
@@ -369,7 +356,7 @@ def auditor_of_claims(config: Config, claims: Claims) -> Caller:
     """Return the auditor that claims from `redeem` make under the present config, or raise ApiError."""
     oidc, console = config.settings.oidc, config.settings.console
     if not (oidc and console and claims.get("iss") == oidc.issuer and console.client_id in claim_values(claims, "aud")):
-        raise invalid_token("The issuer has changed. Sign in again.")
+        raise _invalid_token("The issuer has changed. Sign in again.")
     return _caller_of_claims(config, oidc, claims, only="auditor")
 
 

@@ -17,7 +17,8 @@ import msgspec
 
 from dandyroll_gateway.ledger.connection import Client, connect
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_policies.tenant import SILENCE, Allowance, Limits, Usage, allowances, total
+from dandyroll_policies.tenant import Limits
+from dandyroll_policies.usage import SILENCE, Allowance, Usage, allowances, total
 
 _PATIENCE = 0.25
 _FORGET_AFTER = 120

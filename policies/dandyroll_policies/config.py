@@ -5,9 +5,9 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -26,10 +26,11 @@ TENANT_NAME_RULE = "a tenant's name is a letter, then at most 39 letters, digits
 REDIS_VARIABLE = "DANDYROLL_REDIS"
 """Overrides `redis`, so that a password need not stand in the file."""
 
-TENANT_TOKENS = {"api_keys": "caller", "auditor_keys": "auditor"}
-SHARED_TOKENS = {"auditors": "auditor", "verdict_tokens": "verdicts", "trusted_proxies": "proxy"}
-"""The fields of a tenant's file and of dandyroll.yaml that list tokens, each with the role that it gives."""
+TENANT_TOKENS = {"caller": "api_keys", "auditor": "auditor_keys"}
+SHARED_TOKENS = {"auditor": "auditors", "verdicts": "verdict_tokens", "proxy": "trusted_proxies"}
+"""By role, the field that lists its tokens: in a tenant's file, and in dandyroll.yaml."""
 
+Need = Literal["settings", "policies", "secrets"]
 Value = TypeVar("Value")
 
 
@@ -47,6 +48,8 @@ class KeysFile(RootModel[dict[KeyId, KeyInfo]]):
 
 
 class ListedToken(NamedTuple):
+    """A token, what it gives, and where it is written."""
+
     token: Token
     role: str
     tenants: tuple[str, ...] | None
@@ -86,6 +89,8 @@ class Caller:
 
 @dataclass(frozen=True)
 class Config:
+    """A config folder as `load_config` read it."""
+
     folder: Path
     settings: Settings
     tenants: Mapping[str, Tenant]
@@ -100,7 +105,6 @@ class Config:
     """Empty unless a tenant records pseudonyms."""
     console_secret: str = field(default="", repr=False)
     """The console's secret at the OIDC issuer. Empty for a public client."""
-    _callers: dict[str, Caller] = field(default_factory=dict, repr=False)
 
     @property
     def state_folder(self) -> Path:
@@ -118,13 +122,13 @@ class Config:
 
     @property
     def secret_files(self) -> list[Path]:
-        """The files of secrets that serving needs, whether or not they are here."""
-        settings = self.settings
-        files = [Path("keys", f"{key_id}.key") for key_id in sorted(self.named_keys)]
-        files += filter(None, (backend.api_key_file for backend in settings.backends))
-        files += filter(None, [settings.console.client_secret_file] if settings.console else [])
-        files += [settings.pseudonym_secret_file] * any(tenant.pseudonyms for tenant in self.tenants.values())
-        return [self.folder / file for file in files]
+        """The files of secrets that serving needs beside the keys, whether or not they are here."""
+        files = [backend.api_key_file for backend in self.settings.backends]
+        if self.settings.console:
+            files.append(self.settings.console.client_secret_file)
+        if any(tenant.pseudonyms for tenant in self.tenants.values()):
+            files.append(self.settings.pseudonym_secret_file)
+        return [self.folder / file for file in files if file]
 
     @property
     def ca_files(self) -> dict[str, Path]:
@@ -136,12 +140,17 @@ class Config:
     def tokens(self) -> Iterator[ListedToken]:
         """Yield every token in force. Those in a retired tenant's file are not."""
         for name, tenant in self.active_tenants.items():
-            for field_name, role in TENANT_TOKENS.items():
+            for role, field_name in TENANT_TOKENS.items():
                 for token in getattr(tenant, field_name):
                     yield ListedToken(token, role, (name,), self.tenant_paths[name], field_name)
-        for field_name, role in SHARED_TOKENS.items():
+        for role, field_name in SHARED_TOKENS.items():
             for token in getattr(self.settings, field_name):
                 yield ListedToken(token, role, token.tenants, self.folder / SETTINGS_FILE, field_name)
+
+    def has_caller(self, without: Collection[str] = ()) -> bool:
+        """Return whether anyone can call models, leaving out the tokens whose digests are in `without`."""
+        roles = {listed.role for listed in self.tokens() if listed.token.digest not in without}
+        return bool(self.settings.oidc or roles & {"caller", "proxy"})
 
     def tenant_file(self, name: str) -> Path:
         if name not in self.tenants:
@@ -153,7 +162,23 @@ class Config:
         return self.key_info.get(key_id) or KeyInfo()
 
     def caller(self, token: str) -> Caller | None:
+        """Return the holder of a token that the files list."""
         return self._callers.get(token_digest(token))
+
+    def caller_in_role(self, role: str, token_name: str, tenants: tuple[str, ...] | None) -> Caller:
+        """Return the caller who has this role for these tenants. None stands for all tenants."""
+        reached = self.tenants if tenants is None else {name: self.tenants[name] for name in tenants}
+        return Caller(token_name, reached, role == "caller", role == "auditor", role == "verdicts", tenants is None)
+
+    @cached_property
+    def _callers(self) -> dict[str, Caller]:
+        callers: dict[str, Caller] = {}
+        for token, role, tenants, *_ in self.tokens():
+            caller = self.caller_in_role(role, token.name, tenants)
+            if token.digest in callers:  # a tenant may list a caller's token as an auditor's too
+                caller = replace(callers[token.digest], may_audit=caller.may_audit)
+            callers[token.digest] = replace(caller, proxy=token) if isinstance(token, TrustedProxy) else caller
+        return callers
 
 
 def token_digest(token: str) -> str:
@@ -165,25 +190,20 @@ def tenant_files(folder: Path) -> list[Path]:
     return sorted(path for path in found if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def _read_settings(folder: Path) -> Settings:
-    if not (folder / SETTINGS_FILE).exists():
+def settings_file(folder: Path) -> Path:
+    """Return the path of dandyroll.yaml, or raise ConfigError if this is no config folder."""
+    if not (path := folder / SETTINGS_FILE).exists():
         remedy = f"name your config folder with --config, or write one with `dandyroll init {folder}`"
-        raise ConfigError(f"{folder / SETTINGS_FILE}: not found; {remedy}")
-    settings = read_section(folder / SETTINGS_FILE, Settings)
-    if url := os.environ.get(REDIS_VARIABLE):
-        try:
-            return settings.model_copy(update={"redis": Settings(redis=url).redis})
-        except ValueError:
-            raise ConfigError(f"{REDIS_VARIABLE}: not a Redis URL") from None
-    return settings
+        raise ConfigError(f"{path}: not found; {remedy}")
+    return path
 
 
-def load_config(folder: Path, need: Literal["settings", "policies", "secrets"] = "secrets") -> Config:
+def load_config(folder: Path, need: Need = "secrets") -> Config:
     """Read a config folder, or raise ConfigError with every problem found in what the caller needs.
 
     - `secrets`: everything that serving takes.
     - `policies`: the same, but files of secrets may be absent, as in a clone.
-    - `settings`: only dandyroll.yaml, for reading records. Unsound tenants are left out, and no secret is read.
+    - `settings`: only dandyroll.yaml, for reading records. Invalid tenants are left out, and no secret is read.
     """
     problems: list[str] = []
 
@@ -211,39 +231,27 @@ def load_config(folder: Path, need: Literal["settings", "policies", "secrets"] =
     keys = {name: key for name in key_ids if (key := attempt(read_key, folder / "keys", name)) is not None}
     if settings is None or problems:
         raise ConfigError(*problems)
+    api_keys = {backend.url: token for backend in settings.backends if (token := secret(backend.api_key_file))}
     wants_pseudonyms = any(tenant.pseudonyms for tenant in tenants.values())
-    config = Config(
-        folder, settings, tenants, paths, key_info, keys,
-        {backend.url: token for backend in settings.backends if (token := secret(backend.api_key_file))},
-        secret(settings.pseudonym_secret_file if wants_pseudonyms else None, _read_pseudonym_secret),
-        secret(settings.console.client_secret_file if settings.console else None),
-    )  # fmt: skip
-    # In a clone, keys.yaml says which keys exist. With neither it nor any key, nothing does.
+    pseudonym_secret = secret(settings.pseudonym_secret_file, _read_pseudonym_secret) if wants_pseudonyms else ""
+    console_secret = secret(settings.console.client_secret_file) if settings.console else ""
+    config = Config(folder, settings, tenants, paths, key_info, keys, api_keys, pseudonym_secret, console_secret)
+    # In a clone, keys.yaml says which keys exist. A clone with no keys.yaml and no key is taken at its word.
     known_keys = {*keys} if need == "secrets" else {*keys, *key_info} or config.named_keys
-    problems += _file_problems(config, list(files))
-    problems += _key_problems(config, known_keys)
-    problems += _token_problems(config)
+    problems += *_file_problems(config, list(files)), *_key_problems(config, known_keys), *_token_problems(config)
     if problems:
         raise ConfigError(*problems)
-    config._callers.update(_callers(config))
     return config
 
 
-def _callers(config: Config) -> dict[str, Caller]:
-    callers: dict[str, Caller] = {}
-    for token, role, names, *_ in config.tokens():
-        tenants = config.tenants if names is None else {name: config.tenants[name] for name in names}
-        calling = callers.get(token.digest)  # a tenant may list one token in both of its fields
-        callers[token.digest] = Caller(
-            calling.token_name if calling else token.name,
-            tenants,
-            may_generate=role == "caller" or bool(calling and calling.may_generate),
-            may_audit=role == "auditor",
-            verdicts_only=role == "verdicts",
-            all_tenants=names is None,
-            proxy=token if isinstance(token, TrustedProxy) else None,
-        )
-    return callers
+def _read_settings(folder: Path) -> Settings:
+    settings = read_section(settings_file(folder), Settings)
+    if url := os.environ.get(REDIS_VARIABLE):
+        try:
+            return settings.model_copy(update={"redis": Settings(redis=url).redis})
+        except ValueError:
+            raise ConfigError(f"{REDIS_VARIABLE}: not a Redis URL") from None
+    return settings
 
 
 def _read_secret(path: Path) -> str:
@@ -294,8 +302,7 @@ def _key_problems(config: Config, known: set[str]) -> Iterator[str]:
 
 def _token_problems(config: Config) -> Iterator[str]:
     settings, tokens = config.settings, list(config.tokens())
-    has_callers = settings.oidc or any(listed.role in ("caller", "proxy") for listed in tokens)
-    if not config.tenants or (config.active_tenants and not has_callers):
+    if not config.tenants or (config.active_tenants and not config.has_caller()):
         yield f"{config.folder / 'tenants'}: no tenant has api_keys, and the gateway never runs without authentication"
     by_digest: dict[str, ListedToken] = {}
     by_name: dict[tuple[Path, str], str] = {}
@@ -303,7 +310,7 @@ def _token_problems(config: Config) -> Iterator[str]:
         token, where = listed.token, f"{listed.file}: {listed.field}"
         if (first := by_digest.setdefault(token.digest, listed)).file != listed.file:
             yield f"{where}: a token also belongs to {first.file}"
-        elif first is not listed and listed.field in SHARED_TOKENS:
+        elif first is not listed and listed.field in SHARED_TOKENS.values():
             yield f"{where}: a token is listed twice"
         if token.name and by_name.setdefault((listed.file, token.name), token.digest) != token.digest:
             yield f"{where}: two tokens are named {token.name}"
@@ -345,8 +352,7 @@ class ConfigWatcher:
         """Stat the files behind any links, since Kubernetes swaps what a link points to."""
         config, stamps = self._config, {}
         paths: list[Path | os.DirEntry[str]] = [config.folder / SETTINGS_FILE, config.folder / KEYS_FILE]
-        paths += config.folder / config.settings.pseudonym_secret_file, *config.ca_files.values()
-        paths += (path for path in config.secret_files if path.parent != config.folder / "keys")
+        paths += config.folder / config.settings.pseudonym_secret_file, *config.secret_files, *config.ca_files.values()
         for name in ("tenants", "keys"):
             with suppress(OSError), os.scandir(config.folder / name) as entries:
                 paths += entries
@@ -358,7 +364,7 @@ class ConfigWatcher:
 
 
 def policy_changes(old: Config, new: Config) -> Iterator[tuple[str, dict[str, list[Any]]]]:
-    """Yield the name of each file that differs, with the old and new values of its changed fields. None is a secret."""
+    """Yield the name of each file that differs, with the old and new values of its changed fields, less secrets."""
     old_files, new_files = _by_file(old), _by_file(new)
     for path in sorted(old_files.keys() | new_files.keys()):
         if old_files.get(path) != new_files.get(path):
@@ -374,7 +380,9 @@ def _by_file(config: Config) -> dict[Path, BaseModel]:
 
 
 def _loggable(model: BaseModel | None) -> dict[str, Any]:
+    """Return a file's fields with short digests, and without Redis's URL, which may hold a password."""
     fields = model.model_dump(mode="json", exclude={"redis"}, warnings=False) if model else {}
-    for name in fields.keys() & {*TENANT_TOKENS, *SHARED_TOKENS} if isinstance(model, Section) else ():
-        fields[name] = [token | {"digest": token["digest"][:SHORT_DIGEST]} for token in fields[name]]
+    if not isinstance(model, KeysFile):  # whose fields are the keys' ids
+        for name in fields.keys() & {*TENANT_TOKENS.values(), *SHARED_TOKENS.values()}:
+            fields[name] = [token | {"digest": token["digest"][:SHORT_DIGEST]} for token in fields[name]]
     return fields

@@ -1,7 +1,5 @@
 """Change the values in a YAML file, and leave the rest of its text, comments included, as it is."""
 
-import fcntl
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,17 +10,6 @@ import yaml
 
 from dandyroll_engine.files import atomic_write
 from dandyroll_policies.files import ConfigError, parse_yaml
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold a config folder's lock. If two commands edited at once, a revoked token could come back."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

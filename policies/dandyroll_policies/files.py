@@ -13,7 +13,6 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    GetJsonSchemaHandler,
     ValidationError,
     WithJsonSchema,
     model_validator,
@@ -34,7 +33,8 @@ _PASTED = {
     rb"[^#'\"]*\xc2\xa0": "it has a no-break space; type a plain one",
     rb"```": "remove Markdown's ``` lines",
 }
-_DIGEST = "^sha256:[0-9a-f]{64}$"
+"""What pasting brings into a line, and how to mend it."""
+DIGEST_PATTERN = "^sha256:[0-9a-f]{64}$"
 _TOKEN_NAME = "^[A-Za-z0-9][A-Za-z0-9_.@-]{0,39}$"
 
 
@@ -91,7 +91,7 @@ def read_section(path: Path, model: type[Model]) -> Model:
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    """PyYAML's own message quotes the line, and does not name the characters that pasting brings in."""
+    """Name a syntax error's line and cause. PyYAML's own message quotes the line, which may hold a secret."""
     for number, line in enumerate(content.splitlines(), 1):
         for pattern, cause in _PASTED.items():
             if re.match(pattern, line):
@@ -100,12 +100,15 @@ def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
 
 
 def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:
+    """Word one of pydantic's errors as `field: cause`."""
     where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in detail["loc"]).lstrip(".")
     match detail["type"]:
         case "extra_forbidden":
             if str(detail["loc"][-1]).startswith("dr-"):
                 return f"{where.rpartition('.')[0]}: expected a token's digest, not the token"
-            close = difflib.get_close_matches(str(detail["loc"][-1]).lower(), _field_names(model), n=1)
+            schema = model.model_json_schema()
+            known = {name for part in (schema, *schema["$defs"].values()) for name in part.get("properties", ())}
+            close = difflib.get_close_matches(str(detail["loc"][-1]).lower(), known, n=1)
             cause = f"unknown field; did you mean {close[0]}?" if close else "unknown field"
         case "string_pattern_mismatch" | "string_type" if re.search(r"(^|\.)(key|previous_keys)\b", where):
             cause = "expected a key's id, such as acme-1 for keys/acme-1.key, not the key itself"
@@ -114,11 +117,6 @@ def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:
         case _:
             cause = detail["msg"].removeprefix("Value error, ")
     return f"{where}: {cause}" if where else cause
-
-
-def _field_names(model: type[BaseModel]) -> set[str]:
-    schema = model.model_json_schema()
-    return {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
 
 
 class Section(BaseModel):
@@ -154,7 +152,7 @@ def parse_time(value: object) -> datetime:
 
 
 def _digest(value: object) -> str:
-    if not re.fullmatch(_DIGEST, digest := str(value).strip().lower()):
+    if not re.fullmatch(DIGEST_PATTERN, digest := str(value).strip().lower()):
         raise ValueError('expected "sha256:" and the 64 hex digits of the token\'s digest, not the token')
     return digest
 
@@ -193,16 +191,14 @@ class Token(Section):
     """A bearer token, of which only the digest is kept. One that is written as a bare digest has no name."""
 
     name: Annotated[str, AfterValidator(_token_name), written_as(_TOKEN_NAME)] = ""
-    digest: Annotated[str, BeforeValidator(_digest), written_as(_DIGEST)]
+    digest: Annotated[str, BeforeValidator(_digest), written_as(DIGEST_PATTERN)]
 
     @model_validator(mode="before")
     @classmethod
     def _read_bare_digest(cls, fields: Any) -> Any:
         return fields if isinstance(fields, dict) else {"digest": _digest(fields)}
 
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        schema = handler(core_schema)
-        if cls is Token:
-            handler.resolve_ref_schema(schema).update(type=["object", "string"], pattern=_DIGEST)
-        return schema
+    def is_called(self, name_or_digest: str) -> bool:
+        """Return whether this is the token's name, or its digest as short as `token list` shows it or longer."""
+        by_digest = len(name_or_digest) >= SHORT_DIGEST and self.digest.startswith(name_or_digest.lower())
+        return by_digest or self.name == name_or_digest != ""

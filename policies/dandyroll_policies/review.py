@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Literal
 from urllib.parse import urlsplit
 
+from dandyroll_engine.keys import key_path
 from dandyroll_policies.config import SETTINGS_FILE, Config
 from dandyroll_policies.files import read_section
 from dandyroll_policies.settings import Settings
@@ -18,7 +19,8 @@ def review(config: Config) -> Iterator[Line]:
     """Yield what is wrong with the keys and with how the secrets are kept."""
     counts = len(config.tenants), len({*config.keys, *config.named_keys}), len(config.settings.backends)
     yield "ok", "config: {} tenant(s), {} key(s), {} backend(s)".format(*counts)
-    if absent := [str(path) for path in config.secret_files if not path.exists()]:
+    key_files = [key_path(config.folder / "keys", key_id) for key_id in sorted(config.named_keys)]
+    if absent := [str(path) for path in key_files + config.secret_files if not path.exists()]:
         more = f" and {len(absent) - 3} more" * (len(absent) > 3)
         yield "note", f"absent, as in a clone, and needed to serve: {', '.join(absent[:3])}{more}"
     for path in sorted(config.folder.glob("keys/*.key")):
@@ -58,11 +60,10 @@ def _secrets_in_git(config: Config) -> Iterator[Line]:
     folder = config.folder
     patterns = ["keys/*.key", "keys/signing.pem", str(config.settings.pseudonym_secret_file)]
     patterns += (str(path.relative_to(folder)) for path in config.secret_files if path.is_relative_to(folder))
-    if (
-        url := urlsplit(read_section(folder / SETTINGS_FILE, Settings).redis or "")
-    ).password or "password=" in url.query:
+    url = urlsplit(read_section(folder / SETTINGS_FILE, Settings).redis or "")  # as written, not as overridden
+    if url.password or "password=" in url.query:
         patterns.append(SETTINGS_FILE)
-    inside = [pattern for pattern in dict.fromkeys(patterns) if not pattern.startswith(("/", ".."))]
+    inside = [pattern for pattern in patterns if not pattern.startswith(("/", ".."))]
     with suppress(OSError):  # no git here
         command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "--", *inside]
         listed = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace").stdout

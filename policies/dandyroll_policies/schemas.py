@@ -8,6 +8,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from dandyroll_engine.files import atomic_write
 from dandyroll_policies.config import KeysFile
+from dandyroll_policies.files import DIGEST_PATTERN
 from dandyroll_policies.settings import Settings
 from dandyroll_policies.tenant import Tenant
 
@@ -30,6 +31,7 @@ def json_schemas() -> dict[str, dict[str, Any]]:
         dict[str, Any]({"$schema": _ForEditors.schema_dialect}, **model.model_json_schema(schema_generator=_ForEditors))
         for model in (Settings, Tenant, KeysFile)
     )
+    tenant["$defs"]["Token"].update(type=["object", "string"], pattern=DIGEST_PATTERN)  # or a bare digest
     # An override inherits what it leaves out, so nothing in it is required.
     override = tenant["$defs"]["Policy"]
     mark = {name: part for name, part in tenant["$defs"]["Watermark"].items() if name != "required"}

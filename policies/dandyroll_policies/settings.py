@@ -14,6 +14,8 @@ from dandyroll_policies.tenant import none_if_off
 
 Claims = Mapping[str, Any]
 Role = Literal["caller", "auditor"]
+Grant = tuple[Role, tuple[str, ...] | None]
+"""A role and its tenants, where None stands for all."""
 
 _CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "cookie")
 
@@ -36,6 +38,7 @@ def parse_address(value: object) -> Address:
 
 
 def backend_url(url: str) -> str:
+    """Check a backend's URL, and return it without the /v1 that people copy from a client's settings."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("expected http://host:port or https://host:port")
@@ -60,6 +63,7 @@ def _origin(text: str) -> str:
 
 
 def secure_url(url: str) -> str:
+    """Return the URL, or raise ValueError if others could read or change what is sent to it."""
     parts = urlsplit(url)
     on_loopback = parts.scheme == "http" and parts.hostname in ("127.0.0.1", "::1", "localhost")
     if not (on_loopback or (parts.scheme == "https" and parts.hostname)) or parts.username or parts.port == 0:
@@ -87,6 +91,9 @@ def _header_name(name: str) -> str:
 
 ListenAddress = Annotated[Address, BeforeValidator(parse_address, json_schema_input_type=str | int)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
+_StockMark = Annotated[
+    Watermark | None, BeforeValidator(none_if_off, json_schema_input_type=Watermark | Literal["plugin", "off", False])
+]
 
 
 class SamplingDefaults(Section):
@@ -102,10 +109,7 @@ class BackendSettings(Section):
     """One vLLM, or a router in front of several."""
 
     url: Annotated[str, AfterValidator(backend_url)]
-    watermark: Annotated[
-        Watermark | None,
-        BeforeValidator(none_if_off, json_schema_input_type=Watermark | Literal["plugin", "off", False]),
-    ] = Field(description="plugin, off, or the mark that a stock engine was started with.")
+    watermark: _StockMark = Field(description="plugin, off, or the mark that a stock engine was started with.")
     plugin: bool = Field(default=False, description="Set by `watermark: plugin`.")
     speculative: bool | None = Field(default=None, description="Whether a stock engine decodes speculatively.")
     engines: int | None = Field(default=None, ge=1, le=256, description="The most engines that the address may hide.")
@@ -218,18 +222,13 @@ class Rule(Section):
             raise ValueError("a caller has one tenant")
         return self
 
-    def matches(self, claims: Claims) -> bool:
-        return all(value in claim_values(claims, name) for name, value in self.when.items())
-
     def tenants_of(self, claims: Claims, known: Collection[str]) -> Collection[str]:
+        """Return the known tenants that this rule gives to a token: none, unless its claims match."""
+        if not all(value in claim_values(claims, name) for name, value in self.when.items()):
+            return ()
         if self.tenant_claim:
             return [name for name in claim_values(claims, self.tenant_claim) if isinstance(name, str) and name in known]
         return known if self.tenants is None else self.tenants
-
-
-class Grant(NamedTuple):
-    role: Role
-    tenants: tuple[str, ...]
 
 
 class Oidc(Section):
@@ -243,18 +242,15 @@ class Oidc(Section):
     ca_file: Path | None = None
 
     def grant(self, claims: Claims, known: Collection[str], only: Role | None = None) -> Grant | None:
-        """The first rule that matches sets the role. An auditor gets the tenants of every auditor's rule that does."""
-        rules = [rule for rule in self.rules if only in (None, rule.role) and rule.matches(claims)]
-        if not (rules := [rule for rule in rules if rule.tenants_of(claims, known)]):
+        """The first rule that gives a tenant sets the role. An auditor gets the tenants of every auditor's rule."""
+        rules = [rule for rule in self.rules if only in (None, rule.role) and rule.tenants_of(claims, known)]
+        if not rules:
             return None
         if rules[0].role == "caller":
             tenants = set(rules[0].tenants_of(claims, known))
-            return Grant("caller", tuple(tenants)) if len(tenants) == 1 else None
+            return ("caller", tuple(tenants)) if len(tenants) == 1 else None
         audited = {name for rule in rules if rule.role == "auditor" for name in rule.tenants_of(claims, known)}
-        return Grant("auditor", tuple(sorted(audited)))
-
-    def grants_all(self, claims: Claims) -> bool:
-        return any(rule.tenants is None and rule.matches(claims) for rule in self.rules)
+        return "auditor", None if any(rule.tenants is None for rule in rules) else tuple(sorted(audited))
 
     def missing_claims(self, claims: Claims) -> list[str]:
         """Return the claims that a rule reads and `claims` lacks."""
@@ -318,13 +314,9 @@ class Settings(Section):
         return any(backend.plugin or backend.watermark == mark for backend in self.backends)
 
     @model_validator(mode="after")
-    def _backends_differ(self) -> Self:
+    def _sections_agree(self) -> Self:
         if len({backend.url for backend in self.backends}) < len(self.backends):
             raise ValueError("backends: a url is listed twice")
-        return self
-
-    @model_validator(mode="after")
-    def _console_has_its_issuer(self) -> Self:
         if self.console and self.console.client_id and not self.oidc:
             raise ValueError("console.client_id: needs the section oidc")
         return self

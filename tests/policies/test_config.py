@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import ensure_key
-from dandyroll_policies import admin
+from dandyroll_policies.admin import write_starter
 from dandyroll_policies.config import load_config
 from dandyroll_policies.files import ConfigError, read_section
 from dandyroll_policies.settings import Settings
-from dandyroll_policies.starter import write_starter
 from dandyroll_policies.tenant import Tenant
 
 EXAMPLES = Path(__file__).parents[2] / "policies/examples"
@@ -186,19 +186,21 @@ def test_the_examples_are_valid(folder):
 
 
 def test_rotation_keeps_comments_permissions_and_every_key(folder):
-    assert admin.rotate_key(load_config(folder), "acme") == ("acme-1", "acme-2")
-    assert admin.rotate_key(load_config(folder), "acme") == ("acme-2", "acme-3")
+    def keys(*arguments, check=True):
+        return invoke("keys", *arguments, "--config", folder, check=check)
+
+    assert "marks with acme-2, and with acme-1 only" in keys("rotate", "acme").stdout
+    assert "marks with acme-3, and with acme-2 only" in keys("rotate", "acme").stdout
     config = load_config(folder)
     assert [mark.key for mark in config.tenants["acme"].marks] == ["acme-3", "acme-2", "acme-1"]
     assert len(set(config.keys.values())) == 3
     assert "# or near_ties, raise_temperature, reject" in (folder / TENANT).read_text()
     assert stat.S_IMODE((folder / TENANT).stat().st_mode) == 0o600
 
-    with pytest.raises(ConfigError, match="current key"):
-        admin.retire_key(config, "acme-3")
-    with pytest.raises(ConfigError, match="would have no backend"):
-        admin.retire_key(config, "acme-1")
-    admin.retire_key(config, "acme-2")
+    for key_id, cause in (("acme-3", "is the current key"), ("acme-1", "would have no backend")):
+        refused = keys("retire", key_id, check=False)
+        assert refused.exit_code == 1 and cause in refused.stderr
+    keys("retire", "acme-2")
     config = load_config(folder)
     assert config.tenants["acme"].previous_keys == ("acme-1",)
     assert "acme-2" in config.keys

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_policies.tenant import SILENCE, Limits, Usage, allowances, total
+from dandyroll_policies.tenant import Limits
+from dandyroll_policies.usage import SILENCE, Usage, allowances, total
 
 
 @given(st.integers(1, 50), st.integers(0, 80), st.integers(0, 80), st.floats(0, 59.9))

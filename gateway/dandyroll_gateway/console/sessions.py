@@ -87,10 +87,10 @@ def session_ended() -> ApiError:
 
 
 async def sign_in_page(request: web.Request, then: str, error: ApiError | None = None) -> web.Response:
-    """`then` is the page to open afterwards."""
-    config = request.app[GATEWAY].config
+    """Render the sign-in page. `then` is the page to open afterwards."""
+    console = request.app[GATEWAY].config.settings.console
     # The issuer sends people back to `console.url`, so the cookie that ties the two steps must be set under that name.
-    origin = config.settings.console.url if config.settings.console and identity.offered(config) else None
+    origin = console.url if console and console.client_id else None
     form = Form(error=error, is_read=True)
     return await page(request, "Sign in", "sign_in.html", form, then=local_path(then), origin=origin)
 
