@@ -307,7 +307,7 @@ def test_a_run_that_cannot_start_leaves_everything_as_it_was(keys, corpus, tmp_p
 def test_a_large_run_sends_no_text_to_a_backend_unless_asked(model, corpus, tmp_path, redis_url, monkeypatch):
     read, tenants = [], {"acme": {"watermark": {"key": "acme-1", "scheme": "gumbel"}}}
     monkeypatch.setattr(model, "read_window", lambda *ids, real=model.read_window: read.append(ids) or real(*ids))
-    monkeypatch.setattr("dandyroll_gateway.backends.scorer.scorers_of", lambda config: {"small": model})
+    monkeypatch.setattr("dandyroll_gateway.cli._detecting.scorers_of", lambda config: {"small": model})
     monkeypatch.setattr(corpus_run, "LARGE", 5)
     config = "--config", write_config(tmp_path / "config", [], tenants, redis=redis_url)
 

@@ -15,9 +15,8 @@ import pytest
 
 import dandyroll
 from dandyroll_engine.keys import commitment_of, read_key
+from dandyroll_gateway.attribution.evidence import signature
 from dandyroll_gateway.attribution.result import as_json
-from dandyroll_gateway.attribution.search import Question
-from dandyroll_gateway.attribution.signed import signature
 from dandyroll_gateway.ledger.key_history import commit_keys
 from dandyroll_gateway.ledger.signing import create_signing_key, read_signing_key
 from dandyroll_harness.calls import CHAT, body
@@ -122,7 +121,7 @@ def test_another_key_or_a_bad_file_is_refused_with_the_cause(hand_over):
 
 def test_a_false_verdict_is_caught_though_its_signature_and_commitment_are_good(hand_over, running, texts):
     false = msgspec.convert(hand_over("acme") | {"signed": None}, dandyroll.Result)
-    false.signed = signature(false, Question(text=texts["late"]).sha256, read_signing_key(running.folder / "keys"))
+    false.signed = signature(false, texts["late"], read_signing_key(running.folder / "keys"))
     Path("result.json").write_bytes(as_json(false))
     Path("reply.txt").write_text(texts["late"])
     assert verify().exit_code == 0

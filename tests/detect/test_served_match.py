@@ -90,7 +90,7 @@ def test_fingerprints_are_searched_after_served_match_was_turned_off(client, red
     write_config(tmp_path, [], tenants, redis=redis_url)
     (tmp_path / "keys" / "k.key").write_text("7")
     request = serve(client, words(0, 80))
-    search = Search(Catalogue.of_config(load_config(tmp_path), client, {"small": model.tokenizer}), {}, client)
+    search = Search(Catalogue.of_config(load_config(tmp_path), client, {"small": model}), {}, client)
     assert [match.request for match in search.examine(Question(text=words(0, 80))).answer.served] == [request]
 
 

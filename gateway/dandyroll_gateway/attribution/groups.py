@@ -1,18 +1,20 @@
-"""Rows that are examined together: an account's, an author's, or all of them."""
+"""Sort rows into the groups that are examined together: an account's, an author's, or all of them.
+
+`members_of` gives each row a position, the caller sorts the rows by it, and `gather` makes groups of them.
+"""
 
 import hashlib
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.groups import MAX_TEXTS
 from dandyroll_engine.detect.tokens import MAX_CHARACTERS
-from dandyroll_gateway.attribution.result import Examined, unexamined
-from dandyroll_gateway.attribution.search import Question, Search, question_of
+from dandyroll_gateway.attribution.search import TextGroup, question_of
 from dandyroll_gateway.audit.words import counted
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
@@ -20,29 +22,32 @@ from dandyroll_gateway.documents.rows import Row
 _UNREAD_NAMED = 10
 
 
-class RowGroup(NamedTuple):
-    name: str
-    contents: dict[str, str | list[int]]
-    """By source."""
-    unread: list[str]
+class Position(NamedTuple):
+    """A place in the order of the results. Rows that are examined alone have no group, and so come first."""
 
-    def examine(self, search: Search, defaults: Mapping[str, Any]) -> Examined:
-        """Only the `defaults` are hints, since the rows of a group may disagree."""
-        try:
-            return search.examine_group(Question(**defaults), self.contents, self.name, self.unread)
-        except DetectionError as error:
-            return unexamined(error, self.name)
+    group: str = ""
+    input: int = 0
+    row: int = 0
 
 
-def members_of(row: Row, field: str | None) -> Iterator[tuple[str, Row]]:
-    """The row with its text read, and the name of its group: its value in `field`, or "all" without a field.
+Member = tuple[Position, Row]
 
-    A row that has no such value gets the name "", and is examined alone. A bad row is given under both names: it
-    is reported by itself, and it keeps its group from being cleared.
-    """
+
+def group_of(row: Row, field: str | None) -> str:
+    """Return the name of a row's group: its value in `field`, "" if it has none, or "all" without a field."""
     value = row.field(field) if field else "all"
-    name = "" if value is None else str(value).strip()
-    if name and not row.error:
+    return "" if value is None else str(value).strip()
+
+
+def members_of(rows: Iterable[Member], field: str | None) -> Iterator[Member]:
+    """Move each row to its group, with its text read.
+
+    A bad row is given twice: it is reported by itself, and it keeps its group from being cleared.
+    """
+    for position, row in rows:
+        if not (name := group_of(row, field)):
+            yield position, row
+            continue
         try:
             question_of(row)
             if row.file:
@@ -50,20 +55,34 @@ def members_of(row: Row, field: str | None) -> Iterator[tuple[str, Row]]:
                 row = replace(row, file=None, text=text, unread=unread)
         except DetectionError as error:
             row = replace(row, file=None, error=str(error))
-    if name and row.error:
-        yield "", replace(row, fields={"group": name}, size=0)
-    yield name, replace(row, fields={}) if name else row
+            yield position, replace(row, fields={"group": name}, size=0)
+        yield position._replace(group=name), replace(row, fields={})
 
 
-def is_stray(name: str, row: Row) -> bool:
-    """Whether a member is so damaged that it could belong to any group."""
-    return not name and bool(row.error) and not row.fields
+def is_stray(position: Position, row: Row) -> bool:
+    """Whether a row is so damaged that it could belong to any group."""
+    return bool(row.error) and not (position.group or row.fields)
 
 
-def collect(name: str, rows: Iterable[Row], strays: int) -> RowGroup:
-    """Gather a group's rows. Of more than a group may hold, it keeps a sample that does not depend on their order."""
+def gather(members: Iterable[Member], strays: int = 0) -> Iterator[tuple[Position, Row | TextGroup]]:
+    """Make groups of sorted members, and pass on the rows that have none.
+
+    If these are only some of a run's members, `strays` is the number of strays among all.
+    """
+    strays_here = 0
+    for name, own in itertools.groupby(members, lambda member: member[0].group):
+        if name:
+            yield Position(name), collect(name, (row for _, row in own), strays or strays_here)
+        else:
+            for position, row in own:
+                strays_here += is_stray(position, row)
+                yield position, row
+
+
+def collect(name: str, rows: Iterable[Row], strays: int) -> TextGroup:
+    """Make one group. Of more rows than a group may hold, it keeps a sample that does not depend on their order."""
     kept: dict[int, tuple[str, str | list[int]]] = {}
-    unread = [f"{counted(strays, 'bad row')} of unknown group"] * bool(strays)
+    unread = [f"{counted(strays, 'bad row')} of unknown group"] if strays else []
     ranks, lowest, characters, count = list[int](), -1, 0, 0
     for row in rows:
         if len(unread) < _UNREAD_NAMED:
@@ -82,18 +101,4 @@ def collect(name: str, rows: Iterable[Row], strays: int) -> RowGroup:
     contents: dict[str, str | list[int]] = {}
     for source, content in kept.values():
         contents[f"{source} ({len(contents)})" if source in contents else source] = content
-    return RowGroup(name, contents or {name: ""}, unread)
-
-
-def examine_groups(
-    search: Search, defaults: Mapping[str, Any], rows: Iterable[Row], field: str | None
-) -> list[Examined]:
-    """One answer for each value of `field`, or one for all rows. It holds the rows in memory."""
-    groups = defaultdict(list)
-    for row in rows:
-        for name, member in members_of(row, field):
-            groups[name].append(member)
-    alone = groups.pop("", [])
-    strays = sum(is_stray("", row) for row in alone)
-    answers = [search.examine_row(row, defaults) for row in alone]
-    return answers + [collect(name, groups[name], strays).examine(search, defaults) for name in sorted(groups)]
+    return TextGroup(name, contents or {name: ""}, unread)

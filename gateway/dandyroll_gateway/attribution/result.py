@@ -55,6 +55,11 @@ class KeyHistory(msgspec.Struct, frozen=True):
 class SearchedTenants(msgspec.Struct, frozen=True):
     tenants: tuple[str, ...] = ()
 
+    @property
+    def sole_tenant(self) -> tuple[str, ...]:
+        """The tenants if there is just one, and else none, since naming several would give each away to the others."""
+        return self.tenants if len(self.tenants) == 1 else ()
+
 
 class Searched(SearchedTenants, frozen=True):
     """What a search tried, and the hints that narrowed it."""
@@ -92,6 +97,19 @@ class Result(Detection, kw_only=True):
     marked_share: tuple[float, float] | None = None
     strongest: list[Member] | None = None
 
+    @property
+    def keys_found(self) -> set[str]:
+        return {self.key, *(span.key for span in self.spans)} if self.key else set()
+
+    def highlight(self, text: str) -> bytearray:
+        """Return a byte for each character: `s` in a span's sure part, `e` at the edge of one, and else 0."""
+        kinds = bytearray(len(text))
+        edges = {(span.outer_start, span.outer_end) for span in self.spans}
+        for kind, stretches in (b"e", edges), (b"s", {(span.start, span.end) for span in self.spans}):
+            for start, end in stretches - {(None, None)}:
+                kinds[start:end] = kind * len(kinds[start:end])
+        return kinds
+
 
 class PublicResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A verdict with no score and no place in the text, either of which would help to forge or strip a mark."""
@@ -122,17 +140,10 @@ class Examined(NamedTuple):
     """The text that the answer's spans point into."""
 
 
-def unexamined(error: Exception, source: str | None = None) -> Examined:
-    return Examined(Failure(source=source, error=str(error)), None)
-
-
 def as_dict(answer: Answer) -> dict[str, Any]:
-    """The fields of an answer's JSON, with its source first."""
+    """Return the fields of an answer's JSON, with its source first."""
     fields: dict[str, Any] = {"source": None} | msgspec.to_builtins(answer)
-    for name in _OPTIONAL:
-        if fields.get(name) is None:
-            fields.pop(name, None)
-    return fields
+    return {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
 
 
 def as_json(answer: Answer) -> bytes:

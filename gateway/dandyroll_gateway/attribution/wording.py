@@ -2,21 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from datetime import datetime
 from itertools import groupby
 from typing import NamedTuple
-
-import click
 
 from dandyroll_engine.detect import DetectionError, Span
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, check_alpha
 from dandyroll_gateway.attribution.result import Answer, Failure, KeyHistory, Match, PublicResult, Result
-from dandyroll_gateway.audit.words import counted, listed, percent, printable
+from dandyroll_gateway.audit.words import counted, listed, percent
 
 SHARED_KEY = "Several tenants have this key, so the text is credited to none of them."
+COMPROMISED = "The key has been compromised since {:%Y-%m-%d %H:%M %Z}, so others could have made this text."
 
 _LABELS = {"watermarked": "Watermark found", "not_watermarked": "Not found", "uncertain": "Cannot be told"}
-_COLOURS = {"watermarked": "green", "not_watermarked": "blue", "uncertain": "yellow", None: "red"}
 _NEXT_STEPS = {
     "unread": "Bring the part that could not be read as text, and check it by itself.",
     "untried": "Check again without narrowing the search. If that does not help, ask the operator about the keys.",
@@ -35,7 +32,7 @@ _TESTS = {
     "mixture": "a search for a few marked texts among many",
 }
 _NEARLY_ALL = 0.9
-_EXCERPT, _KEYS_NAMED = 120, 8
+_KEYS_NAMED = 8
 
 
 class Explanation(NamedTuple):
@@ -58,8 +55,7 @@ def explain(answer: Answer) -> Explanation:
         headline, details = _found(answer)
         step = "Before you act on it, weigh it with other evidence: a watermark is not proof of who used the AI."
     elif answer.verdict == "not_watermarked":
-        tenants = answer.searched.tenants
-        headline = f"{_whose(tenants, 'Our') if len(tenants) == 1 else 'Our'} watermark was not found in {subject}."
+        headline = f"{_whose(answer.searched.sole_tenant, 'Our')} watermark was not found in {subject}."
         details = [
             answer.reason,
             "Rewording removes the mark, some of our output never has one, and no other AI's mark was looked for.",
@@ -83,8 +79,7 @@ def explain(answer: Answer) -> Explanation:
 def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
     """The headline and details of a find: whose mark, on how much of the text, at what rate, and under what key."""
     subject, alpha, details = "This text, or part of it,", DEFAULT_ALPHA, []
-    is_theirs = len(answer.searched.tenants) == 1 and SHARED_KEY not in answer.reason
-    owners: tuple[str, ...] = answer.searched.tenants if is_theirs else ()
+    owners = () if SHARED_KEY in answer.reason else answer.searched.sole_tenant
     if isinstance(answer, Result):
         owners, alpha, subject = answer.tenants, answer.alpha, _extent(answer) or subject
         if answer.sure_share is not None and (answer.sure_share < 0.99 or answer.spans[1:]):
@@ -152,10 +147,6 @@ def _service(history: KeyHistory) -> Iterator[str]:
     if history.committed:
         late = ", when it was already in use" if history.committed_after_use else ", before its first use"
         yield f"The key was put on record on {history.committed:%Y-%m-%d}{late} (commitment {history.commitment[:16]})."
-
-
-def compromise(since: datetime) -> str:
-    return f"The key has been compromised since {since:%Y-%m-%d %H:%M %Z}, so others could have made this text."
 
 
 def _served(match: Match) -> str:
@@ -227,24 +218,6 @@ def chance_finds(examined: int, found: int, alpha: float, noun: str = "texts") -
         f"A mark was found in {found:,} of {examined:,} {noun}. "
         f"Had none been marked, chance alone would find about {float(f'{examined * alpha:.2g}'):,g}."
     )
-
-
-def as_lines(answer: Answer, text: str | None = None) -> str:
-    """An answer for a terminal, with an excerpt of each marked passage if the `text` is given."""
-    verdict = click.style(answer.verdict or "not examined", fg=_COLOURS[answer.verdict], bold=True)
-    lines = [f"{printable(answer.source or 'Result')}: {verdict}"]
-    if isinstance(answer, Failure):
-        return f"{lines[0]}\n  {printable(answer.error)}"
-    _, headline, details, next_step = explain(answer)
-    sentences = [headline, *(statistics(answer) if isinstance(answer, Result) else ())]
-    lines += (f"  {printable(sentence)}" for sentence in sentences)
-    for where, spans in passages(answer) if isinstance(answer, Result) else ():
-        lines.append(f"  {printable(where)}")
-        if marked := text and " […] ".join(text[span.start : span.end] for span in spans if span.end):
-            if len(marked) > 2 * _EXCERPT:
-                marked = f"{marked[:_EXCERPT]} […] {marked[-_EXCERPT:]}"
-            lines.append(f"    {click.style(printable(' '.join(marked.split())), reverse=True)}")
-    return "\n".join([*lines, *(f"  {printable(sentence)}" for sentence in (*details, next_step))])
 
 
 def parse_rate(text: str) -> float:

@@ -18,11 +18,11 @@ TRACEBACK_VARIABLE = "DANDYROLL_TRACEBACK"
 
 _COMMANDS = {
     "audit": (".audit:command", "Report how much output can be attributed, and why not the rest."),
-    "calibrate": (".calibrate:command", "Measure each key's false-positive rate on your own text."),
+    "calibrate": (".detect:calibrate", "Measure each key's false-positive rate on your own text."),
     "check": (".check:command", "Validate the config, then try everything that it names."),
     "compare": (".compare:command", "Recommend a policy by trying each on your own prompts."),
     "demo": (".demo:command", "Run a small model, Redis and the gateway on this CPU."),
-    "detect": (".detect:command", "Look for a watermark in files, folders or a git history."),
+    "detect": (".detect:detect", "Look for a watermark in files, folders or a git history."),
     "init": (".admin:init", "Write a config folder with a random key and tokens."),
     "keys": (".admin:keys", "Make, list, rotate and retire watermark keys."),
     "ledger": (".ledger:command", "Bring the ledger back to health."),

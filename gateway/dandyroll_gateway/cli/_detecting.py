@@ -1,114 +1,247 @@
-"""What `detect` and `calibrate` share: where the candidates come from, which inputs are read, and the progress."""
+"""What `detect` and `calibrate` do. `given` is always the values of the command's options, by name."""
 
+import itertools
+import math
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import click
+import msgspec
+from pydantic import ValidationError
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
 
-from dandyroll_gateway.cli._common import FOLDER, config_option, open_ledger
+from dandyroll_engine.detect import DetectionError, Scorer, Watermark
+from dandyroll_engine.detect.calibration import Calibration, store_calibration
+from dandyroll_engine.keys import read_keys
+from dandyroll_gateway.attribution.catalogue import Catalogue
+from dandyroll_gateway.attribution.groups import Position
+from dandyroll_gateway.attribution.search import Question, Search, question_of
+from dandyroll_gateway.attribution.wording import chance_finds, parse_rate
+from dandyroll_gateway.audit.words import printable
+from dandyroll_gateway.backends.scorer import scorers_at, scorers_of
+from dandyroll_gateway.cli._common import open_ledger
+from dandyroll_gateway.corpus import files, formats, run
+from dandyroll_gateway.corpus.calibration import Calibrator
+from dandyroll_gateway.documents.files import read_document
+from dandyroll_gateway.documents.rows import Row
+from dandyroll_gateway.ledger.signing import SigningError, read_signing_key
+from dandyroll_gateway.ledger.store import Served
+from dandyroll_policies.config import Config, load_config
 
-if TYPE_CHECKING:
-    from dandyroll_engine.detect import Scorer
-    from dandyroll_gateway.attribution.search import Search
-    from dandyroll_gateway.corpus.files import Input
-    from dandyroll_policies.config import Config
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+Given = dict[str, Any]
 
 _LOG_SECONDS = 15
-_SCHEMES = click.Choice(["gumbel", "dual_key_gumbel", "synthid", "greenlist"], case_sensitive=False)
-_OPTIONS = (
-    click.argument("paths", nargs=-1, metavar="FILE..."),
-    click.option("--text-field", metavar="NAME", help="The column with the text. No other column is then a hint."),
-    click.option("--jsonl", is_flag=True, help="Read every input as JSON Lines, whatever its name."),
-    config_option,
-    click.option(
-        "--keys", type=FOLDER, metavar="DIR", help="Try every key in this folder, without a config or ledger."
-    ),
-    click.option("--scheme", type=_SCHEMES, help="With --keys."),
-    click.option("--context-width", type=int, help="With --keys.  [default: 4]"),
-    click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="With --keys: the scheme's."),
-    click.option("--tokenizer", metavar="NAME", help="A hub name, folder or tokenizer.json. Replaces those served."),
-    click.option("--scorer", metavar="MODEL|URL", help="Re-score every text, with a local model or a vLLM server."),
-    click.option("--scorer-model", metavar="NAME", help="Which of that server's models.  [default: its first]"),
-    click.option("--tenant", help="Only this tenant's keys."),
-    click.option("--key", metavar="ID", help="Only this key."),
-    click.option("--model", help="Only what was served with this model."),
-)
 
 
-def search_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def run_detection(given: Given, form: str, output: str | None, ray: str | None) -> None:
+    """Examine the inputs, and write the results in this format to the `output` or to standard output."""
+    try:
+        alpha = parse_rate(given["rate"])
+    except DetectionError as error:
+        raise click.BadParameter(str(error), param_hint="--alpha") from None
+    open_search = partial(_open_search, given, alpha=alpha, spans=given["spans"], min_entropy=given["min_entropy"])
+    with open_search() as search, ExitStack() as stack:
+        job, on_screen = _plan(given, open_search, form, output), not output and sys.stdout.isatty()
+        noun = "groups" if job.has_groups else "texts"
+        unknown_size = job.is_piped or (ray and job.has_groups)  # Ray reads a group's rows out of sight
+        advance = stack.enter_context(_progress([] if unknown_size else job.inputs, noun, until_results=on_screen))
+        totals = _Totals(noun, alpha, advance, echo_errors=not (on_screen and form == "table"))
+        run_after = _on_ray(job, ray) if ray else partial(run.run_here, job, search, advance)
+        if output and not job.is_piped:
+            identity = job.inputs, given, search.catalogue.keys
+            outputs = stack.enter_context(run.journaled(run_after, totals.add, output, identity))
+        else:
+            outputs = map(totals.add, run_after(Position()))
+
+        def pieces() -> Iterator[bytes]:
+            yield from (batch.data for batch in outputs)
+            if not (totals.examined or totals.failed or given["git"]):
+                raise click.ClickException("the input has no rows")
+
+        with files.writing(output) as file:
+            job.format.write(file, pieces(), totals.summary)
+    if form != "table" and totals.summary():
+        click.echo(totals.summary(), err=True)
+    if totals.failed:
+        raise SystemExit(1)
 
 
-class SearchOptions(NamedTuple):
-    """All that it takes to open a search, here or in another process."""
+def _plan(
+    given: Given, open_search: Callable[[], AbstractContextManager[Search]], form: str, output: str | None
+) -> run.Job:
+    """Find the inputs, and look at their first rows to learn the run's size and columns."""
+    inputs = [files.history_at(given["git"], given["revisions"] or "HEAD")] if given["git"] else _inputs(given["paths"])
+    if output and Path(output.partition("?")[0]).resolve() in {Path(each.name).resolve() for each in inputs}:
+        raise click.UsageError("--output would replace an input")
+    has_groups = bool(given["group_by"] or given["together"])
+    options = {name: given[name] for name in ("text_field", "jsonl", "group_by", "keep", "screen", "use_backends")}
+    job = run.Job(inputs, open_search, formats.for_results(form, groups=has_groups), has_groups=has_groups, **options)
+    if job.is_piped:
+        if job.keep and form != "json":
+            raise click.UsageError("rows from a pipe are kept as .jsonl")
+        return job
+    first = [_outline(row) for _, row in itertools.islice(job.rows(range(len(inputs))), run.LARGE + 1)]
+    names = list(dict.fromkeys(name for row in first for name in row.fields))
+    if job.group_by and not all(row.error for row in first) and all(row.field(job.group_by) is None for row in first):
+        raise click.UsageError(f"no row has `{job.group_by}`. The fields are: {', '.join(map(repr, names)) or 'none'}")
+    job.large = len(first) > run.LARGE
+    if job.keep:
+        job.format = formats.for_rows(form, first, inputs[0])
+        if not job.text_field and "text" in names:
+            job.text_field = "text"  # or a column such as `model` would narrow the search, and hide our text
+    return job
 
-    given: dict[str, Any]
-    """The values of `search_options`."""
-    for_detector: dict[str, Any]
-    use_backends: bool = False
-    sign: bool = False
 
-    @contextmanager
-    def open(self) -> Iterator["Search"]:
-        from dandyroll_engine.detect import DetectionError
-        from dandyroll_gateway.attribution.catalogue import Catalogue
-        from dandyroll_gateway.attribution.search import Search
-        from dandyroll_gateway.backends.scorer import scorers_of
-        from dandyroll_gateway.ledger.signing import SigningError, read_signing_key
-        from dandyroll_policies.config import load_config
+def _outline(row: Row) -> Row:
+    """Drop a row's texts to save memory. The names and types of its fields stay."""
+    fields = {name: value[:0] if isinstance(value, str | bytes) else value for name, value in row.fields.items()}
+    return Row(source=row.source, error=row.error, fields=fields)
 
-        given = self.given
-        if not given["keys"] and (given["scheme"] or given["context_width"] or given["parameters"]):
-            raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
-        config = None if given["keys"] else load_config(given["folder"])
+
+def _on_ray(job: run.Job, address: str) -> Callable[[Position], Iterable[run.Output]]:
+    if job.is_piped:
+        raise click.UsageError("a Ray cluster cannot read a pipe; name files or S3 URLs")
+    try:
+        from dandyroll_gateway.corpus.cluster import run_on_ray
+    except ImportError:
+        raise click.ClickException("--ray needs Dandyroll's `ray` extra") from None
+    return partial(run_on_ray, job, address)
+
+
+@dataclass
+class _Totals:
+    """Counts the outputs as they pass, and shows progress and errors."""
+
+    noun: str
+    alpha: float
+    advance: Callable[[int, int], None]
+    echo_errors: bool
+    examined: int = 0
+    found: int = 0
+    screened: int = 0
+    failed: int = 0
+
+    def add(self, output: run.Output) -> run.Output:
+        self.examined, self.found = self.examined + output.examined, self.found + output.found
+        self.screened, self.failed = self.screened + output.screened, self.failed + len(output.errors)
+        self.advance(output.size, output.examined + len(output.errors))
+        for error in output.errors if self.echo_errors else ():
+            click.echo(printable(error), file=sys.stderr)
+        return output
+
+    def summary(self) -> str:
+        if not self.examined:
+            return "" if self.failed else "These commits added no new lines."
+        found = chance_finds(self.examined, self.found, self.alpha, self.noun)
+        if self.screened:
+            found += f" {self.screened:,} got only a quick screen, which clears none; --no-screen tests them fully."
+        return found if self.screened or self.examined > 1 else ""
+
+
+def run_calibration(given: Given) -> None:
+    """Measure each candidate on the inputs, print the rates, and store the thresholds."""
+    with _open_search(given) as search:
+        catalogue, selection = search.catalogue, search.selection(search.defaults)
+        candidates, untested = catalogue.candidates(catalogue.narrowed(selection), for_text=True)
+        for problem in untested:
+            click.echo(f"Not calibrated: {problem}", err=True)
+        if not candidates:
+            raise DetectionError("there is no key to calibrate")
+        tokenizers, inputs = dict.fromkeys(each.tokenizer for each in candidates), _inputs(given["paths"])
+        calibrators = [Calibrator(candidates, name, given["tokens"], search.options) for name in tokenizers]
+        with _progress(inputs, "texts") as advance:
+            for row in (row for each in inputs for row in each.rows(given["text_field"], given["jsonl"])):
+                advance(row.size, 1)
+                try:
+                    content = read_document(*row.file).text if row.file else question_of(row).content
+                except DetectionError as error:
+                    click.echo(printable(f"Skipped {row.source}: {error}"), err=True)
+                    continue
+                try:
+                    for calibrator in calibrators:
+                        calibrator.add(row.source, content)
+                except DetectionError as error:
+                    raise DetectionError(printable(f"{row.source}: {error}")) from None
+    results = [result for calibrator in calibrators for result in calibrator.calibrations()]
+    if given["form"] == "json":
+        for key_id, calibration in results:
+            click.echo(msgspec.json.encode({"key": key_id} | msgspec.structs.asdict(calibration)))
+    else:
+        _print_rates(results)
+    if not given["dry_run"]:
+        for key_id, calibration in results:
+            store_calibration(catalogue.keys_folder, key_id, calibration)
+        click.echo(f"Stored the thresholds in {catalogue.keys_folder}.", err=True)
+
+
+def _print_rates(results: list[tuple[str, Calibration]]) -> None:
+    table = Table("Key", "Scheme", "Passages", "Nominal", "Measured", "95% interval", "Threshold", box=box.SIMPLE_HEAD)
+    for key_id, calibration in results:
+        for level in reversed(calibration.levels):
+            table.add_row(
+                key_id,
+                calibration.scheme,
+                f"{calibration.passages:,}",
+                f"{level.nominal:.1%}",
+                f"{level.false_positives / calibration.passages:.2%}",
+                "{:.2%} to {:.2%}".format(*level.interval),
+                f"{level.threshold:.2g}" if level.threshold else "too few passages",
+            )
+    Console(width=160).print(table)
+
+
+@contextmanager
+def _open_search(given: Given, **options: Any) -> Iterator[Search]:
+    """Open the search of a config or of a folder of keys, here or in a worker. `options` are for the detector."""
+    if not given["keys"] and (given["scheme"] or given["context_width"] or given["parameters"]):
+        raise click.UsageError("--scheme, --context-width and --parameter go with --keys; a config knows them")
+    config = None if given["keys"] else load_config(given["folder"])
+    with open_ledger(given["folder"]) if config else nullcontext() as client:
+        scorers = scorers_of(config) if config else {}
+        catalogue = Catalogue.of_config(config, client, scorers, given["tokenizer"]) if config else _all_keys(given)
+        options["scorer"] = open_scorer(given["scorer"], given["scorer_model"], config)
+        defaults = Question(**{name: given[name] for name in given.keys() & Question.__struct_fields__})
         try:
-            with open_ledger(given["folder"]) if config else nullcontext() as client:
-                scorers = scorers_of(config) if config else {}
-                if config:
-                    tokenizers = {name: scorer.tokenizer for name, scorer in scorers.items()}
-                    catalogue = Catalogue.of_config(config, client, tokenizers, tokenizer=given["tokenizer"])
-                else:
-                    catalogue = Catalogue.of_keys(given["keys"], given["tokenizer"], _mark_fields(given))
-                options = self.for_detector | {"scorer": open_scorer(given, config)}
-                signing_key = read_signing_key(catalogue.keys_folder) if self.sign else None
-                yield Search(catalogue, options, client, scorers if self.use_backends else {}, signing_key)
-        except (DetectionError, SigningError) as error:
+            signing_key = read_signing_key(catalogue.keys_folder) if given.get("sign") else None
+        except SigningError as error:
             raise click.ClickException(str(error)) from None
+        on_call = {} if given.get("use_backends") is False else scorers
+        yield Search(catalogue, options, client, on_call, defaults, signing_key)
 
 
-def _mark_fields(given: dict[str, Any]) -> dict[str, Any]:
-    from pydantic import ValidationError
-
-    from dandyroll_engine.watermark import Watermark
-
+def _all_keys(given: Given) -> Catalogue:
+    """Return the catalogue of every key in the folder of --keys, under one scheme."""
     if not given["scheme"]:
         raise click.UsageError("--keys needs --scheme")
     fields = dict(parameter.partition("=")[::2] for parameter in given["parameters"])
     fields |= {name: given[name] for name in ("scheme", "context_width") if given[name] is not None}
     try:
-        return Watermark.model_validate(fields | {"key": "any"}).model_dump(exclude={"key"})
+        mark = Watermark.model_validate(fields | {"key": "any"})
     except ValidationError as error:
-        detail = error.errors()[0]
-        raise click.UsageError(
-            ": ".join([*map(str, detail["loc"]), detail["msg"].removeprefix("Value error, ")])
-        ) from None
+        place, message = error.errors()[0]["loc"], error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise click.UsageError(": ".join([*map(str, place), message])) from None
+    if not (keys := read_keys(given["keys"])):
+        raise DetectionError(f"{given['keys']}: there is no file ending in .key")
+    entries = [Served("", "", "", mark.model_copy(update={"key": key_id}), 0, math.inf) for key_id in keys]
+    return Catalogue(given["keys"], keys, entries, given["tokenizer"])
 
 
-def open_scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | None":
-    if not (name := given["scorer"]):
+def open_scorer(name: str | None, model: str | None = None, config: Config | None = None) -> Scorer | None:
+    """Open the scorer of --scorer: a local model, or this `model` of the vLLM server at a URL."""
+    if not name:
         return None
     if name.startswith(("http://", "https://")):
-        from dandyroll_gateway.backends.scorer import scorers_at
-
-        for model, scorer in scorers_at(name, config).items():
-            if given["scorer_model"] in (None, model):
+        for served, scorer in scorers_at(name, config).items():
+            if model in (None, served):
                 return scorer
         raise click.ClickException("the scorer's backend does not serve that model")
     try:
@@ -118,13 +251,11 @@ def open_scorer(given: dict[str, Any], config: "Config | None") -> "Scorer | Non
     return LocalScorer(name)
 
 
-def inputs_of(given: dict[str, Any]) -> list["Input"]:
-    from dandyroll_gateway.corpus.files import inputs_at
-
-    if not given["paths"] and (not sys.stdin or sys.stdin.isatty()):
+def _inputs(places: Sequence[str]) -> list[files.Input]:
+    if not places and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")
     try:
-        inputs = [each for place in given["paths"] or ["-"] for each in inputs_at(place)]
+        inputs = [each for place in places or ["-"] for each in files.inputs_at(place)]
     except FileNotFoundError as error:
         raise click.UsageError(f"{error.filename} does not exist") from None
     if not inputs:
@@ -133,17 +264,15 @@ def inputs_of(given: dict[str, Any]) -> list["Input"]:
 
 
 @contextmanager
-def progress(total_bytes: int | None, noun: str, *, until_results: bool = False) -> Iterator[Callable[..., None]]:
-    """Yield a function that counts bytes and things done. A terminal gets a bar, and a log a line now and then.
+def _progress(inputs: Sequence[files.Input], noun: str, until_results: bool = False) -> Iterator[Callable[..., None]]:
+    """Yield a function that counts bytes read and things done. A terminal gets a bar, and a log a line now and then.
 
     With `until_results`, the bar ends at the first thing done, to make room for results on the same terminal.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     console, done, logged = Console(stderr=True, soft_wrap=True), 0, time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False) as bar:
-        task = bar.add_task("Reading", total=total_bytes)
+        total = sum(each.size or 0 for each in inputs) or None
+        task = bar.add_task("Reading", total=total)
 
         def advance(size: int, count: int = 0) -> None:
             nonlocal done, logged
@@ -152,7 +281,7 @@ def progress(total_bytes: int | None, noun: str, *, until_results: bool = False)
                 bar.stop()
             bar.update(task, advance=size, description=f"{done:,} {noun}")
             if not console.is_terminal and time.monotonic() > logged + _LOG_SECONDS:
-                share = f", {bar.tasks[0].percentage:.0f}% of the input read" if total_bytes else ""
+                share = f", {bar.tasks[0].percentage:.0f}% of the input read" if total else ""
                 click.echo(f"{done:,} {noun} examined{share}", err=True)
                 logged = time.monotonic()
 

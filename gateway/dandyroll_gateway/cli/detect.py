@@ -1,28 +1,46 @@
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+"""The command lines of `detect` and `calibrate`. Their work is in `_detecting`, which is slow to import."""
+
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from dandyroll_gateway.cli._detecting import SearchOptions, inputs_of, progress, search_options
+from dandyroll_gateway.cli._common import FOLDER, config_option
 
-if TYPE_CHECKING:
-    from dandyroll_gateway.corpus.run import Job, Output, Position
-
-_HINTS = ("tenant", "key", "model", "since", "until", "prompt", "temperature", "top_p")
 _FORMATS = {
     ".txt": "table", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".html": "html", ".htm": "html",
     ".csv": "csv", ".parquet": "parquet", ".sarif": "sarif",
 }  # fmt: skip
+_SCHEMES = click.Choice(["gumbel", "dual_key_gumbel", "synthid", "greenlist"], case_sensitive=False)
+_SEARCH_OPTIONS = (
+    click.argument("paths", nargs=-1, metavar="FILE..."),
+    click.option("--text-field", metavar="NAME", help="The column with the text. No other column is then a hint."),
+    click.option("--jsonl", is_flag=True, help="Read every input as JSON Lines, whatever its name."),
+    config_option,
+    click.option(
+        "--keys", type=FOLDER, metavar="DIR", help="Try every key in this folder, without a config or ledger."
+    ),
+    click.option("--scheme", type=_SCHEMES, help="With --keys."),
+    click.option("--context-width", type=int, help="With --keys.  [default: 4]"),
+    click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="With --keys: the scheme's."),
+    click.option("--tokenizer", metavar="NAME", help="A hub name, folder or tokenizer.json. Replaces those served."),
+    click.option("--scorer", metavar="MODEL|URL", help="Re-score every text, with a local model or a vLLM server."),
+    click.option("--scorer-model", metavar="NAME", help="Which of that server's models.  [default: its first]"),
+    click.option("--tenant", help="Only this tenant's keys."),
+    click.option("--key", metavar="ID", help="Only this key."),
+    click.option("--model", help="Only what was served with this model."),
+)
+
+
+def _search_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SEARCH_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.command()
-@search_options
+@_search_options
 @click.option("--group-by", metavar="FIELD", help="One result for each value of this field, such as an account.")
 @click.option("--together", is_flag=True, help="One result for all the texts.")
 @click.option(
@@ -64,49 +82,21 @@ _FORMATS = {
     help="Write the rows in which a mark was found, or was not, in place of results.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster. Needs the `ray` extra.")
-def command(output: str | None, ray: str | None, **given: Any) -> None:
+def detect(output: str | None, ray: str | None, **given: Any) -> None:
     """Look for a watermark in files, folders, S3 URLs, a git history or standard input.
 
     A table gives a result for each row, or for each group of rows. An interrupted run with --output goes on
     when it is started again. The exit status is 1 if an input could not be examined, and 0 whatever the verdicts.
     """
-    from dandyroll_engine.detect import DetectionError
-    from dandyroll_gateway.attribution.search import Question
-    from dandyroll_gateway.attribution.wording import parse_rate
-    from dandyroll_gateway.corpus import files, run
+    from dandyroll_gateway.cli._detecting import run_detection
+    from dandyroll_gateway.corpus.files import suffix_of
 
-    try:
-        alpha = parse_rate(given["rate"])
-    except DetectionError as error:
-        raise click.BadParameter(str(error), param_hint="--alpha") from None
     output = None if output == "-" else output
-    form = _format(given["form"], output and files.suffix_of(output), given["sign"], given["keep"])
+    form = _format(given["form"], output and suffix_of(output), given["sign"], given["keep"])
     if given["git"] and not given["together"]:
         given["group_by"] = given["group_by"] or "author"
     _refuse_conflicts(given, form, output)
-    detector_options = {"alpha": alpha, "spans": given["spans"], "min_entropy": given["min_entropy"]}
-    options = SearchOptions(given, detector_options, given["use_backends"] is not False, given["sign"])
-
-    with options.open() as search:
-        hints = {name: given[name] for name in _HINTS if given[name] is not None}
-        search.selection(Question(**hints))  # a bad option is said once, not for each text
-        job, on_screen = _plan(options, hints, form, output), not output and sys.stdout.isatty()
-        total_bytes = None if ray and job.has_groups else job.total_bytes  # Ray reads a group's rows out of sight
-        with progress(total_bytes, "groups" if job.has_groups else "texts", until_results=on_screen) as advance:
-            totals = _Totals(job, alpha, advance, echo_errors=not (on_screen and form == "table"))
-            run_after = _on_ray(job, ray) if ray else partial(run.run_here, job, search, advance)
-            if output and not job.is_piped:
-                with run.journal_for(output, (job.inputs, given, search.catalogue.keys)) as journal:
-                    deque(totals.count(journal.resume(run_after)), maxlen=0)
-                    with files.writing(output) as file:
-                        job.format.write(file, (each.data for each in journal.outputs()), totals.summary)
-            else:
-                with files.writing(output) if output else nullcontext(sys.stdout.buffer) as file:
-                    job.format.write(file, totals.count(run_after(run.START)), totals.summary)
-    if form != "table" and totals.summary():
-        click.echo(totals.summary(), err=True)
-    if totals.failed:
-        raise SystemExit(1)
+    run_detection(given, form, output, ray)
 
 
 def _format(asked: str | None, ending: str | None, sign: bool, keep: str | None) -> str:
@@ -136,75 +126,17 @@ def _refuse_conflicts(given: dict[str, Any], form: str, output: str | None) -> N
         raise click.UsageError(message)
 
 
-def _plan(options: SearchOptions, hints: dict[str, Any], form: str, output: str | None) -> "Job":
-    """Look at the first rows, to learn the run's size and columns."""
-    from dandyroll_gateway.corpus import files, formats, run
+@click.command()
+@_search_options
+@click.option("--tokens", type=click.IntRange(25), default=200, show_default=True, help="The length of a passage.")
+@click.option("--dry-run", is_flag=True, help="Measure, but store nothing.")
+@click.option("--format", "form", type=click.Choice(["table", "json"], case_sensitive=False), default="table")
+def calibrate(**given: Any) -> None:
+    """Measure each key's false-positive rate on your own unmarked text.
 
-    given = options.given
-    inputs = [files.history_at(given["git"], given["revisions"] or "HEAD")] if given["git"] else inputs_of(given)
-    if output and Path(output.partition("?")[0]).resolve() in {Path(each.name).resolve() for each in inputs}:
-        raise click.UsageError("--output would replace an input")
-    fields = ("text_field", "jsonl", "group_by", "together", "keep", "screen", "use_backends")
-    results = formats.for_results(form, groups=bool(given["group_by"] or given["together"]))
-    job = run.Job(inputs, options.open, hints, results, **{name: given[name] for name in fields})
-    if job.is_piped:
-        if job.keep and form != "json":
-            raise click.UsageError("rows from a pipe are kept as .jsonl")
-        return job
-    first = job.first_rows()
-    names = list(dict.fromkeys(name for row in first for name in row.fields))
-    if job.group_by and not all(row.error for row in first) and all(row.field(job.group_by) is None for row in first):
-        raise click.UsageError(f"no row has `{job.group_by}`. The fields are: {', '.join(map(repr, names)) or 'none'}")
-    if job.keep and not job.text_field and "text" in names:
-        job = replace(job, text_field="text")  # or a column such as `model` would narrow the search, and hide our text
-    kept = formats.for_rows(form, first, inputs[0]) if job.keep else None
-    return replace(job, large=len(first) > run.LARGE, format=kept or results)
+    The thresholds go into keys/ID.calibration.json, and detection uses them from then on.
+    The 1% level needs 100 passages, and the 0.1% level 1,000; ten times as many are better.
+    """
+    from dandyroll_gateway.cli._detecting import run_calibration
 
-
-def _on_ray(job: "Job", address: str) -> Callable[["Position"], Iterable["Output"]]:
-    if job.is_piped:
-        raise click.UsageError("a Ray cluster cannot read a pipe; name files or S3 URLs")
-    try:
-        from dandyroll_gateway.corpus.cluster import run_on_ray
-    except ImportError:
-        raise click.ClickException("--ray needs Dandyroll's `ray` extra") from None
-    return partial(run_on_ray, job, address)
-
-
-@dataclass
-class _Totals:
-    """Counts the outputs as they pass, and shows progress and errors."""
-
-    job: "Job"
-    alpha: float
-    advance: Callable[[int, int], None]
-    echo_errors: bool
-    examined: int = 0
-    found: int = 0
-    screened: int = 0
-    failed: int = 0
-
-    def count(self, outputs: Iterable["Output"]) -> Iterator[bytes]:
-        from dandyroll_gateway.audit.words import printable
-
-        for output in outputs:
-            self.examined, self.found = self.examined + output.examined, self.found + output.found
-            self.screened, self.failed = self.screened + output.screened, self.failed + len(output.errors)
-            self.advance(output.size, output.examined + len(output.errors))
-            for error in output.errors if self.echo_errors else ():
-                click.echo(printable(error), file=sys.stderr)
-            yield output.data
-        if not (self.examined or self.failed or self.job.inputs[0].revisions):
-            raise click.ClickException("the input has no rows")
-
-    def summary(self) -> str:
-        from dandyroll_gateway.attribution.wording import chance_finds
-
-        if not self.examined:
-            return "" if self.failed else "These commits added no new lines."
-        found = chance_finds(self.examined, self.found, self.alpha, "groups" if self.job.has_groups else "texts")
-        if self.screened:
-            return (
-                f"{found} {self.screened:,} got only a quick screen, which clears none; --no-screen tests them fully."
-            )
-        return found if self.examined > 1 else ""
+    run_calibration(given)

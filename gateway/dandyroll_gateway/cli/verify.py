@@ -1,11 +1,14 @@
+"""`dandyroll verify`. What is slow to import is imported on use, so that `--help` stays quick."""
+
 import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
+import msgspec
 
-from dandyroll_gateway.cli._detecting import open_scorer
+from dandyroll_engine import ExplainedError
 from dandyroll_gateway.cli.audit import TAMPERED
 
 if TYPE_CHECKING:
@@ -35,13 +38,11 @@ def command(
     Or it holds the output of `detect --sign` or of an HTTP route, or bare signatures, one a line;
     then the exit status is 1 if any check fails.
     """
-    import msgspec
-
-    from dandyroll_engine.detect import DetectionError
-    from dandyroll_engine.keys import KeyFileError, read_key_file
-    from dandyroll_gateway.attribution import reproduce, signed, wording
+    from dandyroll_engine.keys import read_key_file
+    from dandyroll_gateway.attribution import evidence, render
     from dandyroll_gateway.audit.bundle import BundleError
     from dandyroll_gateway.audit.words import printable
+    from dandyroll_gateway.cli._detecting import open_scorer
     from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
 
     file, is_bundle = _seekable(file)
@@ -59,22 +60,22 @@ def command(
         if is_bundle:
             _verify_bundle(file, keys)
             return
-        results, data = signed.read_signed(file.read(), keys), text.read() if text else b""
-        for each in signed.about(results, data) if text else results:
+        results, data = evidence.read_signed(file.read(), keys), text.read() if text else b""
+        for each in evidence.about(results, data) if text else results:
             if key:
-                secret, model = read_key_file(key), open_scorer({"scorer": scorer, "scorer_model": None}, None)
-                checks = reproduce.reproduce(each, data, secret, commitments, tokenizer=tokenizer, scorer=model)
+                secret, model = read_key_file(key), open_scorer(scorer)
+                checks = evidence.reproduce(each, data, secret, commitments, tokenizer=tokenizer, scorer=model)
             else:
-                checks = [] if commitments is None else [reproduce.check_commitment(each, commitments)]
+                checks = [] if commitments is None else [evidence.check_commitment(each, commitments)]
             holds = holds and all(check.holds for check in checks)
-            lines = signed.what_is_shown(each, with_text=bool(text), with_key=bool(key))
+            lines = evidence.what_is_shown(each, with_text=bool(text), with_key=bool(key))
             lines += (f"{'Confirmed' if check.holds else 'NOT CONFIRMED'}: {check.finding}" for check in checks)
-            click.echo(msgspec.json.encode(each.claims) if form == "json" else wording.as_lines(each.result))
+            click.echo(msgspec.json.encode(each.claims) if form == "json" else render.as_lines(each.result))
             click.echo("\n".join(map(printable, lines)), err=form == "json")
     except BundleError as error:
         click.echo(f"Bad bundle: {error}.", err=True)
         sys.exit(TAMPERED)
-    except (SigningError, DetectionError, KeyFileError) as error:
+    except (SigningError, ExplainedError) as error:
         raise click.ClickException(printable(str(error))) from None
     if not holds:
         raise click.ClickException("the signature is good, but the result is not confirmed")

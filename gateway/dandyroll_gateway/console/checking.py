@@ -15,8 +15,10 @@ from markupsafe import Markup
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA
 from dandyroll_gateway.attribution import service
-from dandyroll_gateway.attribution.page import as_section
+from dandyroll_gateway.attribution.groups import Position, gather, group_of, members_of
+from dandyroll_gateway.attribution.render import as_section
 from dandyroll_gateway.attribution.result import Answer, Failure, as_json
+from dandyroll_gateway.attribution.search import TextGroup
 from dandyroll_gateway.attribution.service import Asker, Body
 from dandyroll_gateway.attribution.wording import chance_finds, explain, parse_rate
 from dandyroll_gateway.audit.render import inert
@@ -34,6 +36,7 @@ MAX_BYTES, MAX_RESULTS, MAX_GROUPED_ROWS = service.MAX_FILE_BODY_BYTES, 500, 20_
 _MAX_UNPACKED_BYTES = 5 * MAX_BYTES
 _MOST_SHOWN, _MOST_SHOWN_IN_ALL = 200_000, 2_000_000
 """Characters of one text, and of all texts on a page. A small file can unpack to millions."""
+_PASTED = "Pasted text"
 _NUMBERS = {"temperature": "from 0 to 2", "top_p": "above 0 and at most 1"}
 _TABLE_ORDER = (None, "watermarked", "uncertain", "not_watermarked")
 """What could not be examined comes first, so that nobody takes it for cleared."""
@@ -44,7 +47,7 @@ routes = web.RouteTableDef()
 class _Job(NamedTuple):
     """What an auditor's form asks for."""
 
-    pasted: Row | None
+    pasted: File | None
     files: list[File]
     hints: Body
     text_field: str | None
@@ -68,7 +71,7 @@ async def check(request: web.Request) -> web.StreamResponse:
             text_field, group_by = (form.text(name).strip() or None for name in ("text_field", "group_by"))
             job = _Job(_pasted(form), form.files.get("files", []), _hints(form), text_field, group_by)
             if not (job.pasted or job.files):
-                raise ApiError(400, "invalid_detection", "this is empty, and no file was chosen.", param="text")
+                raise service.invalid("this is empty, and no file was chosen.", "text")
             results, verdicts = await ask_detector(request, caller, _results, job)
         for verdict in verdicts:
             log_detection(request, caller, verdict)
@@ -90,26 +93,25 @@ async def public(request: web.Request) -> web.StreamResponse:
     with (form := Form()).catching(request):
         if request.method == "POST":
             async with form.received(request, caller, service.MAX_PUBLIC_BYTES):
-                if not (row := _pasted(form)):
-                    raise ApiError(400, "invalid_detection", "this is empty.", param="text")
+                if not (pasted := _pasted(form)):
+                    raise service.invalid("this is empty.", "text")
                 await take_turn(request, caller.name, caller.tenant.public_detections_per_minute)
-                answer, _ = await ask_detector(request, caller, service.answer, Body(), row)
+                body = Body(file=pasted.data, file_name=pasted.name)
+                answer = await ask_detector(request, caller, service.answer, body)
             log_detection(request, caller, answer.verdict)
     values: dict[str, Any] = {"tenant": tenant, "max_bytes": service.MAX_PUBLIC_BYTES, "answer": answer}
     if answer:
-        values |= {"explanation": explain(answer), "saving": _saving(answer, "Pasted text", _pasted(form))}
+        values |= {"explanation": explain(answer), "saving": _saving(answer, _PASTED, pasted)}
     return await page(request, "Check a text", "public.html", form, **values)
 
 
-def _pasted(form: Form) -> Row | None:
+def _pasted(form: Form) -> File | None:
     """Return the pasted text, as the clipboard's HTML if the page kept that, which still has lists and bold type."""
     if not (text := form.text("text")).strip():
         return None
     if html := form.text("html"):
-        file = File("Pasted text.html", html.encode("utf-8-sig"))  # the BOM outranks any charset that it declares
-    else:
-        file = File("Pasted text.txt", text.encode())
-    return Row(source="Pasted text", file=file)
+        return File(f"{_PASTED}.html", html.encode("utf-8-sig"))  # the BOM outranks any charset that it declares
+    return File(f"{_PASTED}.txt", text.encode())
 
 
 def _hints(form: Form) -> Body:
@@ -128,26 +130,24 @@ def _hints(form: Form) -> Body:
 
 def _results(asker: Asker, job: _Job) -> tuple[Markup, list[str | None]]:
     """Examine the job's texts in a worker process. Return the results as HTML, and their verdicts."""
-    job.hints.sign = service.can_sign(asker.config)
-    if job.group_by:
-        examined = service.answer_groups(asker, job.hints, _rows_to_group(job, job.group_by), job.group_by)
-    else:
-        examined = service.answer_rows(asker, job.hints, list(_rows(job, MAX_RESULTS)))
+    items = _groups(job, job.group_by) if job.group_by else list(_rows(job, MAX_RESULTS))
+    with service.searching(asker, msgspec.structs.replace(job.hints, sign=asker.can_sign)) as search:
+        examined = [search.examine_item(item) for item in items]
     answers, sections, names = [answer for answer, _ in examined], [], Counter[str]()
     most_shown = min(_MOST_SHOWN, _MOST_SHOWN_IN_ALL // len(answers))
     for number, (answer, text) in enumerate(examined, start=1):
         names[name := re.sub(r"[^\w .-]+", "-", answer.source or "result")[-100:]] += 1
-        pasted = job.pasted if job.pasted and answer.source == job.pasted.source else None
+        pasted = job.pasted if answer.source == _PASTED else None
         saving = _saving(answer, name + f" ({names[name]})" * (names[name] > 1), pasted)
         sections.append(as_section(answer, text, number, more=saving, most_shown=most_shown))
-    verdicts = [answer.verdict for answer in answers]
-    return render("check_results.html", sections=sections, **_overview(answers, job)), list(verdicts)
+    html = render("check_results.html", sections=sections, **_overview(answers, job))
+    return html, [answer.verdict for answer in answers]
 
 
 def _rows(job: _Job, most: int) -> Iterator[Row]:
     count, size = 0, 0
     if job.pasted:
-        yield job.pasted
+        yield Row(source=_PASTED, file=job.pasted)
     for name, data in job.files:
         before = count
         for row in rows_in(name, io.BytesIO(data), text_field=job.text_field):
@@ -160,16 +160,18 @@ def _rows(job: _Job, most: int) -> Iterator[Row]:
             yield Row(source=name, error="it has no rows")
 
 
-def _rows_to_group(job: _Job, column: str) -> list[Row]:
+def _groups(job: _Job, column: str) -> list[Row | TextGroup]:
+    """Return the rows that have no value in this column, and then a group for each value."""
     rows = list(_rows(job, MAX_GROUPED_ROWS))
-    groups = Counter(str(value).strip() if (value := row.field(column)) is not None else "" for row in rows)
+    groups = Counter(group_of(row, column) for row in rows)
     if groups[""] == len(rows) and not all(row.error for row in rows):
         known = listed(list(dict.fromkeys(name for row in rows[:100] for name in row.fields)) or ["none"], 30)
         raise ApiError(400, "invalid_value", f"no row has a value there. The columns are: {known}.", param="group_by")
     if groups.pop("", 0) + len(groups) > MAX_RESULTS:
         message = f"that gives over {MAX_RESULTS} results. `dandyroll detect --group-by` takes any number."
         raise ApiError(413, "too_many_texts", message, param="group_by")
-    return rows
+    members = members_of(((Position(), row) for row in rows), column)
+    return [item for _, item in gather(sorted(members, key=lambda member: member[0]))]
 
 
 def _overview(answers: list[Answer], job: _Job) -> dict[str, Any]:
@@ -193,13 +195,13 @@ def _overview(answers: list[Answer], job: _Job) -> dict[str, Any]:
     }
 
 
-def _saving(answer: Answer, name: str, pasted: Row | None) -> Markup:
+def _saving(answer: Answer, name: str, pasted: File | None) -> Markup:
     """Return links that save a signed result and, if its text was pasted, the very bytes that it is signed for."""
     if isinstance(answer, Failure) or not answer.signed:
         return Markup()
     links = [("Download the signed result", f"{name}.signed.json", as_json(answer))]
-    if pasted and pasted.file:
-        links.append(("Download the text that it is signed for", *pasted.file))
+    if pasted:
+        links.append(("Download the text that it is signed for", *pasted))
     return _links(links)
 
 

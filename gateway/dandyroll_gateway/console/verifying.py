@@ -2,8 +2,8 @@
 
 import io
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
@@ -13,9 +13,9 @@ from aiohttp import web
 from jinja2 import UndefinedError
 from markupsafe import Markup
 
-from dandyroll_gateway.attribution.page import as_section
+from dandyroll_gateway.attribution.evidence import SignedResult, about, read_signed, what_is_shown
+from dandyroll_gateway.attribution.render import as_section
 from dandyroll_gateway.attribution.result import Result
-from dandyroll_gateway.attribution.signed import SignedResult, about, read_signed, what_is_shown
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.bundle import MANIFEST, BundleError, verify_bundle
 from dandyroll_gateway.audit.html import report_values
@@ -85,84 +85,89 @@ class _Account(NamedTuple):
     name: str
     is_good: bool
     finding: str
-
-
-@dataclass
-class _Verification:
-    keys: PublicKeys
-    most_unpacked: int
-    results: list[tuple[str, SignedResult]] = field(default_factory=list)
-    """Each good result, with the name of its file."""
-    texts: dict[str, str] = field(default_factory=dict)
-    """By digest, the name of each text that a result is about."""
-    reports: list[tuple[str, Markup]] = field(default_factory=list)
-
-    def check_signed(self, file: File) -> _Account | None:
-        """Check a bundle or a file of results. Return None for any other file, which may be a result's text."""
-        try:
-            if (unpacked := _bundle_size(file)) is not None:
-                return self._check_bundle(file, unpacked)
-            if len(file.data) > _MAX_RESULT_BYTES or not _SIGNATURE.search(file.data):
-                return None
-            found = read_signed(file.data, self.keys)
-        except (SigningError, BundleError) as error:
-            return _Account(file.name, False, _sentence(error))
-        self.results += [(file.name, signed) for signed in found]
-        return _Account(file.name, True, f"{words.counted(len(found), 'result')} with a good signature.")
-
-    def _check_bundle(self, file: File, unpacked: int) -> _Account:
-        if unpacked > self.most_unpacked:
-            raise BundleError("it is too large for this page; `dandyroll verify` takes any size")
-        report = verify_bundle(io.BytesIO(file.data), self.keys).report
-        self.reports.append((file.name, render("findings.html", engineers_link=None, **report_values(report))))
-        if not all(found.acknowledged for found in report.tampering):
-            return _Account(file.name, False, "The bundle is as it was signed, but its records had been tampered with.")
-        if report.tampering:
-            return _Account(file.name, True, "A bundle with a good signature. Its report shows an acknowledged loss.")
-        return _Account(file.name, True, f"A bundle with a good signature: {words.verified(report)}.")
-
-    def check_text(self, file: File) -> _Account:
-        digest = file.sha256
-        if names := [name for name, signed in self.results if signed.claims.sha256 == digest]:
-            self.texts[digest] = file.name
-            return _Account(file.name, True, f"The very text that {names[0]} is about.")
-        finding = "It is no signed result or bundle, and no good result came with it."
-        if file.data.lstrip().startswith(b"-----BEGIN PUBLIC KEY"):
-            finding = "A key is not trusted just because it came with the files. Give it as the signer's key."
-        elif any(_is_of_a_part(signed, file) for _, signed in self.results):
-            finding = (
-                "A result for a row or a group is signed for its own text, not for the whole file. Leave the file out."
-            )
-        elif self.results:
-            try:
-                about([signed for _, signed in self.results[:_MOST_SHOWN]], file.data)
-            except SigningError as error:
-                finding = _sentence(error)
-        return _Account(file.name, False, finding)
-
-    def section(self, number: int, name: str, signed: SignedResult) -> Markup:
-        """Render a result under the names of its file and its text, with what its signature shows."""
-        text = self.texts.get(signed.claims.sha256)
-        title = f"{name}, about {text or signed.result.source or 'a text'}{'' if text else ' (not given)'}"
-        shown = Markup().join(map(Markup("<li>{}</li>").format, what_is_shown(signed, with_text=bool(text))))
-        result = msgspec.structs.replace(signed.result, source=title)
-        return as_section(result, None, number, examined=signed.time, more=Markup("<ul>{}</ul>").format(shown))
+    results: Sequence[SignedResult] = ()
+    report: Markup | None = None
 
 
 def _finding(files: list[File], keys: bytes, signer: str, most_unpacked: int) -> Markup:
     """Account for every file. The whole is genuine only if each is signed, or is the text of a signed result."""
-    verification = _Verification(read_public_keys(keys), most_unpacked)
+    trusted = read_public_keys(keys)
     try:
-        signed = [verification.check_signed(file) for file in files]
-        accounts = [account or verification.check_text(file) for file, account in zip(files, signed, strict=True)]
-        results, texts = verification.results, verification.texts
-        results.sort(key=lambda item: item[1].claims.sha256 not in texts)
-        shown = [verification.section(number, *item) for number, item in enumerate(results[:_MOST_SHOWN], start=1)]
+        checked = [(file, _check_signed(file, trusted, most_unpacked)) for file in files]
+        results = [(file.name, signed) for file, account in checked if account for signed in account.results]
+        accounts = [account or _check_text(file, results) for file, account in checked]
+        texts = {file.sha256: file.name for file, account in checked if not account}
+        shown = sorted(results, key=lambda item: item[1].claims.sha256 not in texts)[:_MOST_SHOWN]
+        sections = [_section(number, *item, texts) for number, item in enumerate(shown, start=1)]
     except (LookupError, TypeError, ValueError, ArithmeticError, UndefinedError):  # a stranger's key can sign anything
         raise ApiError(400, "invalid_form", "what was signed is no result or bundle.", param="files") from None
-    values = {"results": shown, "count": len(results), "reports": verification.reports}
     without_text = sum(signed.claims.sha256 not in texts for _, signed in results)
-    return render("verified.html", accounts=accounts, signer=signer, without_text=without_text, **values)
+    values = {"results": sections, "count": len(results), "without_text": without_text}
+    return render("verified.html", accounts=accounts, signer=signer, **values)
+
+
+def _check_signed(file: File, keys: PublicKeys, most_unpacked: int) -> _Account | None:
+    """Check a bundle or a file of results. Return None for any other file, which may be a result's text."""
+    try:
+        if _is_bundle(file, most_unpacked):
+            return _check_bundle(file, keys)
+        if len(file.data) > _MAX_RESULT_BYTES or not _SIGNATURE.search(file.data):
+            return None
+        found = read_signed(file.data, keys)
+    except (SigningError, BundleError) as error:
+        return _Account(file.name, False, _sentence(error))
+    return _Account(file.name, True, f"{words.counted(len(found), 'result')} with a good signature.", found)
+
+
+def _is_bundle(file: File, most_unpacked: int) -> bool:
+    """Tell a bundle from other zips, such as Word files. One that would unpack to too much is refused."""
+    with suppress(BadZipFile), ZipFile(io.BytesIO(file.data)) as zipped:
+        if MANIFEST in zipped.namelist():
+            if sum(member.file_size for member in zipped.infolist()) > most_unpacked:
+                raise BundleError("it is too large for this page; `dandyroll verify` takes any size")
+            return True
+    return False
+
+
+def _check_bundle(file: File, keys: PublicKeys) -> _Account:
+    report = verify_bundle(io.BytesIO(file.data), keys).report
+    if not (is_good := all(found.acknowledged for found in report.tampering)):
+        finding = "The bundle is as it was signed, but its records had been tampered with."
+    elif report.tampering:
+        finding = "A bundle with a good signature. Its report shows an acknowledged loss."
+    else:
+        finding = f"A bundle with a good signature: {words.verified(report)}."
+    html = render("findings.html", engineers_link=None, **report_values(report))
+    return _Account(file.name, is_good, finding, report=html)
+
+
+def _check_text(file: File, results: list[tuple[str, SignedResult]]) -> _Account:
+    """Look for a result that is about this file. Each result comes with the name of its own file."""
+    digest = file.sha256
+    if names := [name for name, signed in results if signed.claims.sha256 == digest]:
+        return _Account(file.name, True, f"The very text that {names[0]} is about.")
+    finding = "It is no signed result or bundle, and no good result came with it."
+    if file.data.lstrip().startswith(b"-----BEGIN PUBLIC KEY"):
+        finding = "A key is not trusted just because it came with the files. Give it as the signer's key."
+    elif any(_is_of_a_part(signed, file) for _, signed in results):
+        finding = (
+            "A result for a row or a group is signed for its own text, not for the whole file. Leave the file out."
+        )
+    elif results:
+        try:
+            about([signed for _, signed in results[:_MOST_SHOWN]], file.data)
+        except SigningError as error:
+            finding = _sentence(error)
+    return _Account(file.name, False, finding)
+
+
+def _section(number: int, name: str, signed: SignedResult, texts: dict[str, str]) -> Markup:
+    """Render a result under the names of its file and its text. `texts` has the names of texts, by their hash."""
+    text = texts.get(signed.claims.sha256)
+    title = f"{name}, about {text or signed.result.source or 'a text'}{'' if text else ' (not given)'}"
+    shown = Markup().join(map(Markup("<li>{}</li>").format, what_is_shown(signed, with_text=bool(text))))
+    result = msgspec.structs.replace(signed.result, source=title)
+    return as_section(result, None, number, examined=signed.time, more=Markup("<ul>{}</ul>").format(shown))
 
 
 def _is_of_a_part(signed: SignedResult, file: File) -> bool:
@@ -173,11 +178,3 @@ def _is_of_a_part(signed: SignedResult, file: File) -> bool:
 def _sentence(error: Exception) -> str:
     message = str(error)
     return f"{message[:1].upper()}{message[1:]}."
-
-
-def _bundle_size(file: File) -> int | None:
-    """Return the unpacked size of a bundle, or None for any other file. A Word file is a zip too."""
-    with suppress(BadZipFile), ZipFile(io.BytesIO(file.data)) as zipped:
-        if MANIFEST in zipped.namelist():
-            return sum(member.file_size for member in zipped.infolist())
-    return None

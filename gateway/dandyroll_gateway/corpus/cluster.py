@@ -3,7 +3,7 @@
 import logging
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,14 @@ import ray
 from ray.data.context import ShuffleStrategy
 
 from dandyroll_engine.detect import DetectionError
-from dandyroll_gateway.attribution.groups import is_stray
-from dandyroll_gateway.corpus.run import Batch, Job, Output, Position, Worker, batches, group_batches, worker_for
+from dandyroll_gateway.attribution.groups import Position, is_stray, members_of
+from dandyroll_gateway.corpus.run import Job, Output, examine_in_worker, start_worker
 
 _BLOCK_BYTES = 2**21
 """A block is the work of one task. Ray's usual 128 MB would leave a cluster idle, and lose minutes with a worker."""
 
 _SORTED_BLOCK_BYTES = 2**26
 """Sorting costs the square of the number of blocks."""
-
-_workers: dict[str, Worker] = {}
 
 
 def run_on_ray(job: Job, address: str, after: Position) -> Iterator[Output]:
@@ -42,52 +40,43 @@ def run_on_ray(job: Job, address: str, after: Position) -> Iterator[Output]:
 
 
 def _outputs(job: Job, after: Position) -> Any:
-    folder, first = Path.cwd(), 0 if job.has_groups else after[1]
+    folder, first = Path.cwd(), 0 if job.has_groups else after.input
     numbers = ray.data.from_items([{"number": number} for number in range(first, len(job.inputs))])
 
     def enter() -> None:
-        """Relative paths mean on each node what they mean here."""
+        """Make relative paths mean on each node what they mean here."""
         if folder.is_dir():
             os.chdir(folder)
 
     def read_batches(block: Any) -> Iterator[dict[str, Any]]:
         enter()
-        rows = (each for each in job.rows(block["number"].tolist()) if each[0] > after)
-        return (_column("batch", [batch]) for batch in batches(job, rows))
+        return _blocks(job.batches(job.rows(block["number"].tolist()), after))
 
     def read_members(item: dict[str, Any]) -> Iterator[dict[str, Any]]:
         enter()
-        for position, row in job.members([int(item["number"])]):
-            yield {"name": position[0], "stray": is_stray(position[0], row), "member": pickle.dumps((position, row))}
+        for position, row in members_of(job.rows([int(item["number"])]), job.group_by):
+            yield {"name": position.group, "stray": is_stray(position, row), "member": pickle.dumps((position, row))}
+
+    def gather(block: Any) -> Iterator[dict[str, Any]]:
+        ordered = sorted(map(pickle.loads, block["member"]), key=lambda member: member[0])
+        return _blocks(job.batches(ordered, after, strays))
 
     def examine(block: Any) -> dict[str, Any]:
         enter()
-        return _column("output", [_worker(job).examine(pickle.loads(batch)) for batch in block["batch"]])
+        start_worker(job)
+        return {"output": [pickle.dumps(examine_in_worker(pickle.loads(batch))) for batch in block["batch"]]}
 
-    if not job.has_groups:
-        waiting = numbers.map_batches(read_batches, batch_size=None, num_cpus=0.5)
-    else:
+    if job.has_groups:
         members = numbers.flat_map(read_members).materialize()
         strays = members.sum("stray") or 0
-
-        def gather(block: Any) -> Iterator[dict[str, Any]]:
-            ordered = sorted(map(pickle.loads, block["member"]), key=lambda member: member[0])
-            return (_column("batch", [batch]) for batch in group_batches(job, ordered, strays, after))
-
-        # Sorting cuts between names only, so each block holds whole groups.
-        by_name = members.sort("name").materialize()
+        by_name = members.sort("name").materialize()  # sorting cuts between names only, so a block has whole groups
         by_name.context.target_max_block_size = _BLOCK_BYTES
         waiting = by_name.map_batches(gather, batch_size=None, num_cpus=0.5)
+    else:
+        waiting = numbers.map_batches(read_batches, batch_size=None, num_cpus=0.5)
     # The steps ask for different resources, or Ray would fuse them and leave one large file to one core.
     return waiting.map_batches(examine, batch_size=None, num_cpus=1)
 
 
-def _worker(job: Job) -> Worker:
-    """The one worker of this process. A nested function would get a copy of `_workers` with each task."""
-    if (run := ray.get_runtime_context().get_job_id()) not in _workers:
-        _workers[run] = worker_for(job)
-    return _workers[run]
-
-
-def _column(name: str, values: list[Batch] | list[Output]) -> dict[str, Any]:
-    return {name: list(map(pickle.dumps, values))}
+def _blocks(batches: Iterable[object]) -> Iterator[dict[str, Any]]:
+    return ({"batch": [pickle.dumps(batch)]} for batch in batches)

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
@@ -55,7 +55,7 @@ class Input(NamedTuple):
 
 
 def inputs_at(place: str) -> list[Input]:
-    """The file at a path or URL, or the files in that folder but for hidden ones."""
+    """List the file at a path or URL, or the files in that folder but for hidden ones."""
     if is_url(place):
         return _objects_at(place)
     if Path(place) != STANDARD_INPUT and not Path(place).exists():
@@ -71,10 +71,10 @@ def history_at(repository: Path, revisions: str) -> Input:
 
 
 @contextmanager
-def writing(place: str) -> Iterator[IO[bytes]]:
-    """A file that appears at a path or URL only once it is whole."""
-    if not is_url(place):
-        with atomic_write(Path(place)) as file:
+def writing(place: str | None) -> Iterator[IO[bytes]]:
+    """Open a file that appears at a path or URL only once it is whole. Without a place it is standard output."""
+    if not (place and is_url(place)):
+        with atomic_write(Path(place)) if place else nullcontext(sys.stdout.buffer) as file:
             yield file
         return
     bucket, path = _bucket(place)
@@ -104,7 +104,7 @@ def _is_file(path: Path) -> bool:
 
 
 def _objects_at(url: str) -> list[Input]:
-    """Names that start with an underscore are hidden too, as Spark's `_SUCCESS` is."""
+    """List a bucket's objects. Names that start with an underscore, such as Spark's `_SUCCESS`, are hidden too."""
     from pyarrow import fs
 
     bucket, path = _bucket(url)

@@ -16,7 +16,7 @@ import click
 import msgspec
 
 from dandyroll_engine.detect import DetectionError
-from dandyroll_gateway.attribution import page, wording
+from dandyroll_gateway.attribution import render, wording
 from dandyroll_gateway.attribution.result import Answer, Examined, Failure, Result, as_json
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.corpus.files import Input
@@ -37,6 +37,8 @@ _encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Format(NamedTuple):
+    """One of `table`, `html`, `json`, `sarif`, `csv` and `parquet`."""
+
     name: str
     columns: Any = None
     """The names of a CSV file's columns, or the schema of a Parquet file."""
@@ -44,25 +46,19 @@ class Format(NamedTuple):
     def encode_results(self, results: Sequence[Examined]) -> bytes:
         match self.name:
             case "table":
-                return "".join(f"{wording.as_lines(*each)}\n" for each in results).encode(errors="replace")
+                return "".join(f"{render.as_lines(*each)}\n" for each in results).encode(errors="replace")
             case "html":
                 # A batch does not know its place in the page, so a hash numbers the anchors.
-                sections = (page.as_section(*each, zlib.crc32(as_json(each.answer))) for each in results)
+                sections = (render.as_section(*each, zlib.crc32(as_json(each.answer))) for each in results)
                 return "".join(sections).encode(errors="replace")
             case "json":
                 return b"".join(as_json(answer) + b"\n" for answer, _ in results)
             case "sarif":
                 return b"".join(_encode_json(each) + b"\n" for answer, _ in results for each in _sarif_results(answer))
-        records = [_flat(answer) for answer, _ in results]
-        if self.name == "csv":
-            records = [
-                {name: inert(cell) if isinstance(cell, str) else cell for name, cell in each.items()}
-                for each in records
-            ]
-        return self._encode(records)
+        return self._encode([_flat(answer, for_spreadsheet=self.name == "csv") for answer, _ in results])
 
     def encode_rows(self, rows: Sequence[Row]) -> bytes:
-        """Rows as they were read. They are data for a program, so no cell is changed for a spreadsheet's sake."""
+        """Encode rows as they were read. They are a program's data, so no cell is changed for a spreadsheet."""
         records = list(map(_record_of, rows))
         if self.name == "json":
             return b"".join(_encode_json(record) + b"\n" for record in records)
@@ -82,14 +78,14 @@ class Format(NamedTuple):
         return text.getvalue().encode(errors="replace")
 
     def write(self, file: IO[bytes], pieces: Iterable[bytes], summary: Callable[[], str]) -> None:
-        """`summary` is called after the last piece."""
+        """Join the encoded batches into a file. `summary` is called after the last."""
         if self.name == "parquet":
             _write_parquet(file, pieces, self.columns)
         elif self.name == "sarif":
             results = [msgspec.Raw(line) for piece in pieces for line in piece.splitlines()]
             file.write(_encode_json(_sarif_log(results, summary())) + b"\n")
         elif self.name == "html":
-            file.writelines(part.encode() for part in page.as_page((piece.decode() for piece in pieces), summary))
+            file.writelines(part.encode() for part in render.as_page((piece.decode() for piece in pieces), summary))
         elif self.name == "table":
             text = io.TextIOWrapper(file, "utf-8", write_through=True)
             try:
@@ -115,7 +111,7 @@ def for_results(name: str, *, groups: bool) -> Format:
 
 
 def for_rows(name: str, first_rows: Sequence[Row], first_input: Input) -> Format:
-    """The columns are those of the first rows, and a Parquet file keeps its own schema."""
+    """Return the format for kept rows. The columns are those of the first rows, and Parquet keeps its own schema."""
     records = [_record_of(row) for row in first_rows if not row.error]
     if name != "parquet":
         return Format(name, list(dict.fromkeys(column for record in records for column in record)))
@@ -136,18 +132,14 @@ def _record_of(row: Row) -> Record:
     return row.fields or {"source": row.source}
 
 
-def _flat(answer: Answer) -> Record:
-    if not isinstance(answer, Result):
-        return {"source": answer.source, "error": getattr(answer, "error", None)}
-    record = {
-        "source": answer.source, "id": None if answer.id is None else str(answer.id), "verdict": answer.verdict,
-        "p_value": answer.p_value, "key": answer.key, "tenants": " ".join(answer.tenants) or None,
-        "scored_tokens": answer.scored_tokens, "doubt": answer.doubt, "reason": answer.reason,
-    }  # fmt: skip
-    if answer.marked_share:
-        strongest = ", ".join(member.source for member in answer.strongest or ())
-        record |= zip(_GROUP_COLUMNS, (answer.group, answer.texts, *answer.marked_share, strongest), strict=True)
-    return record
+def _flat(answer: Answer, *, for_spreadsheet: bool) -> Record:
+    record = {name: getattr(answer, name, None) for name in _COLUMNS}
+    if isinstance(answer, Result):
+        record |= {"id": None if answer.id is None else str(answer.id), "tenants": " ".join(answer.tenants) or None}
+        if answer.marked_share:
+            strongest = ", ".join(member.source for member in answer.strongest or ())
+            record |= zip(_GROUP_COLUMNS, (answer.group, answer.texts, *answer.marked_share, strongest), strict=True)
+    return {name: inert(cell) if for_spreadsheet and isinstance(cell, str) else cell for name, cell in record.items()}
 
 
 def _write_parquet(file: IO[bytes], pieces: Iterable[bytes], schema: Any) -> None:
@@ -165,7 +157,7 @@ def _write_parquet(file: IO[bytes], pieces: Iterable[bytes], schema: Any) -> Non
 
 
 def _sarif_results(answer: Answer) -> Iterator[Record]:
-    """A note for each find, placed at its strongest text, and a warning for each input that was not examined."""
+    """Yield a note for a find, placed at its strongest text, or a warning for an input that was not examined."""
     if isinstance(answer, Failure):
         rule, level, message, sources = "not-examined", "warning", answer.error, [answer.source]
     elif isinstance(answer, Result) and answer.verdict == "watermarked":
@@ -176,13 +168,8 @@ def _sarif_results(answer: Answer) -> Iterator[Record]:
         return
     first, *others = (_sarif_location(source or "", number) for number, source in enumerate(sources))
     message = message.translate({ord(mark): f"\\{mark}" for mark in "\\[]"})  # or an author's name could be a link
-    yield {
-        "ruleId": rule,
-        "level": level,
-        "message": {"text": message},
-        "locations": [first],
-        "relatedLocations": others,
-    }
+    places = {"locations": [first], "relatedLocations": others}
+    yield {"ruleId": rule, "level": level, "message": {"text": message}, **places}
 
 
 def _sarif_location(source: str, number: int) -> Record:

@@ -63,7 +63,7 @@ async def check(request: web.Request) -> web.Response:
         data = await reservation.read_body(service.MAX_PUBLIC_BYTES)
         body = service.parse(data)
         if not ((body.text or "").strip() or body.token_ids or body.file):
-            raise ApiError(400, "invalid_detection", "the text is empty", param="text")
+            raise service.invalid("the text is empty", "text")
         if not caller.verdicts_only:
             await request.app[GATEWAY].limiter.take(caller.name, caller.tenant.public_detections_per_minute)
         return await _respond(request, caller, data)
@@ -82,7 +82,8 @@ async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., 
     gateway = request.app[GATEWAY]
     audience: Audience = "outsider" if isinstance(caller, Outsider) else "auditor" if caller.may_audit else "caller"
     tenants = None if caller.all_tenants else tuple(caller.tenants)
-    asker = service.Asker(replace(gateway.config, _callers={}), gateway.redis_url, tenants, audience)
+    config = replace(gateway.config)  # a copy leaves behind the cached table of callers, which can be large
+    asker = service.Asker(config, gateway.redis_url, tenants, audience)
     return await gateway.jobs.run(caller.name, job, asker, *arguments)
 
 
