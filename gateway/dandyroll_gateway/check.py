@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,9 +16,10 @@ from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.vllm.command import serve_line
 from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.backends.client import ProbeError
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.backends.monitor import Prober
-from dandyroll_gateway.backends.probe import ProbeError, identify, sampler
+from dandyroll_gateway.backends.marks import identify_mark, sampler
+from dandyroll_gateway.backends.monitor import Prober, described
 from dandyroll_gateway.backends.traits import Traits
 from dandyroll_gateway.identity import FAILURES as ISSUER_FAILURES
 from dandyroll_gateway.identity import issuer_of
@@ -34,6 +35,7 @@ from dandyroll_policies.review import Line
 
 
 def check(config: Config) -> Iterator[Line]:
+    """Yield a line for each thing that was tried."""
     yield from _signing(config)
     yield from _redis(config)
     for problem in spool.problems(config.state_folder):
@@ -48,10 +50,8 @@ def _signing(config: Config) -> Iterator[Line]:
         trusted_keys(config.folder / "keys")
         if signing_key(config.folder / "keys") is None:
             cause = f"there is no keys/{PRIVATE_FILE}, so records are not sealed"
-            yield (
-                "FAIL" if config.settings.archive else "note",
-                f"signing: {cause}; `dandyroll keys rotate-signing` makes one",
-            )
+            remedy = "`dandyroll keys rotate-signing` makes one"
+            yield "FAIL" if config.settings.archive else "note", f"signing: {cause}; {remedy}"
     except SigningError as error:
         yield "FAIL", f"signing: {error}"
 
@@ -71,7 +71,7 @@ def _redis(config: Config) -> Iterator[Line]:
 
 @contextmanager
 def _redis_url(config: Config) -> Iterator[str]:
-    """Leave no state folder where there was none, since `serve` may run as another user."""
+    """Start any embedded Redis, but leave no state folder where there was none: `serve` may run as another user."""
     if config.settings.redis or config.state_folder.exists():
         with redis_url(config.folder, config.settings) as url:
             yield url
@@ -82,7 +82,7 @@ def _redis_url(config: Config) -> Iterator[str]:
 
 
 def _redis_settings(client: Client) -> Iterator[Line]:
-    """Read them from INFO, since managed services close CONFIG."""
+    """Check persistence and eviction. They are read from INFO, since managed services close CONFIG."""
     try:
         nodes = client.get_primaries() if isinstance(client, RedisCluster) else ()
         servers = [client.info(target_nodes=node) for node in nodes] or [client.info()]
@@ -152,40 +152,30 @@ def _tokenizers(config: Config, fleet: Fleet) -> Iterator[Line]:
 
 
 async def _backend(config: Config, backend: Backend) -> list[Line]:
-    settings, mark = backend.settings, backend.settings.watermark
-    problems = await _problems(config, backend)
+    """Probe a backend once, as `serve` would."""
+    prober, settings, mark = Prober(backend), backend.settings, backend.settings.watermark
+    async with aclosing(backend.client):
+        await prober.check_health()
+        if backend.up:
+            await prober.verify()
+        problems = [*backend.faults.values(), *sorted(backend.failed.values())]
+        if mark and mark.key in backend.failed:
+            with suppress(ProbeError):
+                found = await identify_mark(sampler(backend.client, {"watermarking": True}), mark, config.keys)
+                if found != mark:
+                    problems.append(f"it marks with {described(found) if found else 'none of the keys in this config'}")
+
     models = ", ".join(backend.models)
     if backend.embeds_only:
         return [("ok", f"{settings.url}: generates nothing; serves {models}")]
     if problems or not backend.traits:
         model = backend.tokenizer(next(iter(backend.models), "MODEL"))
         line = serve_line(model, config.folder / "keys", mark, plugin=settings.plugin)
-        return [("FAIL", "\n".join([f"{settings.url}: {'; '.join(problems)}", "Start it with:", f"  {line}"]))]
-
+        return [("FAIL", f"{settings.url}: {'; '.join(problems)}\nStart it with:\n  {line}")]
     marks = f"marks with {', '.join(sorted(backend.verified))}" if backend.verified else "marks nothing"
-    kind = "plugin" if settings.plugin else f"{mark.scheme}, context width {mark.context_width}" if mark else "off"
-    lines: list[Line] = [("ok", f"{settings.url}: {marks} ({kind}); {backend.traits.logprobs_mode}; serves {models}")]
-    lines += [("note", f"{settings.url}: {note}") for note in _notes(backend, backend.traits)]
-    return lines
-
-
-async def _problems(config: Config, backend: Backend) -> list[str]:
-    prober, mark = Prober(backend, config.settings.timeouts), backend.settings.watermark
-    try:
-        await prober.check_health()
-        if backend.up:
-            await prober.probe_new()
-        problems = [*backend.faults.values(), *sorted(backend.failed.values())]
-        if mark and mark.key in backend.failed:
-            with suppress(ProbeError):
-                found = await identify(sampler(prober.client, prober.model), mark, config.keys)
-                if found is None:
-                    problems.append("it marks with none of the keys in this config")
-                elif found != mark:
-                    problems.append(f"it marks with {found.key} ({found.scheme}, context width {found.context_width})")
-        return problems
-    finally:
-        await prober.client.close()
+    summary = f"marks with {described(mark)}" if mark else f"{marks} ({'plugin' if settings.plugin else 'off'})"
+    lines: list[Line] = [("ok", f"{settings.url}: {summary}; {backend.traits.logprobs_mode}; serves {models}")]
+    return lines + [("note", f"{settings.url}: {note}") for note in _notes(backend, backend.traits)]
 
 
 def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
@@ -207,33 +197,23 @@ def _notes(backend: Backend, traits: Traits) -> Iterator[str]:
 
 
 def _tenants(config: Config, fleet: Fleet) -> Iterator[Line]:
-    models = {model for backend in fleet.backends if not backend.embeds_only for model in backend.models}
+    """Compare each tenant's policy for each model with what the backends were seen to do."""
+    models = sorted({model for backend in fleet.backends if not backend.embeds_only for model in backend.models})
     aliases = {model: fleet.aliases(model) for model in models}
     for name, tenant in config.active_tenants.items():
-        offered = {model for model in models if tenant.allows(model)}
-        unserved = [
-            model
-            for model in sorted(offered)
-            if not any(
-                backend.was_seen_to_apply(mark)
-                for backend in fleet.serving(model)
-                for mark in tenant.policy_for(model, aliases[model]).marks or (None,)
-            )
-        ]
-        if len(unserved) == len(offered):
+        offered, unserved, refusing_min_p = list(filter(tenant.allows, models)), [], set()
+        for model in offered:
+            policy, serving = tenant.policy_for(model, aliases[model]), fleet.serving(model)
+            if not any(backend.was_seen_to_apply(mark) for backend in serving for mark in policy.marks or (None,)):
+                unserved.append(model)
+            if policy.unmarkable == "near_ties":
+                refusing_min_p |= {each.settings.url for each in serving if each.traits and not each.traits.takes_min_p}
+        if unserved == offered:
             yield "FAIL", f"tenant {name}: no backend can apply its policy, so its requests would get a 503"
         elif unserved:
             yield "note", f"tenant {name}: no backend can apply its policy for {', '.join(unserved)}"
-        tied = [model for model in offered if tenant.policy_for(model, aliases[model]).unmarkable == "near_ties"]
-        for url in sorted({each.settings.url for model in tied for each in _refusing_min_p(fleet.serving(model))}):
-            yield (
-                "FAIL",
-                f"tenant {name}: near_ties needs min_p, which {url} refuses, as vLLM before 0.36 does under "
-                "speculative decoding. Upgrade it, drop speculation, or use raise_temperature",
-            )
+        for url in sorted(refusing_min_p):
+            cause = f"near_ties needs min_p, which {url} refuses, as vLLM before 0.36 does under speculative decoding"
+            yield "FAIL", f"tenant {name}: {cause}. Upgrade it, drop speculation, or use raise_temperature"
         for model in sorted(tenant.models.keys() - {alias for each in offered for alias in aliases[each]}):
             yield "note", f"tenant {name}: it has an override for {model}, which it is not offered"
-
-
-def _refusing_min_p(backends: list[Backend]) -> list[Backend]:
-    return [backend for backend in backends if backend.traits and not backend.traits.takes_min_p]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.messages import MessagesRequest
 from dandyroll_gateway.apis.request import Capture, ChatTemplate
-from dandyroll_gateway.backends.probe import RefusalError
+from dandyroll_gateway.backends.client import UnsupportedError
 from dandyroll_gateway.backends.traits import learn_chat_template
 from dandyroll_gateway.wire.body import encode, split_body
 from dandyroll_gateway.wire.errors import ApiError
@@ -115,7 +115,7 @@ class Templated:
             turns = system + [turn for turn in turns if turn[0] != "system"] if self.merges and turns[1:] else turns
             effort = self.effort if "thinking" in body else None
         if (prompt := self.template(turns, effort)) is None:
-            raise RefusalError(path, 400)
+            raise UnsupportedError(path, 400)
         return shape(list(prompt.encode()), {"input_tokens": len(prompt) - 5, "cache_read_input_tokens": 5})
 
 
@@ -132,7 +132,7 @@ class Templated:
     ids=["lenient", "misplaces system turns", "has no thinking", "refuses none", "takes none for max", "operator's"],
 )
 async def test_the_probe_learns_each_adaptation_of_vllms_own_route_apart(template, merges, effort):
-    learnt = await learn_chat_template(Templated(template, merges, effort), MODEL)
+    learnt = await learn_chat_template(Templated(template, merges, effort))
     assert learnt == ChatTemplate(merges, effort)
     turns = [*ASKED["messages"], {"role": "system", "content": "Be brief"}]
     fields = chat_fields({"messages": turns, "thinking": {"type": "disabled"}})

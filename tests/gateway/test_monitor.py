@@ -201,7 +201,7 @@ def test_the_watermark_headers_are_true_of_the_backend_that_answers(tmp_path, st
 async def test_a_bug_in_a_probe_is_logged_and_the_monitor_goes_on(tmp_path, start, hasty, monkeypatch, caplog):
     async with hasty(configure(tmp_path, start())) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(monitor, "still_bears", lambda *_: 1 / 0)
+            patch.setattr(monitor.MarkProbe, "length_that_shows", lambda *_: 1 / 0)
             await until(lambda: not chosen(fleet))
             assert "its probe broke with ZeroDivisionError" in fleet.backends[0].problems
             assert not fleet.awaits_probe(MODEL)

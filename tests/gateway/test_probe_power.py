@@ -11,7 +11,8 @@ import pytest
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 from dandyroll_gateway.backends.backend import Evidence
-from dandyroll_gateway.backends.probe import Completion, Sample, applied_dedup, bears, identify, still_bears
+from dandyroll_gateway.backends.marks import MarkProbe, applied_dedup, identify_mark
+from dandyroll_gateway.backends.protocol import Completion, Sample
 from dandyroll_gateway.backends.traits import roundest
 from dandyroll_harness.scripted_backend import coin_tosses
 from dandyroll_harness.toy_model import marked
@@ -33,16 +34,16 @@ async def test_a_true_backend_passes_stays_and_is_identified(scheme):
     rng, mark = np.random.default_rng(0), Watermark(key="a", scheme=scheme, context_width=2)
     for key in range(TRIALS):
         sample = toy_sampler(rng, mark, key, [])
-        assert await bears(sample, mark, key)
-        assert await still_bears(sample, mark, key)
-        assert await identify(sample, Watermark(key="b"), {"b": key + 1, "a": key}) == mark
+        assert await MarkProbe(sample, mark, key).proves_mark()
+        assert await MarkProbe(sample, mark, key).length_that_shows()
+        assert await identify_mark(sample, Watermark(key="b"), {"b": key + 1, "a": key}) == mark
 
 
 async def test_a_backend_with_another_key_fails_and_seldom_needs_the_long_sample():
     rng, mark, sampled = np.random.default_rng(0), Watermark(key="a"), []
     for key in range(TRIALS):
-        assert not await bears(toy_sampler(rng, mark, key + 1, sampled), mark, key, expected=False)
-        assert not await still_bears(toy_sampler(rng, mark, key + 1, []), mark, key)
+        assert not await MarkProbe(toy_sampler(rng, mark, key + 1, sampled), mark, key).proves_mark(expected=False)
+        assert not await MarkProbe(toy_sampler(rng, mark, key + 1, []), mark, key).length_that_shows()
     assert len(sampled) < 1.1 * TRIALS
 
 
@@ -57,7 +58,7 @@ async def test_three_rounds_find_one_unmarked_engine_in_eight_and_never_fail_sou
         async def sample(count):
             return samples(count, 2 if rng.random() < unmarked_share else 1)[rng.integers(40)]
 
-        return lambda: still_bears(sample, mark, 1, first=20, later=80, shortest=32)
+        return lambda: MarkProbe(sample, mark, 1).length_that_shows(first=20, later=80, shortest=32)
 
     sound, failing = pool(0), pool(1 / 8)
     assert all([await sound() for _ in range(100)])
@@ -69,10 +70,10 @@ class CoinTosser:
     def __init__(self, mark, key, raw):
         self.tossing = mark, key, raw, np.random.default_rng(key)
 
-    async def complete(self, model, tokens, fields):
+    async def sample(self, tokens, fields):
         return Sample(prompt_token_ids=[7, 100, 101])
 
-    async def completion(self, model, tokens, fields):
+    async def complete(self, tokens, fields):
         choices = [coin_tosses(fields | {"max_tokens": tokens}, *self.tossing) for _ in range(fields["n"])]
         return msgspec.convert({"choices": choices}, Completion)
 
@@ -86,7 +87,7 @@ async def test_the_dedup_scope_is_told_and_a_true_one_is_never_denied(scheme, wi
             for key in range(12):
                 mark = Watermark(key="a", scheme=scheme, context_width=width, dedup=declared)
                 engine = CoinTosser(mark.model_copy(update={"dedup": true}), key, raw)
-                verdict = await applied_dedup(engine, "toy", mark, key, raw=raw)
+                verdict = await applied_dedup(engine, mark, key, raw=raw)
                 found["right" if verdict == true else "untold" if verdict is None else "wrong"] += 1
     assert found["wrong"] == 0 and found["untold"] <= 5, found
 

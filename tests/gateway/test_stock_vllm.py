@@ -8,8 +8,9 @@ import pytest
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.vllm.command import serve_line
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.access import Access
-from dandyroll_gateway.backends.probe import ProbeClient, applied_dedup
+from dandyroll_gateway.backends.client import ProbeClient
+from dandyroll_gateway.backends.marks import applied_dedup
+from dandyroll_gateway.backends.protocol import Access
 from dandyroll_harness import copies
 from dandyroll_harness.browser import chromium
 from dandyroll_harness.gateway import ensure_key, gateway, write_config
@@ -121,8 +122,9 @@ def test_check_catches_a_backend_that_was_started_with_another_key(vllm):
 
 async def test_the_probe_tells_the_engines_dedup_scope_from_the_one_declared(vllm):
     client, key = ProbeClient(Access.of(vllm.url, None), Timeouts()), read_key(vllm.folder / "keys", "acme-1")
-    assert await applied_dedup(client, MODEL, Watermark(**MARK, dedup="all"), key, raw=False) == "single_turn"
-    await client.close()
+    await client.models()
+    assert await applied_dedup(client, Watermark(**MARK, dedup="all"), key, raw=False) == "single_turn"
+    await client.aclose()
 
 
 def test_the_readmes_production_steps_work_from_its_own_install(vllm, tmp_path):

@@ -15,8 +15,8 @@ from yarl import URL
 
 from dandyroll_engine.summary import FATES, Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.access import Access
-from dandyroll_gateway.backends.probe import Card
+from dandyroll_gateway.backends.client import ProbeClient
+from dandyroll_gateway.backends.protocol import Access, Card, tokenizer_of
 from dandyroll_gateway.backends.traits import Traits
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import BackendSettings
@@ -32,9 +32,12 @@ _UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
 
 
 class Backend:
+    """One entry of the config's `backends`: a vLLM server, or a router in front of several."""
+
     def __init__(self, config: Config, settings: BackendSettings) -> None:
         self.settings, self.name = settings, settings.name
         self.access = Access.of(settings.url, config)
+        self.client = ProbeClient(self.access, config.settings.timeouts)
         self.target = cache(self._target)
         self.in_flight = 0
         self.models: dict[str, Card] = {}
@@ -93,9 +96,24 @@ class Backend:
         self.keys = keys
         self.changed.set()
 
+    def settle(self, key_id: str, problem: str | None) -> None:
+        """Take in a probe's verdict on a key."""
+        self.evidence.clear(key_id)
+        self.failed.pop(key_id, None)
+        if problem:
+            self.verified.discard(key_id)
+            self.failed[key_id] = problem
+        else:
+            self.verified.add(key_id)
+            self.proved_at = time.monotonic()
+
+    @property
+    def untried(self) -> set[str]:
+        return self.keys.keys() - self.verified - self.failed.keys()
+
     @property
     def too_slow(self) -> bool:
-        """It is so slow, as on a CPU, that probing for several engines would swamp it, and none are declared."""
+        """Whether probing for several engines would swamp it, as on a CPU, and its settings declare none."""
         return self.settings.engines is None and self.quickest_sample > _SLOW_SECONDS
 
     @property
@@ -109,12 +127,12 @@ class Backend:
 
     @property
     def awaits_probe(self) -> bool:
-        """It is overdue only because its probe has not been answered yet."""
+        """Whether it is overdue only because its probe has not been answered yet."""
         return self.up and self.overdue and not self.faults
 
     @property
     def doubted(self) -> bool:
-        """Its traffic all but shows that it has stopped marking, and no probe has just said otherwise."""
+        """Whether its traffic all but shows that it has stopped marking, and no probe has just said otherwise."""
         return self.evidence.alarming and time.monotonic() >= self.trusted_until
 
     def was_seen_to_apply(self, mark: Watermark | None) -> bool:
@@ -128,9 +146,7 @@ class Backend:
         return self.up and self.was_seen_to_apply(mark) and not (mark and self.overdue)
 
     def tokenizer(self, model: str) -> str:
-        card = self.models.get(model, {})
-        base = self.models.get(card.get("parent") or model, card)  # an adapter's root is its own folder
-        return self.settings.tokenizer or base.get("root") or model
+        return self.settings.tokenizer or tokenizer_of(model, self.models)
 
     def weights(self, model: str) -> str:
         """Name the weights behind a model's name. A path gets the backend's name, as it may differ between machines."""
@@ -200,7 +216,7 @@ class Evidence:
             self._in_favour = 0.0
         return proved
 
-    def settle(self, key_id: str) -> None:
+    def clear(self, key_id: str) -> None:
         """Clear the suspicion against a key, since a probe has decided."""
         self.suspects.pop(key_id, None)
         self._against.pop(key_id, None)

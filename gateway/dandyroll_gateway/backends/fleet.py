@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.access import Access
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.backends.monitor import HealthMonitor, Prober
-from dandyroll_gateway.backends.probe import Card, ProbeError
+from dandyroll_gateway.backends.client import ProbeError
+from dandyroll_gateway.backends.monitor import HealthMonitor
+from dandyroll_gateway.backends.protocol import Access, Card
 from dandyroll_gateway.ledger.backend_tokens import queue_reading
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, connect
 from dandyroll_policies.config import Config
@@ -24,10 +24,12 @@ _SLACK_RATIO, _SLACK_REQUESTS = 1.25, 4
 
 
 class Fleet:
+    """The config's backends, each with a running health monitor."""
+
     def __init__(self) -> None:
         self.backends: list[Backend] = []
         self._started, self._since = False, time.monotonic()
-        self._monitors: dict[Prober, asyncio.Task[None]] = {}
+        self._monitors: dict[Backend, asyncio.Task[None]] = {}
 
     def adopt(self, config: Config) -> None:
         """Follow a new config. A backend whose settings did not change keeps what is known of it."""
@@ -39,11 +41,10 @@ class Fleet:
                 backend.adopt(config)
             else:
                 backend = Backend(config, settings)
-                prober = Prober(backend, config.settings.timeouts)
-                self._monitors[prober] = asyncio.create_task(HealthMonitor(prober).run())
+                self._monitors[backend] = asyncio.create_task(HealthMonitor(backend).run())
             backends.append(backend)
         self.backends = backends
-        for gone in [prober for prober in self._monitors if prober.backend not in backends]:
+        for gone in self._monitors.keys() - backends:
             self._monitors.pop(gone).cancel()
 
     async def close(self) -> None:
@@ -54,8 +55,8 @@ class Fleet:
     async def store_token_counts(self, redis_url: str) -> None:
         """Every minute, store each backend's own count of generated tokens, for the report to set beside ours."""
 
-        async def store(prober: Prober) -> None:
-            backend, client = prober.backend, prober.client
+        async def store(backend: Backend) -> None:
+            client = backend.client
             with suppress(ProbeError, *REDIS_FAILURES):
                 (generated, started), probes = await client.token_counter(), client.generated_tokens
                 if started or (backend.settings.engines or 1) == 1:  # else the engines cannot be told apart
@@ -68,7 +69,7 @@ class Fleet:
             while not self.started:
                 await asyncio.sleep(0.2)
             while True:
-                await asyncio.gather(*(store(prober) for prober in self._monitors if prober.backend.up))
+                await asyncio.gather(*(store(backend) for backend in self.backends if backend.up))
                 await asyncio.sleep(TOKEN_COUNT_INTERVAL)
 
     @property
@@ -87,11 +88,12 @@ class Fleet:
         return {name: card for backend in self.backends for name, card in backend.models.items()}
 
     def aliases(self, model: str) -> set[str]:
-        """Every name under which the same weights are served."""
+        """Return every name under which the same weights are served."""
         weights = {backend.weights(model) for backend in self.backends if model in backend.models}
         return {name for backend in self.backends for name in backend.models if backend.weights(name) in weights}
 
     async def known_models(self) -> dict[str, Card]:
+        """Return the models, once every backend has had its first chance to list them."""
         while not self.started and not all(backend.models or backend.probed for backend in self.backends):
             await asyncio.sleep(0.05)
         return self.models
@@ -106,7 +108,7 @@ class Fleet:
     def choose(
         self, model: str, marks: Sequence[Watermark | None], affinity: bytes, but: Collection[Backend] = ()
     ) -> tuple[Backend, Watermark | None] | None:
-        """A backend for the first of `marks` that any can apply. One that is doubted is the last resort."""
+        """Return a backend for the first of `marks` that any can apply. One that is doubted is the last resort."""
         serving, last_resort = self.serving(model, but), None
         for mark in marks:
             able = [backend for backend in serving if backend.can_apply(mark)]
@@ -121,7 +123,7 @@ class Fleet:
 
 
 def balanced(backends: Sequence[Backend], affinity: bytes) -> Backend:
-    """Rendezvous hashing, which keeps no state and so agrees between replicas, among those not overloaded."""
+    """Choose among those not overloaded by rendezvous hashing, which keeps no state and so agrees between replicas."""
     if len(backends) == 1:
         return backends[0]
     ceiling = min(backend.in_flight for backend in backends) * _SLACK_RATIO + _SLACK_REQUESTS

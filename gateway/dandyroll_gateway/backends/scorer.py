@@ -11,7 +11,7 @@ import numpy as np
 
 from dandyroll_engine.detect import DetectionError, Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS, Messages
-from dandyroll_gateway.backends.access import Access
+from dandyroll_gateway.backends.protocol import Access, Card, Completion, ModelList, tokenizer_of
 from dandyroll_policies.config import Config
 
 Reply = TypeVar("Reply")
@@ -20,47 +20,26 @@ _LISTING_SECONDS = 3
 
 
 class ScorerError(DetectionError):
-    """The backend's fault, not the question's. Its own message is left out, as that may quote the text."""
+    """The backend failed to score. Its own message is left out, as that may quote the text."""
 
 
 class _RefusedError(ScorerError):
-    pass
-
-
-class _Model(msgspec.Struct):
-    id: str
-    root: str | None = None
-    parent: str | None = None
-    max_model_len: int | None = None
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
+    """The backend answered 400."""
 
 
 class _Tokenized(msgspec.Struct):
     tokens: list[int]
 
 
-class _Odds(msgspec.Struct):
-    logprob: float
-
-
-class _Choice(msgspec.Struct):
-    prompt_logprobs: list[dict[int, _Odds] | None]
-
-
-class _Completion(msgspec.Struct):
-    choices: tuple[_Choice]
-
-
 class BackendScorer(Scorer):
+    """One model of a vLLM server."""
+
     turns: ClassVar[AbstractContextManager[object]] = nullcontext()
     """Held while a backend reads. Processes that work side by side put a semaphore here."""
 
-    def __init__(self, client: httpx.Client, card: _Model, tokenizer: str) -> None:
-        self._client = client
-        self.name, self.tokenizer, self.window = card.id, tokenizer, (card.max_model_len or 2048) - 1
+    def __init__(self, client: httpx.Client, card: Card, tokenizer: str) -> None:
+        self._client, self.name, self.tokenizer = client, card["id"], tokenizer
+        self.window = (card.get("max_model_len") or 2048) - 1
 
     def chat_tokens(self, messages: Messages) -> list[int] | None:
         try:
@@ -74,13 +53,14 @@ class BackendScorer(Scorer):
     def read_window(self, context: list[int], tokens: list[int]) -> Reading:
         body = {"model": self.name, "prompt": context + tokens, "max_tokens": 1, "prompt_logprobs": RIVALS}
         with self.turns:
-            rows = _call(self._client, "/v1/completions", body, _Completion).choices[0].prompt_logprobs[len(context) :]
-        if len(rows) != len(tokens) or not all(row and token in row for token, row in zip(tokens, rows, strict=True)):
+            reply = _call(self._client, "/v1/completions", body, Completion)
+        rows = [row or {} for row in reply.choices[0].prompt_logprobs or ()][len(context) :]
+        if len(rows) != len(tokens) or not all(token in row for token, row in zip(tokens, rows, strict=True)):
             raise ScorerError("the scorer's prompt_logprobs do not match the text")
         shape = len(tokens), RIVALS
         reading = Reading(np.empty(len(tokens)), np.zeros(shape, np.int64), np.full(shape, -np.inf))
         for position, (token, row) in enumerate(zip(tokens, rows, strict=True)):
-            odds = {other: entry.logprob for other, entry in (row or {}).items()}
+            odds = {other: entry.logprob for other, entry in row.items()}
             reading.logprobs[position] = odds.pop(token)
             rivals = sorted(odds, key=odds.__getitem__, reverse=True)[:RIVALS]
             reading.rivals[position, : len(rivals)] = rivals
@@ -104,18 +84,16 @@ def _call(client: httpx.Client, path: str, body: object, shape: type[Reply]) -> 
 
 
 def scorers_at(url: str, config: Config | None = None) -> dict[str, BackendScorer]:
-    """One for each model that it serves. One of `config`'s backends is called as the gateway calls it."""
+    """Return a scorer for each model at this url. One of `config`'s backends is called as the gateway calls it."""
     url = url.rstrip("/").removesuffix("/v1")
     declared = next((each.tokenizer for each in config.settings.backends if each.url == url), None) if config else None
     client = httpx.Client(**Access.of(url, config).httpx_options)
-    cards = {card.id: card for card in _call(client, "/v1/models", None, _Models).data}
-    # An adapter's root is its own folder.
-    bases = {name: cards.get(card.parent or name, card) for name, card in cards.items()}
-    return {name: BackendScorer(client, card, declared or bases[name].root or name) for name, card in cards.items()}
+    cards = {card["id"]: card for card in _call(client, "/v1/models", None, ModelList).data}
+    return {name: BackendScorer(client, card, declared or tokenizer_of(name, cards)) for name, card in cards.items()}
 
 
 def scorers_of(config: Config) -> dict[str, BackendScorer]:
-    """One for each model that a backend serves now. Each call may choose another backend, which spreads the work."""
+    """Return a scorer for each model that is served now. Each call may choose other backends, to spread the work."""
 
     def answering(url: str) -> dict[str, BackendScorer]:
         try:

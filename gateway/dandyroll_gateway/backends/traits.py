@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -10,21 +11,23 @@ from dandyroll_engine import side_channel
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.sampling import Sampling
 from dandyroll_gateway.apis.request import ChatTemplate
-from dandyroll_gateway.backends.probe import (
+from dandyroll_gateway.backends.client import (
     FIRST_IN_LINE,
     FREE,
     NO_PENALTY,
     ProbeClient,
     ProbeError,
     RefusalError,
+    UnsupportedError,
     fresh_prompt,
 )
 from dandyroll_gateway.wire.tokens import NO_VALUE
 from dandyroll_policies.settings import SamplingDefaults
 
-Known = dict[str, float]
+Defaults = dict[str, Any]
+"""The sampling defaults that are known so far, by request field."""
 
-_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS = 2, 32, 128
+_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS = 8, 32, 128
 _CHOICES = 4
 _EFFORTS = ("none", "low", "medium", "high", "xhigh", "max")
 # A looser cut than these takes too little from the distribution to matter.
@@ -43,20 +46,20 @@ class Traits(NamedTuple):
     """How a backend behaves, apart from its mark."""
 
     logprobs_mode: str
-    defaults: Sampling
     fingerprint: str | None
+    defaults: Sampling
     unseen_defaults: tuple[str, ...]
     """Request fields whose default we could not learn, and which raw log-probabilities do not show."""
-    responses_refuses: frozenset[str] = frozenset()
+    responses_refuses: frozenset[str]
     """Fields of ours that its Responses API answers with a 400, as vLLM's Rust front end does."""
-    takes_min_p: bool = True
+    takes_min_p: bool
     """False for vLLM before 0.36 under speculative decoding."""
-    side_channel: bool = False
+    side_channel: bool
     """It has the plugin's side channel, and nothing on the way drops it."""
-    chat_template: ChatTemplate = ChatTemplate()
+    chat_template: ChatTemplate
 
 
-class _Stated(msgspec.Struct):
+class _StatedDefaults(msgspec.Struct, omit_defaults=True):
     """The sampling defaults that an engine states. None where it does not."""
 
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
@@ -67,43 +70,36 @@ class _Stated(msgspec.Struct):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
 
-    @property
-    def known(self) -> Known:
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
-
 
 class _Rendered(msgspec.Struct):
-    sampling_params: _Stated
+    sampling_params: _StatedDefaults
 
 
-class _Prompted(msgspec.Struct):
-    """A chat reply or a message, as far as it shows the prompt."""
+class _ChatReply(msgspec.Struct):
+    """A chat completion or a message, as far as it shows the prompt."""
 
     prompt_token_ids: list[int] | None = None
     usage: dict[str, Any] = {}
 
-    @property
-    def message_input_tokens(self) -> int:
-        return sum(count or 0 for name, count in self.usage.items() if name.endswith("input_tokens"))
 
-
-async def learn_traits(client: ProbeClient, model: str, declared: SamplingDefaults) -> Traits:
+async def learn_traits(client: ProbeClient, declared: SamplingDefaults) -> Traits:
     (mode, fingerprint), (echoed, refused), takes_min_p, side_channel, template = await asyncio.gather(
-        _logprobs_mode(client, model),
-        _responses(client, model),
-        _takes_min_p(client, model),
-        has_side_channel(client, model),
-        learn_chat_template(client, model),
+        _logprobs_mode(client),
+        _try_responses(client),
+        _takes_min_p(client),
+        has_side_channel(client),
+        learn_chat_template(client),
     )
-    known = echoed | declared.model_dump(exclude_none=True)
-    defaults, unseen = await learn_defaults(client, model, known, raw=mode == "raw_logprobs")
-    return Traits(mode, defaults, fingerprint, tuple(unseen), refused, takes_min_p, side_channel, template)
+    known = await _rendered_defaults(client) | echoed | declared.model_dump(exclude_none=True)
+    defaults, unseen = await _complete_defaults(client, known, raw=mode == "raw_logprobs")
+    return Traits(mode, fingerprint, defaults, tuple(unseen), refused, takes_min_p, side_channel, template)
 
 
-async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | None]:
+async def _logprobs_mode(client: ProbeClient) -> tuple[str, str | None]:
+    """Return the logprobs mode and the system fingerprint. Raises if no entropy could be read in that mode."""
     for alternatives in (ALTERNATIVES, 1):
         try:
-            reply = await client.completion(model, 1, FREE | {"top_k": 1, "logprobs": alternatives})
+            reply = await client.complete(1, FREE | {"top_k": 1, "logprobs": alternatives})
             break
         except RefusalError as error:
             if not error.blames("logprobs"):
@@ -127,10 +123,11 @@ async def _logprobs_mode(client: ProbeClient, model: str) -> tuple[str, str | No
     return mode, reply.system_fingerprint
 
 
-async def has_side_channel(client: ProbeClient, model: str) -> bool:
+async def has_side_channel(client: ProbeClient) -> bool:
     for stream in (False, True):
+        body = {"prompt": fresh_prompt(), "max_tokens": 1, "stream": stream, **FIRST_IN_LINE}
         try:
-            reply = await client.unread(model, {"stream": stream}, {side_channel.HEADER: side_channel.TOKENS})
+            reply = await client.request("/v1/completions", body, {side_channel.HEADER: side_channel.TOKENS})
         except RefusalError:  # as from a router that expects JSON
             return False
         if side_channel.COMMENT not in reply:
@@ -138,9 +135,9 @@ async def has_side_channel(client: ProbeClient, model: str) -> bool:
     return True
 
 
-async def _takes_min_p(client: ProbeClient, model: str) -> bool:
+async def _takes_min_p(client: ProbeClient) -> bool:
     try:
-        await client.complete(model, 1, FREE | {"min_p": 0.4})
+        await client.complete(1, FREE | {"min_p": 0.4})
     except RefusalError as error:
         if not error.blames("min_p"):
             raise
@@ -148,175 +145,148 @@ async def _takes_min_p(client: ProbeClient, model: str) -> bool:
     return True
 
 
-async def _responses(client: ProbeClient, model: str) -> tuple[Known, frozenset[str]]:
-    """The defaults that the Responses API echoes, and the fields that it refuses."""
+async def _try_responses(client: ProbeClient) -> tuple[Defaults, frozenset[str]]:
+    """Return the defaults that the Responses API echoes, and the fields of ours that it refuses."""
     fields: dict[str, Any] = _CAPTURE_FIELDS | _POLICY_FIELDS
     while True:
-        body = {"model": model, "input": fresh_prompt(), "max_output_tokens": 1, **fields}
+        body = {"input": fresh_prompt(), "max_output_tokens": 1, **fields}
         try:
-            echoed = await client.call("/v1/responses", body, _Stated)
-        except RefusalError as error:
-            if not error.lasting:
-                raise
-            # gpt-oss refuses log-probabilities under that name.
-            blamed = (
-                name
-                for name in fields
-                if error.blames(f'"{name}"') or (name == "include" and error.blames('"logprobs"'))
-            )
-            if (name := next(blamed, None)) is None:
-                return {}, frozenset()  # no such route, or no chat template
-            if name in _POLICY_FIELDS:
-                raise ProbeError(f"/v1/responses refuses `{name}`, without which no policy can be applied") from None
-            del fields[name]
-        else:
-            return echoed.known, frozenset(_CAPTURE_FIELDS.keys() - fields.keys())
+            echoed = await client.call("/v1/responses", body, _StatedDefaults)
+            return msgspec.to_builtins(echoed), frozenset(_CAPTURE_FIELDS.keys() - fields.keys())
+        except UnsupportedError as error:
+            blamed = [name for name in fields if error.blames(f'"{name}"')]
+            if "include" in fields and error.blames('"logprobs"'):  # gpt-oss refuses it under that name
+                blamed.append("include")
+        if not blamed:
+            return {}, frozenset()  # no such route, or no chat template
+        if blamed[0] in _POLICY_FIELDS:
+            raise ProbeError(f"/v1/responses refuses `{blamed[0]}`, without which no policy can be applied")
+        del fields[blamed[0]]
 
 
-async def learn_chat_template(client: ProbeClient, model: str) -> ChatTemplate:
+async def learn_chat_template(client: ProbeClient) -> ChatTemplate:
     """Compare the prompts of vLLM's own Messages route with those of chat requests, to see how it adapts them."""
 
-    async def render(path: str, turns: list[tuple[str, str]], **fields: Any) -> _Prompted:
+    async def send(path: str, turns: list[tuple[str, str]], fields: dict[str, Any]) -> _ChatReply:
         messages = [{"role": role, "content": text} for role, text in turns]
-        body = {"model": model, "messages": messages, "max_tokens": 1, "priority": FIRST_IN_LINE, **fields}
+        body = {"messages": messages, "max_tokens": 1, "return_token_ids": True, **FIRST_IN_LINE, **fields}
         try:
-            return await client.call(path, body | {"return_token_ids": True}, _Prompted)
+            return await client.call(path, body, _ChatReply)
         except RefusalError as error:
-            if not (error.lasting or error.status == 500):  # a template's own exception can be a 500
+            if not (isinstance(error, UnsupportedError) or error.status == 500):  # a template's exception can be a 500
                 raise
-            return _Prompted()
+            return _ChatReply()
 
-    async def chat(turns: list[tuple[str, str]], **fields: Any) -> list[int]:
-        return (await render("/v1/chat/completions", turns, **fields)).prompt_token_ids or []
+    async def chat_prompt(turns: list[tuple[str, str]], **fields: Any) -> list[int]:
+        return (await send("/v1/chat/completions", turns, fields)).prompt_token_ids or []
 
-    async def own_length(turns: list[tuple[str, str]], **fields: Any) -> int:
-        return (await render("/v1/messages", turns, **fields)).message_input_tokens
+    async def messages_length(turns: list[tuple[str, str]], **fields: Any) -> int:
+        usage = (await send("/v1/messages", turns, fields)).usage
+        return sum(count or 0 for name, count in usage.items() if name.endswith("input_tokens"))
 
     ask, answer, lead, reminder = ("user", "Hi"), ("assistant", "Hello"), "Be kind.", " Be brief."
     inline = [("system", lead), ask, answer, ("system", reminder), ask]
-    own, merged, none, low = await asyncio.gather(
-        own_length(inline),
-        chat([("system", lead + reminder), ask, answer, ask]),
-        chat([ask], reasoning_effort="none"),
-        chat([ask], reasoning_effort="low"),
+    length, merged, none, low = await asyncio.gather(
+        messages_length(inline),
+        chat_prompt([("system", lead + reminder), ask, answer, ask]),
+        chat_prompt([ask], reasoning_effort="none"),
+        chat_prompt([ask], reasoning_effort="low"),
     )
     # A system turn of its own takes more tokens. Without the route, only a refusal shows that it must be merged.
-    system_first = bool(merged) and (own <= len(merged) if own else not await chat(inline))
+    system_first = bool(merged) and (length <= len(merged) if length else not await chat_prompt(inline))
     if none == low:
         return ChatTemplate(system_first, "low" if low else "none")
 
-    own, higher = await asyncio.gather(
-        own_length([ask], thinking={"type": "disabled"}),
-        asyncio.gather(*(chat([ask], reasoning_effort=each) for each in _EFFORTS[2:])),
+    length, higher = await asyncio.gather(
+        messages_length([ask], thinking={"type": "disabled"}),
+        asyncio.gather(*(chat_prompt([ask], reasoning_effort=each) for each in _EFFORTS[2:])),
     )
     # vLLM takes `low` if `none` is refused or reads as a real effort, unless its operator has named another.
     prompts = dict(zip(_EFFORTS, (none, low, *higher), strict=True))
     usual = "low" if not none or none in higher else "none"
-    return ChatTemplate(
-        system_first, next((each for each in (usual, *prompts) if 0 < len(prompts[each]) == own), usual)
-    )
+    effort = next((each for each in (usual, *prompts) if 0 < len(prompts[each]) == length), usual)
+    return ChatTemplate(system_first, effort)
 
 
-async def learn_defaults(client: ProbeClient, model: str, known: Known, *, raw: bool) -> tuple[Sampling, list[str]]:
-    """The defaults, and the request fields whose default raw log-probabilities hide from the estimate of entropy."""
-    known = await _rendered(client, model) | known
-    if "temperature" not in known and await _is_greedy(client, model, {"top_k": 0, "top_p": 1}):
+async def _rendered_defaults(client: ProbeClient) -> Defaults:
+    """Return all defaults if the engine was started with --enable-scale-out, and otherwise none."""
+    with suppress(UnsupportedError):
+        (rendered,) = await client.call("/v1/completions/render", {"prompt": fresh_prompt()}, tuple[_Rendered])
+        return {**Sampling()._asdict(), **NO_PENALTY, **msgspec.to_builtins(rendered.sampling_params)}
+    return {}
+
+
+async def _complete_defaults(client: ProbeClient, known: Defaults, *, raw: bool) -> tuple[Sampling, list[str]]:
+    """Measure the defaults that were not stated. Also return the fields that would skew an estimate of entropy."""
+    if "temperature" not in known and await _is_greedy(client, {"top_k": 0, "top_p": 1}):
         known["temperature"] = 0
-    if "top_k" not in known and await _is_greedy(client, model, {"temperature": 2.0, "top_p": 1.0, "min_p": 0.0}):
+    if "top_k" not in known and await _is_greedy(client, {"temperature": 2.0, "top_p": 1.0, "min_p": 0.0}):
         known["top_k"] = 1
     unseen = []
     if raw:
-        known |= await _measured(client, model, known)
-        unseen = [name for name in Sampling._fields if name not in known] + await _penalties(client, model, known)
-    settings: dict[str, Any] = {name: known[name] for name in Sampling._fields if name in known}
-    return Sampling(**settings | {"top_k": max(settings.get("top_k", 0), 0)}), unseen
+        measures = {name: measure for name, measure in (("top_k", _top_k), ("min_p", _min_p)) if name not in known}
+        values = await asyncio.gather(*(measure(client) for measure in measures.values()))
+        known |= {name: value for name, value in zip(measures, values, strict=True) if value is not None}
+        unseen = [name for name in Sampling._fields if name not in known]
+        # At temperature 0, only a penalty can put another token before the likeliest.
+        if NO_PENALTY.keys() <= known.keys() or not await _all_likeliest(client, _SOME_TOKENS, {"temperature": 0}):
+            unseen += [name for name, neutral in NO_PENALTY.items() if known.get(name) != neutral]
+    defaults = Sampling(**{name: known[name] for name in Sampling._fields if name in known})
+    return defaults._replace(top_k=max(defaults.top_k, 0)), unseen
 
 
-async def _rendered(client: ProbeClient, model: str) -> Known:
-    """All defaults, from an engine that was started with --enable-scale-out."""
-    try:
-        body = {"model": model, "prompt": fresh_prompt()}
-        (rendered,) = await client.call("/v1/completions/render", body, tuple[_Rendered])
-    except RefusalError as error:
-        if not error.lasting:
-            raise
-        return {}
-    return Sampling()._asdict() | NO_PENALTY | rendered.sampling_params.known
+async def _top_k(client: ProbeClient) -> int | None:
+    """Measure the default top-k, by how far into the tail the samples reach when nothing else holds them back."""
 
-
-async def _measured(client: ProbeClient, model: str, known: Known) -> Known:
-    """Top-k and min-p, from how far into the tail the model's samples reach when nothing else holds them back."""
-    measures = {name: measure for name, measure in (("top_k", _top_k), ("min_p", _min_p)) if name not in known}
-    values = await asyncio.gather(*(measure(client, model) for measure in measures.values()))
-    return {name: value for name, value in zip(measures, values, strict=True) if value is not None}
-
-
-async def _top_k(client: ProbeClient, model: str) -> int | None:
-    async def lowest_rank(choices: int, tokens: int, top_k: int | None) -> int:
+    async def worst_rank(choices: int, tokens: int, top_k: int | None = None) -> int:
         fields = FREE | NO_PENALTY | {"top_k": top_k, "n": choices, "watermarking": False}
         ranks = []
-        for choice in (await client.completion(model, tokens, fields)).choices:
+        for choice in (await client.complete(tokens // choices, fields)).choices:
             # Only a prompt's tokens come with their ranks.
             again = {"prompt": (choice.prompt_token_ids or []) + choice.tokens, "prompt_logprobs": 0}
-            rows = ((await client.complete(model, 1, again)).prompt_logprobs or [])[-len(choice.tokens) :]
+            rows = ((await client.sample(1, again)).prompt_logprobs or [])[-len(choice.tokens) :]
             ranks += [row[token].rank for token, row in zip(choice.tokens, rows, strict=False) if row and token in row]
-        return max(ranks, default=0)
+        return max(filter(None, ranks), default=0)
 
-    try:
-        if await lowest_rank(1, 4 * _FEW_TOKENS, None) > _LOOSEST_TOP_K:
+    with suppress(UnsupportedError):
+        if await worst_rank(1, _FEW_TOKENS) > _LOOSEST_TOP_K:
             return 0
-        if not (rank := await lowest_rank(_CHOICES, _MANY_TOKENS // _CHOICES, None)):
-            return None
-        if (
-            rank > _LOOSEST_TOP_K or await lowest_rank(1, _SOME_TOKENS, 0) < 2 * rank
-        ):  # then it is the model's own doing
-            return 0
-    except RefusalError as error:
-        if not error.lasting:
-            raise
-        return None
-    return round(roundest(rank * 0.94, rank * 1.06))
+        if rank := await worst_rank(_CHOICES, _MANY_TOKENS):
+            # If the samples reach no further with top-k switched off, the cut is the model's own.
+            is_cut = rank <= _LOOSEST_TOP_K and await worst_rank(1, _SOME_TOKENS, top_k=0) >= 2 * rank
+            return round(roundest(rank * 0.94, rank * 1.06)) if is_cut else 0
+    return None
 
 
-async def _min_p(client: ProbeClient, model: str) -> float:
-    async def least_share(choices: int, tokens: int, min_p: float | None) -> float:
-        """The lowest ratio of a sampled token's probability to the likeliest token's."""
+async def _min_p(client: ProbeClient) -> float:
+    """Measure the default min-p, by the lowest ratio of a sampled token's probability to the likeliest token's."""
+
+    async def least_share(choices: int, tokens: int, min_p: float | None = None) -> float:
         fields = FREE | NO_PENALTY | {"min_p": min_p, "n": choices, "logprobs": 1, "watermarking": False}
-        steps = [step for choice in (await client.completion(model, tokens, fields)).choices for step in choice.steps]
+        steps = [step for choice in (await client.complete(tokens // choices, fields)).choices for step in choice.steps]
         return math.exp(min(0.0, *(own - max(others.values()) for own, others in steps)) / FREE["temperature"])
 
-    if await least_share(1, 4 * _FEW_TOKENS, None) < _LOOSEST_MIN_P:
+    if await least_share(1, _FEW_TOKENS) < _LOOSEST_MIN_P:
         return 0
-    share = await least_share(_CHOICES, _MANY_TOKENS // _CHOICES, None)
-    if share < _LOOSEST_MIN_P or await least_share(1, _SOME_TOKENS, 0) > share / 2:
-        return 0
-    return roundest(share * 0.85, share * 1.001)
+    share = await least_share(_CHOICES, _MANY_TOKENS)
+    is_cut = share >= _LOOSEST_MIN_P and await least_share(1, _SOME_TOKENS, min_p=0) <= share / 2
+    return roundest(share * 0.85, share * 1.001) if is_cut else 0
 
 
 def roundest(low: float, high: float) -> float:
-    """The number in this range that a person would most likely have written."""
+    """Return the number in this range that a person would most likely have written."""
     steps = (lead * 10.0**power for power in range(3, -9, -1) for lead in (5, 1))
     return next(round(found, 9) for step in steps if (found := math.floor(high / step) * step) >= low)
 
 
-async def _penalties(client: ProbeClient, model: str, known: Known) -> list[str]:
-    """The penalties that the model's defaults may set."""
-    if NO_PENALTY.keys() <= known.keys():
-        return [name for name, neutral in NO_PENALTY.items() if known[name] != neutral]
-    # At temperature 0, only a penalty can put another token before the likeliest.
-    if await _all_likeliest(client, model, _SOME_TOKENS, {"temperature": 0}):
-        return []
-    return [name for name, neutral in NO_PENALTY.items() if known.get(name) != neutral]
-
-
-async def _is_greedy(client: ProbeClient, model: str, settings: Known) -> bool:
+async def _is_greedy(client: ProbeClient, settings: Defaults) -> bool:
     """Whether it always takes the likeliest token. A low temperature can look so over a few dozen tokens."""
-    for count in (_FEW_TOKENS, _SOME_TOKENS, _MANY_TOKENS):
-        if not await _all_likeliest(client, model, count, NO_PENALTY | settings):
+    for count in (2, _SOME_TOKENS, _MANY_TOKENS):
+        if not await _all_likeliest(client, count, NO_PENALTY | settings):
             return False
     return True
 
 
-async def _all_likeliest(client: ProbeClient, model: str, count: int, settings: Known) -> bool:
-    choice = await client.complete(model, count, settings | {"logprobs": 1})
+async def _all_likeliest(client: ProbeClient, count: int, settings: Defaults) -> bool:
+    choice = await client.sample(count, settings | {"logprobs": 1})
     return all(own >= max(others.values()) for own, others in choice.steps)
