@@ -21,7 +21,6 @@ from dandyroll_engine.detect import Candidate, Detector
 from dandyroll_engine.sampling import NEAR_TIES_MARGIN
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.inference import wilson
-from dandyroll_gateway.audit.report import LedgerState
 from dandyroll_gateway.ledger import causes, record
 from dandyroll_gateway.ledger.aggregate import Aggregate
 from dandyroll_gateway.ledger.record import page_of
@@ -51,7 +50,7 @@ def page(traffic, *, raw=False):
 def report_of(traffic, *, raw=False):
     aggregate = Aggregate(EVERYTHING, 3600)
     aggregate.add_page(page(traffic, raw=raw))
-    return build_report(aggregate, LedgerState([], [], None, []))
+    return build_report(aggregate)
 
 
 def found(traffic):

@@ -6,7 +6,10 @@ from collections import Counter
 from datetime import datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
+from dandyroll_gateway.audit.advice import advise
+from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.ledger.aggregate import Aggregate
 from dandyroll_gateway.ledger.record import page_of
 from dandyroll_gateway.ledger.selection import EVERYTHING
@@ -26,6 +29,12 @@ def aggregate_of(entries, selection=EVERYTHING, period=3600):
         if (wanted := selection.among(page)).any() and page.tenant in (selection.tenants or [page.tenant]):
             aggregate.add_page(page.where(wanted))
     return aggregate
+
+
+def advised(aggregate, **findings):
+    """The report on an aggregate, as if the reading had also found these things."""
+    advise(report := replace(build_report(aggregate), **findings), aggregate)
+    return report
 
 
 def report_and_records(folder, *options):

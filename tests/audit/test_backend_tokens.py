@@ -5,15 +5,14 @@ import time
 import pytest
 
 from dandyroll_gateway.audit import words
-from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.inference import token_gap
 from dandyroll_gateway.audit.reading import read_report
-from dandyroll_gateway.audit.report import LedgerState
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.backend_tokens import queue_reading, read_counts
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_harness.traffic import DAY, entry, marked, row
-from tests.audit.recount import aggregate_of
+from tests.audit.recount import advised, aggregate_of
 
 START = (time.time() - DAY) // 3600 * 3600
 MINUTES = 180
@@ -38,7 +37,8 @@ def report_after(client, rng, reading):
     story = row(marked(rng, RECORDED, 0.5))
     before_the_readings = [entry(story, START - DAY / 2, rng) for _ in range(100)]
     entries = before_the_readings + [entry(story, START + 60 * minute, rng) for minute in range(MINUTES)]
-    return build_report(aggregate_of(entries), LedgerState([], [], None, []), read_counts(client, 0, time.time()))
+    aggregate, counts = aggregate_of(entries), read_counts(client, 0, time.time())
+    return advised(aggregate, backend_tokens=[token_gap(aggregate, *count) for count in counts.items()])
 
 
 @pytest.mark.parametrize("case", READINGS)

@@ -12,12 +12,10 @@ from datetime import UTC, datetime
 from itertools import product
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_gateway.audit.query import QueryError, parse_filters, parse_selection, range_before
-from dandyroll_gateway.cli.audit import command
+from dandyroll_gateway.audit.query import QueryError, parse_filters, range_before
 from dandyroll_gateway.ledger import store
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.processes import DANDYROLL, dandyroll, free_port
@@ -39,7 +37,7 @@ from tests.audit.recount import check_report, is_unmarked, report_and_records
 
 
 def audit(folder, *options, status=0):
-    result = CliRunner().invoke(command, ["--config", str(folder), *map(str, options)], catch_exceptions=False)
+    result = invoke("audit", "--config", folder, *options, check=False)
     assert result.exit_code == status, result.output
     return result.output
 
@@ -130,7 +128,7 @@ def test_fail_under_does_not_count_a_mark_that_lies_only_in_hidden_reasoning(fol
 
 def test_a_report_is_compared_with_the_range_before_under_the_same_filters(tmp_path, redis_url, rng):
     folder, story = sealing_folder(tmp_path / "config", redis_url), marked(rng, 100, 0.5)
-    noon = parse_selection([], [], [], [], "yesterday", None).since + DAY / 2
+    noon = parse_filters({"since": "yesterday"}).since + DAY / 2
     days = [(noon - 2 * DAY, "missing"), (noon - DAY, "marked"), (noon, "off")]
     entries = [entry(row(story, status), start + n, rng) for start, status in days for n in range(30)]
     deliver(folder, [*entries, entry(row(story), noon - DAY, rng, tenant="globex")])
@@ -144,7 +142,7 @@ def test_a_report_is_compared_with_the_range_before_under_the_same_filters(tmp_p
 
 def test_last_months_bundle_goes_into_the_archive(tmp_path, redis_url, rng):
     folder = sealing_folder(tmp_path / "config", redis_url, archive={"url": "archive"})
-    start, end = parse_selection([], [], [], [], "last-month", "last-month")[4:6]
+    start, end = parse_filters({"since": "last-month", "until": "last-month"})[4:6]
     deliver(folder, [entry(row(marked(rng, 60, 0.5)), moment, rng) for moment in (start - 1, start, end - 1, end)])
     month = "--since", "last-month", "--until", "last-month", "--bundle-to-archive"
     assert "not mounted" in audit(folder, *month, status=1) and not (folder / "archive").exists()
@@ -199,7 +197,7 @@ def test_mistakes_are_named(folder, tmp_path):
 
 def test_times_as_people_type_them():
     def span(since, until=None):
-        return parse_selection([], [], [], [], since, until)[4:6]
+        return parse_filters({"since": since, "until": until})[4:6]
 
     midnight = datetime(2027, 1, 31, tzinfo=UTC).timestamp()
     assert span("2027-01-31", "2027-01-31") == span("20270131", "2027-02-01t00:00z") == (midnight, midnight + DAY)
@@ -231,13 +229,13 @@ def test_times_as_people_type_them():
 )
 def test_a_time_in_words_starts_and_ends_where_people_mean(typed, since, until, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: seconds("2027-03-31T10:00"))
-    assert parse_filters({"since": [typed]}, None, ()).since == seconds(since)
-    assert parse_filters({"until": [typed]}, None, ()).until == seconds(until)
+    assert parse_filters({"since": [typed]}).since == seconds(since)
+    assert parse_filters({"until": [typed]}).until == seconds(until)
 
 
 def test_the_range_before_has_as_many_months_or_seconds(monkeypatch):
     def before(since, until=None):
-        return (found := range_before(parse_selection([], [], [], [], since, until))) and found[4:6]
+        return (found := range_before(parse_filters({"since": since, "until": until}))) and found[4:6]
 
     monkeypatch.setattr(time, "time", lambda: seconds("2027-03-31T10:00"))
     assert before("last-month", "last-month") == (seconds("2027-01-01"), seconds("2027-02-01"))
@@ -247,18 +245,18 @@ def test_the_range_before_has_as_many_months_or_seconds(monkeypatch):
 
 
 def test_numbers_as_people_type_them_and_no_meaningless_rate():
-    assert [parse_filters({"alpha": [typed]}, None, ()).alpha for typed in ("0,01", "1 %", "1e-2")] == [0.01] * 3
-    assert parse_filters({"min_tokens": ["1,000"]}, None, ()).min_tokens == 1000
+    assert [parse_filters({"alpha": [typed]}).alpha for typed in ("0,01", "1 %", "1e-2")] == [0.01] * 3
+    assert parse_filters({"min_tokens": ["1,000"]}).min_tokens == 1000
     for typed in ("0,7", "7%", "0", "nan"):
         with pytest.raises(QueryError, match=r"at most 0\.05"):
-            parse_filters({"alpha": [typed]}, None, ())
+            parse_filters({"alpha": [typed]})
 
 
 @given(st.text() | st.datetimes().map(str) | st.dates().map(str) | st.from_regex(r"[0-9]{1,400}[dyM]", fullmatch=True))
 def test_any_time_is_refused_or_can_be_printed(text):
     for since, until in ((text, None), (None, text)):
         with suppress(QueryError):
-            start, end = parse_selection([], [], [], [], since, until)[4:6]
+            start, end = parse_filters({"since": since, "until": until})[4:6]
             assert datetime.fromtimestamp(start if since else end, UTC).year >= 1970
 
 

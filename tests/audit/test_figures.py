@@ -12,16 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dandyroll_gateway.audit import words
-from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.html import environment, report_values
 from dandyroll_gateway.audit.query import parse_filters
-from dandyroll_gateway.audit.report import LedgerState, utc
+from dandyroll_gateway.audit.report import utc
 from dandyroll_gateway.ledger.aggregate import Aggregate, Sum, Totals
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
 from dandyroll_gateway.ledger.selection import EVERYTHING
 from dandyroll_harness.traffic import DAY, FREEDOMS, mixed_entries
-from tests.audit.recount import aggregate_of, pages_of
+from tests.audit.recount import advised, aggregate_of, pages_of
 
 NOW = time.time() // 3600 * 3600
 CHOICES = {
@@ -59,8 +58,8 @@ FILTERS = st.lists(
 @given(seed=st.integers(0, 1000), size=st.sampled_from([16, 400]), filters=FILTERS)
 def test_under_any_filter_each_figure_is_what_its_list_holds(seed, size, filters):
     entries = list(mixed_entries(size, DAY, seed, NOW))
-    pages, selection = list(pages_of(entries)), parse_filters(filters, None, ())
-    report = build_report(aggregate_of(entries, selection, 6 * 3600), LedgerState([], [], None, []))
+    pages, selection = list(pages_of(entries)), parse_filters(filters)
+    report = advised(aggregate_of(entries, selection, 6 * 3600))
     total = report.total
 
     def selected(wanted):
@@ -69,7 +68,7 @@ def test_under_any_filter_each_figure_is_what_its_list_holds(seed, size, filters
 
     @cache
     def listed(query):
-        found = selected(parse_filters(parse_qs(query), None, ()))
+        found = selected(parse_filters(parse_qs(query)))
         assert found <= everything, f"{query} leads out of the report"
         return len(found)
 
@@ -115,4 +114,4 @@ def test_stored_totals_add_up_to_what_their_records_do_however_they_were_cut(see
         for name, sums in expected.items():
             assert found[name].times == sums.times and np.allclose(found[name].vector, sums.vector)
     assert from_totals.latest_long == direct.latest_long
-    assert stored.records == Sum(direct.groups.values()).responses == len(page.rows)
+    assert stored.statuses.total() == Sum(direct.groups.values()).responses == len(page.rows)

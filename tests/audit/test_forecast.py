@@ -13,13 +13,13 @@ from dandyroll_engine.carrier import summarise
 from dandyroll_engine.detect import Candidate, Detector
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.audit import words
-from dandyroll_gateway.audit.build import build_report, compare
+from dandyroll_gateway.audit.inference import compare
 from dandyroll_gateway.audit.render import MEDIA_TYPES, render
-from dandyroll_gateway.audit.report import Acknowledgement, LedgerState, Tampering, utc
+from dandyroll_gateway.audit.report import Acknowledgement, Tampering, utc
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, KEY, entry, marked, row
-from tests.audit.recount import aggregate_of
+from tests.audit.recount import advised, aggregate_of
 
 NOW = time.time()
 DEFAULT = Watermark(key="acme-1")
@@ -30,7 +30,7 @@ def report_of(rng, rows, selection=EVERYTHING, tampering=(), **labels):
 
 
 def report_on(entries, selection, tampering=()):
-    return build_report(aggregate_of(entries, selection), LedgerState([], [], None, list(tampering)))
+    return advised(aggregate_of(entries, selection), tampering=list(tampering))
 
 
 def off(rng, length, freedom, **facts):

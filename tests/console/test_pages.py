@@ -321,7 +321,7 @@ def test_a_total_that_needs_many_records_read_is_left_open_until_asked_for(redis
 
     def total(most_read, limit=5, **filters):
         source = Source.of(load_config(folder), redis_url)
-        return records(source, Selection(causes=("short",), **filters), Paging(limit), True, most_read).total
+        return records(source, Selection(causes=("short",), **filters), Paging(limit), most_read).total
 
     weak = {"statuses": ("weak",)}
     assert total(50, **weak) is None and total(50) == total(math.inf) > total(math.inf, **weak) > 5

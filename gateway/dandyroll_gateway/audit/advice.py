@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from msgspec.structs import replace
 
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.inference import GOAL, differ
 from dandyroll_gateway.audit.query import as_options, filter_for
 from dandyroll_gateway.audit.report import Gain, Remedy, Report, Step
 from dandyroll_gateway.audit.words import TERMS, counted, listed, percent
-from dandyroll_gateway.ledger.aggregate import COOL, Sum
+from dandyroll_gateway.ledger.aggregate import COOL, Aggregate, Sum
 from dandyroll_gateway.ledger.causes import OUTCOMES, UNMARKED, chances_if_marked
 
 _OPERATOR, _DEVELOPERS, _AUDITOR = "The gateway's operator", "The application's developers", "Whoever checks a text"
@@ -29,20 +28,32 @@ _LOSSES = {
 }
 """Each follows the words "12% of responses"."""
 
-_CHECK = Step(
-    _OPERATOR, "Probe the backends. The command says what to do about each that fails.", command="dandyroll check"
-)
+_WARNINGS = {
+    "identical-choices": (
+        "Choices that come out alike",
+        "are among several choices under a single key, which tend to be identical",
+        "Under `watermark`, choose `scheme: dual_key_gumbel`, which varies.",
+    ),
+    "previous-key": (
+        "An earlier key still in use",
+        "were marked with an earlier key",
+        "Start the stock backends with the current key, and list it.",
+    ),
+}
+"""The title, the phrase and the action for each warning that has a remedy."""
 
 
-def remedies(report: Report, sums: Sum) -> list[Remedy]:
-    """Faults come first, then the causes of loss from the largest down, then what loses no mark."""
-    advisor = _Advisor(report, sums)
+def advise(report: Report, aggregate: Aggregate) -> None:
+    """Fill in a report's remedies: faults first, then the causes of loss, largest first, then what loses no mark."""
+    advisor = _Advisor(report, Sum(aggregate.groups.values()))
     losses, notes = (sorted(found, key=lambda one: -one.responses) for found in (advisor.losses(), advisor.notes()))
-    return [*advisor.faults(), *losses, *notes]
+    report.remedies = [*advisor.faults(), *losses, *notes]
+    report.advice = [" ".join(_sentences(remedy)) for remedy in report.remedies]
 
 
-def as_sentences(remedy: Remedy) -> str:
-    def sentences(step: Step) -> Iterator[str]:
+def _sentences(remedy: Remedy) -> Iterator[str]:
+    yield remedy.finding
+    for step in remedy.steps:
         yield f"{step.who}: {step.action}"
         if step.command:
             yield f"Run `{step.command}`."
@@ -53,16 +64,16 @@ def as_sentences(remedy: Remedy) -> str:
         if step.gains:
             yield words.gains(step.gains)
 
-    return " ".join([remedy.finding, *(sentence for step in remedy.steps for sentence in sentences(step))])
-
 
 class _Advisor:
+    """Works out the remedies from a report's figures and the sums of all its records."""
+
     def __init__(self, report: Report, sums: Sum) -> None:
-        self._report, self._sums, self._total = report, sums, report.total
+        self.report, self.sums, self.total = report, sums, report.total
 
     def faults(self) -> Iterator[Remedy]:
-        report = self._report
-        if report.alarms:
+        report = self.report
+        if not all(found.acknowledged for found in report.tampering):
             action = "Find out who can write to Redis and the archive, and compare the places named with a backup."
             check = f"dandyroll audit --full {as_options(filter_for(report.scope))}".strip()
             known = "Once the cause is known, sign the findings as acknowledged. Reports go on showing them."
@@ -94,44 +105,31 @@ class _Advisor:
             yield Remedy("Requests went round the gateway", finding, 0, None, [Step(_OPERATOR, action)])
 
     def losses(self) -> Iterator[Remedy]:
-        report = self._report
+        report = self.report
         for cause, phrase in _LOSSES.items():
-            if self._total.outcomes[cause] and not (cause == "missing" and report.incidents):
+            if self.total.outcomes[cause] and not (cause == "missing" and report.incidents):
                 tenants = _most_first({name: figures.outcomes[cause] for name, figures in report.tenants.items()})
                 workloads = {name: figures.outcomes[cause] for name, figures in report.workloads.items()}
-                count, steps = self._total.outcomes[cause], list(self._steps(cause, tenants))
+                count, steps = self.total.outcomes[cause], list(self._steps(cause, tenants))
                 finding = self._finding(count, phrase, tenants) + _mostly_in(workloads)
                 yield Remedy(TERMS[cause].name, finding, count, report.filters[cause], steps)
 
     def notes(self) -> Iterator[Remedy]:
-        report = self._report
-
-        def concerned(warning: str) -> list[str]:
-            return _most_first({name: figures.warnings[warning] for name, figures in report.tenants.items()})
-
-        def remedy(warning: str, title: str, phrase: str, action: str, files: tuple[str, ...]) -> Remedy:
-            count, step = self._total.warnings[warning], Step(_OPERATOR, f"{action} No share here changes.", files)
-            return Remedy(
-                title, self._finding(count, phrase, concerned(warning)), count, report.filters[warning], [step]
-            )
-
-        if tenants := concerned("identical-choices"):
-            phrase = "are among several choices under a single key, which tend to be identical"
-            action = "Under `watermark`, choose `scheme: dual_key_gumbel`, which varies."
-            yield remedy("identical-choices", "Choices that come out alike", phrase, action, _files(tenants))
-        if concerned("previous-key"):
-            phrase = "were marked with an earlier key"
-            action = "Start the stock backends with the current key, and list it."
-            yield remedy("previous-key", "An earlier key still in use", phrase, action, ("dandyroll.yaml",))
+        report = self.report
+        for warning, (title, phrase, action) in _WARNINGS.items():
+            if tenants := _most_first({name: figures.warnings[warning] for name, figures in report.tenants.items()}):
+                files = ("dandyroll.yaml",) if warning == "previous-key" else _files(tenants)
+                count, step = self.total.warnings[warning], Step(_OPERATOR, f"{action} No share here changes.", files)
+                yield Remedy(title, self._finding(count, phrase, tenants), count, report.filters[warning], [step])
         if backends := [name for name, figures in report.backends.items() if figures.estimated]:
             action = f"Start {listed(backends)} with `--logprobs-mode processed_logprobs`."
             finding = "The engineers' figures are estimates for some backends. No mark is lost by that."
             yield Remedy("Estimated figures", finding, 0, report.filters["estimated"], [Step(_OPERATOR, action)])
 
     def _finding(self, count: int, phrase: str, tenants: Sequence[str]) -> str:
-        """Its share is of all responses, like every other in the report, even where one tenant has them all."""
-        responses = self._total.responses
-        whose = f" All of them are {tenants[0]}'s." if len(tenants) == 1 < len(self._report.tenants) else ""
+        """State a count as a share of all responses, like every share in the report, even if one tenant has all."""
+        responses = self.total.responses
+        whose = f" All of them are {tenants[0]}'s." if len(tenants) == 1 < len(self.report.tenants) else ""
         return f"{percent(count, responses)} of responses ({count:,} of {responses:,}) {phrase}.{whose}"
 
     def _steps(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
@@ -146,35 +144,35 @@ class _Advisor:
                 yield from self._served_match(cause, tenants)
             case "unchecked":
                 action = "Call this model through `/v1/chat/completions`, where it does send them."
-                gain = self._gain("detectable_responses", 0, self._total.outcomes[cause])
+                gain = self._gain("detectable_responses", 0, self.total.outcomes[cause])
                 yield Step(_DEVELOPERS, action, gains=gain)
             case "off":
                 action = "For each tenant, turn the mark on and start the backend again as the command says."
-                yield Step(
-                    _OPERATOR, action, command=f"dandyroll tenants mark {tenants[0]}", gains=self._marking(cause)
-                )
+                command = f"dandyroll tenants mark {tenants[0]}"
+                yield Step(_OPERATOR, action, command=command, gains=self._marking(cause))
                 yield from self._near_ties(cause, tenants)
             case "opted_out":
                 setting = "allow_opt_out: false"
                 yield Step(_OPERATOR, "Stop honouring that wish.", _files(tenants), setting, gains=self._marking(cause))
             case "missing":
-                yield replace(_CHECK, gains=self._marking(cause))
+                action = "Probe the backends. The command says what to do about each that fails."
+                yield Step(_OPERATOR, action, command="dandyroll check", gains=self._marking(cause))
             case _:
                 yield from self._near_ties(cause, tenants)
                 yield from self._served_match(cause, tenants)
 
     def _gain(self, figure: str, low: float, high: float | None = None) -> tuple[Gain, ...]:
-        """From numbers of responses to shares of all."""
-        responses = self._total.responses
+        """Turn a number of responses, or a range of them, into a gain in their share of all."""
+        responses = self.total.responses
         return (Gain(figure, float(low / responses), float((low if high is None else high) / responses)),)
 
     def _marking(self, cause: str) -> tuple[Gain, ...]:
-        """What the mark would gain on the responses that went without it for this cause."""
-        alone, with_scorer = self._sums["if_marked"][UNMARKED.index(cause)]
+        """Return what the mark would gain on the responses that went without it for this cause."""
+        alone, with_scorer = self.sums["if_marked"][UNMARKED.index(cause)]
         return self._gain("detectable_responses", alone) + self._gain("with_scorer", with_scorer) if alone else ()
 
     def _near_ties(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
-        alone, with_scorer = self._sums["if_near_ties"][UNMARKED.index(cause)].T
+        alone, with_scorer = self.sums["if_near_ties"][UNMARKED.index(cause)].T
         if cause != "off" or alone.any():
             action = (
                 "For requests that ask for the likeliest words, let the key choose only among words that are nearly as "
@@ -185,25 +183,25 @@ class _Advisor:
             yield Step(_OPERATOR, action, _files(tenants), "unmarkable: near_ties", gains=gains)
 
     def _served_match(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
-        if lacking := [name for name in tenants if not self._report.tenants[name].matchable]:
+        if lacking := [name for name in tenants if not self.report.tenants[name].matchable]:
             action = "Turn on served match, which recognises a passage by its fingerprints. It keeps no text."
-            gain = self._gain("matchable", 0, sum(self._report.tenants[name].outcomes[cause] for name in lacking))
+            gain = self._gain("matchable", 0, sum(self.report.tenants[name].outcomes[cause] for name in lacking))
             yield Step(_OPERATOR, action, _files(lacking), "served_match: true", gains=gain)
 
     def _scorer(self, cause: str) -> Iterator[Step]:
-        if found := round(expected := self._sums["with_scorer"][OUTCOMES.index(cause)]):
+        if found := round(expected := self.sums["with_scorer"][OUTCOMES.index(cause)]):
             action = (
                 "Let the detector re-read the text with the model, as it does by default, and give it the prompt if "
                 f"that is known. It should find about {found:,} of these. The figure with re-scoring counts them "
-                f"already, as {words.points(expected / self._total.responses)}."
+                f"already, as {words.points(expected / self.total.responses)}."
             )
             yield Step(_AUDITOR, action)
 
     def _together(self) -> Iterator[Step]:
-        """How many short replies of the average kind a group needs. Its pooled test has half of the rate."""
-        scored, nats = self._sums["short_evidence"] / self._total.outcomes["short"]
+        """Say how many short replies of the average kind a group needs. Its pooled test has half of the rate."""
+        scored, nats = self.sums["short_evidence"] / self.total.outcomes["short"]
         sizes = np.arange(2, _MOST_TOGETHER + 1)
-        chances = chances_if_marked(sizes * scored, sizes * nats, self._report.alpha / 2)[0]
+        chances = chances_if_marked(sizes * scored, sizes * nats, self.report.alpha / 2)[0]
         for size in sizes[chances >= GOAL][:1]:
             action = (
                 f"Check an account's texts as a group. About {size} of these together would be found "
@@ -212,15 +210,15 @@ class _Advisor:
             yield Step(_AUDITOR, action, command="dandyroll detect FILE --group-by FIELD")
 
     def _warmer(self) -> Iterator[Step]:
-        cool, cool_found = map(int, self._sums["cool"])
-        warm, warm_found = self._sums.applied - cool, self._total.outcomes["detectable"] - cool_found
+        cool, cool_found = map(int, self.sums["cool"])
+        warm, warm_found = self.sums.applied - cool, self.total.outcomes["detectable"] - cool_found
         if differ((cool_found, cool), (warm_found, warm)) and (more := cool * warm_found / warm - cool_found) > 0:
             action = (
-                f"Raise the temperature where the task allows. {percent(cool, self._total.responses)} of responses use "
+                f"Raise the temperature where the task allows. {percent(cool, self.total.responses)} of responses use "
                 f"one under {COOL}, and {percent(cool_found, cool)} of those can be traced, against "
                 f"{percent(warm_found, warm)} of the warmer ones."
             )
-            gain = self._gain("detectable_responses", 0, min(more, self._total.outcomes["predictable"]))
+            gain = self._gain("detectable_responses", 0, min(more, self.total.outcomes["predictable"]))
             yield Step(_DEVELOPERS, action, gains=gain)
             action = (
                 "Or have the gateway mark cool requests among near ties, in the files of the tenants that send them."

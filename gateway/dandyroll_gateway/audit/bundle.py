@@ -8,9 +8,9 @@ import tempfile
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby, islice
 from typing import IO, Any, ClassVar, NamedTuple
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
@@ -21,11 +21,11 @@ from isal import isal_zlib
 
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.listing import in_parts
-from dandyroll_gateway.audit.reading import state_of
+from dandyroll_gateway.audit.reading import period_for, report_of
 from dandyroll_gateway.audit.render import render
-from dandyroll_gateway.audit.report import LedgerState, Report, utc
+from dandyroll_gateway.audit.report import Report, utc
 from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate, aggregate, period_for
+from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate
 from dandyroll_gateway.ledger.causes import ALPHA
 from dandyroll_gateway.ledger.key_history import Commitment, read_commitments
 from dandyroll_gateway.ledger.reader import Progress, Reader, Reading
@@ -38,7 +38,7 @@ from dandyroll_gateway.ledger.signing import PUBLIC_FILE, PublicKeys, SigningErr
 MANIFEST, RECORDS, SEALS, REPORT = "manifest.jws", "records.jsonl", "seals.jws", "report.json"
 COUNTERSIGNATURES, COMMITMENTS, REPEATS = "countersignatures.jws", "commitments.jws", "repeats.jsonl"
 
-_MOST_IN_A_MANIFEST = 2**20
+_MOST_UNCHECKED_BYTES = 2**20
 _RECOMPUTED = (
     "first", "last", "headline", "total", "groups", "tenants", "models", "workloads", "backends", "periods", "keys",
     "rotations", "surface", "incidents", "latest_long_unmarked", "usage",
@@ -81,12 +81,6 @@ class _Line(msgspec.Struct):
     stored: bytes
 
 
-def whole_minutes(selection: Selection) -> Selection:
-    """The selection, widened to whole minutes, since a seal vouches for a minute's records together."""
-    until = selection.until if selection.until == math.inf else 60 * math.ceil(selection.until / 60)
-    return selection._replace(since=selection.since // 60 * 60, until=until)
-
-
 def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], progress: Progress) -> Report:
     """Write the bundle of a reader that selects whole minutes of whole tenants, and return its report."""
     selection, reading = reader.selection, Reading(reader)
@@ -110,8 +104,8 @@ def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], prog
         with ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=3) as bundle:
             files = {RECORDS: _write_member(bundle, RECORDS, lines())}
             if any(group.workload == OTHER for group in counted.groups):  # which get a name depends on the order
-                counted = _recount(bundle, selection, counted.period)
-            report = build_report(counted, state_of(reading))
+                counted = _recount(bundle, counted)
+            report = report_of(counted, reading)
             in_order = sorted(seals, key=lambda token: (seals[token].tenant, seals[token].stamp))
             contents = {
                 SEALS: _token_lines(in_order),
@@ -123,11 +117,9 @@ def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], prog
                 REPORT: render(report, "json"),
                 "report.html": render(report, "html"),
             }
-            files |= {
-                name: _write_member(bundle, name, [content])
-                for name, content in contents.items()
-                if content or name == SEALS
-            }
+            for name, content in contents.items():
+                if content or name == SEALS:
+                    files[name] = _write_member(bundle, name, [content])
             minutes = int(selection.since // 60), int(min(selection.until / 60, 10**8))
             manifest = Bundle(int(time.time()), list(reader.snapshots), *minutes, files)
             bundle.writestr(MANIFEST, signing.sign(manifest, key))
@@ -145,7 +137,7 @@ def _token_lines(tokens: Iterable[bytes]) -> bytes:
 
 
 def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> Member:
-    """Each part is compressed and hashed in a thread, while the next is made."""
+    """Write one file of the bundle. Each part is compressed and hashed in a thread, while the next is made."""
     digest = hashlib.sha256()
     with bundle.open(name, "w", force_zip64=True) as member, ThreadPoolExecutor(1) as thread:
         # ISA-L deflates several times as fast as zlib, and zipfile has no option to choose it.
@@ -165,11 +157,9 @@ def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> Member:
 
 def _trusted_commitments(reader: Reader) -> Iterator[bytes]:
     for token in read_commitments(reader.client).values():
-        try:
+        with suppress(SigningError):  # maintenance replaces it
             signing.read_verified(token, Commitment, reader.site.keys)
-        except SigningError:  # maintenance replaces it
-            continue
-        yield token
+            yield token
 
 
 def _policies(reader: Reader) -> Iterator[dict[str, Any]]:
@@ -177,46 +167,31 @@ def _policies(reader: Reader) -> Iterator[dict[str, Any]]:
         history = snapshot.checkpoint.policies
         for (since, policy), until in zip(history, [*(since for since, _ in history[1:]), None], strict=False):
             if reader.selection.overlaps(since, (until or math.inf) - since):
-                yield {
-                    "tenant": tenant,
-                    "since": utc(since),
-                    "until": until and utc(until),
-                    "policy": msgspec.Raw(policy),
-                }
+                times = {"since": utc(since), "until": until and utc(until)}
+                yield {"tenant": tenant, **times, "policy": msgspec.Raw(policy)}
 
 
-def _stored(
-    bundle: ZipFile, name: str, look: Callable[[str, Stored, list[bytes]], None] = lambda *part: None
-) -> Iterator[tuple[str, Stored]]:
-    """The records in a file of the bundle, a page at a time. `look` is also given the lines that they stand in."""
+def _read_records(bundle: ZipFile, name: str) -> Iterator[tuple[str, Stored, list[bytes]]]:
+    """Yield the records in a file of the bundle, a page at a time: their tenant, stored form and lines."""
     decode = msgspec.json.Decoder(_Line).decode
     with io.BufferedReader(bundle.open(name), 2**18) as file:  # type: ignore[type-var]  # zipfile's is 512 bytes
         for tenant, own in groupby(((decode(text), text) for text in file), key=lambda line: line[0].tenant):
             while part := list(islice(own, store.PAGE // 4)):
-                if any(len(line.stored) <= FIELD.itemsize for line, _ in part):
+                fields = [line.stored[: FIELD.itemsize] for line, _ in part]
+                values = [line.stored[FIELD.itemsize :] for line, _ in part]
+                if not all(values):
                     raise BundleError(f"{name}: a record is cut short")
-                stored = (
-                    [one.stored[: FIELD.itemsize] for one, _ in part],
-                    [one.stored[FIELD.itemsize :] for one, _ in part],
-                )
-                look(tenant, stored, [text for _, text in part])
-                yield tenant, stored
+                yield tenant, (fields, values), [text for _, text in part]
 
 
-def _recount(
-    bundle: ZipFile,
-    selection: Selection,
-    period: int,
-    look: Callable[[str, Stored, list[bytes]], None] = lambda *part: None,
-) -> Aggregate:
-    """Add up the bundle's records. `look` sees each once."""
-    looks = iter([look])
-
-    def read(counted: Aggregate) -> None:
-        for tenant, stored in _stored(bundle, RECORDS, next(looks, lambda *part: None)):
-            counted.add_page(page_of(tenant, *stored)[0])
-
-    return aggregate(selection, period, read)
+def _recount(bundle: ZipFile, like: Aggregate, workloads: Sequence[str] = ()) -> Aggregate:
+    """Add up the bundle's records in their order there, and once more if a common workload got no name."""
+    counted = Aggregate(like.selection, like.period, workloads)
+    for tenant, stored, _ in _read_records(bundle, RECORDS):
+        counted.add_page(page_of(tenant, *stored)[0])
+    if not workloads and (common := counted.crowded_out()):
+        return _recount(bundle, like, common)
+    return counted
 
 
 @contextmanager
@@ -228,12 +203,17 @@ def _opened(file: IO[bytes]) -> Iterator[ZipFile]:
         raise BundleError(f"the bundle is damaged: {error}") from None
 
 
+def _read_unchecked(bundle: ZipFile, name: str) -> bytes:
+    """Read a small file, before any signature has vouched for its size."""
+    if name not in bundle.namelist() or bundle.getinfo(name).file_size > _MOST_UNCHECKED_BYTES:
+        raise BundleError(f"it has no {name}")
+    return bundle.read(name)
+
+
 def public_keys(file: IO[bytes]) -> PublicKeys:
-    """The keys that a bundle names as its signer's. That shows nothing, unless the bundle was in safe hands."""
+    """Return the keys that a bundle names as its signer's. That shows nothing, unless the bundle was in safe hands."""
     with _opened(file) as bundle:
-        if PUBLIC_FILE not in bundle.namelist() or bundle.getinfo(PUBLIC_FILE).file_size > _MOST_IN_A_MANIFEST:
-            raise BundleError(f"it has no {PUBLIC_FILE}")
-        return signing.read_public_keys(bundle.read(PUBLIC_FILE))
+        return signing.read_public_keys(_read_unchecked(bundle, PUBLIC_FILE))
 
 
 def verify_bundle(file: IO[bytes], keys: PublicKeys) -> VerifiedBundle:
@@ -241,7 +221,7 @@ def verify_bundle(file: IO[bytes], keys: PublicKeys) -> VerifiedBundle:
     with _opened(file) as bundle:
         manifest = _check_files(bundle, keys)
         report = msgspec.json.decode(published := bundle.read(REPORT), type=Report)
-        recount = build_report(_check_records(bundle, manifest, report, keys), LedgerState([], [], None, []))
+        recount = build_report(_check_records(bundle, manifest, report, keys))
         try:
             commitments = [signing.read_verified(token, Commitment, keys) for token in _tokens(bundle, COMMITMENTS)]
         except SigningError as error:
@@ -259,10 +239,8 @@ def _tokens(bundle: ZipFile, name: str) -> list[bytes]:
 
 def _check_files(bundle: ZipFile, keys: PublicKeys) -> Bundle:
     """Check the files against the manifest. Nothing is unpacked beyond the size that the signer gave."""
-    if MANIFEST not in bundle.namelist() or bundle.getinfo(MANIFEST).file_size > _MOST_IN_A_MANIFEST:
-        raise BundleError(f"it has no {MANIFEST}")
     try:
-        manifest = signing.read_verified(bundle.read(MANIFEST), Bundle, keys)
+        manifest = signing.read_verified(_read_unchecked(bundle, MANIFEST), Bundle, keys)
     except SigningError as error:
         raise BundleError(f"{MANIFEST}: {error}") from None
     if manifest.version > 1:
@@ -280,7 +258,7 @@ def _check_files(bundle: ZipFile, keys: PublicKeys) -> Bundle:
 
 
 def _check_seals(bundle: ZipFile, manifest: Bundle, keys: PublicKeys) -> dict[str, Checker]:
-    """Returns a checker for each tenant, which expects the records of its seals."""
+    """Check the seals, and return a checker for each tenant, which expects the records of its seals."""
     lines, by_tenant = _tokens(bundle, SEALS), defaultdict(list)
     for number, token in enumerate(lines, 1):
         try:
@@ -300,24 +278,31 @@ def _check_seals(bundle: ZipFile, manifest: Bundle, keys: PublicKeys) -> dict[st
 
 
 def _check_records(bundle: ZipFile, manifest: Bundle, report: Report, keys: PublicKeys) -> Aggregate:
-    """Check the records against the seals, and add them up. They may differ only where the report says so."""
+    """Check that each line says what was stored and sealed, and add the records up."""
     checkers = _check_seals(bundle, manifest, keys)
+    counted = Aggregate(Selection(alpha=report.alpha), report.period_seconds)
+    for name in (RECORDS, REPEATS) if REPEATS in manifest.files else (RECORDS,):
+        for tenant, stored, lines in _read_records(bundle, name):
+            page, unreadable = page_of(tenant, *stored)
+            if unreadable or tenant not in checkers:
+                raise _misstated(unreadable[0][0] if unreadable else stored[0][0])
+            for field, line, sealed in zip(stored[0], lines, _lines(page).splitlines(keepends=True), strict=True):
+                if line != sealed and not agrees(msgspec.json.decode(line), msgspec.json.decode(sealed)):
+                    raise _misstated(field)
+            checkers[tenant].see(*stored)
+            if name == RECORDS:
+                counted.add_page(page)
+    _check_findings(checkers, report)
+    common = counted.crowded_out()
+    return _recount(bundle, counted, common) if common else counted
 
-    def look(tenant: str, stored: Stored, lines: list[bytes]) -> None:
-        page, unreadable = page_of(tenant, *stored)
-        sealed = lines if unreadable else _lines(page).splitlines(keepends=True)
-        wrong = [field for field, _ in unreadable] + [
-            field
-            for field, line, own in zip(stored[0], lines, sealed, strict=True)
-            if tenant not in checkers or not (line == own or agrees(*map(msgspec.json.decode, (line, own))))
-        ]
-        if wrong:
-            raise BundleError(f"{RECORDS}: {request_id_of(wrong[0])} does not say what was stored")
-        checkers[tenant].see(*stored)
 
-    counted = _recount(bundle, Selection(alpha=report.alpha), report.period_seconds, look)
-    for _ in _stored(bundle, REPEATS, look) if REPEATS in manifest.files else ():
-        pass
+def _misstated(field: bytes) -> BundleError:
+    return BundleError(f"{RECORDS}: {request_id_of(field)} does not say what was stored")
+
+
+def _check_findings(checkers: dict[str, Checker], report: Report) -> None:
+    """The records may differ from their seals only where the report says so."""
     alarmed = {found.tenant for found in report.tampering if not found.acknowledged}
     admitted = [(found.tenant, found.first.timestamp(), found.last.timestamp()) for found in report.tampering]
     expired = {gone.tenant: gone.before.timestamp() for gone in report.expired}
@@ -330,7 +315,6 @@ def _check_records(bundle: ZipFile, manifest: Bundle, report: Report, keys: Publ
     unsealed = sum(checker.waiting.total() for checker in checkers.values())
     if not alarmed and unsealed > (report.seals.unsealed if report.seals else 0):
         raise BundleError(f"{RECORDS}: {unsealed:,} records have no seal, which the report does not say")
-    return counted
 
 
 def agrees(claimed: Any, found: Any) -> bool:

@@ -3,8 +3,8 @@
 import base64
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import matplotlib
@@ -49,6 +49,8 @@ _STYLE: Any = {
     "ytick.color": _INK,
     "ytick.left": False,
 }
+style = partial(matplotlib.rc_context, _STYLE)
+"""Charts are made and drawn inside `with style()`."""
 
 
 class Charts:
@@ -65,14 +67,13 @@ class Charts:
         return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
     def detection(self, curves: Sequence[Curve]) -> str:
-        """One test's curves: the forecast as lines, and what was observed as points with intervals."""
+        """Draw one test's curves: the forecast as lines, and what was observed as points with intervals."""
         axes = self._axes
         axes.axhline(GOAL, color=_INK, linewidth=0.7, linestyle=":")
         for index, (curve, colour, marker) in enumerate(zip(curves, CANDIDATE_COLOURS, "os^", strict=True)):
             places = np.arange(len(curve.points)) + 0.09 * (index - 1)
-            forecast, observed, low, high = np.transpose(
-                [(p.forecast, p.observed, p.low, p.high) for p in curve.points]
-            )
+            figures = [(point.forecast, point.observed, point.low, point.high) for point in curve.points]
+            forecast, observed, low, high = np.transpose(figures)
             axes.plot(places, forecast, color=colour, linewidth=1.4, marker="_", markersize=8)
             axes.vlines(places, low, high, color=colour, linewidth=1, alpha=0.55)
             axes.plot(places, observed, marker, color=colour, markersize=4.5, clip_on=False)
@@ -107,21 +108,15 @@ class Charts:
         shape = next(shape for limit, shape in _TIME_FORMATS.items() if self._report.period_seconds < limit)
         axes.set_xticks(ticks, [utc(tick).strftime(shape) for tick in ticks])
         times = [rotation.time.timestamp() for rotation in self._report.rotations]
-        style: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}
-        axes.vlines(times, 0, 1.04, linewidth=1, linestyle="--", **style)
-        axes.plot(times, [1.06] * len(times), "v", markersize=5, **style)
+        marks: Any = {"transform": axes.get_xaxis_transform(), "color": "black", "clip_on": False}
+        axes.vlines(times, 0, 1.04, linewidth=1, linestyle="--", **marks)
+        axes.plot(times, [1.06] * len(times), "v", markersize=5, **marks)
         axes.set(xlim=(edges[0], edges[-1]), xlabel="time (UTC)", ylabel=quantity)
         return self._finish()
 
 
-@contextmanager
-def charts_of(report: Report) -> Iterator[Charts]:
-    with matplotlib.rc_context(_STYLE):
-        yield Charts(report)
-
-
 def _by_period(report: Report, values_of: Callable[[Figures], Sequence[float | None]]) -> tuple[Any, Any]:
-    """The periods' edges as Unix times, and a row of values for each; NaN where there was no traffic."""
+    """Return the periods' edges as Unix times, and a row of values for each, with NaN where there was no traffic."""
     start, step = report.periods[0].start.timestamp(), report.period_seconds
     places = [round((period.start.timestamp() - start) / step) for period in report.periods]
     values = np.full((places[-1] + 1, len(values_of(report.total))), np.nan)
@@ -146,4 +141,6 @@ def _percentages(axes: Axes) -> None:
 
 
 def _short(count: float) -> str:
-    return f"{count / 1e6:.3g}M" if count >= 999_500 else f"{count / 1e3:.3g}k" if count >= 10_000 else f"{count:,.0f}"
+    if count >= 999_500:
+        return f"{count / 1e6:.3g}M"
+    return f"{count / 1e3:.3g}k" if count >= 10_000 else f"{count:,.0f}"

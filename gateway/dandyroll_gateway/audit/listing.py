@@ -1,12 +1,11 @@
 """Records one by one: a page of a list, a request's receipt, and an export."""
 
 import csv
-import heapq
 import io
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, islice
+from operator import itemgetter
 from typing import IO, Any, NamedTuple
 
 import msgspec
@@ -16,28 +15,17 @@ from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.audit.reading import published
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.report import Tampering
-from dandyroll_gateway.ledger import record, store
-from dandyroll_gateway.ledger.aggregate import LONG, Totals
-from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.aggregate import Totals
+from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.reader import Reader, Reading
-from dandyroll_gateway.ledger.record import (
-    FIELD,
-    STATUSES,
-    Page,
-    Stored,
-    decode_labels,
-    field_of,
-    minute_of,
-    page_of,
-    time_of,
-)
+from dandyroll_gateway.ledger.record import FIELD, Labels, Page, decode_labels, field_of, minute_of, page_of, time_of
 from dandyroll_gateway.ledger.record_json import Columns, as_bytes, as_json, join
 from dandyroll_gateway.ledger.seals import Checker, stamp_of
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PublicKeys
 from dandyroll_gateway.ledger.snapshot import Check, subset, verify_hour
-from dandyroll_policies.decision import WARNING_LABELS
 
 Record = dict[str, Any]
 
@@ -47,7 +35,7 @@ CSV_COLUMNS = (
     "answer.tokens", "scored_tokens", "sampling.temperature", "entropy", "carrier_nats",
     "answer.p_value", "p_value_informed",
 )  # fmt: skip
-
+_CSV_HEADER = ",".join(CSV_COLUMNS).encode() + b"\r\n"
 
 ALWAYS_CHECKED = 10_000
 """A list of a range with no more records than this checks them all."""
@@ -57,49 +45,49 @@ _AT_ONCE = 2000
 
 
 class Listing(NamedTuple):
+    """One page of a list of records."""
+
     records: list[Record]
     has_more: bool
     has_earlier: bool
-    """Whether this is not the first page."""
     total: int | None
     tampering: list[Tampering]
-    """In the selection's time: what this reading found, and what maintenance has."""
+    """What this reading found in the selection's time, and what maintenance had found there."""
 
 
-def list_records(reader: Reader, paging: Paging, *, count: bool = False, most_read: float = math.inf) -> Listing:
+def list_records(reader: Reader, paging: Paging, most_read: float | None = None) -> Listing:
+    """Return a page of the selected records. It has their total if that takes reading at most `most_read` records."""
     (limit, after, newest_first), selection, reading = paging, reader.selection, Reading(reader)
     if after and newest_first:
         selection = selection._replace(until=min(selection.until, time_of(after) + 0.0015))
     elif after:
         selection = selection._replace(since=max(selection.since, time_of(after)))
-    found: list[tuple[bytes, str, Page]] = []
+    found: list[tuple[bytes, str, bytes]] = []
     for since, until in _windows(reader, selection, newest_first):
         window = selection._replace(since=max(since, selection.since), until=min(until, selection.until))
-        for page in reading.pages(take_totals=lambda _, totals, *__: not totals.may_hold(selection), window=window):
-            page = page.in_order()
+        for page in reading.pages(take_totals=lambda _, totals, *__: not totals.selected(selection)[0], window=window):
             if after:
                 names = page.fields.view(f"S{FIELD.itemsize}")
                 page = page.where(names < after if newest_first else names > after)
             positions = np.arange(len(page.rows))
-            for position in positions[-limit - 1 :, None] if newest_first else positions[: limit + 1, None]:
-                found.append((page.fields[position].tobytes(), page.tenant, page.take(position)))
-            found = (heapq.nlargest if newest_first else heapq.nsmallest)(limit + 1, found, key=lambda item: item[:2])
+            page = page.in_order().take(positions[-limit - 1 :] if newest_first else positions[: limit + 1])
+            found += [(field, page.tenant, value) for field, value in page.stored()]
+            found = sorted(found, reverse=newest_first)[: limit + 1]
         if len(found) > limit:
             break
-    records: dict[tuple[bytes, str], Record] = {}
+    records = []
     for tenant in {tenant for _, tenant, _ in found[:limit]}:
-        own = [next(page.stored()) for _, name, page in found[:limit] if name == tenant]
-        page, _ = page_of(tenant, [field for field, _ in own], [value for _, value in own])
-        records |= zip(((field, tenant) for field, _ in own), as_json(page, selection.alpha), strict=True)
-    total = _count(reading, most_read) if count else None
-    if count and total is None and not after and len(found) <= limit:
+        fields, _, values = map(list, zip(*(one for one in found[:limit] if one[1] == tenant), strict=True))
+        records += as_json(page_of(tenant, fields, values)[0], selection.alpha)
+    records.sort(key=itemgetter("id", "choice", "tenant"), reverse=newest_first)
+    total = None if most_read is None else _count(reading, most_read)
+    if most_read is not None and total is None and not after and len(found) <= limit:
         total = len(found)
-    listed = [records[field, tenant] for field, tenant, _ in found[:limit]]
-    return Listing(listed, len(found) > limit, after is not None, total, published(reading.findings()))
+    return Listing(records, len(found) > limit, after is not None, total, published(reading.findings()))
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:
-    """Times that grow, so that a common kind of record is found at once, and a rare one in few steps."""
+    """Yield spans of time that grow, so that a common kind of record is found at once, and a rare one in few steps."""
     spans = [span for span in reader.spans() if selection.overlaps(span[0], span[1] - span[0] + 0.001)]
     hours = sorted({int(first // 3600) for first, _ in spans}, reverse=newest_first)
     if hours:  # a busy hour is long to read, so the first one is taken in steps
@@ -117,77 +105,49 @@ def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterat
 
 def _count(reading: Reading, most_read: float) -> int | None:
     """Count the selected records from totals, and read the hours that those cannot tell, up to `most_read` records."""
-    selection, counted, to_read = reading.reader.selection, 0, 0
+    counted = to_read = 0
 
     def take(tenant: str, totals: Totals, start: int, seconds: int) -> bool:
         nonlocal counted, to_read
-        if (found := _count_in(totals, selection) if totals.may_hold(selection) else 0) is not None:
-            counted += found
+        most, is_exact = totals.selected(reading.reader.selection)
+        if is_exact:
+            counted += most
         elif seconds <= 3600:  # a day that is not taken is offered again by the hour
-            to_read += int(totals.columns["statuses"].sum())
-        return found is not None or to_read > most_read
+            to_read += totals.statuses.total()
+        return is_exact or to_read > most_read
 
     pages = reading.pages(take_totals=take if reading.reader.summarised > ALWAYS_CHECKED else None)
     read = sum(len(page.rows) for page in pages)
     return counted + read if to_read <= most_read else None
 
 
-def _count_in(totals: Totals, selection: Selection) -> int | None:
-    """None unless the selection asks for labels and at most one thing more, of which totals keep a count."""
-    columns = totals.columns
-    if any(len(label.encode()) > 32 for label in selection.workloads):  # a record of version 1 has it cut
-        return None
-    if selection._replace(statuses=(), alpha=ALPHA).by_labels_alone:
-        counts = columns["statuses"][:, [name in (selection.statuses or STATUSES) for name in STATUSES]]
-    elif selection._replace(causes=()).by_labels_alone:
-        counts = columns["outcomes"][:, [name in selection.causes for name in OUTCOMES]]
-    elif selection.min_tokens == LONG + 1 and selection._replace(causes=(), min_tokens=None).by_labels_alone:
-        counts = columns["long"][:, [name in (selection.causes or OUTCOMES) for name in OUTCOMES]]
-    elif (selection.min_tokens, selection.statuses) == (LONG + 1, ("weak",)):
-        if not selection._replace(statuses=(), min_tokens=None).by_labels_alone:
-            return None
-        counts = columns["long_weak"]
-    elif selection._replace(warnings=(), alpha=ALPHA).by_labels_alone and len(selection.warnings) == 1:
-        counts = columns["warnings"][:, [name in selection.warnings for name in WARNING_LABELS]]
-    else:
-        return None
-    return int(counts[list(map(selection.has_labels, totals.labels))].sum())
+class Contents(NamedTuple):
+    """The names that a ledger's records bear, and the times between which they lie, for a form to offer."""
+
+    models: Sequence[str] = ()
+    workloads: Sequence[str] = ()
+    callers: Sequence[str] = ()
+    first: float | None = None
+    last: float | None = None
 
 
-class Labels(NamedTuple):
-    models: list[str]
-    workloads: list[str]
-    callers: list[str]
-    keys: list[str]
-    first: float | None
-    last: float | None
-    """The times between which the records lie."""
-
-
-def labels_in(reader: Reader) -> Labels:
-    """From the totals of each day, and from the latest minutes' records, which may have none yet."""
-    found, spans = set[record.Labels](), list(reader.spans())
+def contents_of(reader: Reader) -> Contents:
+    """Gather the names from each day's totals, and from the latest records, which may have no totals yet."""
+    found, spans = set[Labels](), list(reader.spans())
     for snapshot in reader.snapshots.values():
         for day, summary in snapshot.summaries.items():
             digests = [summary.totals] if summary.totals else [hour.totals for hour in summary.hours.values()]
             found.update(*(totals.labels for totals in snapshot.read_totals(day, digests) if totals))
         unsummarised = [hour for hour in snapshot.hours.values() if not (hour.summary and hour.summary.totals)]
         minutes = [minute for hour in reversed(unsummarised[-24:]) for minute in sorted(hour.minutes, reverse=True)]
-        for stored, _ in store.read_records(reader.client, snapshot.tenant, minutes):
+        for stored, _ in islice(store.read_records(reader.client, snapshot.tenant, minutes), 1):
             page, _ = page_of(snapshot.tenant, *stored)
             found.update(decode_labels(page.labels[index]) for index in np.unique(page.label_ids).tolist())
-            break
-    models, workloads, callers, keys = (
-        sorted({getattr(one, name) for one in found} - {None, ""}) for name in ("model", "workload", "caller", "key")
+    models, workloads, callers = (
+        sorted({getattr(one, name) for one in found} - {""}) for name in ("model", "workload", "caller")
     )
     times = (min(spans)[0], max(last for _, last in spans)) if spans else (None, None)
-    return Labels(models, workloads, callers, keys, *times)
-
-
-def moment_of(request_id: str, tenants: Sequence[str]) -> Selection:
-    """The selection of the millisecond in which a request began."""
-    start = time_of(field_of(request_id, 0))
-    return EVERYTHING._replace(tenants=tuple(tenants), since=start, until=math.nextafter(start, math.inf))
+    return Contents(models, workloads, callers, *times)
 
 
 def receipt_in_redis(
@@ -229,7 +189,7 @@ def receipt_anywhere(reader: Reader, request_id: str, *, scores: bool) -> list[R
     return []
 
 
-def _receipt(tenant: str, stored: Stored, checker: Checker, scores: bool) -> list[Record]:
+def _receipt(tenant: str, stored: tuple[list[bytes], list[bytes]], checker: Checker, scores: bool) -> list[Record]:
     page, _ = page_of(tenant, *stored)
     return [
         record | {"traceable": record["cause"] == "detectable", "seal": checker.state_of(*sealed)}
@@ -238,12 +198,10 @@ def _receipt(tenant: str, stored: Stored, checker: Checker, scores: bool) -> lis
 
 
 def in_parts(page: Page) -> Iterator[Page]:
-    """A page in order, and in parts that are small enough for the processor's cache."""
+    """Yield a page in order, and in parts that are small enough for the processor's cache."""
     page = page.in_order()
-    return (
-        page.take(np.arange(start, min(start + _AT_ONCE, len(page.rows))))
-        for start in range(0, len(page.rows), _AT_ONCE)
-    )
+    for start in range(0, len(page.rows), _AT_ONCE):
+        yield page.take(np.arange(start, min(start + _AT_ONCE, len(page.rows))))
 
 
 def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: float) -> Counter[str]:
@@ -261,23 +219,21 @@ def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: f
         else:
             stream.write(separator + Columns(page, alpha).lines()[:-1].replace(b"\n", b",\n"))
             separator = b",\n"
-    stream.write(b"\n]\n" * (shape == "array"))
+    if shape == "array":
+        stream.write(b"\n]\n")
     return causes
 
 
 def as_csv(records: Sequence[Record]) -> bytes:
-    """Records that have been listed, under a header."""
+    """Return the records of a Listing as `write_records` would write them."""
     paths = [name.partition(".") for name in CSV_COLUMNS]
     rows = ([one[name][part] if part else one[name] for name, _, part in paths] for one in records)
     return _CSV_HEADER + b"".join(b",".join(map(_cell, row)) + b"\r\n" for row in rows)
 
 
-_CSV_HEADER = ",".join(CSV_COLUMNS).encode() + b"\r\n"
-
-
 def _cell(value: Any) -> bytes:
     if type(value) in (int, float):
         return msgspec.json.encode(value)
-    text = " ".join(value) if isinstance(value, list) else inert(value) if isinstance(value, str) else value
-    csv.writer(line := io.StringIO()).writerow([text, ""])
+    text, line = " ".join(value) if isinstance(value, list) else value, io.StringIO()
+    csv.writer(line).writerow([inert(text) if isinstance(text, str) else text, ""])
     return line.getvalue().removesuffix(",\r\n").encode()

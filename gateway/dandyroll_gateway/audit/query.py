@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from dandyroll_gateway.audit.report import Scope, utc
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, field_of, request_id_in
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.decision import WARNING_LABELS
 from dandyroll_policies.files import parse_duration
 
-Parameters = Mapping[str, Sequence[str]]
-"""Each parameter with all the values that it was given."""
+Parameters = Mapping[str, str | Sequence[str] | None]
+"""Each parameter with the value, or all the values, that it was given."""
 
 MOST_LISTED = 1000
 HIGHEST_ALPHA = 0.05
@@ -31,13 +32,12 @@ _DAY_FORMATS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y-%m-%d")
 _MONTH_FORMATS = ("%Y-%m", "%b %Y", "%B %Y")
 
 
-class QueryError(ValueError):
-    def __init__(self, parameter: str, problem: str) -> None:
-        super().__init__(parameter, problem)
-        self.parameter, self.problem = parameter, problem
+class QueryError(ApiError, ValueError):
+    """A parameter has a value that cannot be used."""
 
-    def __str__(self) -> str:
-        return self.problem
+    def __init__(self, parameter: str, problem: str) -> None:
+        super().__init__(400, "invalid_value", f"{parameter}: {problem}.", param=parameter)
+        self.parameter, self.problem = parameter, problem
 
 
 class Paging(NamedTuple):
@@ -75,8 +75,10 @@ def _rate(text: str) -> float:
 
 
 def _name(text: str) -> str:
-    """Raises UnicodeError for an argument that was not UTF-8."""
-    return text.encode().decode()
+    try:
+        return text.encode().decode()
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text") from None
 
 
 _count = _matching(r"\d{1,9}|\d{1,3}(,\d{3}){1,2}", "a whole number", lambda text: int(text.replace(",", "")))
@@ -97,43 +99,42 @@ _FILTERS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "min_tokens": ("min_tokens", _count),
     "max_tokens": ("max_tokens", _count),
     "alpha": ("alpha", _rate),
+    "since": ("since", lambda text: min(max(0, _span(text)[0]), _LAST_DAY)),
+    "until": ("until", lambda text: min(max(0, _span(text)[1]), _LAST_DAY)),
 }
 """For each parameter, its field of the Selection and the function that reads a value."""
 
-FILTERS = (*_FILTERS, "user", "since", "until")
+FILTERS = (*_FILTERS, "user")
 PAGING = ("limit", "after", "order")
 
 
 def parse_filters(
-    parameters: Parameters, pseudonym: Callable[[str, str], str | None], tenants: Sequence[str]
+    parameters: Parameters, pseudonym: Callable[[str, str], str | None] | None = None, tenants: Collection[str] = ()
 ) -> Selection:
-    """`pseudonym(tenant, user)` is tried for the tenants that the parameters name, or else for all `tenants`."""
+    """Parse the FILTERS among the parameters. As `until`, a day, month or year is included whole.
+
+    A `user` becomes `pseudonym(tenant, user)` for each tenant that the parameters name, or else for all `tenants`.
+    """
     fields: dict[str, Any] = {}
     for name, (field, parse) in _FILTERS.items():
         default = getattr(EVERYTHING, field)
-        fields[field] = _parsed(parameters, name, parse) if default == () else _single(parameters, name, parse, default)
-    for user in parameters.get("user", ()):
-        if not (found := [digits for tenant in fields["tenants"] or tenants if (digits := pseudonym(tenant, user))]):
+        fields[field] = _values(parameters, name, parse) if default == () else _value(parameters, name, parse, default)
+    for user in _values(parameters, "user", str):
+        found = [pseudonym(tenant, user) for tenant in fields["tenants"] or tenants] if pseudonym else []
+        if not any(found):
             raise QueryError("user", "no selected tenant has `pseudonyms: true`")
-        fields["pseudonyms"] += tuple(found)
-    times = parse_selection((), (), (), (), *(_single(parameters, name, str) for name in ("since", "until")))
-    return times._replace(**fields)
-
-
-def parse_selection(
-    tenants: Sequence[str],
-    models: Sequence[str],
-    keys: Sequence[str],
-    workloads: Sequence[str],
-    since: str | None,
-    until: str | None,
-) -> Selection:
-    """A day, month or year counts whole, so that the same as `since` and `until` selects just that."""
-    start = 0 if since is None else min(max(0, _span("since", since)[0]), _LAST_DAY)
-    end = math.inf if until is None else min(max(0, _span("until", until)[1]), _LAST_DAY)
-    if start >= end:
+        fields["pseudonyms"] += tuple(filter(None, found))
+    if fields["since"] >= fields["until"]:
         raise QueryError("until", "the range ends before it begins")
-    return Selection(tuple(tenants), tuple(models), tuple(keys), tuple(workloads), start, end)
+    return Selection(**fields)
+
+
+def parse_selection(tenants: Any, models: Any, keys: Any, workloads: Any, since: Any, until: Any) -> Selection:
+    try:
+        return parse_filters({"tenant": tenants, "model": models, "key": keys, "since": since, "until": until})
+    except QueryError as error:
+        error.args = (error.problem,)
+        raise
 
 
 def parse_paging(parameters: Parameters) -> Paging:
@@ -143,31 +144,30 @@ def parse_paging(parameters: Parameters) -> Paging:
             raise ValueError("expected the `last_id` of the page before")
         return field_of(request_id, int(choice))
 
-    if not 1 <= (limit := _single(parameters, "limit", _count, Paging().limit)) <= MOST_LISTED:
+    if not 1 <= (limit := _value(parameters, "limit", _count, Paging().limit)) <= MOST_LISTED:
         raise QueryError("limit", f"expected 1 to {MOST_LISTED}")
-    order = _single(parameters, "order", _one_of(("asc", "desc")))
-    return Paging(limit, _single(parameters, "after", cursor), order != "asc")
+    order = _value(parameters, "order", _one_of(("asc", "desc")))
+    return Paging(limit, _value(parameters, "after", cursor), order != "asc")
 
 
-def _parsed(parameters: Parameters, name: str, parse: Callable[[str], Any]) -> tuple[Any, ...]:
+def _values(parameters: Parameters, name: str, parse: Callable[[str], Any]) -> tuple[Any, ...]:
+    given = parameters.get(name)
     try:
-        return tuple(map(parse, parameters.get(name, ())))
-    except UnicodeError:
-        raise QueryError(name, "it is not UTF-8 text") from None
+        return tuple(map(parse, [given] if isinstance(given, str) else given or ()))
     except ValueError as error:
         raise QueryError(name, str(error)) from None
 
 
-def _single(parameters: Parameters, name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
-    if len(values := _parsed(parameters, name, parse)) > 1:
+def _value(parameters: Parameters, name: str, parse: Callable[[str], Any], default: Any = None) -> Any:
+    if len(values := _values(parameters, name, parse)) > 1:
         raise QueryError(name, "it takes one value")
     return values[0] if values else default
 
 
-def _span(parameter: str, text: str) -> tuple[float, float]:
-    """The start and the end of the time that the text names. They are the same for an age or a time of day."""
+def _span(text: str) -> tuple[float, float]:
+    """Return the start and the end of the time that the text names. They are the same for an age or a time of day."""
     now, text = math.ceil(time.time()), " ".join(text.replace(", ", " ").replace("/", "-").split())
-    today, month = now // _DAY * _DAY, _months_later(now, 0, whole=True)
+    today, month = now // _DAY * _DAY, _start_of_month(now)
     named = {
         "now": (now, now),
         "today": (today, today + _DAY),
@@ -195,71 +195,68 @@ def _span(parameter: str, text: str) -> tuple[float, float]:
             return start, start + _DAY
         return start, start
     expected = "an age (90m, 24h, 7d, 3mo), yesterday, last-month, a date (2027-01-31, 3 Jan 2027, 2027-01) or a time"
-    raise QueryError(parameter, f"expected {expected} (2027-01-31T14:00+01:00)")
+    raise ValueError(f"expected {expected} (2027-01-31T14:00+01:00)")
 
 
-def _months_later(seconds: float, months: int, *, whole: bool = False) -> float:
-    """The same day and time so many months on, or the month's last day. With `whole`, the start of that month."""
+def _months_later(seconds: float, months: int) -> float:
+    """Return the same day and time so many months on, or that time of the month's last day."""
     moment = utc(seconds)
     year, month = divmod(12 * moment.year + moment.month - 1 + months, 12)
-    if whole:
-        return datetime(year, month + 1, 1, tzinfo=UTC).timestamp()
     return moment.replace(year, month + 1, min(moment.day, calendar.monthrange(year, month + 1)[1])).timestamp()
 
 
+def _start_of_month(seconds: float) -> float:
+    return utc(seconds // _DAY * _DAY).replace(day=1).timestamp()
+
+
 def range_before(selection: Selection) -> Selection | None:
-    """The same filters over the range that ends where this one starts: as many whole months, or as many seconds."""
+    """Move the range back to end where it starts, by whole months or by seconds. None if it has no start."""
     since, until = selection.since, min(selection.until, math.ceil(time.time()))
     if not 0 < since < until:
         return None
     start = since - (until - since)
-    if all(moment == _months_later(moment, 0, whole=True) for moment in (since, until)):
+    if since == _start_of_month(since) and until == _start_of_month(until):
         start = _months_later(since, -round((until - since) / (30.44 * _DAY)))
     return selection._replace(since=start, until=since) if start > 0 else None
 
 
 def name_of_range(selection: Selection) -> str | None:
-    """A name for a file of this range, such as 2027-01 for just that month. None if the range is open."""
+    """Name the range for a file, such as 2027-01 for just that month. None if the range is open."""
     since, until = selection.since, selection.until
     if not since or until == math.inf:
         return None
-    if since == _months_later(since, 0, whole=True) and until == _months_later(since, 1):
+    if since == _start_of_month(since) and until == _months_later(since, 1):
         return f"{utc(since):%Y-%m}"
     return f"{utc(since):%Y%m%dT%H%M}-{utc(until):%Y%m%dT%H%M}"
 
 
 def scope_of(selection: Selection) -> Scope:
-    """The selection as a report states it."""
-    values = {name: getattr(selection, field) for name, (field, _) in _FILTERS.items()}
-    tenants, models, keys, workloads = (values.pop(name) for name in ("tenant", "model", "key", "workload"))
-    others = {
-        name: value if isinstance(value, tuple) else (str(value).lower(),)
-        for name, value in values.items()
-        if value != getattr(EVERYTHING, _FILTERS[name][0])
-    }
+    """Return the selection as a report states it."""
+    others = {}
+    for name, (field, _) in _FILTERS.items():
+        if field in selection.filters and field not in Scope.__struct_fields__:
+            value = getattr(selection, field)
+            others[name] = value if isinstance(value, tuple) else (str(value).lower(),)
     since, until = (utc(moment) if 0 < moment < math.inf else None for moment in (selection.since, selection.until))
-    return Scope(tenants, models, keys, workloads, since, until, others)
+    return Scope(selection.tenants, selection.models, selection.keys, selection.workloads, since, until, others)
 
 
-def filter_for(scope: Scope, **narrower: str | int | datetime | Sequence[str]) -> str:
-    """The query of `/v1/records` for a report's records, narrowed by these parameters."""
-    own = scope.names | {"since": scope.since, "until": scope.until}
-    parameters: dict[str, Any] = own | narrower
-    for name, value in narrower.items():
-        if wanted := scope.names.get(name):
-            if name in ("min_tokens", "max_tokens"):
-                parameters[name] = (max if name == "min_tokens" else min)(int(str(value)), int(wanted[0]))
-            elif isinstance(value, list | tuple):
-                parameters[name] = [one for one in value if one in wanted] or value
-    spelled = {
-        name: value.isoformat(timespec="milliseconds").replace("+00:00", "Z") if isinstance(value, datetime) else value
-        for name, value in parameters.items()
-        if value is not None
-    }
-    return urlencode(spelled, doseq=True, safe=":/")
+def filter_for(scope: Scope, **narrower: Any) -> str:
+    """Return the query of `/v1/records` for a report's records, narrowed by these parameters."""
+    parameters = {}
+    for name, value in (scope.names | {"since": scope.since, "until": scope.until} | narrower).items():
+        own = scope.names.get(name) if name in narrower else None
+        if isinstance(value, datetime):
+            value = value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        elif own and name == "min_tokens":
+            value = max(narrower[name], int(own[0]))
+        elif own and isinstance(value, list | tuple):
+            value = [one for one in value if one in own] or value
+        parameters[name] = () if value is None else value
+    return urlencode(parameters, doseq=True, safe=":/")
 
 
 def as_options(query: str) -> str:
-    """A query as options of `dandyroll audit --records`, quoted for a shell."""
+    """Return a query as options of `dandyroll audit --records`, quoted for a shell."""
     pairs = parse_qsl(query, keep_blank_values=True)
     return " ".join(f"--{name.replace('_', '-')} {shlex.quote(value)}" for name, value in pairs)

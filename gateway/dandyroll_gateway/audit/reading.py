@@ -4,61 +4,70 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import groupby
 
 from msgspec.structs import replace
 
-from dandyroll_gateway.audit import report
-from dandyroll_gateway.audit.build import build_report, compare
+from dandyroll_gateway.audit import inference, report
+from dandyroll_gateway.audit.advice import advise
+from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.query import filter_for, range_before, scope_of
-from dandyroll_gateway.audit.report import utc
-from dandyroll_gateway.ledger.aggregate import Aggregate, aggregate, period_for
+from dandyroll_gateway.audit.report import Report, Tampering, utc
+from dandyroll_gateway.ledger.aggregate import ALL_TIME, Aggregate
 from dandyroll_gateway.ledger.archive import ArchiveError
-from dandyroll_gateway.ledger.backend_tokens import Count, read_counts
-from dandyroll_gateway.ledger.causes import ALPHA
+from dandyroll_gateway.ledger.backend_tokens import read_counts
 from dandyroll_gateway.ledger.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
 from dandyroll_gateway.ledger.record import STATUSES, UnknownVersionError, stored_backend
 from dandyroll_gateway.ledger.seals import RECORD_FINDINGS
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.selection import Selection
 
 ALWAYS_CHECKED = 100_000
 """A range with no more records than this is read whole, which takes about a second."""
 
-_ONE_PERIOD = 86_400 * 10**6
+_MAX_PERIODS = 48
+_PERIODS = (10, 30, 60, 120, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400, 2 * 86_400)
 
 
-def read_report(reader: Reader, progress: Progress = no_progress, *, full: bool = False) -> report.Report:
-    """The report on the reader's selection. With `full`, stored totals never stand in for records."""
+def read_report(reader: Reader, progress: Progress = no_progress, *, full: bool = False) -> Report:
+    """Make the report on the reader's selection. With `full`, stored totals never stand in for records."""
     large, seconds = reader.summarised > ALWAYS_CHECKED, reader.seconds
     period = max(period_for(seconds), 3600 if large and seconds > 3 * 3600 else 0)  # no finer than the totals
-    readings: list[Reading] = []
-
-    def read(counted: Aggregate) -> None:
-        readings.append(Reading(reader))
-        for page in readings[-1].pages(progress, counted.add_totals if large and not full else None):
-            counted.add_page(page)
-
-    counted = aggregate(reader.selection, period, read)
-    state = state_of(readings[-1])
-    result = build_report(counted, state, _backend_counts(reader, state))
+    counted, reading = _count(reader, period, (), large and not full, progress)
+    if workloads := counted.crowded_out():
+        counted, reading = _count(reader, period, workloads, large and not full, progress)
+    result = report_of(counted, reading, _backend_tokens(reader, counted))
     if (before := _report_before(reader, result.workloads)) and before.total.responses:
-        result.previous = compare(result, before)
+        result.previous = inference.compare(result, before)
     return result
 
 
-def _backend_counts(reader: Reader, state: report.LedgerState) -> dict[str, Count]:
+def period_for(seconds: float) -> int:
+    """Return the length of a period, in a report whose records span that many seconds."""
+    weeks = 604_800 * int(seconds // (604_800 * _MAX_PERIODS) + 1)
+    return next((period for period in _PERIODS if seconds <= period * _MAX_PERIODS), weeks)
+
+
+def _count(
+    reader: Reader, period: int, workloads: Iterable[str], use_totals: bool, progress: Progress = no_progress
+) -> tuple[Aggregate, Reading]:
+    counted, reading = Aggregate(reader.selection, period, workloads), Reading(reader)
+    for page in reading.pages(progress, counted.add_totals if use_totals else None):
+        counted.add_page(page)
+    return counted, reading
+
+
+def _backend_tokens(reader: Reader, counted: Aggregate) -> Iterator[report.BackendTokens]:
     """A backend counts all tenants' tokens, so only a report of all its records can be set beside it."""
     selection = reader.selection
-    if selection._replace(since=0, until=math.inf, backends=(), alpha=ALPHA) != EVERYTHING:
-        return {}
-    since = max([selection.since, *(gone.before.timestamp() for gone in state.expired)])
-    counts, wanted = read_counts(reader.client, since, selection.until), set(map(stored_backend, selection.backends))
-    return {backend: count for backend, count in counts.items() if backend in wanted or not wanted}
+    if selection.filters <= {"since", "until", "backends", "alpha"}:
+        since = max([selection.since, *(one.checkpoint.expiry.before for one in reader.snapshots.values())])
+        for backend, count in read_counts(reader.client, since, selection.until).items():
+            if not selection.backends or backend in map(stored_backend, selection.backends):
+                yield inference.token_gap(counted, backend, count)
 
 
-def _report_before(reader: Reader, workloads: Iterable[str]) -> report.Report | None:
-    """The report on the range before, from the same snapshots and from totals. None if it cannot be read."""
+def _report_before(reader: Reader, workloads: Iterable[str]) -> Report | None:
+    """Make the report on the range before, from the same snapshots and from totals. None if it cannot be read."""
     selection = range_before(reader.selection)
     if not selection or any(one.needs_absent_archive(selection.since) for one in reader.snapshots.values()):
         return None
@@ -67,20 +76,21 @@ def _report_before(reader: Reader, workloads: Iterable[str]) -> report.Report | 
     since, until = 3600 * math.ceil(selection.since / 3600), selection.until // 3600 * 3600
     if earlier.summarised > ALWAYS_CHECKED and since + 3 * 3600 <= until:  # only whole hours have totals
         earlier.selection = selection._replace(since=since, until=until)
-    reading, counted = Reading(earlier), Aggregate(earlier.selection, _ONE_PERIOD, workloads)
-    with suppress(UnknownVersionError, ArchiveError):
-        for page in reading.pages(take_totals=counted.add_totals):
-            counted.add_page(page)
-        return build_report(counted, state_of(reading))
-    return None
+    try:
+        return report_of(*_count(earlier, ALL_TIME, workloads, use_totals=True))
+    except (UnknownVersionError, ArchiveError):
+        return None
 
 
-def state_of(reading: Reading) -> report.LedgerState:
-    """What a finished reading says beside its records."""
-    reader, tampering = reading.reader, published(reading.findings())
+def report_of(counted: Aggregate, reading: Reading, backend_tokens: Iterable[report.BackendTokens] = ()) -> Report:
+    """Make the report on a finished reading: its figures, what it found beside the records, and the advice."""
+    reader, result = reading.reader, build_report(counted)
+    result.tampering = published(reading.findings())
+    result.expired, result.backend_tokens = list(_expired(reader)), list(backend_tokens)
     sealing = [snapshot for snapshot in reader.snapshots.values() if snapshot.heads]
-    seals = report.Seals(
-        check="quick" if reading.in_totals else "full" if reading.sealed or reading.seals else "none",
+    check = "full" if reading.sealed or reading.seals else "none"
+    result.seals = report.Seals(
+        check="quick" if reading.in_totals else check,
         seals=reading.seals,
         records=reading.sealed,
         in_totals=reading.in_totals,
@@ -88,33 +98,26 @@ def state_of(reading: Reading) -> report.LedgerState:
         signatures=bool(reader.site.keys),
         witnessed=bool(sealing) and all(snapshot.witnessed for snapshot in sealing),
     )
-    tampered = {found.tenant for found in tampering}
+    tampered = {found.tenant for found in result.tampering}
     damaged = ((tenant, when, 1) for tenant, when in reading.unreadable if tenant not in tampered)
-    return report.LedgerState(_losses([*reader.lost(), *damaged]), list(_expired(reader)), seals, tampering)
-
-
-def _losses(losses: list[tuple[str, float, int]]) -> list[report.Loss]:
-    groups = ((tenant, list(group)) for tenant, group in groupby(sorted(losses), key=lambda loss: loss[0]))
-    return [
-        report.Loss(tenant, sum(count for *_, count in group), utc(group[0][1]), utc(group[-1][1]))
-        for tenant, group in groups
-    ]
+    for tenant, losses in groupby(sorted([*reader.lost(), *damaged]), key=lambda loss: loss[0]):
+        _, times, counts = zip(*losses, strict=True)
+        result.lost.append(report.Loss(tenant, sum(counts), utc(times[0]), utc(times[-1])))
+    advise(result, counted)
+    return result
 
 
 def _expired(reader: Reader) -> Iterator[report.Expired]:
     selection = reader.selection
     for tenant, snapshot in reader.snapshots.items():
         if (expiry := snapshot.checkpoint.expiry).before > selection.since:
-            statuses: Counter[str] = Counter()
-            for day in expiry.days.values():
-                if day.last >= selection.since and day.first < selection.until:
-                    statuses.update(day.statuses)
-            counts: dict[str, int] = {status: statuses[status] for status in STATUSES}
-            yield report.Expired(tenant, utc(expiry.before), statuses.total(), counts)
+            days = [day for day in expiry.days.values() if day.last >= selection.since and day.first < selection.until]
+            counts: dict[str, int] = {status: sum(day.statuses.get(status, 0) for day in days) for status in STATUSES}
+            yield report.Expired(tenant, utc(expiry.before), sum(counts.values()), counts)
 
 
-def published(findings: Iterable[Found]) -> list[report.Tampering]:
-    """Findings as a report shows them. Those of one kind that touch in time become one, and new ones come first."""
+def published(findings: Iterable[Found]) -> list[Tampering]:
+    """Return findings as a report shows them: like ones that touch in time are joined, and new ones come first."""
 
     def kind_of(found: Found) -> tuple[str, str, str, float]:
         return found.tenant, found.finding.kind, found.finding.detail, getattr(found.acknowledgement, "time", 0)
@@ -127,27 +130,15 @@ def published(findings: Iterable[Found]) -> list[report.Tampering]:
             whole = replace(one, last=max(one.last, other.last), count=one.count + other.count, gone=gone)
             found = found._replace(finding=whole)
         joined.append(found)
-    joined.sort(
-        key=lambda one: (
-            bool(one.acknowledgement),
-            one.tenant,
-            one.finding.kind not in RECORD_FINDINGS,
-            one.finding.first,
-        )
-    )
-    return list(map(_as_tampering, joined))
+    shown = list(map(_as_tampering, joined))
+    shown.sort(key=lambda one: (bool(one.acknowledged), one.tenant, one.kind not in RECORD_FINDINGS, one.first))
+    return shown
 
 
-def _as_tampering(found: Found) -> report.Tampering:
+def _as_tampering(found: Found) -> Tampering:
     tenant, finding, known = found
     gone = ", ".join(f"{count:,} {status}" for status, count in finding.gone.items())
-    return report.Tampering(
-        finding.kind,
-        tenant,
-        utc(finding.first),
-        utc(finding.last),
-        finding.count,
-        f"gone: {gone}" if gone else finding.detail,
-        filter_for(scope_of(Selection((tenant,), since=finding.first, until=finding.last + 1))),
-        report.Acknowledgement(known.by, known.reason, utc(int(known.time))) if known else None,
-    )
+    detail, times = f"gone: {gone}" if gone else finding.detail, (utc(finding.first), utc(finding.last))
+    query = filter_for(scope_of(Selection((tenant,), since=finding.first, until=finding.last + 1)))
+    acknowledged = report.Acknowledgement(known.by, known.reason, utc(int(known.time))) if known else None
+    return Tampering(finding.kind, tenant, *times, finding.count, detail, query, acknowledged)

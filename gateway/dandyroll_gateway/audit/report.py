@@ -6,7 +6,7 @@ did not write. Each `filter` is the query of `/v1/records` that lists the record
 
 from datetime import UTC, datetime
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 
 class Entropy(Struct):
@@ -23,7 +23,7 @@ class Forecast(Struct):
     """What the default mark would give the responses that are `off` by policy. The counts are expected values."""
 
     responses: int
-    """Those that have the log-probabilities for a forecast, or are greedy and need none."""
+    """The `off` responses that have the log-probabilities for a forecast, or are greedy and need none."""
     detectable: float
     with_scorer: float
     obstacles: dict[str, float]
@@ -48,9 +48,9 @@ class Figures(Struct):
     estimated: int
     skewed: int
     entropy: Entropy
-    """Of the responses that had the mark applied."""
+    """It covers the responses that had the mark applied."""
     matchable: int = 0
-    """Not detectable, but with fingerprints for served match."""
+    """The responses that are not detectable, but have fingerprints for served match."""
     near_ties: int = 0
     with_scorer: float | None = None
     """An estimate of how many the detector finds when the model re-reads each text, as it does by default."""
@@ -149,7 +149,7 @@ class Rotation(Struct):
 
 
 class Incident(Struct):
-    """Of its `responses`, `observed` lacked the mark (kind `missing`), or only so many were detected (`weaker`)."""
+    """A time in which `observed` of a backend's `responses` lacked the mark (`missing`), or were found (`weaker`)."""
 
     kind: str
     backend: str
@@ -200,7 +200,7 @@ class Seals(Struct):
     """`full`; `quick`, where signed totals stood in for records; or `none`, where nothing is sealed."""
     seals: int
     records: int
-    """Read, and checked against those seals."""
+    """The records that were read, and checked against those seals."""
     in_totals: int
     unsealed: int
     signatures: bool
@@ -252,31 +252,14 @@ class Scope(Struct):
     workloads: tuple[str, ...]
     since: datetime | None
     until: datetime | None
-    others: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    others: dict[str, tuple[str, ...]] = {}
     """Further filters, by their parameters."""
 
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
         """Every filter but the times, by its parameter."""
-        return {
-            "tenant": self.tenants,
-            "model": self.models,
-            "key": self.keys,
-            "workload": self.workloads,
-        } | self.others
-
-    @property
-    def narrower_than_tenants(self) -> bool:
-        return bool(self.models or self.keys or self.workloads or self.others.keys() - {"alpha"})
-
-
-class LedgerState(Struct):
-    """What a report says beyond the sums of its records."""
-
-    lost: list[Loss]
-    expired: list[Expired]
-    seals: Seals | None
-    tampering: list[Tampering]
+        own = {"tenant": self.tenants, "model": self.models, "key": self.keys, "workload": self.workloads}
+        return own | self.others
 
 
 class Gain(Struct):
@@ -292,7 +275,7 @@ class Step(Struct):
     who: str
     action: str
     files: tuple[str, ...] = ()
-    """In the config folder."""
+    """Paths in the config folder."""
     setting: str | None = None
     command: str | None = None
     gains: tuple[Gain, ...] = ()
@@ -333,22 +316,21 @@ class Report(Struct, kw_only=True):
     lost: list[Loss]
     latest_long_unmarked: list[Example]
     advice: list[str]
-    usage: list[Usage] = field(default_factory=list)
-    expired: list[Expired] = field(default_factory=list)
+    usage: list[Usage] = []
+    expired: list[Expired] = []
     seals: Seals | None = None
-    tampering: list[Tampering] = field(default_factory=list)
-    filters: dict[str, str] = field(default_factory=dict)
-    """For each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""
-    remedies: list[Remedy] = field(default_factory=list)
+    tampering: list[Tampering] = []
+    filters: dict[str, str] = {}
+    """A filter for each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""
+    remedies: list[Remedy] = []
     """What `advice` says, in parts."""
     previous: Comparison | None = None
     """Null if the range has no start or the one before has no records, and in a bundle."""
-    backend_tokens: list[BackendTokens] = field(default_factory=list)
+    backend_tokens: list[BackendTokens] = []
 
     @property
-    def alarms(self) -> list[Tampering]:
-        """The differences from the seals that nobody has acknowledged."""
-        return [found for found in self.tampering if not found.acknowledged]
+    def breakdowns(self) -> dict[str, dict[str, Figures]]:
+        return {"tenant": self.tenants, "model": self.models, "workload": self.workloads}
 
     @property
     def observing(self) -> bool:
@@ -356,7 +338,7 @@ class Report(Struct, kw_only=True):
         return 0 < self.total.outcomes["off"] == self.total.responses
 
     def entropy_of(self, figures: Figures) -> Entropy:
-        """The entropy that the charts show: of the marked responses, or of the unmarked ones where none is marked."""
+        """Return the entropy to chart: that of the marked responses, or of the unmarked ones if none is marked."""
         return figures.if_marked.entropy if figures.if_marked and not self.total.entropy.responses else figures.entropy
 
 
@@ -364,11 +346,7 @@ def utc(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def share(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None
-
-
 def biggest_loss(counts: dict[str, int]) -> str | None:
-    """The commonest of the outcomes of responses, or of the fates of tokens, that is not a success."""
+    """Return the commonest of the outcomes of responses, or of the fates of tokens, that is not a success."""
     losses = {cause: count for cause, count in counts.items() if count and cause not in ("detectable", "carrying")}
     return max(losses, key=losses.__getitem__, default=None)

@@ -4,13 +4,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, TypeVar
 
+from dandyroll_engine import ExplainedError
 from dandyroll_gateway.audit import listing
-from dandyroll_gateway.audit.bundle import whole_minutes, write_bundle
-from dandyroll_gateway.audit.listing import Labels, Listing
+from dandyroll_gateway.audit.bundle import write_bundle
 from dandyroll_gateway.audit.query import Paging, QueryError
 from dandyroll_gateway.audit.reading import published, read_report
 from dandyroll_gateway.audit.render import render
@@ -19,10 +19,11 @@ from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.archive import ArchiveError
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect, describe
 from dandyroll_gateway.ledger.reader import Progress, Reader, Reading, no_progress
-from dandyroll_gateway.ledger.record import UnknownVersionError
+from dandyroll_gateway.ledger.record import UnknownVersionError, field_of, time_of
 from dandyroll_gateway.ledger.record_json import Record, records_of
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.snapshot import MovedError, Site
+from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import Settings
 
@@ -30,6 +31,8 @@ Result = TypeVar("Result")
 
 
 class Source(NamedTuple):
+    """Where a ledger is, without the secrets of a Config."""
+
     redis_url: str
     config_folder: Path
     settings: Settings
@@ -39,34 +42,37 @@ class Source(NamedTuple):
         return cls(redis_url, config.folder, config.settings)
 
 
-class LedgerError(Exception):
-    """An HTTP status, a code, a message for any auditor, and the cause for whoever runs the gateway."""
+class LedgerError(ExplainedError):
+    """The ledger cannot be read. The message is for whoever runs the gateway, and `refusal` is for its clients."""
 
-    args: tuple[int, str, str, str]
+    def __init__(self, cause: str, refusal: ApiError | None = None) -> None:
+        super().__init__(cause)
+        self.refusal = refusal or ApiError(503, "ledger_unavailable", "The records cannot be read at the moment.")
 
 
 @contextmanager
 def opened(source: Source) -> Iterator[tuple[Client, Site]]:
+    """Connect to the ledger, and turn its failures within the block into a LedgerError."""
     try:
         with connect(source.redis_url) as client:
             yield client, Site.of(source.config_folder, source.settings)
     except UnknownVersionError as error:
-        raise LedgerError(500, "unknown_record_version", f"The audit stopped: {error}.", str(error)) from None
+        raise LedgerError(str(error), ApiError(500, "unknown_record_version", f"The audit stopped: {error}.")) from None
     except signing.SigningError as error:
-        raise LedgerError(501, "no_signing_key", "This gateway has no usable signing key.", str(error)) from None
-    except (*REDIS_FAILURES, ArchiveError, MovedError) as error:
-        cause = f"Redis: {describe(error)}" if isinstance(error, REDIS_FAILURES) else str(error)
-        raise LedgerError(503, "ledger_unavailable", "The records cannot be read at the moment.", cause) from None
+        refusal = ApiError(501, "no_signing_key", "This gateway has no usable signing key.")
+        raise LedgerError(str(error), refusal) from None
+    except REDIS_FAILURES as error:
+        raise LedgerError(f"Redis: {describe(error)}") from None
+    except (ArchiveError, MovedError) as error:
+        raise LedgerError(str(error)) from None
 
 
 def _read(source: Source, selection: Selection, read: Callable[[Reader], Result], *, scan: bool = False) -> Result:
-    """Read again from the start if maintenance moves what is being read."""
+    """Call `read` with a reader of the selection, and again if maintenance moves what is being read."""
     with opened(source) as (client, site):
         for _ in range(3):
-            try:
+            with suppress(MovedError):
                 return read(_settled_reader(client, selection, site, scan))
-            except MovedError:
-                continue
         return read(Reader(client, selection, site, scan=scan))
 
 
@@ -80,7 +86,7 @@ def _settled_reader(client: Client, selection: Selection, site: Site, scan: bool
 
 
 def report(source: Source, selection: Selection, full: bool = False, progress: Progress = no_progress) -> Report:
-    """With `full` it checks every record."""
+    """Make the report. With `full` it checks every record."""
     return _read(source, selection, lambda reader: read_report(reader, progress, full=full), scan=full)
 
 
@@ -88,39 +94,27 @@ def rendered_report(source: Source, selection: Selection, full: bool, shape: str
     return render(report(source, selection, full), shape)
 
 
-def records(
-    source: Source, selection: Selection, paging: Paging, count: bool = False, most_read: float = math.inf
-) -> Listing:
-    """A page of the list, with what the seals say. `count` adds the total, unless it means reading over `most_read`."""
-    return _read(
-        source, selection, lambda reader: listing.list_records(reader, paging, count=count, most_read=most_read)
-    )
+def records(source: Source, selection: Selection, paging: Paging, most_read: float | None = None) -> listing.Listing:
+    return _read(source, selection, lambda reader: listing.list_records(reader, paging, most_read))
 
 
-def labels(source: Source, tenants: Sequence[str]) -> Labels:
-    """The names that these tenants' records bear, for a form's lists."""
-    return _read(source, Selection(tuple(tenants)), listing.labels_in)
+def contents(source: Source, tenants: Sequence[str]) -> listing.Contents:
+    return _read(source, Selection(tuple(tenants)), listing.contents_of)
 
 
 def receipt(source: Source, tenants: Sequence[str], request_id: str, scores: bool) -> list[dict[str, Any]]:
-    """The records of one request, or none. With no `tenants` it looks among all."""
-    moment = listing.moment_of(request_id, tenants)
+    """Return the records of one request, if there are any. With no `tenants` it looks among all."""
+    start = time_of(field_of(request_id, 0))
+    moment = Selection(tuple(tenants), since=start, until=math.nextafter(start, math.inf))
     return _read(source, moment, lambda reader: listing.receipt_anywhere(reader, request_id, scores=scores))
 
 
 def export(
-    source: Source,
-    selection: Selection,
-    shape: str,
-    stream: IO[bytes],
-    progress: Progress = no_progress,
-    *,
-    bom: bool = False,
+    source: Source, selection: Selection, shape: str, stream: IO[bytes], progress: Progress = no_progress
 ) -> tuple[Counter[str], list[Tampering]]:
-    """Write every selected record, checked against its seal. Returns their causes, and what the check found."""
+    """Write every selected record, checked against its seal. Return their causes, and what the check found."""
     with opened(source) as (client, site):
         reading = Reading(_settled_reader(client, selection, site, scan=True))
-        stream.write(b"\xef\xbb\xbf" * (bom and shape == "csv"))
         causes = listing.write_records(reading.pages(progress), shape, stream, selection.alpha)
         return causes, published(reading.findings())
 
@@ -141,7 +135,7 @@ class Records(Iterable[Record]):
 
     @property
     def tampering(self) -> list[Tampering]:
-        """Where they differ from their seals. It reads them all, unless that has been done."""
+        """Where the records differ from their seals. This reads them all, unless that has been done."""
         if self._tampering is None:
             for _ in self:
                 pass
@@ -150,12 +144,14 @@ class Records(Iterable[Record]):
 
 def bundle(source: Source, selection: Selection, stream: IO[bytes], progress: Progress = no_progress) -> Report:
     """Write a bundle, and return its report. `bundle.verify_bundle` checks one."""
-    if selection._replace(tenants=(), since=0, until=0) != Selection(until=0, alpha=selection.alpha):
-        raise QueryError(
-            "bundle", "it holds all of a tenant's records, so it takes no filter but tenant, since and until"
-        )
+    if selection.filters - {"tenants", "since", "until", "alpha"}:
+        problem = "it holds all of a tenant's records, so it takes no filter but tenant, since and until"
+        raise QueryError("bundle", problem)
+    # A seal vouches for a minute's records together, so the range is widened to whole minutes.
+    until = selection.until if selection.until == math.inf else 60 * math.ceil(selection.until / 60)
+    selection, keys = selection._replace(since=selection.since // 60 * 60, until=until), source.config_folder / "keys"
 
     def write(reader: Reader) -> Report:
-        return write_bundle(reader, signing.read_signing_key(source.config_folder / "keys"), stream, progress)
+        return write_bundle(reader, signing.read_signing_key(keys), stream, progress)
 
-    return _read(source, whole_minutes(selection), write, scan=True)
+    return _read(source, selection, write, scan=True)

@@ -11,14 +11,17 @@ from dandyroll_gateway.ledger.causes import SHORT
 
 
 class Term(NamedTuple):
+    """An outcome of a response or a fate of a token, for a reader who knows nothing of tokens."""
+
     name: str
     meaning: str
 
 
-class Finding(NamedTuple):
+class Note(NamedTuple):
+    """A fault or a caveat as a sentence, with the query that lists its requests, if it has any."""
+
     text: str
     filter: str | None
-    """The query that lists its requests, if it has any."""
     acknowledged: bool = False
 
 
@@ -42,7 +45,6 @@ TERMS = {
     "carrying": Term("Left to carry the mark", "The model had a real choice here."),
 }
 
-
 _FIGURES = {
     "detectable_responses": "from the text alone",
     "with_scorer": "with re-scoring",
@@ -51,14 +53,14 @@ _FIGURES = {
 
 
 def printable(text: str) -> str:
-    """Spells out control and direction characters, so that a label can neither move the cursor nor reorder a line."""
+    """Spell out control and direction characters, so that a label can neither move the cursor nor reorder a line."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def percent(part: float | None, whole: float = 1) -> str:
-    """A share, rounded so that 0% means none and 100% means all."""
+    """Give a share, rounded so that 0% means none and 100% means all."""
     if part is None or not whole:
         return "-"
     share = part / whole
@@ -68,11 +70,13 @@ def percent(part: float | None, whole: float = 1) -> str:
 
 
 def points(low: float, high: float | None = None) -> str:
-    """A gain in a share, or a range of gains, in percentage points."""
+    """Give a gain in a share, or a range of gains, in percentage points."""
     least, most = round(100 * low), round(100 * (low if high is None else high))
     if not most:
         return "under 1 point"
-    return ("about " if least == most else f"{least} to " if least else "up to ") + counted(most, "point")
+    if least == most:
+        return f"about {counted(most, 'point')}"
+    return f"{least or 'up'} to {counted(most, 'point')}"
 
 
 def counted(number: int, noun: str) -> str:
@@ -101,13 +105,12 @@ def duration(seconds: int) -> str:
 def need(need: Need | None) -> str:
     if need is None:
         return "unknown"
-    return {"about": "about {}", "at_most": "{} or fewer", "more_than": "over {}"}[need.bound].format(
-        need.scored_tokens
-    )
+    patterns = {"about": "about {}", "at_most": "{} or fewer", "more_than": "over {}"}
+    return patterns[need.bound].format(need.scored_tokens)
 
 
 def scope(report: Report) -> str:
-    """One sentence on which records the report covers."""
+    """Say in one sentence which records the report covers."""
     asked = report.scope
     limits = [f"{kind} {listed(wanted, joiner='or')}" for kind, wanted in asked.names.items() if wanted]
     times = [f" {word} {moment(time)} UTC" for word, time in (("since", asked.since), ("before", asked.until)) if time]
@@ -123,7 +126,7 @@ def gains(expected: Sequence[Gain]) -> str:
 
 
 def unforecast(report: Report) -> list[str]:
-    """A sentence on the `off` responses that the forecast leaves out, if there are any."""
+    """Give a sentence on the `off` responses that the forecast leaves out, if there are any."""
     forecast = report.total.if_marked
     if not (count := report.total.outcomes["off"] - (forecast.responses if forecast else 0)):
         return []
@@ -135,7 +138,7 @@ def unforecast(report: Report) -> list[str]:
 
 
 def comparison(report: Report) -> list[str]:
-    """The range before in one sentence, and then each change."""
+    """Describe the range before in one sentence, and then each change."""
     if not (before := report.previous):
         return []
     when = f"The range before, {between(before.since, before.until)},"
@@ -143,7 +146,7 @@ def comparison(report: Report) -> list[str]:
     found = f"{percent(headline.detectable_responses)} could be traced"
     if headline.if_marked is not None:
         found += f", and the forecast for the unmarked ones was {percent(headline.if_marked)}"
-    doubt = " Some of its records have expired, were lost or differ from their seals." * (not before.whole)
+    doubt = "" if before.whole else " Some of its records have expired, were lost or differ from their seals."
     enough = min(before.responses, report.total.responses) >= ENOUGH
     none = "No share changed beyond chance." if enough else "There are too few responses to tell a change."
     changes = list(map(_change, before.changes)) or [none]
@@ -151,9 +154,8 @@ def comparison(report: Report) -> list[str]:
 
 
 def _change(change: Change) -> str:
-    moved = (
-        f"{'rose' if change.after > change.before else 'fell'} from {percent(change.before)} to {percent(change.after)}"
-    )
+    verb = "rose" if change.after > change.before else "fell"
+    moved = f"{verb} from {percent(change.before)} to {percent(change.after)}"
     if change.figure == "traffic":
         return f"The share of responses in the {change.of} “{change.name}” {moved}."
     figures = {"detectable": "The share that can be traced", "if_marked": "The forecast for unmarked responses"}
@@ -200,22 +202,22 @@ def tampering(found: Tampering) -> str:
 
 
 def expiry(report: Report) -> list[str]:
-    """Which part of the range has expired, and what is still known of it."""
+    """Say which part of the range has expired, and what is still known of it."""
     lines = []
     for gone in report.expired:
         statuses = ", ".join(f"{count:,} {status}" for status, count in gone.statuses.items() if count)
         known = f": {counted(gone.responses, 'response')} ({statuses})" if gone.responses else ""
         lines.append(f"The records of {gone.tenant} from before {moment(gone.before)} UTC have expired{known}.")
-    if responses := sum(gone.responses for gone in report.expired):
-        responses += report.total.responses
+    by_tenant_alone = {name for name, values in report.scope.names.items() if values} <= {"tenant", "alpha"}
+    if by_tenant_alone and any(gone.responses for gone in report.expired):
+        responses = report.total.responses + sum(gone.responses for gone in report.expired)
         marked = report.total.statuses["marked"] + sum(gone.statuses["marked"] for gone in report.expired)
-        if not report.scope.narrower_than_tenants:
-            lines.append(f"With them, {percent(marked, responses)} of {counted(responses, 'response')} were verified.")
+        lines.append(f"With them, {percent(marked, responses)} of {counted(responses, 'response')} were verified.")
     return lines
 
 
 def sealing(report: Report) -> list[str]:
-    """How the records were checked against their seals."""
+    """Say how the records were checked against their seals."""
     if not (seals := report.seals):
         return []
     lines = []
@@ -242,43 +244,38 @@ def sealing(report: Report) -> list[str]:
 
 
 def verified(report: Report) -> str:
-    """What the check of a good bundle has shown."""
+    """Say what the check of a good bundle has shown."""
     if unsealed := report.seals and report.seals.unsealed:
         return f"its records add up to its report, but no seal covers {unsealed:,} of them"
     return "its records match their seals, and add up to its report"
 
 
-def findings(report: Report) -> list[Finding]:
-    """Every fault, with the acknowledged ones last."""
+def findings(report: Report) -> list[Note]:
+    """List every fault, with the acknowledged ones last."""
     found = [
-        *(Finding(tampering(one), one.filter, bool(one.acknowledged)) for one in report.tampering),
-        *(Finding(incident(one), one.filter) for one in report.incidents),
-        *(Finding(loss(one), None) for one in report.lost),
-        *(Finding(backend_tokens(one), None) for one in report.backend_tokens if one.gap),
+        *(Note(tampering(one), one.filter, bool(one.acknowledged)) for one in report.tampering),
+        *(Note(incident(one), one.filter) for one in report.incidents),
+        *(Note(loss(one), None) for one in report.lost),
+        *(Note(backend_tokens(one), None) for one in report.backend_tokens if one.gap),
     ]
     return sorted(found, key=lambda finding: finding.acknowledged)
 
 
-def caveats(report: Report) -> list[Finding]:
-    """What is short of perfect in the records, but no cause for alarm."""
+def caveats(report: Report) -> list[Note]:
+    """List what is short of perfect in the records, but no cause for alarm."""
     total = report.total
     stray = total.statuses["missing"] - sum(found.observed for found in report.incidents if found.kind == "missing")
-    notes = {
-        "missing": (stray, "with the mark missing, outside any incident: too few to tell from chance"),
-        "incomplete": (total.incomplete, "incomplete: cut short, or with tokens that the gateway could not score"),
-        "estimated": (
-            total.estimated,
-            "with estimated entropy: the backend reports probabilities from before temperature",
-        ),
-        "skewed": (
-            total.skewed,
-            "with a setting that the estimate cannot see, such as a penalty: left out of entropy and forecasts",
-        ),
+    counts = {"missing": stray, "incomplete": total.incomplete, "estimated": total.estimated, "skewed": total.skewed}
+    phrases = {
+        "missing": "with the mark missing, outside any incident: too few to tell from chance",
+        "incomplete": "incomplete: cut short, or with tokens that the gateway could not score",
+        "estimated": "with estimated entropy: the backend reports probabilities from before temperature",
+        "skewed": "with a setting that the estimate cannot see, such as a penalty: left out of entropy and forecasts",
     }
     return [
-        Finding(f"{counted(count, 'record')} ({percent(count, total.responses)}) {note}.", report.filters.get(name))
-        for name, (count, note) in notes.items()
-        if count
+        Note(f"{counted(n, 'record')} ({percent(n, total.responses)}) {phrases[name]}.", report.filters.get(name))
+        for name, n in counts.items()
+        if n
     ]
 
 

@@ -1,42 +1,42 @@
+"""`dandyroll audit`: a report, the records or a bundle, to a file or standard output."""
+
 import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import click
+import rich
+from rich.console import Console
+from rich.progress import Progress
 
+from dandyroll_engine.files import atomic_write
+from dandyroll_gateway.audit import service, words
+from dandyroll_gateway.audit.query import QueryError, name_of_range, parse_filters
+from dandyroll_gateway.audit.render import MEDIA_TYPES, as_table, render
 from dandyroll_gateway.cli._common import config_option
+from dandyroll_gateway.identity import pseudonym
+from dandyroll_gateway.ledger.archive import Archive
+from dandyroll_gateway.ledger.connection import redis_url
+from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_policies.config import load_config
 
 UNDER_THRESHOLD, TAMPERED = 3, 4
 """Exit statuses, apart from 1 for an error and 2 for a wrong option."""
 
-_REPORT_ENDINGS = {
-    "": "table",
-    ".txt": "table",
-    ".log": "table",
-    ".table": "table",
-    ".json": "json",
-    ".csv": "csv",
-    ".html": "html",
-    ".htm": "html",
-}
-_RECORD_ENDINGS = {
-    "": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".txt": "json",
-    ".log": "json",
-    ".json": "array",
-    ".csv": "csv",
-}
-_BUNDLE_ENDINGS = {"": "zip", ".zip": "zip"}
+_REPORT_ENDINGS = {"table": (".txt", ".log", ".table"), "json": (".json",), "csv": (".csv",), "html": (".html", ".htm")}
+_RECORD_ENDINGS = {"json": (".jsonl", ".ndjson", ".txt", ".log"), "array": (".json",), "csv": (".csv",)}
+_BUNDLE_ENDINGS = {"zip": (".zip",)}
+"""The file endings of each format. The first format is the default."""
+
 _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True)
+_FORMAT = click.Choice(list(MEDIA_TYPES), case_sensitive=False)
 
 _FILTERS = {
     "tenant": ("NAME", "Only this tenant. A filter by name can be repeated."),
@@ -77,12 +77,7 @@ def _parse_share(text: str) -> Fraction:
 @click.argument("file", required=False, type=_OUTPUT)
 @config_option
 @_filter_options
-@click.option(
-    "--format",
-    "shape",
-    type=click.Choice(("table", "json", "csv", "html"), case_sensitive=False),
-    help="[default: by the file's ending, else table]",
-)
+@click.option("--format", "shape", type=_FORMAT, help="[default: by the file's ending, else table]")
 @click.option("-o", "--output", type=_OUTPUT, help="The same as FILE.")
 @click.option("--records", is_flag=True, help="Print the records, as JSON Lines or CSV, not a report.")
 @click.option("--bundle", type=_OUTPUT, help="Write a zip of the report and its evidence, which `verify` checks.")
@@ -111,11 +106,6 @@ def command(
     Writes to FILE, or else to standard output. Exits with 4 if the ledger differs from what was sealed, and nobody
     has acknowledged that.
     """
-    import rich
-
-    from dandyroll_gateway.audit import service, words
-    from dandyroll_gateway.audit.render import as_table, render
-
     if file and output:
         raise click.UsageError("Give FILE or --output, not both.")
     bundled = bool(bundle or bundle_to_archive)
@@ -124,32 +114,32 @@ def command(
     if records and shape not in (None, "json", "csv"):
         raise click.UsageError(f"--records prints JSON Lines or CSV, not {shape}.")
     path = bundle or file or output or "-"
-    shape = _shape_of(path, shape, _BUNDLE_ENDINGS if bundled else _RECORD_ENDINGS if records else _REPORT_ENDINGS)
+    endings = _RECORD_ENDINGS if records else _REPORT_ENDINGS
+    shape = _shape_of(path, shape, _BUNDLE_ENDINGS if bundled else endings)
     on_screen = path == "-" and sys.stdout.isatty()
 
     with (
-        _question(folder, filters) as (source, selection),
+        _opened(folder, filters) as (source, selection),
         _archiving(source, selection) if bundle_to_archive else _writing(path) as stream,
     ):
-        with _progress_bar(shown=not (records and on_screen)) as progress:
+        with _progress_bar(shown=sys.stderr.isatty() and not (records and on_screen)) as progress:
             if records:
                 causes, tampering = service.export(source, selection, shape, stream, progress)
+            elif bundled:
+                report = service.bundle(source, selection, stream, progress)
             else:
-                report = (
-                    service.bundle(source, selection, stream, progress)
-                    if bundled
-                    else service.report(source, selection, full, progress)
-                )
-                causes, tampering = Counter(report.total.outcomes), report.tampering
+                report = service.report(source, selection, full, progress)
+        if not records:
+            causes, tampering = Counter(report.total.outcomes), report.tampering
         if on_screen and shape == "table":
             click.echo(as_table(report, rich.get_console().width, colour=True), nl=False)
         elif not (records or bundled):
             stream.write(render(report, shape))
 
-    tampering = sorted(tampering, key=lambda found: bool(found.acknowledged))
-    for found in tampering[:20] if (path, shape) != ("-", "table") else ():
-        click.echo(words.printable(words.tampering(found)), err=True)
-    if tampering and not tampering[0].acknowledged:
+    if (path, shape) != ("-", "table"):  # a table on standard output has shown them
+        for found in tampering[:20]:
+            click.echo(words.printable(words.tampering(found)), err=True)
+    if not all(found.acknowledged for found in tampering):
         sys.exit(TAMPERED)
     responses, detectable = causes.total(), causes["detectable"]
     if fail_under is not None and not (responses and detectable >= fail_under * responses):
@@ -158,16 +148,16 @@ def command(
         sys.exit(UNDER_THRESHOLD)
 
 
-def _shape_of(path: str, named: str | None, endings: dict[str, str]) -> str:
-    """The format to write, which must fit the file's ending. An ending of digits is a date, and names no format."""
+def _shape_of(path: str, named: str | None, endings: Mapping[str, Sequence[str]]) -> str:
+    """Return the format to write, which must fit the file's ending. An ending of digits is a date, and names none."""
     ending = "" if _is_stream(path) or Path(path).suffix[1:].isdigit() else Path(path).suffix.lower()
-    by_ending = endings.get(ending)
     if named and ending in ("", ".txt", ".log", ".out", ".tmp"):
         return named
+    by_ending = next((shape for shape in endings if not ending or ending in endings[shape]), None)
     if by_ending is None:
-        offered = ", ".join(one for one in endings if one not in ("", ".log", ".table", ".htm", ".ndjson"))
-        hint = " For a PDF, print the .html file from a browser." * (ending == ".pdf" and ".html" in endings)
-        raise click.UsageError(f"{ending} cannot be written; the file may end in {offered}.{hint}")
+        offered = [one for own in endings.values() for one in own if one not in (".log", ".table", ".htm", ".ndjson")]
+        hint = " For a PDF, print the .html file from a browser." if ending == ".pdf" and "html" in endings else ""
+        raise click.UsageError(f"{ending} cannot be written; the file may end in {', '.join(offered)}.{hint}")
     if named and named != by_ending.replace("array", "json"):
         raise click.UsageError(f"--format {named} does not go into a file that ends in {ending}.")
     return by_ending
@@ -178,69 +168,42 @@ def _is_stream(path: str) -> bool:
 
 
 @contextmanager
-def _question(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tuple[Any, Any]]:
-    """Gives the ledger's Source and the Selection, and turns their errors into the command's."""
-    from dandyroll_gateway.audit.query import QueryError, parse_filters
-    from dandyroll_gateway.audit.service import LedgerError, Source
-    from dandyroll_gateway.identity import pseudonym
-    from dandyroll_gateway.ledger.connection import redis_url
-    from dandyroll_gateway.ledger.embedded import EmbeddedServerError
-    from dandyroll_policies.config import load_config
-
+def _opened(folder: Path, filters: dict[str, tuple[str, ...]]) -> Iterator[tuple[service.Source, Selection]]:
+    """Yield the ledger and the selected records. A mistake in a filter is blamed on its option."""
     config = load_config(folder, need="secrets" if filters["user"] else "settings")  # a pseudonym takes a secret
     try:
-        selection = parse_filters(filters, partial(pseudonym, config), list(config.tenants))
+        selection = parse_filters(filters, partial(pseudonym, config), config.tenants)
         with redis_url(folder, config.settings) as url:
-            yield Source.of(config, url), selection
+            yield service.Source.of(config, url), selection
     except QueryError as error:
-        raise click.BadParameter(str(error), param_hint=f"--{error.parameter.replace('_', '-')}") from None
-    except EmbeddedServerError as error:
-        raise click.ClickException(str(error)) from None
-    except LedgerError as error:
-        raise click.ClickException(error.args[3]) from None
+        raise click.BadParameter(error.problem, param_hint=f"--{error.parameter.replace('_', '-')}") from None
+
+
+def _writing(path: str) -> AbstractContextManager[IO[bytes]]:
+    """Open the output. An earlier file stays until the new one is whole."""
+    return click.open_file(path, "wb") if _is_stream(path) else atomic_write(Path(path))
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[IO[bytes]]:
-    """An earlier file stays until the new one is whole."""
-    from dandyroll_engine.files import atomic_write
-
-    with click.open_file(path, "wb") if _is_stream(path) else atomic_write(Path(path)) as stream:
-        yield stream
-
-
-@contextmanager
-def _archiving(source: Any, selection: Any) -> Iterator[IO[bytes]]:
-    """A file that goes into the archive once it is whole, under the name of its range and tenants."""
-    from dandyroll_gateway.audit.query import name_of_range
-    from dandyroll_gateway.ledger.archive import Archive, ArchiveError
-
+def _archiving(source: service.Source, selection: Selection) -> Iterator[IO[bytes]]:
+    """Yield a file that goes into the archive once it is whole, under the name of its range and tenants."""
     if not source.settings.archive:
         raise click.ClickException("dandyroll.yaml has no `archive` to write the bundle to.")
     if not (span := name_of_range(selection)):
         raise click.UsageError("--bundle-to-archive needs --since and --until, which name the file.")
     name = f"_bundles/{'_'.join((span, *sorted(selection.tenants)))}.zip"
     archive = Archive(source.settings.archive.url, source.config_folder)
-    try:
-        if not archive.ids():  # a bare mount point would take the file, and lose it
-            raise ArchiveError("archive: it has no _id/, so it is not mounted, or no gateway has used it yet")
-        with tempfile.TemporaryFile() as draft:
-            yield draft
-            draft.seek(0)
-            archive.write(name, draft)
-    except ArchiveError as error:
-        raise click.ClickException(str(error)) from None
+    if not archive.ids():  # a bare mount point would take the file, and lose it
+        raise click.ClickException("archive: it has no _id/, so it is not mounted, or no gateway has used it yet")
+    with tempfile.TemporaryFile() as draft:
+        yield draft
+        draft.seek(0)
+        archive.write(name, draft)
     click.echo(f"Wrote {name} in the archive.", err=True)
 
 
 @contextmanager
 def _progress_bar(shown: bool) -> Iterator[Callable[[float], None]]:
-    if not (shown and sys.stderr.isatty()):
-        yield lambda share: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, disable=not shown) as bar:
         task = bar.add_task("Reading records", total=1)
         yield lambda share: bar.update(task, completed=share)

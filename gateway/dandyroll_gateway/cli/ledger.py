@@ -73,7 +73,7 @@ def maintain(folder: Path) -> None:
 
 @contextmanager
 def _source(config: "Config") -> Iterator["Source"]:
-    from dandyroll_gateway.audit.service import LedgerError, Source
+    from dandyroll_gateway.audit.service import Source
     from dandyroll_gateway.ledger.connection import redis_url
     from dandyroll_gateway.ledger.embedded import EmbeddedServerError
 
@@ -82,5 +82,3 @@ def _source(config: "Config") -> Iterator["Source"]:
             yield Source.of(config, url)
     except EmbeddedServerError as error:
         raise click.ClickException(str(error)) from None
-    except LedgerError as error:
-        raise click.ClickException(error.args[3]) from None

@@ -13,7 +13,7 @@ from typing import Any
 from aiohttp import web
 
 from dandyroll_gateway.audit import service
-from dandyroll_gateway.audit.listing import Labels
+from dandyroll_gateway.audit.listing import Contents
 from dandyroll_gateway.audit.query import parse_paging
 from dandyroll_gateway.audit.report import Tampering, utc
 from dandyroll_gateway.audit.words import TERMS
@@ -26,11 +26,12 @@ from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import request_id_in
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.proxy.transport import write
-from dandyroll_gateway.routes.audit import ask_ledger, log_export, naming_mistakes, public_key, selection_of
+from dandyroll_gateway.routes.audit import ask_ledger, log_export, selection_of, tenants_of
+from dandyroll_gateway.routes.discovery import public_key
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller
 
-_PAGE_SIZE, _CHUNK, _LABELS_SECONDS = 50, 2**20, 30
+_PAGE_SIZE, _CHUNK, _CONTENTS_SECONDS = 50, 2**20, 30
 _QUICK_COUNT = 5000
 """The most records that are read for a list's total, unless the reader asks for it."""
 _REPORT_FIELDS = ("since", "until", "tenant", "model", "workload")
@@ -55,7 +56,7 @@ _STATUSES = {
 }
 
 routes = web.RouteTableDef()
-_known_labels: dict[tuple[str, ...], tuple[float, Labels]] = {}
+_known_contents: dict[tuple[str, ...], tuple[float, Contents]] = {}
 
 
 @routes.get("/")
@@ -66,10 +67,8 @@ async def report(request: web.Request, caller: Caller) -> web.StreamResponse:
     with form.catching(request):
         selection, full = await _selection(request, caller, "check"), request.query.get("check") == "full"
         engineers_link = f"/console/engineers{query_string(filter_in(request))}" if request.path == "/" else None
-        of_all = not form.text("tenant")
-        values["body"] = await ask_ledger(
-            request, caller, rendering.report_html, selection, full, of_all, engineers_link
-        )
+        question = selection, full, not form.text("tenant"), engineers_link
+        values["body"] = await ask_ledger(request, caller, rendering.report_html, *question)
     backends = list(_backends(request.app[GATEWAY], caller))
     return await page(request, "Report", "overview.html", form, backends=backends, **values)
 
@@ -92,14 +91,12 @@ async def requests(request: web.Request, caller: Caller) -> web.StreamResponse:
     form, values = await _filter_form(request, caller, _LIST_FIELDS)
     with form.catching(request):
         selection = await _selection(request, caller, "after", "order", "count")
-        with naming_mistakes():
-            paging = parse_paging({name: request.query.getall(name, []) for name in ("after", "order")})
+        paging = parse_paging({name: request.query.getall(name, []) for name in ("after", "order")})
         paging, most_read = paging._replace(limit=_PAGE_SIZE), math.inf if "count" in request.query else _QUICK_COUNT
-        listing = await ask_ledger(request, caller, service.records, selection, paging, True, most_read)
+        listing = await ask_ledger(request, caller, service.records, selection, paging, most_read)
         if not paging.newest_first:  # a step back reads the other way
-            listing = listing._replace(
-                records=listing.records[::-1], has_more=listing.has_earlier, has_earlier=listing.has_more
-            )
+            records, has_newer, has_older = listing[:3]
+            listing = listing._replace(records=records[::-1], has_more=has_older, has_earlier=has_newer)
         values["listing"] = listing
     return await page(request, "Requests", "requests.html", form, causes=_CAUSES, statuses=_STATUSES, **values)
 
@@ -113,28 +110,23 @@ async def _filter_form(request: web.Request, caller: Caller, fields: tuple[str, 
             form.fields[name] = ",".join(same)
         else:
             extra.append((name, value))
-    labels = Labels([], [], [], [], None, None)
+    labels = Contents()
     with form.catching(request):
-        labels = await _labels(request, caller)
+        labels = await _contents(request, caller)
     return form, {"labels": labels, "extra": extra, "tenants": list(caller.tenants), "filter_names": _FILTER_NAMES}
 
 
-async def _labels(request: web.Request, caller: Caller) -> Labels:
+async def _contents(request: web.Request, caller: Caller) -> Contents:
     """Return the names and dates in the caller's records, which a worker remembers for a short time."""
-    tenants = _tenants_of(caller)
-    if tenants not in _known_labels or time.monotonic() > _known_labels[tenants][0] + _LABELS_SECONDS:
-        _known_labels[tenants] = time.monotonic(), await ask_ledger(request, caller, service.labels, tenants)
-    return _known_labels[tenants][1]
-
-
-def _tenants_of(caller: Caller) -> tuple[str, ...]:
-    """To the ledger, no names mean all tenants, removed ones too."""
-    return () if caller.all_tenants else tuple(caller.tenants)
+    tenants = tenants_of(caller)
+    if tenants not in _known_contents or time.monotonic() > _known_contents[tenants][0] + _CONTENTS_SECONDS:
+        _known_contents[tenants] = time.monotonic(), await ask_ledger(request, caller, service.contents, tenants)
+    return _known_contents[tenants][1]
 
 
 async def _selection(request: web.Request, caller: Caller, *others: str) -> Selection:
     """Parse the filter in the address. A name in another case stands for the one in the ledger."""
-    labels = await _labels(request, caller)
+    labels = await _contents(request, caller)
     known = {"tenant": caller.tenants, "model": labels.models, "workload": labels.workloads, "caller": labels.callers}
     parameters: dict[str, list[str]] = {}
     for name, typed in request.query.items():
@@ -157,7 +149,7 @@ async def receipt(request: web.Request, caller: Caller) -> web.StreamResponse:
             raise ApiError(404, "receipt_not_found", message, param="id")
         if "id" not in request.match_info:
             return redirect(f"{LIST_PATH}/{request_id}")
-        if not (records := await ask_ledger(request, caller, service.receipt, _tenants_of(caller), request_id, True)):
+        if not (records := await ask_ledger(request, caller, service.receipt, tenants_of(caller), request_id, True)):
             message = "none of your tenants has this request. It may be another's, or its record may have expired."
             raise ApiError(404, "receipt_not_found", message, param="id")
     return await page(request, "Receipt", "receipt.html", form, records=records)

@@ -1,13 +1,13 @@
 """The one way in which records are added up.
 
 A page of records becomes `Totals`, which have a row for each set of labels. Maintenance stores such totals for each
-hour and day. An `Aggregate` adds pages and stored totals alike into the sums that a report is made from.
+hour and day. An `Aggregate` adds pages and stored totals alike into the few `Sum`s that a report is made from.
 """
 
 import heapq
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -19,16 +19,7 @@ from dandyroll_engine.arrays import Floats, Ints, Mask
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
 from dandyroll_gateway.ledger import causes
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, UNMARKED, visible
-from dandyroll_gateway.ledger.record import (
-    ENTROPIES,
-    FIELD,
-    SCHEMES,
-    STATUSES,
-    Labels,
-    Page,
-    decode_labels,
-    stored_workload,
-)
+from dandyroll_gateway.ledger.record import ENTROPIES, FIELD, SCHEMES, STATUSES, Labels, Page, decode_labels
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_policies.decision import WARNING_LABELS, Warnings
 
@@ -52,11 +43,11 @@ MAX_STORED_LABELS = 1000
 MAX_WORKLOADS, OTHER = 40, "(other)"
 """A report names this many workloads, and adds up the rest under one name."""
 
-MAX_PERIODS = 48
+ALL_TIME = 86_400 * 10**6
+"""The length in seconds of a period that holds every record."""
 
-_PERIODS = (10, 30, 60, 120, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86_400, 2 * 86_400)
-_GUESSED_WORKLOADS = ("prose", "code", "json", "tool_call")
-_POPULAR = 1000
+_GUESSED_WORKLOADS = {"prose", "code", "json", "tool_call"}
+_MOST_RANKED = 1000
 
 _ENTROPY = np.dtype(
     [
@@ -109,12 +100,11 @@ COLUMNS = np.dtype(
 _EXAMPLE = np.dtype([("field", f"V{FIELD.itemsize}"), ("label_id", "<u4"), ("tokens", "<u4"), ("outcome", "u1")])
 _FITS = causes.NEAR_TIES_NATS, causes.SCORE_PER_NAT, causes.SCORER_FIT, causes.SCORER_FORECAST_FIT
 LAYOUT = zlib.crc32(repr((COLUMNS.descr, _EXAMPLE.descr, ALPHA, _FITS)).encode())
-"""It changes whenever stored totals would."""
+"""A checksum that changes whenever stored totals would, so that another version's totals are not used."""
 
 _ALL, _ANSWER = PARTS.index("all"), PARTS.index("answer")
 _DETECTABLE, _SHORT, _OFF, _MISSING = (OUTCOMES.index(name) for name in ("detectable", "short", "off", "missing"))
 _WEAK = STATUSES.index("weak")
-_ODDS = np.expm1(np.arange(256))
 _NEEDED_EVIDENCE = np.log10(np.array(CANDIDATES) / LEVEL).round(6).tolist()
 
 
@@ -129,54 +119,77 @@ class Totals(NamedTuple):
     """Records of one tenant added up, with a row for each set of labels and period."""
 
     labels: list[Labels]
-    label_ids: Ints
-    periods: Ints
     vectors: Floats
-    """The COLUMNS."""
+    """Each row's COLUMNS."""
     times: Floats
-    """The first record's, the first `missing` one's, and the last of each negated, so that `min` joins them all."""
+    """Each row's first record and first `missing` one, then the last of each, negated so that `min` joins all four."""
     examples: NDArray[np.void]
-    """The latest long, unmarked responses under each set of labels."""
+    """The latest long, unmarked responses of each row. Their `label_id` is the row's number."""
 
     @staticmethod
-    def of(page: Page) -> "Totals":
-        """The totals of a page that is not empty, as one period."""
-        return _sum_page(page, *_labels_of(page), np.zeros(len(page.rows), np.int64), ALPHA)
+    def of(page: Page, period: int = ALL_TIME, alpha: float = ALPHA) -> "Totals":
+        """Add up a page that is not empty. It is sorted into runs of like records, and each run is summed at once."""
+        outcomes, periods = causes.outcomes_of(page.rows, alpha), page.fields["milliseconds"] // (1000 * period)
+        traits = page.label_ids, periods - periods.min(), page.rows["status"], outcomes, causes.is_skewed(page.rows)
+        kinds = np.ravel_multi_index(traits, [int(trait.max()) + 1 for trait in traits])
+        order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max())), kind="stable")  # small types sort by radix
+        page, outcomes, periods, starts = page.take(order), outcomes[order], periods[order], _run_starts(kinds[order])
+
+        labels = [decode_labels(page.labels[index]) for index in page.label_ids[starts].tolist()]
+        sums = _Runs(page.rows, starts, outcomes[starts]).sums(page.fields["choice"] == 0, alpha)
+        seconds = page.fields["milliseconds"] / 1000
+        times = np.minimum.reduceat(np.stack((seconds, -seconds)), starts, axis=1).T.repeat(2, axis=1)
+        times[outcomes[starts] != _MISSING, 1::2] = np.inf
+
+        long = np.flatnonzero(_is_long(page.rows) & (outcomes >= _OFF))
+        examples = np.zeros(len(long), _EXAMPLE)
+        examples["field"], examples["outcome"] = page.fields[long].view(_EXAMPLE["field"]), outcomes[long]
+        examples["label_id"] = np.searchsorted(starts, long, side="right") - 1
+        examples["tokens"] = page.rows["tokens"][long, _ANSWER]
+        by_run = Totals(labels, sums.view(np.float64).reshape(len(starts), -1), times, examples)
+        return by_run._joined(zip(labels, periods[starts].tolist(), strict=True))
 
     @staticmethod
     def merge(parts: "Sequence[Totals]") -> "Totals":
-        """One or more totals added up, as one period."""
-        labels, new_ids = _distinct([one for part in parts for one in part.labels])
-        own_ids = np.split(new_ids, np.cumsum([len(part.labels) for part in parts[:-1]], dtype=int))
-        label_ids = np.concatenate([ids[part.label_ids] for ids, part in zip(own_ids, parts, strict=True)])
+        """Add up one or more totals, as one period."""
+        labels = [labels for part in parts for labels in part.labels]
+        vectors, times = np.vstack([part.vectors for part in parts]), np.vstack([part.times for part in parts])
         examples = np.concatenate([part.examples for part in parts])
-        examples["label_id"] = np.concatenate(
-            [ids[part.examples["label_id"]] for ids, part in zip(own_ids, parts, strict=True)]
+        first_rows = np.cumsum([0, *(len(part.labels) for part in parts[:-1])], dtype=np.uint32)
+        examples["label_id"] += first_rows.repeat([len(part.examples) for part in parts])
+        return Totals(labels, vectors, times, examples)._joined(labels)
+
+    def _joined(self, keys: Iterable[Hashable]) -> "Totals":
+        """Join the rows that have the same key."""
+        numbers: dict[Hashable, int] = {}
+        new_rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        order = np.argsort(new_rows, kind="stable")
+        starts = _run_starts(new_rows[order])
+        examples = self.examples[np.lexsort((_names(self.examples), new_rows[self.examples["label_id"]]))]
+        examples["label_id"] = new_rows[examples["label_id"]]
+        ends = np.searchsorted(examples["label_id"], examples["label_id"], side="right")
+        return Totals(
+            [self.labels[row] for row in order[starts].tolist()],
+            np.add.reduceat(self.vectors[order], starts),
+            np.minimum.reduceat(self.times[order], starts),
+            examples[ends - np.arange(len(examples)) <= EXAMPLES],
         )
-        order = np.argsort(label_ids, kind="stable")
-        vectors, times = (
-            np.concatenate([part.vectors for part in parts]),
-            np.concatenate([part.times for part in parts]),
-        )
-        joined = Totals(labels, label_ids[order], np.zeros_like(order), vectors[order], times[order], examples)
-        return joined._fold(joined.label_ids)
 
     def encode(self) -> bytes | None:
-        """None if there are too many labels to be worth storing."""
+        """Return the stored form, or None if there are too many labels to be worth storing."""
         if len(self.labels) > MAX_STORED_LABELS:
             return None
         figures = np.hstack((self.times, self.vectors)).astype("<f8").T  # by column, which compresses better
         return msgspec.msgpack.encode(_StoredTotals(LAYOUT, self.labels, figures.tobytes(), self.examples.tobytes()))
 
     @staticmethod
-    def decode(content: bytes | None) -> "Totals | None":
-        """None if another version laid them out otherwise. They must then be made anew from the records."""
-        if content is None or (stored := msgspec.msgpack.decode(content, type=_StoredTotals)).layout != LAYOUT:
+    def decode(content: bytes) -> "Totals | None":
+        """Return None if another version laid the totals out otherwise. They must then be made anew."""
+        stored = msgspec.msgpack.decode(content, type=_StoredTotals)
+        if stored.layout != LAYOUT:
             return None
-        rows = np.arange(len(stored.labels))
-        figures = np.frombuffer(stored.figures, "<f8").reshape(-1, len(rows)).T
-        examples = np.frombuffer(stored.examples, _EXAMPLE)
-        return Totals(stored.labels, rows, np.zeros_like(rows), figures[:, 4:].copy(), figures[:, :4], examples)
+        figures = np.frombuffer(stored.figures, "<f8").reshape(-1, len(stored.labels)).T
+        return Totals(stored.labels, figures[:, 4:].copy(), figures[:, :4], np.frombuffer(stored.examples, _EXAMPLE))
 
     @property
     def columns(self) -> NDArray[np.void]:
@@ -186,34 +199,41 @@ class Totals(NamedTuple):
     def statuses(self) -> Counter[str]:
         return +Counter[str](dict(zip(STATUSES, map(int, self.columns["statuses"].sum(axis=0)), strict=True)))
 
-    @property
-    def records(self) -> int:
-        return self.statuses.total()
+    def selected(self, selection: Selection) -> tuple[int, bool]:
+        """Return the most of these records that can be selected, and whether exactly so many are."""
+        bounds, exact_under = zip(*_upper_bounds(selection, self.columns), strict=True)
+        rows = zip(self.labels, np.min(bounds, axis=0).tolist(), strict=True)
+        most = int(sum(bound for labels, bound in rows if bound and selection.has_labels(labels)))
+        return most, not most or any(selection.beyond_labels <= filters for filters in exact_under)
 
-    def may_hold(self, selection: Selection) -> bool:
-        """False if none of the records can be selected, so that a list need not read them."""
-        rows = np.all(list(_upper_bounds(selection, self.columns)), axis=0)
-        return any(map(selection.has_labels, compress(self.labels, rows.tolist())))
 
-    def _fold(self, groups: Ints) -> "Totals":
-        """Joins the rows of each group. The groups are in order."""
-        starts = _run_starts(groups)
-        examples = self.examples[np.lexsort((_names(self.examples), self.examples["label_id"]))]
-        ends = np.searchsorted(examples["label_id"], examples["label_id"], side="right")
-        return Totals(
-            self.labels,
-            self.label_ids[starts],
-            self.periods[starts],
-            np.add.reduceat(self.vectors, starts),
-            np.minimum.reduceat(self.times, starts),
-            examples[ends - np.arange(len(examples)) <= EXAMPLES],
-        )
+def _upper_bounds(selection: Selection, columns: NDArray[np.void]) -> Iterator[tuple[Floats, set[str]]]:
+    """Yield bounds on the selected records of each row, each with the filters under which alone it is exact."""
+
+    def among(column: str, known: Sequence[str], wanted: Sequence[str]) -> Floats:
+        return np.asarray(columns[column][:, [name in (wanted or known) for name in known]].sum(axis=1))
+
+    outcomes = selection.causes if selection.alpha == ALPHA else ()  # totals are counted at the default rate
+    yield among("statuses", STATUSES, selection.statuses), {"statuses", "alpha"}
+    yield among("outcomes", OUTCOMES, outcomes), {"causes"}
+    if (selection.min_tokens or 0) > LONG:
+        length = {"min_tokens"} if selection.min_tokens == LONG + 1 else set()
+        yield among("long", OUTCOMES, outcomes), length | {"causes"}
+        if selection.statuses == ("weak",):
+            yield columns["long_weak"], length | {"statuses"}
+    if selection.warnings:  # a record with two of them is counted twice
+        exact_under = set() if selection.warnings[1:] else {"warnings", "alpha"}
+        yield among("warnings", WARNING_LABELS, selection.warnings), exact_under
+    if selection.complete is False:
+        yield columns["incomplete"], set()
+    if selection.entropies and "exact" not in selection.entropies:
+        yield columns["estimated"], set()
+    if selection.entropies == ("skewed",) and set(selection.statuses or STATUSES) <= {"marked", "weak"}:
+        yield columns["skewed"], set()
 
 
 class Sum:
-    """The COLUMNS of some records, by name, and the times of the first and the last."""
-
-    __slots__ = ("times", "vector")
+    """One row of Totals, to which others can be added. `sums[name]` is one of the COLUMNS."""
 
     def __init__(self, parts: Iterable["Sum"] = ()) -> None:
         self.vector, self.times = np.zeros(COLUMNS.itemsize // 8), [np.inf] * 4
@@ -222,11 +242,7 @@ class Sum:
 
     def add(self, vector: Floats, times: list[float]) -> None:
         self.vector += vector
-        own = self.times
-        if times[0] < own[0] or times[1] < own[1] or times[3] < own[3]:  # rare, since records come oldest first
-            own[:] = map(min, own, times)
-        elif times[2] < own[2]:
-            own[2] = times[2]
+        self.times = list(map(min, self.times, times))
 
     def __getitem__(self, column: str) -> Any:
         return self.vector.view(COLUMNS)[0][column]
@@ -240,37 +256,18 @@ class Sum:
 
     @property
     def applied(self) -> int:
-        """Responses that had the mark applied."""
+        """The number of responses that had the mark applied."""
         return int(self["statuses"][: _WEAK + 1].sum())
 
-    @property
-    def span(self) -> tuple[float, float]:
-        return self.times[0], -self.times[2]
-
-    @property
-    def missing_span(self) -> tuple[float, float]:
-        """The times of the first and the last `missing` record."""
-        return self.times[1], -self.times[3]
+    def span(self, *, missing: bool = False) -> tuple[float, float]:
+        """Return the times of the first and the last record, or of the first and the last `missing` one."""
+        return (self.times[1], -self.times[3]) if missing else (self.times[0], -self.times[2])
 
 
 class Group(NamedTuple):
     tenant: str
     model: str
     workload: str
-
-
-class KeyUse(NamedTuple):
-    tenant: str
-    model: str
-    key: str
-    scheme: str
-
-
-class LongResponse(NamedTuple):
-    field: bytes
-    group: Group
-    tokens: int
-    outcome: str
 
 
 class Aggregate:
@@ -280,109 +277,67 @@ class Aggregate:
         """A period lasts `period` seconds. The `workloads` are sure of a name; others get one while any are left."""
         self.selection, self.period = selection, period
         self.groups: dict[Group, Sum] = defaultdict(Sum)
-        self.keys: dict[KeyUse, Sum] = defaultdict(Sum)
+        self.keys: dict[tuple[str, str, str, str], Sum] = defaultdict(Sum)
+        """By tenant, model, key and scheme."""
         self.backends: dict[tuple[str, int], Sum] = defaultdict(Sum)
         """By backend and period, counted from 1970."""
         self.usage: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(3))
         """By tenant and caller."""
-        self.latest_long: list[LongResponse] = []
+        self.latest_long: list[tuple[bytes, Group, int, str]] = []
+        """The field, group, length and outcome of the latest long, unmarked responses."""
         self._named = {*_GUESSED_WORKLOADS, *workloads}
         self._popularity: Counter[str] = Counter()
 
     def add_page(self, page: Page) -> None:
-        """The page holds selected records only, and at least one."""
-        labels, label_ids = _labels_of(page)
-        labels, new_ids = _distinct(self._with_bounded_workloads(labels, np.bincount(label_ids)))
-        periods = page.fields["milliseconds"].astype(np.int64) // (1000 * self.period)
-        self._add(page.tenant, _sum_page(page, labels, new_ids[label_ids], periods, self.selection.alpha))
-
-    def takes_totals(self, seconds: int) -> bool:
-        """Whether totals of that many seconds can stand in for their records."""
-        may_be_cut = any(stored_workload(label, 1) != label for label in self.selection.workloads)
-        return not self.period % seconds and self.selection.by_labels_alone and not may_be_cut
+        """Add a page that holds selected records only, and at least one."""
+        totals = Totals.of(page, self.period, self.selection.alpha)
+        self._add(page.tenant, totals, np.ones(len(totals.labels), bool))
 
     def add_totals(self, tenant: str, totals: Totals, start: int, seconds: int) -> bool:
-        """Adds the totals of an hour or a day that lies in the range. False if its records must be read instead."""
-        if not self.takes_totals(seconds):
+        """Add the totals of an hour or a day that lies in the range. Return False if its records must be read."""
+        if self.period % seconds or self.selection.beyond_labels:
             return False
-        wanted = np.array([self.selection.has_labels(labels) for labels in totals.labels])
-        rows = np.flatnonzero(wanted)
-        labels = self._with_bounded_workloads(totals.labels, totals.columns["statuses"].sum(axis=1) * wanted)
-        periods, examples = (
-            np.full(len(rows), start // self.period),
-            totals.examples[wanted[totals.examples["label_id"]]],
-        )
-        self._add(tenant, Totals(labels, rows, periods, totals.vectors[rows], totals.times[rows], examples))
+        self._add(tenant, totals, np.array([self.selection.has_labels(labels) for labels in totals.labels]))
         return True
 
-    def _add(self, tenant: str, totals: Totals) -> None:
-        rows = totals.label_ids.tolist(), totals.periods.tolist(), totals.vectors, totals.times.tolist()
-        for label_id, period, vector, times, usage in zip(*rows, totals.columns["usage"], strict=True):
-            labels = totals.labels[label_id]
-            self.groups[Group(tenant, labels.model, labels.workload)].add(vector, times)
-            self.backends[labels.backend, period].add(vector, times)
+    def _add(self, tenant: str, totals: Totals, wanted: Mask) -> None:
+        def group_of(labels: Labels) -> Group:
+            return Group(tenant, labels.model, labels.workload if labels.workload in self._named else OTHER)
+
+        self._name_workloads(compress(zip(totals.labels, totals.columns["statuses"].sum(axis=1), strict=True), wanted))
+        rows = zip(totals.labels, totals.vectors, totals.times.tolist(), totals.columns["usage"], strict=True)
+        for labels, vector, times, usage in compress(rows, wanted):
+            self.groups[group_of(labels)].add(vector, times)
+            self.backends[labels.backend, int(times[0] // self.period)].add(vector, times)
             self.usage[tenant, labels.caller] += usage
             if labels.key is not None:
-                self.keys[KeyUse(tenant, labels.model, labels.key, SCHEMES[labels.scheme])].add(vector, times)
-        latest = totals.examples[np.argsort(_names(totals.examples))[-EXAMPLES:]]
-        for field, label_id, tokens, outcome in latest.tolist():
-            group = Group(tenant, totals.labels[label_id].model, totals.labels[label_id].workload)
-            self.latest_long.append(LongResponse(field, group, tokens, OUTCOMES[outcome]))
+                self.keys[tenant, labels.model, labels.key, SCHEMES[labels.scheme]].add(vector, times)
+        examples = totals.examples[wanted[totals.examples["label_id"]]]
+        for field, row, tokens, outcome in examples[np.argsort(_names(examples))[-EXAMPLES:]].tolist():
+            self.latest_long.append((field, group_of(totals.labels[row]), tokens, OUTCOMES[outcome]))
         self.latest_long = heapq.nlargest(EXAMPLES, self.latest_long)
 
-    def _with_bounded_workloads(self, labels: list[Labels], counts: NDArray[Any]) -> list[Labels]:
-        """Puts OTHER in place of the workloads for which no name is left. `counts` are the records under each."""
-        renamed = list(labels)
-        for rank, index in enumerate(np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()):
-            workload = labels[index].workload
-            if rank < _POPULAR:
-                self._popularity[workload] += int(counts[index])
-            if workload not in self._named:
-                if len(self._named) < MAX_WORKLOADS:
-                    self._named.add(workload)
-                else:
-                    renamed[index] = msgspec.structs.replace(labels[index], workload=OTHER)
-        if len(self._popularity) > 10 * _POPULAR:
-            self._popularity = Counter(dict(self._popularity.most_common(_POPULAR)))
-        return renamed
+    def _name_workloads(self, rows: Iterable[tuple[Labels, float]]) -> None:
+        """Give the names that are left to the workloads with the most records, and note how common each is."""
+        records: Counter[Labels] = Counter()
+        for labels, count in rows:
+            records[labels] += int(count)
+        for rank, (labels, count) in enumerate(records.most_common()):
+            if rank < _MOST_RANKED:
+                self._popularity[labels.workload] += count
+            if len(self._named) < MAX_WORKLOADS:
+                self._named.add(labels.workload)
+        if len(self._popularity) > 10 * _MOST_RANKED:
+            self._popularity = Counter(dict(self._popularity.most_common(_MOST_RANKED)))
 
     def crowded_out(self) -> list[str]:
-        """The commonest workloads, if rare ones that came earlier left no name for one with 1% of the records."""
+        """Return the workloads for a second count, if rare ones came first and left no name for a common one."""
         responses = sum(group.responses for group in self.groups.values())
         common = self._popularity.most_common(MAX_WORKLOADS - len(_GUESSED_WORKLOADS))
-        rarest_named = min(self._popularity[name] for name in self._named - set(_GUESSED_WORKLOADS) or [OTHER])
+        rarest_named = min(self._popularity[name] for name in self._named - _GUESSED_WORKLOADS or [OTHER])
         deserving = max(responses / 100, 2 * rarest_named, 2)
         unfair = any(name not in self._named and count >= deserving for name, count in common)
         return [name for name, _ in common] if unfair else []
-
-
-def aggregate(selection: Selection, period: int, read: Callable[[Aggregate], object]) -> Aggregate:
-    """`read` adds the selected records. It is called a second time if rare workloads crowded out a common one."""
-    read(result := Aggregate(selection, period))
-    if workloads := result.crowded_out():
-        read(result := Aggregate(selection, period, workloads))
-    return result
-
-
-def period_for(seconds: float) -> int:
-    """The length of a period, in a report whose records span that many seconds."""
-    weeks = 604_800 * int(seconds // (604_800 * MAX_PERIODS) + 1)
-    return next((period for period in _PERIODS if seconds <= period * MAX_PERIODS), weeks)
-
-
-def _labels_of(page: Page) -> tuple[list[Labels], Ints]:
-    """The labels in use, and each record's position among them."""
-    used = np.flatnonzero(np.bincount(page.label_ids))
-    labels, new_ids = _distinct([decode_labels(page.labels[index]) for index in used.tolist()])
-    positions = np.zeros(len(page.labels), np.int64)
-    positions[used] = new_ids
-    return labels, positions[page.label_ids]
-
-
-def _distinct(labels: Sequence[Labels]) -> tuple[list[Labels], Ints]:
-    ids: dict[Labels, int] = {}
-    positions = np.array([ids.setdefault(one, len(ids)) for one in labels], np.int64)
-    return list(ids), positions
 
 
 def _names(examples: NDArray[np.void]) -> NDArray[np.bytes_]:
@@ -395,27 +350,6 @@ def _run_starts(ordered: Ints) -> Ints:
 
 def _is_long(rows: NDArray[np.void]) -> Mask:
     return np.asarray(rows["tokens"][:, _ANSWER] > LONG)
-
-
-def _sum_page(page: Page, labels: list[Labels], label_ids: Ints, periods: Ints, alpha: float) -> Totals:
-    """Sorts the records into runs that share labels, period, status, outcome and skew, and sums each run."""
-    outcomes, groups = causes.outcomes_of(page.rows, alpha), label_ids * (np.ptp(periods) + 1) + periods - periods.min()
-    kinds = ((groups * len(STATUSES) + page.rows["status"]) * len(OUTCOMES) + outcomes) * 2 + causes.is_skewed(
-        page.rows
-    )
-    order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max())), kind="stable")  # small types sort by radix
-    starts, seconds = _run_starts(kinds[order]), page.fields["milliseconds"][order] / 1000
-    heads = order[starts]
-    runs = _Runs(page.rows.take(order), starts, outcomes[heads])
-    vectors = runs.sums(page.fields["choice"][order] == 0, alpha).view(np.float64).reshape(len(starts), -1)
-    times = np.minimum.reduceat(np.stack((seconds, -seconds)), starts, axis=1).T.repeat(2, axis=1)
-    times[outcomes[heads] != _MISSING, 1::2] = np.inf
-
-    positions = np.flatnonzero(_is_long(page.rows) & (outcomes >= _OFF))
-    examples = np.zeros(len(positions), _EXAMPLE)
-    examples["field"], examples["label_id"] = page.fields[positions].view(_EXAMPLE["field"]), label_ids[positions]
-    examples["tokens"], examples["outcome"] = page.rows["tokens"][positions, _ANSWER], outcomes[positions]
-    return Totals(labels, label_ids[heads], periods[heads], vectors, times, examples)._fold(groups[heads])
 
 
 class _Runs:
@@ -437,7 +371,7 @@ class _Runs:
         return _Runs(self.rows.compress(wanted.repeat(self.lengths)), lengths.cumsum() - lengths, self.outcomes[wanted])
 
     def sums(self, first_choices: Mask, alpha: float) -> NDArray[np.void]:
-        """The COLUMNS of each run."""
+        """Return the COLUMNS of each run. A request's usage is counted at its first choice."""
         rows, lengths, outcome, total, count = self.rows, self.lengths, self.outcomes, self.total, self.count
         sums, runs = np.zeros(len(lengths), COLUMNS), np.arange(len(lengths))
         status, skewed = rows["status"][self.starts], causes.is_skewed(rows[self.starts])
@@ -447,7 +381,7 @@ class _Runs:
         sums["status_tokens"][runs, status] = sums["outcome_tokens"][runs, outcome] = tokens
         sums["long"][runs, outcome], sums["long_weak"] = long, long * (status == _WEAK)
         sums["matchable"][runs, outcome] = count(rows["fingerprinted"]) * (outcome != _DETECTABLE)
-        sums["missing_odds"] = total(_ODDS[rows["missing_nats"]]) * (outcome == _MISSING)
+        sums["missing_odds"] = total(np.expm1(rows["missing_nats"], dtype=float)) * (outcome == _MISSING)
         sums["warnings"] = np.transpose([count(warnings & flag.value > 0) for flag in Warnings])
         sums["incomplete"] = lengths - count(rows["complete"])
         sums["estimated"] = count(rows["entropy"] != ENTROPIES.index("exact"))
@@ -465,27 +399,27 @@ class _Runs:
             evidence = np.transpose([own.total(visible(own.rows, name)) for name in ("scored", "nats")])
             sums["short_evidence"][faint] = evidence * (own.outcomes == _SHORT)[:, None]
         measured = applied & ~skewed
-        for name, column in {"entropy": self._entropy(), **self._surface()}.items():
+        sums["entropy"] = self._entropy(measured.repeat(lengths))
+        for name, column in self._surface().items():
             sums[name][measured] = column[measured]
         if (unmarked := outcome >= _OFF).any():
             for name, column in self.only(unmarked)._forecasts(alpha).items():
                 sums[name][unmarked] = column
         return sums
 
-    def _entropy(self, counted: Mask | None = None) -> NDArray[np.void]:
-        """Of the records that are `counted`, or of all."""
+    def _entropy(self, counted: Mask) -> NDArray[np.void]:
+        """Return each run's entropy columns, of the records that are `counted`."""
         rows, entropy = self.rows, np.zeros(len(self.starts), _ENTROPY)
-        tokens, nats, surprisals = rows["tokens"][:, _ALL], rows["nats"][:, _ALL].copy(), rows["histogram"]
-        if counted is not None:
-            tokens, nats, surprisals = tokens * counted, nats * counted, surprisals * counted[:, None]
-        responses = entropy["responses"] = self.lengths if counted is None else self.count(counted)
-        entropy["tokens"], entropy["nats"], entropy["surprisals"] = map(self.total, (tokens, nats, surprisals))
-        at_least = [responses, *(self.count(nats >= edge) for edge in RESPONSE_NATS_EDGES), 0 * self.lengths]
+        nats = rows["nats"][:, _ALL] * counted
+        entropy["responses"], entropy["nats"] = self.count(counted), self.total(nats)
+        entropy["tokens"] = self.total(rows["tokens"][:, _ALL] * counted)
+        entropy["surprisals"] = self.total(rows["histogram"] * counted[:, None])
+        at_least = [entropy["responses"], *(self.count(nats >= edge) for edge in RESPONSE_NATS_EDGES), 0 * self.lengths]
         entropy["response_nats"] = -np.diff(at_least, axis=0).T
         return entropy
 
     def _surface(self) -> dict[str, NDArray[Any]]:
-        """Detections and their forecasts against length. An answer that ends before a checkpoint has neither there."""
+        """Count detections and their forecasts by length. An answer that ends before a checkpoint has neither there."""
         rows, scored = self.rows, self.rows["scored"][:, _ANSWER].copy()
         # Half floats compare slowly, but their bits as integers keep the order that matters here.
         whole, checkpoints = rows["evidence"][:, _ALL].T.copy(), rows["checkpoint_evidence"].view(np.int16).T.copy()
@@ -500,7 +434,7 @@ class _Runs:
         }
 
     def _forecasts(self, alpha: float) -> dict[str, NDArray[Any]]:
-        """What marking would give these runs, which are all unmarked."""
+        """Forecast what marking would give these runs, which are all unmarked."""
         scored, nats, greedy = visible(self.rows, "scored"), visible(self.rows, "nats"), causes.is_greedy(self.rows)
         free = ~greedy & ~causes.has_unknown_entropy(self.rows)
         chances = causes.chances_if_marked(scored, nats.clip(0), alpha) * free
@@ -513,22 +447,3 @@ class _Runs:
             "obstacles": self.total(np.transpose([greedy, lost * short, lost * ~short])) * off[:, None],
             "off_entropy": self._entropy((greedy | free) & off.repeat(self.lengths)),
         }
-
-
-def _upper_bounds(selection: Selection, columns: NDArray[np.void]) -> Iterator[Floats]:
-    """Bounds on the number of selected records in each row of totals."""
-
-    def among(column: str, known: Sequence[str], wanted: Sequence[str]) -> Floats:
-        return np.asarray(columns[column][:, [known.index(name) for name in wanted or known]].sum(axis=1))
-
-    only_long = (selection.min_tokens or 0) > LONG
-    yield among("long" if only_long else "outcomes", OUTCOMES, selection.causes if selection.alpha == ALPHA else ())
-    yield among("statuses", STATUSES, selection.statuses)
-    if selection.warnings:
-        yield among("warnings", WARNING_LABELS, selection.warnings)
-    if selection.complete is False:
-        yield columns["incomplete"]
-    if selection.entropies and "exact" not in selection.entropies:
-        yield columns["estimated"]
-    if selection.entropies == ("skewed",) and set(selection.statuses or STATUSES) <= {"marked", "weak"}:
-        yield columns["skewed"]

@@ -30,7 +30,7 @@ NEAR_TIES_NATS = (0.19, 0.47)
 """The nats that `near_ties` leaves in a scored token of code, and of prose. A greedy reply's record cannot tell."""
 
 SCORE_PER_NAT = (0.03, 0.65)
-"""A line in the nats per scored token, since a rare token adds more for each of its nats."""
+"""The slope and intercept of the score that a nat adds, against the nats per scored token. Rare tokens add more."""
 
 SCORER_FIT = (-1.96, 1.06, 0.69)
 SCORER_FORECAST_FIT = (-1.74, 1.13)
@@ -44,13 +44,13 @@ _MISSING, _BYPASSED, _OFF = (STATUSES.index(name) for name in ("missing", "bypas
 
 
 def visible(rows: NDArray[np.void], column: str) -> NDArray[Any]:
-    """A column's values for what a reader is given: the answer, or the tool call where that is longer."""
+    """Return a column's values for what a reader is given: the answer, or the tool call where that is longer."""
     values, tool_call = rows[column], rows["tokens"][:, _TOOL] > rows["tokens"][:, _ANSWER]
     return np.where(tool_call, values[:, _TOOL].T, values[:, _ANSWER].T).T
 
 
 def outcomes_of(rows: NDArray[np.void], alpha: float = ALPHA) -> Ints:
-    """Each record's position in OUTCOMES."""
+    """Return each record's outcome, as a position in OUTCOMES."""
     status, warnings = rows["status"].copy(), rows["warnings"].copy()
     first_that_holds = {
         "unchecked": status == STATUSES.index("unchecked"),
@@ -80,7 +80,7 @@ def is_greedy(rows: NDArray[np.void]) -> Mask:
 
 
 def has_unknown_entropy(rows: NDArray[np.void]) -> Mask:
-    """Whether its log-probabilities were skewed, or mostly absent."""
+    """Whether each record's log-probabilities were skewed, or mostly absent."""
     return np.asarray(is_skewed(rows) | (rows["histogram"].sum(axis=1) < rows["tokens"][:, _ALL] / 2))
 
 

@@ -1,4 +1,4 @@
-"""Which records are asked for."""
+"""The filter that says which records are asked for."""
 
 import math
 from typing import NamedTuple
@@ -7,23 +7,16 @@ import numpy as np
 
 from dandyroll_engine.arrays import Mask
 from dandyroll_engine.summary import PARTS
+from dandyroll_gateway.ledger import record
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.record import (
-    ENTROPIES,
-    STATUSES,
-    VERSION,
-    Labels,
-    Page,
-    decode_labels,
-    stored_backend,
-    stored_model,
-    stored_workload,
-)
+from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, VERSION, Labels, Page
 from dandyroll_policies.decision import Warnings
+
+_LABELS = {"models", "keys", "workloads", "backends", "callers"}
 
 
 class Selection(NamedTuple):
-    """An empty tuple selects all. Times are Unix times; `until` itself is outside."""
+    """A record is selected if it passes every filter that is set. Times are Unix times, and `until` is outside."""
 
     tenants: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
@@ -41,32 +34,40 @@ class Selection(NamedTuple):
     complete: bool | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
-    """Both count the tokens of the answer."""
+    """`min_tokens` and `max_tokens` count the tokens of the answer."""
     alpha: float = ALPHA
-    """It tells the causes `detectable`, `short` and `predictable` apart."""
+    """The false-positive rate, which tells the causes `detectable`, `short` and `predictable` apart."""
 
     @property
-    def by_labels_alone(self) -> bool:
-        """Whether it asks only for labels and times, so that totals can stand in for records."""
-        return self[self._fields.index("statuses") :] == EVERYTHING[self._fields.index("statuses") :]
+    def filters(self) -> set[str]:
+        """The names of the fields that are set."""
+        return {name for name, default in self._field_defaults.items() if getattr(self, name) != default}
+
+    @property
+    def beyond_labels(self) -> set[str]:
+        """The filters that cannot be applied to stored totals by choosing among their rows."""
+        beyond = self.filters - _LABELS - {"tenants", "since", "until"}
+        may_be_cut = any(record.stored_workload(name, 1) != name for name in self.workloads)  # totals have no version
+        return beyond | {"workloads"} if may_be_cut else beyond
 
     def has_labels(self, labels: Labels, version: int = VERSION) -> bool:
         """Whether these labels are selected. Long names are cut when stored, so the wanted ones are cut alike."""
         wanted_and_found = (
-            ([stored_model(name) for name in self.models], labels.model),
-            ([stored_workload(name, version) for name in self.workloads], labels.workload),
-            ([stored_backend(name) for name in self.backends], labels.backend),
+            ([record.stored_model(name) for name in self.models], labels.model),
+            ([record.stored_workload(name, version) for name in self.workloads], labels.workload),
+            ([record.stored_backend(name) for name in self.backends], labels.backend),
             (self.keys, labels.key),
             (self.callers, labels.caller),
         )
         return all(not wanted or found in wanted for wanted, found in wanted_and_found)
 
     def among(self, page: Page) -> Mask:
+        """Return which of the page's records are selected. The tenant is not looked at."""
         rows, times = page.rows, page.fields["milliseconds"] / 1000
         wanted: Mask = (times >= self.since) & (times < self.until)
-        if self.models or self.workloads or self.backends or self.keys or self.callers:
+        if self.filters & _LABELS:
             kinds, kind_ids = np.unique(page.label_ids * 256 + rows["version"], return_inverse=True)
-            found = [self.has_labels(decode_labels(page.labels[kind // 256]), kind % 256) for kind in kinds.tolist()]
+            found = [self.has_labels(record.decode_labels(page.labels[kind // 256]), kind % 256) for kind in kinds]
             wanted &= np.array(found, bool)[kind_ids]
         for names, known, column in ((self.statuses, STATUSES, "status"), (self.entropies, ENTROPIES, "entropy")):
             if names:
@@ -80,10 +81,9 @@ class Selection(NamedTuple):
         if self.complete is not None:
             wanted &= rows["complete"] == self.complete
         tokens = rows["tokens"][:, PARTS.index("answer")]
-        wanted &= (tokens >= (self.min_tokens or 0)) & (
-            tokens <= (math.inf if self.max_tokens is None else self.max_tokens)
-        )
-        return wanted
+        if self.max_tokens is not None:
+            wanted &= tokens <= self.max_tokens
+        return wanted & (tokens >= (self.min_tokens or 0))
 
     def overlaps(self, start: float, seconds: float) -> bool:
         return start < self.until and start + seconds > self.since

@@ -1,11 +1,10 @@
-"""Reports, records and receipts for those who may read them, and the public key for anyone."""
+"""Reports, lists of records and receipts over HTTP, and who may read which."""
 
 import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -14,13 +13,12 @@ from aiohttp import web
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.listing import Record, as_csv, receipt_in_redis
-from dandyroll_gateway.audit.query import FILTERS, PAGING, Parameters, QueryError, parse_filters, parse_paging, scope_of
+from dandyroll_gateway.audit.query import FILTERS, PAGING, QueryError, parse_filters, parse_paging, scope_of
 from dandyroll_gateway.audit.render import MEDIA_TYPES
-from dandyroll_gateway.audit.service import LedgerError, Source
 from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.wire.errors import ApiError
@@ -35,13 +33,15 @@ _RECEIPT_PATIENCE = 2.0
 
 log = logging.getLogger(__name__)
 routes = web.RouteTableDef()
+_connect = lru_cache(maxsize=1)(connect)
 
 
 @routes.get("/v1/audit")
 async def audit(request: web.Request) -> web.Response:
-    caller, parameters, selection = await _read_query(request, ("check",))
-    shape = _choice(parameters, "format", ("json", *(shape for shape in MEDIA_TYPES if shape != "json")))
-    full = _choice(parameters, "check", ("quick", "full")) == "full"
+    caller = await authenticate(request)
+    selection = selection_of(request, caller, _parameters(request), ("format", "check"))
+    shape = _choice(request, "format", ("json", "table", "csv", "html"))
+    full = _choice(request, "check", ("quick", "full")) == "full"
     body = await ask_ledger(request, caller, service.rendered_report, selection, full, shape)
     log_export(caller, f"report.{shape}", selection)
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=_HEADERS)
@@ -49,10 +49,9 @@ async def audit(request: web.Request) -> web.Response:
 
 @routes.get("/v1/records")
 async def records(request: web.Request) -> web.Response:
-    caller, parameters, selection = await _read_query(request, PAGING)
-    shape = _choice(parameters, "format", ("json", "csv"))
-    with naming_mistakes():
-        paging = parse_paging(parameters)
+    caller, parameters = await authenticate(request), _parameters(request)
+    selection = selection_of(request, caller, parameters, ("format", *PAGING))
+    shape, paging = _choice(request, "format", ("json", "csv")), parse_paging(parameters)
     data, has_more, *_, tampering = await ask_ledger(request, caller, service.records, selection, paging)
     log_export(caller, f"records.{shape}", selection)
     last_id = f"{data[-1]['id']}:{data[-1]['choice']}" if data else None
@@ -65,26 +64,82 @@ async def records(request: web.Request) -> web.Response:
     return web.Response(body=body, content_type=MEDIA_TYPES[shape], charset="utf-8", headers=headers)
 
 
-@routes.get("/v1/watermark/public-key")
-async def public_key(request: web.Request) -> web.Response:
+@routes.get("/v1/receipts/{id}")
+async def receipt(request: web.Request) -> web.Response:
+    caller, request_id = await authenticate(request), request_id_in(request.match_info["id"])
+    choices = await _find_receipt(request, caller, request_id) if request_id else []
+    if not choices:
+        how = "Use the reply's id or x-request-id header, once the reply has ended."
+        raise ApiError(404, "receipt_not_found", f"You have no receipt with this id. {how}")
+    body = msgspec.json.encode({"object": "receipt", "id": request_id, **choices[0], "records": choices})
+    return web.Response(body=body, content_type="application/json")
+
+
+async def _find_receipt(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
+    """Most receipts are a look-up in Redis. A job reads the archive, a busy minute or a removed tenant."""
+    gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
+
+    def read() -> list[Record] | None:
+        client, keys = _connect(gateway.redis_url, timeout=2), signing.trusted_keys(gateway.config.folder / "keys")
+        found = (receipt_in_redis(client, keys, name, request_id, scores=caller.may_audit) for name in caller.tenants)
+        return next((choices for choices in found if choices != []), [])
+
+    deadline = time.monotonic() + (_RECEIPT_PATIENCE if age < 3600 else 0)
     try:
-        keys = signing.trusted_keys(request.app[GATEWAY].config.folder / "keys")
-    except signing.SigningError:
-        keys = {}
-    if not keys:
-        raise ApiError(501, "no_signing_key", f"this gateway has no Ed25519 key in keys/{signing.PRIVATE_FILE}")
-    return web.Response(body=signing.public_pem(keys), content_type="application/x-pem-file")
+        while (choices := await asyncio.to_thread(read)) == [] and time.monotonic() < deadline:
+            await asyncio.sleep(0.04)
+    except (*FAILURES, signing.SigningError):
+        raise ApiError(503, "ledger_unavailable", "Records cannot be read at present. None is lost.") from None
+    is_whole = choices and len(choices) >= choices[0]["choices"]
+    if choices is None or (not is_whole and (gateway.config.settings.archive or caller.all_tenants)):
+        return await ask_ledger(request, caller, service.receipt, tenants_of(caller), request_id, caller.may_audit)
+    return choices
 
 
 async def ask_ledger(request: web.Request, caller: Caller, job: Callable[..., Result], *arguments: Any) -> Result:
-    """Runs `job(source, *arguments)` in another process, so that streams do not wait for it."""
+    """Run `job(source, *arguments)` in another process, so that streams do not wait for it."""
     gateway = request.app[GATEWAY]
-    with naming_mistakes():
-        return await gateway.jobs.run(caller.name, job, Source.of(gateway.config, gateway.redis_url), *arguments)
+    source = service.Source.of(gateway.config, gateway.redis_url)
+    try:
+        return await gateway.jobs.run(caller.name, job, source, *arguments)
+    except service.LedgerError as error:
+        raise error.refusal from None
+
+
+def tenants_of(caller: Caller) -> tuple[str, ...]:
+    """Return the tenants to ask the ledger for. To it no names mean all, so also a tenant whose file was removed."""
+    return () if caller.all_tenants else tuple(caller.tenants)
+
+
+def _parameters(request: web.Request) -> dict[str, list[str]]:
+    return {name: request.query.getall(name) for name in request.query}
+
+
+def selection_of(
+    request: web.Request, caller: Caller, parameters: dict[str, list[str]], others: Sequence[str]
+) -> Selection:
+    """Parse the filters, within the caller's tenants. `others` are the allowed parameters that are not filters."""
+    if not caller.may_audit:
+        raise ApiError(403, "auditor_key_required", "The audit needs an auditor's token.")
+    if parameters.keys() - {*others, *FILTERS}:  # a misspelt filter must not pass for a report of everything
+        raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join((*others, *FILTERS))}.")
+    tenants = parameters.get("tenant") or tenants_of(caller)
+    allowed = partial(re.fullmatch, TENANT_NAME_PATTERN) if caller.all_tenants else caller.tenants.__contains__
+    if not (tenants or caller.all_tenants) or not all(map(allowed, tenants)):
+        raise ApiError(403, "other_tenant", "An auditor's token sees its own tenants only.", param="tenant")
+    pseudonym_of = partial(pseudonym, request.app[GATEWAY].config)
+    return parse_filters({**parameters, "tenant": tenants}, pseudonym_of, caller.tenants)
+
+
+def _choice(request: web.Request, name: str, choices: Sequence[str]) -> str:
+    """Return the parameter's value, which must be one of the `choices`. The first is the default."""
+    if (chosen := request.query.get(name, choices[0]).lower()) not in choices:
+        raise QueryError(name, f"expected one of {', '.join(choices)}")
+    return chosen
 
 
 def log_export(caller: Caller, what: str, selection: Selection) -> None:
-    """Logs who was given which records. Of the other filters it names only the kinds, since a value may be a user."""
+    """Log who was given which records. Of the other filters it names only the kinds, since a value may be a user."""
     scope = scope_of(selection)
     fields = {
         "caller": caller.token_name or None,
@@ -95,83 +150,3 @@ def log_export(caller: Caller, what: str, selection: Selection) -> None:
         "filters": [name for name, values in scope.names.items() if values and name != "tenant"],
     }
     log.info("export", extra={"fields": fields})
-
-
-async def _read_query(request: web.Request, others: Sequence[str]) -> tuple[Caller, Parameters, Selection]:
-    caller, parameters = await authenticate(request), {name: request.query.getall(name) for name in request.query}
-    return caller, parameters, selection_of(request, caller, parameters, ("format", *others))
-
-
-def _choice(parameters: Parameters, name: str, choices: Sequence[str]) -> str:
-    """The parameter's value, which must be one of the `choices`. The first is the default."""
-    if (chosen := parameters.get(name, choices)[0].lower()) not in choices:
-        raise ApiError(400, "invalid_value", f"{name}: expected one of {', '.join(choices)}.", param=name)
-    return chosen
-
-
-def selection_of(request: web.Request, caller: Caller, parameters: Parameters, others: Sequence[str]) -> Selection:
-    """The records asked for, within the caller's tenants. `others` are the allowed parameters that are not filters.
-
-    An auditor of all tenants gets those that the ledger knows, so also one whose file has been removed.
-    """
-    if not caller.may_audit:
-        raise ApiError(403, "auditor_key_required", "The audit needs an auditor's token.")
-    if parameters.keys() - {*others, *FILTERS}:  # a misspelt filter must not pass for a report of everything
-        raise ApiError(400, "unknown_parameter", f"The parameters are {', '.join((*others, *FILTERS))}.")
-    tenants = parameters.get("tenant") or ([] if caller.all_tenants else list(caller.tenants))
-    allowed = partial(re.fullmatch, TENANT_NAME_PATTERN) if caller.all_tenants else caller.tenants.__contains__
-    if not (tenants or caller.all_tenants) or not all(map(allowed, tenants)):
-        raise ApiError(403, "other_tenant", "An auditor's token sees its own tenants only.", param="tenant")
-    with naming_mistakes():
-        pseudonym_of = partial(pseudonym, request.app[GATEWAY].config)
-        return parse_filters({**parameters, "tenant": tenants}, pseudonym_of, list(caller.tenants))
-
-
-@contextmanager
-def naming_mistakes() -> Iterator[None]:
-    """Turns a mistake in a query, or a failure of the ledger, into the API's error."""
-    try:
-        yield
-    except QueryError as error:
-        raise ApiError(400, "invalid_value", f"{error.parameter}: {error}.", param=error.parameter) from None
-    except LedgerError as error:
-        raise ApiError(*error.args[:3]) from None
-
-
-@routes.get("/v1/receipts/{id}")
-async def receipt(request: web.Request) -> web.Response:
-    caller = await authenticate(request)
-    if (request_id := request_id_in(request.match_info["id"])) and (
-        choices := await _find(request, caller, request_id)
-    ):
-        body = msgspec.json.encode({"object": "receipt", "id": request_id, **choices[0], "records": choices})
-        return web.Response(body=body, content_type="application/json")
-    message = "You have no receipt with this id. Use the reply's id or x-request-id header, once the reply has ended."
-    raise ApiError(404, "receipt_not_found", message)
-
-
-async def _find(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
-    """A request's records. Most are a look-up in Redis; a job reads the archive, a busy minute or a removed tenant."""
-    gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
-
-    def read() -> list[Record] | None:
-        client, keys = _client_of(gateway.redis_url), signing.trusted_keys(gateway.config.folder / "keys")
-        found = (receipt_in_redis(client, keys, name, request_id, scores=caller.may_audit) for name in caller.tenants)
-        return next((choices for choices in found if choices != []), [])
-
-    deadline = time.monotonic() + _RECEIPT_PATIENCE * (age < 3600)
-    try:
-        while (choices := await asyncio.to_thread(read)) == [] and time.monotonic() < deadline:
-            await asyncio.sleep(0.04)
-    except (*FAILURES, signing.SigningError):
-        raise ApiError(503, "ledger_unavailable", "Records cannot be read at present. None is lost.") from None
-    is_whole = choices and len(choices) >= choices[0]["choices"]
-    if choices is None or (not is_whole and (gateway.config.settings.archive or caller.all_tenants)):
-        tenants = [] if caller.all_tenants else list(caller.tenants)
-        return await ask_ledger(request, caller, service.receipt, tenants, request_id, caller.may_audit)
-    return choices
-
-
-@lru_cache(maxsize=1)
-def _client_of(url: str) -> Client:
-    return connect(url, timeout=2)

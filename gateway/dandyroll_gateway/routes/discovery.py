@@ -46,6 +46,13 @@ async def well_known(request: web.Request) -> web.Response:
     )
 
 
+@routes.get(_PUBLIC_KEY)
+async def public_key(request: web.Request) -> web.Response:
+    if not (keys := _keys(request)):
+        raise ApiError(501, "no_signing_key", f"this gateway has no Ed25519 key in keys/{signing.PRIVATE_FILE}")
+    return web.Response(body=signing.public_pem(keys), content_type="application/x-pem-file")
+
+
 @routes.get(_COMMITMENTS)
 async def commitments(request: web.Request) -> web.Response:
     period = time.monotonic() // _FRESH_SECONDS

@@ -408,7 +408,7 @@ class World:
         assert read == Counter(stored), f"{len(stored)} records exist, and {read.total()} were read"
         if not self.may_have_lost:
             taken, quick = [], Reading(reader)
-            pages = quick.pages(take_totals=lambda tenant, totals, *period: not taken.append(totals.records))
+            pages = quick.pages(take_totals=lambda tenant, totals, *period: not taken.append(totals.statuses.total()))
             assert sum(len(page.rows) for page in pages) + sum(taken) == len(stored), "the quick count differs"
         return reading.findings()
 
