@@ -10,13 +10,13 @@ import yaml
 from dandyroll_gateway.ledger import store
 from dandyroll_harness import toy_model
 from dandyroll_harness.commands import invoke
-from dandyroll_harness.traffic import entry, marked, row
+from dandyroll_harness.traffic import deliver, entry, keep_up, marked, row, sealing_folder
 from dandyroll_policies.config import load_config
 from dandyroll_policies.decision import Warnings
 
 
-def report_of(folder):
-    return json.loads(invoke("audit", "--config", folder, "--format", "json").stdout)
+def report_of(folder, *options):
+    return json.loads(invoke("audit", "--config", folder, "--format", "json", *options).stdout)
 
 
 def test_the_largest_cause_comes_first_with_who_acts_and_where(client, folder, rng):
@@ -54,6 +54,20 @@ def test_every_cause_has_a_remedy_whose_settings_and_commands_work_as_pasted(mix
             path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | yaml.safe_load(step["setting"])))
     assert load_config(tmp_path).tenants["acme"].unmarkable == "near_ties"
     assert any(tenant.watermark for tenant in load_config(tmp_path).tenants.values())
+
+
+def test_only_a_tenant_that_has_no_mark_now_is_told_to_turn_it_on(tmp_path, redis_url, rng):
+    folder = sealing_folder(tmp_path / "config", redis_url)
+    policy = folder / "tenants/globex.yaml"
+    policy.write_text(yaml.safe_dump(yaml.safe_load(policy.read_text()) | {"watermark": "off"}))
+    story = row(toy_model.unmarked(rng, 200, 0.6), "off")
+    deliver(folder, [entry(story, time.time(), rng, tenant, key=None) for tenant in ("acme", "acme", "globex")])
+    keep_up(folder)
+    turn_on, is_on = report_of(folder)["remedies"][0]["steps"]
+    assert turn_on["command"] == "dandyroll tenants mark globex" and turn_on["gains"]
+    assert (is_on["command"], is_on["files"], is_on["gains"]) == (None, ["tenants/acme.yaml"], [])
+    [advice] = report_of(folder, "--tenant", "acme")["advice"]
+    assert "tenants mark" not in advice and "The mark is on for acme now" in advice and "Expected gain" in advice
 
 
 def test_each_loss_says_what_its_remedy_gains(mixed_folder):

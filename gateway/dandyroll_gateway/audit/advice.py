@@ -1,6 +1,6 @@
 """A remedy for each cause of loss: who does what, in which file, and what it gains."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -43,9 +43,12 @@ _WARNINGS = {
 """The title, the phrase and the action for each warning that has a remedy."""
 
 
-def advise(report: Report, aggregate: Aggregate) -> None:
-    """Fill in a report's remedies: faults first, then the causes of loss, largest first, then what loses no mark."""
-    advisor = _Advisor(report, Sum(aggregate.groups.values()))
+def advise(report: Report, aggregate: Aggregate, marking: Collection[str] = ()) -> None:
+    """Fill in a report's remedies: faults first, then the causes of loss, largest first, then what loses no mark.
+
+    `marking` are the tenants whose present policy is known to have a mark.
+    """
+    advisor = _Advisor(report, Sum(aggregate.groups.values()), marking)
     losses, notes = (sorted(found, key=lambda one: -one.responses) for found in (advisor.losses(), advisor.notes()))
     report.remedies = [*advisor.faults(), *losses, *notes]
     report.advice = [" ".join(_sentences(remedy)) for remedy in report.remedies]
@@ -68,8 +71,8 @@ def _sentences(remedy: Remedy) -> Iterator[str]:
 class _Advisor:
     """Works out the remedies from a report's figures and the sums of all its records."""
 
-    def __init__(self, report: Report, sums: Sum) -> None:
-        self.report, self.sums, self.total = report, sums, report.total
+    def __init__(self, report: Report, sums: Sum, marking: Collection[str]) -> None:
+        self.report, self.sums, self.total, self.marking = report, sums, report.total, marking
 
     def faults(self) -> Iterator[Remedy]:
         report = self.report
@@ -147,16 +150,16 @@ class _Advisor:
                 gain = self._gain("detectable_responses", 0, self.total.outcomes[cause])
                 yield Step(_DEVELOPERS, action, gains=gain)
             case "off":
-                action = "For each tenant, turn the mark on and start the backend again as the command says."
-                command = f"dandyroll tenants mark {tenants[0]}"
-                yield Step(_OPERATOR, action, command=command, gains=self._marking(cause))
+                yield from self._turn_on(tenants)
                 yield from self._near_ties(cause, tenants)
             case "opted_out":
                 setting = "allow_opt_out: false"
-                yield Step(_OPERATOR, "Stop honouring that wish.", _files(tenants), setting, gains=self._marking(cause))
+                yield Step(
+                    _OPERATOR, "Stop honouring that wish.", _files(tenants), setting, gains=self._if_marked(cause)
+                )
             case "missing":
                 action = "Probe the backends. The command says what to do about each that fails."
-                yield Step(_OPERATOR, action, command="dandyroll check", gains=self._marking(cause))
+                yield Step(_OPERATOR, action, command="dandyroll check", gains=self._if_marked(cause))
             case _:
                 yield from self._near_ties(cause, tenants)
                 yield from self._served_match(cause, tenants)
@@ -166,10 +169,23 @@ class _Advisor:
         responses = self.total.responses
         return (Gain(figure, float(low / responses), float((low if high is None else high) / responses)),)
 
-    def _marking(self, cause: str) -> tuple[Gain, ...]:
+    def _if_marked(self, cause: str) -> tuple[Gain, ...]:
         """Return what the mark would gain on the responses that went without it for this cause."""
         alone, with_scorer = self.sums["if_marked"][UNMARKED.index(cause)]
         return self._gain("detectable_responses", alone) + self._gain("with_scorer", with_scorer) if alone else ()
+
+    def _turn_on(self, tenants: Sequence[str]) -> Iterator[Step]:
+        """`tenants mark` refuses a tenant that has a mark. The first step carries the gain of both."""
+        gains = self._if_marked("off")
+        if unmarked := [name for name in tenants if name not in self.marking]:
+            action = "For each tenant, turn the mark on and start the backend again as the command says."
+            yield Step(_OPERATOR, action, command=f"dandyroll tenants mark {unmarked[0]}", gains=gains)
+        if marked := [name for name in tenants if name in self.marking]:
+            action = (
+                f"The mark is on for {listed(marked)} now. If new responses still have none, remove `watermark: off` "
+                "from the policy of their model, under `models`."
+            )
+            yield Step(_OPERATOR, action, _files(marked), gains=() if unmarked else gains)
 
     def _near_ties(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
         alone, with_scorer = self.sums["if_near_ties"][UNMARKED.index(cause)].T

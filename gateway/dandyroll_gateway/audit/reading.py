@@ -1,9 +1,11 @@
 """Reads the ledger for a report: the figures, what was lost or has expired, and what the seals say."""
 
 import copy
+import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 
 from msgspec.structs import replace
@@ -103,8 +105,17 @@ def report_of(counted: Aggregate, reading: Reading, backend_tokens: Iterable[rep
     for tenant, losses in groupby(sorted([*reader.lost(), *damaged]), key=lambda loss: loss[0]):
         _, times, counts = zip(*losses, strict=True)
         result.lost.append(report.Loss(tenant, sum(counts), utc(times[0]), utc(times[-1])))
-    advise(result, counted)
+    advise(result, counted, list(_marking(reader)))
     return result
+
+
+def _marking(reader: Reader) -> Iterator[str]:
+    """Yield the tenants whose latest policy in the ledger has a mark."""
+    for tenant, snapshot in reader.snapshots.items():
+        for _, policy in snapshot.checkpoint.policies[-1:]:
+            with suppress(ValueError, LookupError, TypeError):  # with no signing key, it can be anything
+                if json.loads(policy)["watermark"]:
+                    yield tenant
 
 
 def _expired(reader: Reader) -> Iterator[report.Expired]:
