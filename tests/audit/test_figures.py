@@ -18,8 +18,8 @@ from dandyroll_gateway.audit.report import utc
 from dandyroll_gateway.ledger.aggregate import Aggregate, Sum, Totals
 from dandyroll_gateway.ledger.causes import OUTCOMES
 from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
-from dandyroll_gateway.ledger.selection import EVERYTHING
-from dandyroll_harness.traffic import DAY, FREEDOMS, mixed_entries
+from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_harness.traffic import DAY, FREEDOMS, entry, marked, mixed_entries, row
 from tests.audit.recount import advised, aggregate_of, pages_of
 
 NOW = time.time() // 3600 * 3600
@@ -115,3 +115,11 @@ def test_stored_totals_add_up_to_what_their_records_do_however_they_were_cut(see
             assert found[name].times == sums.times and np.allclose(found[name].vector, sums.vector)
     assert from_totals.latest_long == direct.latest_long
     assert stored.statuses.total() == Sum(direct.groups.values()).responses == len(page.rows)
+
+
+def test_totals_do_not_rule_out_an_old_record_whose_long_workload_was_cut(rng):
+    [page] = pages_of([entry(row(marked(rng, 40, 0.5)), NOW, rng, workload="w" * 32)])
+    page.rows["version"] = 1
+    selection = Selection(workloads=("w" * 40,))
+    assert selection.among(page).all() and Totals.of(page).selected(selection) == (1, False)
+    assert Totals.of(page).selected(Selection(workloads=("x" * 40,))) == (0, True)

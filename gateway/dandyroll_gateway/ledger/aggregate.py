@@ -203,7 +203,8 @@ class Totals(NamedTuple):
         """Return the most of these records that can be selected, and whether exactly so many are."""
         bounds, exact_under = zip(*_upper_bounds(selection, self.columns), strict=True)
         rows = zip(self.labels, np.min(bounds, axis=0).tolist(), strict=True)
-        most = int(sum(bound for labels, bound in rows if bound and selection.has_labels(labels)))
+        has = selection.has_labels  # a row may hold records of version 1, whose workloads were cut shorter
+        most = int(sum(bound for labels, bound in rows if bound and (has(labels) or has(labels, version=1))))
         return most, not most or any(selection.beyond_labels <= filters for filters in exact_under)
 
 
