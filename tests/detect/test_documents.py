@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 
-from dandyroll_gateway.documents import parts, worker
-from dandyroll_gateway.documents.files import UnreadableError, read_document
+from dandyroll_gateway.documents import LimitError, UnreadableError, parts, sandbox
+from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.pdf import MAX_PAGES
 from dandyroll_harness import containers, copies
 from dandyroll_harness.containers import mail, open_document, saved, word, zipped
@@ -209,5 +209,5 @@ def test_a_small_page_that_grows_without_bound_is_refused_and_the_next_file_is_r
 
 @pytest.mark.slow
 def test_a_parser_that_never_ends_is_stopped():
-    with pytest.raises(worker.LimitError, match="far longer"):
-        worker.run(sum, range(10**15))
+    with pytest.raises(LimitError, match="far longer"):
+        sandbox.run(sum, range(10**15))

@@ -16,8 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_gateway.documents.files import read_document
-from dandyroll_gateway.documents.formats import zstd
+from dandyroll_gateway.documents.files import read_document, zstd
 from dandyroll_gateway.documents.rows import rows_in
 from dandyroll_harness import containers
 from dandyroll_harness.containers import mail, mailbox, saved, workbook, zipped

@@ -9,7 +9,7 @@ from email.message import Message
 from email.parser import BytesHeaderParser
 from email.utils import parseaddr
 
-from dandyroll_gateway.documents.parts import MAX_BYTES, Account
+from dandyroll_gateway.documents.parts import MAX_BYTES, Extraction
 
 MAILBOX = re.compile(rb"From \S* +(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? +\w{1,3} +\w{1,3} [\d ]+:\d\d.{0,40}\n")
 """The line before each message of a mailbox."""
@@ -22,33 +22,28 @@ _ROUTING = re.compile(
 )
 """Headers that mail servers fill with addresses and signatures."""
 _SIGNATURES = ("application/pkcs7-signature", "application/x-pkcs7-signature", "application/pgp-signature")
-_MOST_HEADER_BYTES = 200_000
 
 
-def read_mail(account: Account, data: bytes) -> None:
-    _read_part(account, email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf")))
+def read_mail(extraction: Extraction, data: bytes) -> None:
+    _read_part(extraction, email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf")))
 
 
-def _read_part(account: Account, part: Message) -> None:
+def _read_part(extraction: Extraction, part: Message) -> None:
     if part.is_multipart():
         inner = [each for each in part.get_payload() if isinstance(each, Message)]
         for each in reversed(inner) if part.get_content_subtype() == "alternative" else inner:  # the richest first
-            _read_part(account, each)
-        for margin in (part.preamble, part.epilogue):
-            account.aside(margin or "")
-    elif part.get_content_type() not in _SIGNATURES:
+            _read_part(extraction, each)
+        extraction.add_if_passage(part.preamble or "", part.epilogue or "")
+    elif (kind := part.get_content_type()) not in _SIGNATURES:
         data, name = part.get_payload(decode=True), _decoded(part.get_filename(""))
         assert isinstance(data, bytes)
-        label = name or f"its {part.get_content_type()} part"
-        account.file(
-            label, ".html" if part.get_content_type() == "text/html" else name, data, part.get_content_charset()
-        )
-    for name, value in part.raw_items():
-        if not _ROUTING.match(name):
-            account.aside(_decoded(value))
+        label = name or f"its {kind} part"
+        extraction.add_file(label, ".html" if kind == "text/html" else name, data, part.get_content_charset())
+    extraction.add_if_passage(*(_decoded(value) for name, value in part.raw_items() if not _ROUTING.match(name)))
 
 
 def _decoded(header: str) -> str:
+    """Unfold a header and decode its encoded words. One that is malformed stays as it is."""
     header = re.sub(r"\r?\n(?=[ \t])", "", header.encode(errors="surrogateescape").decode(errors="replace"))
     try:
         return str(make_header(decode_header(header)))
@@ -58,8 +53,7 @@ def _decoded(header: str) -> str:
 
 def fields_of(data: bytes) -> dict[str, str]:
     """The headers that messages can be grouped by. `from` is the bare address, as the name before it varies."""
-    end = re.search(rb"\n\r?\n|\Z", head := data[:_MOST_HEADER_BYTES])
-    headers = BytesHeaderParser().parsebytes(head[: end.start() if end else 0])
+    headers = BytesHeaderParser().parsebytes(re.split(rb"\n\r?\n", data[:200_000], maxsplit=1)[0])
     fields = {name.lower(): value for name, value in headers.raw_items() if len(value) < 2000}
     sender = {"from": _decoded(parseaddr(fields["from"])[1]).lower()} if "from" in fields else {}
     return {name: _decoded(value) for name, value in fields.items()} | sender

@@ -11,17 +11,15 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.etree import ElementTree
 from xml.parsers import expat
-from zipfile import ZipFile
+from zipfile import ZipFile, ZipInfo
 
-from dandyroll_gateway.documents.markup import BULLET, DRAWN, LONGEST_PATHS, NO_TEXT_ATTRIBUTES, Markdown, read_data_url
-from dandyroll_gateway.documents.parts import MAX_MARKUP_BYTES, SHORTEST_ASIDE, Account, is_passage
-
-WORKBOOKS = ("xlsx", "ods")
+from dandyroll_gateway.documents.html import BULLET, DRAWN, LONGEST_PATHS, NO_TEXT_ATTRIBUTES, Markdown, read_data_url
+from dandyroll_gateway.documents.parts import MAX_MARKUP_BYTES, SHORTEST_PASSAGE, Extraction, is_passage
 
 _FOLDERS = {"word": "docx", "ppt": "pptx", "xl": "xlsx"}
 _MEDIA_TYPES = {b"opendocument.text": "odt", b"presentation": "odp", b"spreadsheet": "ods", b"epub": "epub"}
 _XML = (".xml", ".rels", ".vml", ".rdf", ".opf", ".ncx")
-_FIRST = re.compile(r"word/document\d*\.xml|content\.xml")
+_BODY = re.compile(r"word/document\d*\.xml|content\.xml")
 _NO_TEXT = re.compile(r"mimetype|layout-cache|.*\.(?:odttf|fntdata|css)|.*/printerSettings\d*\.bin")
 _THUMBNAIL = re.compile(r"(?:docProps|Thumbnails)/thumbnail\.\w+")
 _LARGEST_THUMBNAIL = 200_000
@@ -35,7 +33,7 @@ _OFF = ("0", "false", "off")
 
 
 def package_format(archive: ZipFile) -> str | None:
-    """None for a plain zip file."""
+    """Return the format of an office file or book, or None for a plain zip file."""
     names = set(archive.namelist())
     if "[Content_Types].xml" in names:
         return next((_FOLDERS[top] for name in sorted(names) if (top := name.partition("/")[0]) in _FOLDERS), None)
@@ -46,39 +44,37 @@ def package_format(archive: ZipFile) -> str | None:
     return next((form for mark, form in _MEDIA_TYPES.items() if mark in media_type), None)
 
 
-def read_package(account: Account, archive: ZipFile, form: str) -> None:
+def read_package(extraction: Extraction, archive: ZipFile, form: str) -> None:
     members = [member for member in archive.infolist() if not member.is_dir()]
-    account.count_unpacked(sum(member.file_size for member in members))
-    styles = _WordStyles(archive)
-    sections = dict(_slides(archive)) if form == "pptx" else {}
-    on_slides = {name for names in sections.values() for name in names}
-    by_name = {member.filename: member for member in members}
-    rest = [member for member in members if member.filename not in on_slides or by_name[member.filename] is not member]
-    rest.sort(key=lambda member: not _FIRST.fullmatch(member.filename))
-    for section, own in [*((name, [by_name[each] for each in own]) for name, own in sections.items()), ("", rest)]:
-        account.start_section(section)
+    extraction.count_unpacked(sum(member.file_size for member in members))
+    styles, slides = _WordStyles(archive), dict(_slides(archive)) if form == "pptx" else {}
+    on_slides = set().union(*slides.values())
+    rest = [member for member in members if member not in on_slides]
+    rest.sort(key=lambda member: not _BODY.fullmatch(member.filename))
+    for section, own in (slides | {"": rest}).items():
+        extraction.start_section(section)
         for member in own:
             name = member.filename
             if _NO_TEXT.fullmatch(name) or (_THUMBNAIL.fullmatch(name) and member.file_size <= _LARGEST_THUMBNAIL):
                 continue
-            with account.part(name):
+            with extraction.part(name):
                 data = archive.read(member)
                 if not name.lower().endswith(_XML):
-                    account.file("", name, data)
+                    extraction.add_file("", name, data)
                 elif data:
-                    data = data if account.wants_cells else _CELLS.sub(_notes_only, data)
-                    read_xml(account, data, form, styles, boilerplate=bool(_BOILERPLATE.match(name)))
+                    data = _CELLS.sub(_notes_only, data) if extraction.skips_cells else data
+                    read_xml(extraction, data, form, styles, boilerplate=bool(_BOILERPLATE.match(name)))
 
 
 def read_xml(
-    account: Account, data: bytes, form: str, styles: "_WordStyles | None" = None, *, boilerplate: bool = False
+    extraction: Extraction, data: bytes, form: str, styles: "_WordStyles | None" = None, *, boilerplate: bool = False
 ) -> None:
-    account.count_markup(len(data))
-    reader, parser = _Reader(account, form, styles or _WordStyles(None), boilerplate), expat.ParserCreate()
+    extraction.count_markup(len(data))
+    reader, parser = _Reader(extraction, form, styles or _WordStyles(None), boilerplate), expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = reader.start, reader.end
-    parser.CharacterDataHandler, parser.CommentHandler = reader.characters, reader.asides.append
-    parser.ProcessingInstructionHandler = lambda _, text: reader.asides.append(text)
+    parser.CharacterDataHandler, parser.CommentHandler = reader.characters, reader.hidden.append
+    parser.ProcessingInstructionHandler = lambda _, text: reader.hidden.append(text)
     try:
         parser.Parse(data, True)
     finally:
@@ -86,12 +82,12 @@ def read_xml(
 
 
 def _notes_only(cells: re.Match[bytes]) -> bytes:
-    """OpenDocument keeps comments and text boxes inside the rows."""
+    """Drop a match of `_CELLS`, unless it is an OpenDocument row with a comment or a text box inside."""
     return cells[0] if b"<office:annotation" in cells[0] or b"<draw:" in cells[0] else b"<cells/>"
 
 
 def _tree(archive: ZipFile | None, name: str) -> ElementTree.Element:
-    """A member that only tells the layout. Without it the text is still read, and damage is reported then."""
+    """Parse a member that only tells the layout. It counts as empty if damaged, which is reported when it is read."""
     try:
         if archive and archive.getinfo(name).file_size < MAX_MARKUP_BYTES // 10:
             return ElementTree.fromstring(archive.read(name))
@@ -106,8 +102,8 @@ def _attribute(element: ElementTree.Element | None, name: str = "val") -> str:
     return next((value for key, value in attributes.items() if key.endswith("}" + name)), "")
 
 
-def _slides(archive: ZipFile) -> Iterator[tuple[str, list[str]]]:
-    """Each slide's name, and the members with it and its notes, comments, charts and pictures."""
+def _slides(archive: ZipFile) -> Iterator[tuple[str, list[ZipInfo]]]:
+    """Yield each slide's name and members: the slide itself, and its notes, comments, charts and pictures."""
     names = set(archive.namelist())
 
     def targets(name: str) -> dict[str, str]:
@@ -120,7 +116,7 @@ def _slides(archive: ZipFile) -> Iterator[tuple[str, list[str]]]:
     for number, slide in enumerate(_tree(archive, "ppt/presentation.xml").iterfind("{*}sldIdLst/*"), start=1):
         if name := slides.get(_attribute(slide, "id")):
             linked = (each for each in targets(name).values() if not each.startswith("ppt/slide"))
-            yield f"slide {number}", [name, *dict.fromkeys(linked)]
+            yield f"slide {number}", [archive.getinfo(each) for each in (name, *dict.fromkeys(linked))]
 
 
 class _WordStyles:
@@ -149,9 +145,10 @@ class _WordStyles:
 class _Reader:
     """Turns the events of one XML member into Markdown."""
 
-    def __init__(self, account: Account, form: str, styles: _WordStyles, boilerplate: bool) -> None:
-        self.asides: list[str] = []
-        self._account, self._form, self._styles, self._boilerplate = account, form, styles, boilerplate
+    def __init__(self, extraction: Extraction, form: str, styles: _WordStyles, boilerplate: bool) -> None:
+        self.hidden: list[str] = []
+        """Attributes and comments, which count only where they hold a passage."""
+        self._extraction, self._form, self._styles, self._boilerplate = extraction, form, styles, boilerplate
         self._is_office_open_xml = form in _FOLDERS.values()
         self._out, self._tags, self._paragraphs = Markdown(), [""], 0
         self._loose: list[str] = []
@@ -159,6 +156,7 @@ class _Reader:
         self._characters: list[str] = []
         self._numbers: Counter[tuple[str, int]] = Counter()
         self._list, self._level, self._in_list = "", 0, False
+        """The paragraph's list, its level there (-1 once its text has begun), and whether the last was in a list."""
         self._slides = self._paths = 0
         # OpenDocument defines its styles ahead of the text, in the same member.
         self._style, self._bold, self._numbered = "", set[str](), set[tuple[str, int]]()
@@ -167,16 +165,16 @@ class _Reader:
 
     def start(self, name: str, attributes: dict[str, str]) -> None:
         if self._characters:
-            self._put_aside()
+            self._keep_loose_text()
         self._tags.append(tag := name.rpartition(":")[2])
         for key, value in attributes.items():
-            if len(value) >= SHORTEST_ASIDE and key.rpartition(":")[2] not in NO_TEXT_ATTRIBUTES:
+            if len(value) >= SHORTEST_PASSAGE and key.rpartition(":")[2] not in NO_TEXT_ATTRIBUTES:
                 if key in ("d", "svg:d", "draw:enhanced-path"):
                     self._paths += len(value)
                 elif value.startswith("data:"):
-                    read_data_url(self._account, value)
+                    read_data_url(self._extraction, value)
                 else:
-                    self.asides.append(value)
+                    self.hidden.append(value)
         if tag in _PARAGRAPHS:
             self._paragraphs += 1
             self._out.gap(1)
@@ -250,7 +248,7 @@ class _Reader:
 
     def end(self, _: str) -> None:
         if self._characters:
-            self._put_aside()
+            self._keep_loose_text()
         tag, out = self._tags.pop(), self._out
         if tag in ("p", "h", "span") and not self._is_office_open_xml:
             out.emphasis = self._outer_emphasis.pop()
@@ -266,26 +264,26 @@ class _Reader:
         elif tag == "page" and self._form == "odp":
             self._section("")
 
-    def _put_aside(self) -> None:
+    def _keep_loose_text(self) -> None:
         text, self._characters = "".join(self._characters), []
         if self._tags[-1] in ("binary-data", "binaryData", "binData"):
-            self._account.file("an embedded file", "", base64.b64decode(text))
+            self._extraction.add_file("an embedded file", "", base64.b64decode(text))
         elif self._tags[-1] not in ("f", "config-item") and any(map(str.isalpha, text)):  # no formula or setting
             self._loose.append(text)
 
     def _section(self, name: str) -> None:
         self.flush()
-        self._account.start_section(name)
+        self._extraction.start_section(name)
 
     def flush(self) -> None:
         text = self._out.take()
         if self._boilerplate:
-            self.asides += [*text.split("\n"), *self._loose]
+            self.hidden += [*text.split("\n"), *self._loose]
         else:
-            self._account.text(text)
-            self.asides.append("\n".join(self._loose))
-        self._account.text("\n\n".join(filter(is_passage, dict.fromkeys(self.asides))))
+            self._extraction.add_text(text)
+            self.hidden.append("\n".join(self._loose))
+        self._extraction.add_text("\n\n".join(filter(is_passage, dict.fromkeys(self.hidden))))
         if self._paths > LONGEST_PATHS:
-            self._account.unread(DRAWN)
-        self.asides.clear()
+            self._extraction.mark_unread(DRAWN)
+        self.hidden.clear()
         self._loose, self._paths = [], 0

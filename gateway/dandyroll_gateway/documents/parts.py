@@ -1,77 +1,90 @@
-"""The account that every reader keeps of a file: the text of each part, or why that part was not read.
+"""What every format's reader shares: the `Extraction` that it fills, and the tests of what may be text.
 
-A reader visits all parts of its container. It may pass over one only if it knows that its kind holds no text.
-Everything else goes to `Account.file`, where a format that nobody knows, or any error, makes the part unread.
+A reader visits all parts of its container. It may skip one only if it knows that its kind holds no text. Everything
+else goes to `Extraction.add_file`, where an unknown format, or any error, makes the part unread.
 """
 
-import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import chardetng_py
 import webencodings
 
-from dandyroll_gateway.documents.worker import LimitError, allow
+from dandyroll_gateway.documents import LimitError, UnreadableError
+from dandyroll_gateway.documents.sandbox import allow
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_BYTES, MAX_MARKUP_BYTES, MAX_UNPACKED_BYTES = 50 * 10**6, 20 * 10**6, 250 * 10**6
-"""Of a file; of its markup, and of its text; of all its parts once unpacked."""
+"""The limits on a file; on its markup, and also on its text; and on all its parts once unpacked."""
 MAX_PARTS, MAX_NESTING = 10_000, 8
+SHORTEST_PASSAGE = 100
 
-SHORTEST_ASIDE = 100
-_LONG_ASIDE = 1000
-_RUNNING_TEXT = re.compile(r"(?<![^\W\d_])(?:[^\W\d_]{1,20}[\W_]{1,3}){12}|[^\W\d_\x00-\x7f]{12}")
-_URL = re.compile(r"(?:https?|file|mailto):\S*")
 OCR = "run OCR on it first"
+PartError = UnreadableError
+TOO_DEEP = f"it lies more than {MAX_NESTING} files deep; unpack it"
+
+_RUNNING_TEXT = re.compile(r"(?<![^\W\d_])(?:[^\W\d_]{1,20}[\W_]{1,3}){12}|[^\W\d_\x00-\x7f]{12}")
+"""Twelve words in a row, or twelve letters of a script that may have no spaces."""
+_URL = re.compile(r"(?:https?|file|mailto):\S*")
 
 
-class PartError(Exception):
-    """Says why a part cannot be read and what to do, without quoting it."""
+class Section(NamedTuple):
+    """A slide, a notebook's cell, or the rest of the file."""
+
+    texts: list[str]
+    unread: list[str]
 
 
-@dataclass
-class Section:
-    """A slide or a notebook's cell. The one without a name has the rest of the file."""
+class Extraction:
+    """Collects the text of each part of one file, or why that part was not read, and enforces the limits."""
 
-    texts: list[str] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)
-
-
-class Account:
-    def __init__(self, read: Callable[["Account", str, bytes, str | None], str], *, cells: bool = True) -> None:
-        """`read` reads a file of any format into an account. Without `cells`, a workbook's cells are left out."""
-        self.sections = {"": Section()}
-        self._read, self._cells, self._section = read, cells, self.sections[""]
+    def __init__(self, read: Callable[["Extraction", str, bytes, str | None], str], *, skips_cells: bool) -> None:
+        """`read` reads a file of any format. `skips_cells` is for a workbook whose cells are read as rows."""
+        self.sections = {"": Section([], [])}
+        """The sections by name. The rest of the file has the empty name."""
+        self._read, self._skips_cells, self._section = read, skips_cells, self.sections[""]
         self._path: list[str] = []
-        self._depth = self._parts = self._unpacked = self._markup = self._characters = 0
+        self._depth = self._parts = 0
+        self._sizes = Counter[str]()
 
     @property
-    def wants_cells(self) -> bool:
-        return self._cells or self._depth > 1
-
-    def text(self, text: str) -> None:
-        if text.strip():
-            self._characters += len(text)
-            check_size(self._characters, MAX_MARKUP_BYTES, "its text is")
-            self._section.texts.append(text.encode(errors="replace").decode())  # JSON and PDF can hold lone surrogates
-
-    def aside(self, value: str) -> None:
-        """Add a value that is seldom text, such as an attribute or a header, if it could be a passage."""
-        if is_passage(value):
-            self.text(value)
-
-    def unread(self, cause: str) -> None:
-        self._section.unread.append(": ".join([*filter(None, self._path), cause]))
+    def skips_cells(self) -> bool:
+        return self._skips_cells and self._depth == 1
 
     def start_section(self, name: str) -> None:
         """Only the outermost file has sections."""
         if self._depth == 1:
-            self._section = self.sections.setdefault(name, Section())
+            self._section = self.sections.setdefault(name, Section([], []))
+
+    def add_text(self, text: str) -> None:
+        if text.strip():
+            self._count("its text is", len(text), MAX_MARKUP_BYTES)
+            self._section.texts.append(without_surrogates(text))
+
+    def add_if_passage(self, *values: str) -> None:
+        """Add values that are seldom text, such as attributes or headers, where they could be a passage."""
+        for value in filter(is_passage, values):
+            self.add_text(value)
+
+    def add_file(self, label: str, name: str, data: bytes, charset: str | None = None) -> str:
+        """Read a file of any format, as the part `label`. Return its format, for which `name` is a hint."""
+        with self.part(label):
+            if self._depth >= MAX_NESTING:
+                raise UnreadableError(TOO_DEEP)
+            self._depth += 1
+            try:
+                return self._read(self, name, data, charset)
+            finally:
+                self._depth -= 1
+        return "text"
+
+    def mark_unread(self, cause: str) -> None:
+        self._section.unread.append(": ".join([*filter(None, self._path), cause]))
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
@@ -80,56 +93,46 @@ class Account:
         if self._parts > MAX_PARTS:
             raise LimitError(f"it has more than {MAX_PARTS:,} parts; split it")
         allow(0.01)
-        self._path.append(name[-100:].encode(errors="replace").decode())
+        self._path.append(without_surrogates(name[-100:]))
         try:
             yield
         except (LimitError, MemoryError):
             raise
-        except PartError as error:
-            self.unread(str(error))
+        except UnreadableError as error:
+            self.mark_unread(str(error))
         except Exception as error:  # parsers raise anything on a damaged file, and their messages may quote it
-            self.unread(f"it is damaged, locked, or not what its name says ({type(error).__name__})")
+            self.mark_unread(f"it is damaged, locked, or not what its name says ({type(error).__name__})")
         finally:
             self._path.pop()
 
-    def file(self, label: str, name: str, data: bytes, charset: str | None = None) -> str:
-        """Read a file of any format, as the part `label`. Returns the format."""
-        with self.part(label):
-            if self._depth >= MAX_NESTING:
-                raise PartError(f"it lies more than {MAX_NESTING} files deep; unpack it")
-            self._depth += 1
-            try:
-                return self._read(self, name, data, charset)
-            finally:
-                self._depth -= 1
-        return "text"
-
     def count_unpacked(self, size: int) -> None:
-        self._unpacked += size
-        check_size(self._unpacked, MAX_UNPACKED_BYTES, "unpacked, it is")
+        self._count("unpacked, it is", size, MAX_UNPACKED_BYTES)
         allow(size / 10**6)
 
     def count_markup(self, size: int, seconds_a_megabyte: float = 3) -> None:
-        self._markup += size
-        check_size(self._markup, MAX_MARKUP_BYTES, "unpacked, its markup is")
+        self._count("unpacked, its markup is", size, MAX_MARKUP_BYTES)
         allow(seconds_a_megabyte * size / 10**6)
 
-    def picture(self, data: bytes) -> None:
-        from PIL import Image, ImageSequence
-
-        if any(map(may_show_text, ImageSequence.Iterator(Image.open(io.BytesIO(data))))):
-            self.unread(f"it is a picture that may show text; {OCR}")
+    def _count(self, subject: str, size: int, limit: int) -> None:
+        self._sizes[subject] += size
+        check_size(subject, self._sizes[subject], limit)
 
 
-def check_size(size: int, limit: int, subject: str) -> None:
+def check_size(subject: str, size: int, limit: int = MAX_BYTES, error: type[Exception] = LimitError) -> None:
     if size > limit:
-        raise LimitError(f"{subject} larger than {limit // 10**6} MB; split it")
+        raise error(f"{subject} larger than {limit // 10**6} MB; split it")
+
+
+def without_surrogates(text: str) -> str:
+    """JSON, PDF and file names can hold lone surrogates, which no output can encode."""
+    return text.encode(errors="replace").decode()
 
 
 def is_passage(value: str) -> bool:
-    if len(value) < SHORTEST_ASIDE or _URL.fullmatch(value):
+    """Whether a value could be text that a model wrote: it is very long, or it has running text."""
+    if len(value) < SHORTEST_PASSAGE or _URL.fullmatch(value):
         return False
-    return len(value) >= _LONG_ASIDE or bool(_RUNNING_TEXT.search(value))
+    return len(value) >= 1000 or bool(_RUNNING_TEXT.search(value))
 
 
 def may_show_text(image: "Image") -> bool:
@@ -170,8 +173,8 @@ def encoding_of(data: bytes, charset: str | None = None) -> str:
 
 
 def decode(data: bytes, charset: str | None = None) -> str:
-    """UTF-8 keeps its BOM and line ends, so that a place in the text is a place in the file."""
+    """Decode as a browser would. A BOM and line ends stay, so that a place in the text is a place in the file."""
     text = data.decode(encoding_of(data, charset), "replace")
     if "\0" in text:
-        raise PartError("it is not text, nor any format that Dandyroll reads; save it as text or PDF")
+        raise UnreadableError("it is not text, nor any format that Dandyroll reads; save it as text or PDF")
     return text

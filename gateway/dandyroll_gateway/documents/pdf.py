@@ -9,9 +9,10 @@ from pypdf import PageObject, PdfReader
 from pypdf.errors import DependencyError, LimitReachedError
 from pypdf.generic import ArrayObject, ByteStringObject, DictionaryObject, StreamObject, TextStringObject
 
-from dandyroll_gateway.documents.markup import DRAWN
-from dandyroll_gateway.documents.parts import OCR, Account, PartError, may_show_text
-from dandyroll_gateway.documents.worker import LimitError, allow
+from dandyroll_gateway.documents import LimitError, UnreadableError
+from dandyroll_gateway.documents.html import DRAWN
+from dandyroll_gateway.documents.parts import OCR, Extraction, may_show_text
+from dandyroll_gateway.documents.sandbox import allow
 
 MAX_PAGES = 1000
 
@@ -28,39 +29,35 @@ _NO_TEXT_KEYS = {
 """Fonts, colours, masks, previews, certificates and links."""
 
 
-def read_pdf(account: Account, data: bytes) -> None:
+def read_pdf(extraction: Extraction, data: bytes) -> None:
     allow(5 * len(data) / 10**6)
-    reader = PdfReader(io.BytesIO(data))
+    reader, content = PdfReader(io.BytesIO(data)), _Content(extraction)
     if len(reader.pages) > MAX_PAGES:
         raise LimitError(f"it has more than {MAX_PAGES:,} pages; split it")
-    objects, texts = _Objects(account), list[str]()
-    logging.getLogger("pypdf").addHandler(damage := _Damage())
     try:
         for number, page in enumerate(reader.pages, start=1):
-            with account.part(f"page {number}"):
-                damage.seen = False
-                objects.read_page(page, texts)
-                if damage.seen:
-                    raise PartError("it is damaged; print the file to a new PDF")
+            with extraction.part(f"page {number}"):
+                content.read_page(page)
         if reader.pages:
-            objects.read(reader.trailer, reader.pages[0], "")
+            content.read_objects(reader.trailer, reader.pages[0], "")
     finally:
-        logging.getLogger("pypdf").removeHandler(damage)
-        account.text("\n".join(texts))
-        account.text("\n\n".join(objects.texts))
-    for aside in objects.asides:
-        account.aside(aside)
-    for name, content in objects.files:
-        account.file(name or "an attached file", name, content)
+        extraction.add_text("\n".join(content.pages))
+        extraction.add_text("\n\n".join(content.notes))
+    extraction.add_if_passage(*content.strings)
+    for name, attached in content.files:
+        extraction.add_file(name or "an attached file", name, attached)
 
 
 class _Damage(logging.Handler):
-    """Where pypdf cannot unpack a stream or follow a form, it warns and returns the rest."""
+    """Notices the warning that pypdf gives where it cannot unpack a stream or follow a form, and returns the rest."""
 
     seen = False
 
     def emit(self, record: logging.LogRecord) -> None:
         self.seen |= record.name in ("pypdf.filters", "pypdf._page")
+
+
+logging.getLogger("pypdf").addHandler(_damage := _Damage())
 
 
 class _Drawing:
@@ -84,58 +81,62 @@ class _Drawing:
             self.inline_bytes += len(operands["data"]) if operator != b"Do" else 0
 
 
-class _Objects:
-    """Visits each object once."""
+class _Content:
+    """Collects a PDF's pages, the text of its fields and notes, its other strings, and its embedded files."""
 
-    def __init__(self, account: Account) -> None:
-        self.texts: dict[str, None] = {}
-        self.asides: dict[str, None] = {}
+    def __init__(self, extraction: Extraction) -> None:
+        self.pages: list[str] = []
+        self.notes: dict[str, None] = {}
+        self.strings: dict[str, None] = {}
         self.files: list[tuple[str, bytes]] = []
-        self._account = account
+        self._extraction = extraction
         self._seen: dict[int, Any] = {}
-        self._pictures: list[StreamObject] = []
 
-    def read_page(self, page: PageObject, texts: list[str]) -> None:
+    def read_page(self, page: PageObject) -> None:
+        """Collect the page's content. Then raise UnreadableError if it may show more text than came out."""
+        _damage.seen = False
         contents, drawing = page.get_contents(), _Drawing()
-        self._account.count_markup(0 if contents is None else len(contents.get_data()), _SECONDS_A_MEGABYTE)
+        self._extraction.count_markup(0 if contents is None else len(contents.get_data()), _SECONDS_A_MEGABYTE)
         allow(0.2)
-        texts.append(text := page.extract_text(visitor_operand_before=drawing.visit).strip("\n"))
-        self._pictures = []
-        self.read({key: value for key, value in page.items() if key != "/Contents"}, page, _squeezed(text))
+        self.pages.append(text := page.extract_text(visitor_operand_before=drawing.visit).strip("\n"))
+        others = {key: value for key, value in page.items() if key != "/Contents"}
+        pictures = self.read_objects(others, page, _squeezed(text))
         length = len(text.strip())
         covered = drawing.area >= abs(page.mediabox.width * page.mediabox.height) / 4
         if length < _LITTLE_TEXT and (covered or (drawing.area and not length)):
-            raise PartError(f"it is a picture; {OCR}")
+            raise UnreadableError(f"it is a picture; {OCR}")
         if drawing.shown > 3 * len(text) + _LITTLE_TEXT:
-            raise PartError(f"its fonts do not say which letters they show; {OCR}")
+            raise UnreadableError(f"its fonts do not say which letters they show; {OCR}")
         if drawing.curves > _CURVES_OF_A_PASSAGE:
-            raise PartError(DRAWN)
-        if not drawing.has_ocr_layer and (drawing.inline_bytes > 10_000 or any(map(_may_show_text, self._pictures))):
-            raise PartError(f"it has a picture that may show text; {OCR}")
+            raise UnreadableError(DRAWN)
+        if not drawing.has_ocr_layer and (drawing.inline_bytes > 10_000 or any(map(_may_show_text, pictures))):
+            raise UnreadableError(f"it has a picture that may show text; {OCR}")
+        if _damage.seen:
+            raise UnreadableError("it is damaged; print the file to a new PDF")
 
-    def read(self, root: Any, page: PageObject, page_text: str) -> None:
+    def read_objects(self, root: Any, page: PageObject, page_text: str) -> list[StreamObject]:
+        """Collect what `root` refers to, except text that `page_text` has already. Return the pictures."""
+        pictures = []
         for key, value in self._under(root):
             if isinstance(value, TextStringObject):
-                (self.texts if key in _TEXT_KEYS else self.asides)[str(value)] = None
+                (self.notes if key in _TEXT_KEYS else self.strings)[str(value)] = None
             elif isinstance(value, ByteStringObject) and key == "/V":
                 self.files.append(("a form field", bytes(value)))
+            elif isinstance(value, StreamObject) and value.get("/Subtype") == "/Image":
+                pictures.append(value)
             elif isinstance(value, StreamObject):
-                self._stream(key, value, page, page_text)
-
-    def _stream(self, key: str, stream: StreamObject, page: PageObject, page_text: str) -> None:
-        if stream.get("/Subtype") == "/Image":
-            self._pictures.append(stream)
-            return
-        self._account.count_unpacked(len(data := stream.get_data()))
-        if "/BBox" in stream:  # a form, a pattern, or the appearance of a note
-            self._account.count_markup(len(data), 2 * _SECONDS_A_MEGABYTE)
-            if b"BT" in data and _squeezed(text := page.extract_xform_text(stream)) not in page_text:  # type: ignore[arg-type]
-                self.texts[text] = None
-        else:
-            self.files.append((key if key[:1] != "/" else f"its {key[1:]} data", data))
+                self._extraction.count_unpacked(len(data := value.get_data()))
+                if "/BBox" not in value:
+                    self.files.append((key if key[:1] != "/" else f"its {key[1:]} data", data))
+                    continue
+                # A form, a pattern, or the appearance of a note.
+                self._extraction.count_markup(len(data), 2 * _SECONDS_A_MEGABYTE)
+                if b"BT" in data and _squeezed(text := page.extract_xform_text(value)) not in page_text:  # type: ignore[arg-type]
+                    self.notes[text] = None
+        return pictures
 
     def _under(self, root: Any) -> Iterator[tuple[str, Any]]:
-        """Each value that `root` leads to, short of other pages, with its key. An attachment has its name as key."""
+        """Yield each new value under `root` with its key, but no other page. An attachment has its name as key."""
         stack = [("", root)]
         while stack:
             key, value = stack.pop()

@@ -18,20 +18,24 @@ from zipfile import ZipFile
 import ijson
 import msgspec
 
-from dandyroll_gateway.documents import formats, mail, office, tables
-from dandyroll_gateway.documents.files import File, UnreadableError, joined, read_sections, within_limits
-from dandyroll_gateway.documents.parts import MAX_BYTES, MAX_NESTING, encoding_of, is_passage
-from dandyroll_gateway.documents.tables import Cells, column_key
+from dandyroll_gateway.documents import UnreadableError, files, mail, office, sandbox, tables
+from dandyroll_gateway.documents.parts import (
+    MAX_BYTES,
+    MAX_NESTING,
+    TOO_DEEP,
+    check_size,
+    encoding_of,
+    is_passage,
+    without_surrogates,
+)
+from dandyroll_gateway.documents.tables import Cells, column_key, column_of
 
 STANDARD_INPUT = Path("-")
 
 _HINTS = {"id", "token_ids", "key", "tenant", "model", "since", "until", "prompt"}
 _HINTS |= {"temperature", "top_p", "top_k", "min_p"}
-_JSON_LINES, _CSV = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_JSON_LINES = (".jsonl", ".ndjson")
 _BUFFER_BYTES = 2**20
-_ROWS_BEFORE_THE_HEADER = 30
-_TOO_LARGE = f"larger than {MAX_BYTES // 10**6} MB; split it"
-_decode_json = msgspec.json.Decoder().decode
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -43,7 +47,7 @@ class Row(msgspec.Struct, kw_only=True):
     """The bytes of the input that were read for it, for showing progress."""
     format: str = "text"
     error: str | None = None
-    file: File | None = None
+    file: files.File | None = None
     """A whole file or mail. It is read where it is examined, which may be in another process."""
     text: str | None = None
     unread: tuple[str, ...] = ()
@@ -75,15 +79,15 @@ def has_rows(name: str) -> bool:
 
 
 def rows_in(name: str, file: IO[bytes], *, text_field: str | None = None, jsonl: bool = False) -> Iterator[Row]:
-    """`text_field` names the column with the text, and then no other column is a hint. `jsonl` overrides the name."""
+    """Yield a file's rows. With a `text_field`, no other column is a hint. `jsonl` overrides the name's ending."""
     stream, counted = _Stream(file), 0
-    for row in _Splitter(text_field, jsonl).rows(_valid(name), name, stream):
+    for row in _Splitter(text_field, jsonl).rows(without_surrogates(name), name, stream):
         row.size, counted = stream.bytes_read - counted, stream.bytes_read
         yield row
 
 
 class _Stream(io.RawIOBase):
-    """Any source of bytes as a raw file, so that it can be buffered. It does not wait for more than a pipe has."""
+    """Counts the bytes of any source. A read takes what a pipe has, but fills the buffer from a packed file."""
 
     def __init__(self, file: IO[bytes], *, is_packed: bool = False) -> None:
         self.file, self.bytes_read, self._is_packed = file, 0, is_packed
@@ -119,11 +123,15 @@ class _Splitter(NamedTuple):
     jsonl: bool
     depth: int = 0
 
+    @property
+    def field(self) -> str:
+        return self.text_field or "text"
+
     def rows(self, source: str, name: str, stream: _Stream) -> Iterator[Row]:
-        """`name` tells the format. It differs from `source` inside a compressed file."""
+        """Yield the rows, and an error that ends the file as a last row. `name` is a hint of the format."""
         try:
             if self.depth > MAX_NESTING:
-                raise UnreadableError(f"it lies more than {MAX_NESTING} files deep; unpack it")
+                raise UnreadableError(TOO_DEEP)
             yield from self._rows(source, name, stream)
         except UnreadableError as error:
             yield Row(source=source, error=str(error))
@@ -133,132 +141,136 @@ class _Splitter(NamedTuple):
 
     def _rows(self, source: str, name: str, stream: _Stream) -> Iterator[Row]:
         file = io.BufferedReader(stream, _BUFFER_BYTES)
-        head, suffix, inner = file.peek(), PurePath(name).suffix.lower(), self._replace(depth=self.depth + 1)
-        form = formats.format_of(name, head)
-        if form in formats.DECOMPRESSORS:
-            unpacked = _Stream(formats.DECOMPRESSORS[form](file), is_packed=True)
-            yield from inner.rows(source, PurePath(name).stem, unpacked)
-        elif form == "tar":
-            yield from inner._members(source, form, file)
-        elif form == "zip":
+        head, suffix = file.peek(), PurePath(name).suffix.lower()
+        form, start = files.format_of(name, head), head.decode(json.detect_encoding(head), "ignore")
+        if form in ("zip", "parquet"):
             with _seekable(stream, file) as whole:
-                package = office.package_format(ZipFile(whole))
-                whole.seek(0)
-                if package:
+                if form == "parquet":
+                    yield from self._parquet(source, whole)
+                elif package := office.package_format(ZipFile(whole)):
+                    whole.seek(0)
                     yield from self._document(source, name, whole, package)
                 else:
-                    yield from inner._members(source, form, whole)
-        elif form == "parquet":
-            with _seekable(stream, file) as whole:
-                yield from self._parquet(source, whole)
+                    yield from self._members(source, name, whole, form)
+        elif form in files.ARCHIVES:
+            yield from self._members(source, name, file, form)
         elif form == "mbox":
             for number, message in enumerate(mail.messages_in(iter(lambda: file.readline(MAX_BYTES), b"")), start=1):
                 yield _whole(f"{source}:message {number}", "message.eml", message, "eml")
-        elif self.jsonl or suffix in _JSON_LINES or (form == "text" and self._has_json_rows(suffix, head)):
-            yield from self._json(source, file, head)
-        elif form == "text" and (suffix in _CSV or self._names_the_field(head)):
-            lines = _lines(file, encoding_of(head), "replace")
-            cells = tables.csv_rows(lines, column_key(self.text_field or "text"), tabs=suffix == ".tsv")
-            yield from self._table(source, "csv", cells)
+        elif self.jsonl or suffix in _JSON_LINES or (form == "text" and self._has_json_rows(suffix, head, start)):
+            if opening := re.match(r"\s*(\[|\{\s*\n)", start[:1000]):  # an array, or objects over several lines
+                text = io.TextIOWrapper(file, json.detect_encoding(head))
+                yield from self._json_values(source, text, "item" if opening[1] == "[" else "")
+            else:
+                yield from self._json_lines(source, _lines(file, json.detect_encoding(head), "surrogateescape"))
+        elif form == "text" and (suffix in (".csv", ".tsv") or self._starts_with_header(start)):
+            lines, delimiters = _lines(file, encoding_of(head), "replace"), "\t" if suffix == ".tsv" else ",;\t|"
+            yield from self._table(source, "csv", tables.csv_rows(lines, self.field, delimiters))
         else:
             yield from self._document(source, name, file, form)
 
-    def _members(self, source: str, form: str, file: IO[bytes]) -> Iterator[Row]:
-        for name, opened in formats.members_of(form, file):
-            try:
-                member = opened()
-            except (RuntimeError, NotImplementedError):
-                yield Row(source=f"{source}/{name}", error="it is locked or packed in a rare way; unpack it")
-            else:
-                yield from self.rows(f"{source}/{_valid(name)}", name, _Stream(member, is_packed=True))
+    def _starts_with_header(self, start: str) -> bool:
+        """Whether the first line names the chosen field, as in a pipe or in the .txt files that Excel saves."""
+        line = start[:10_000].partition("\n")[0]
+        return bool(self.text_field) and column_of(self.field, re.split(r'[,;\t|"]', line)) is not None
 
-    def _document(self, source: str, name: str, file: IO[bytes], form: str) -> Iterator[Row]:
-        data = file.read(MAX_BYTES + 1)
-        sheets = within_limits(tables.read_sheets, name, data) if form in (*office.WORKBOOKS, "ole") else None
-        if sheets is None and form not in ("pptx", "odp", "ipynb"):
-            yield _whole(source, name, data, form)
-            return
-        for sheet, cells in (sheets or {}).items():
-            yield from self._table(source, "xls" if form == "ole" else form, iter(cells), sheet)
-        if form == "ole":
-            unread = "comments and text boxes: an old Excel file gives only its cells; save it as .xlsx"
-            yield Row(source=f"{source}:other parts", format="xls", text="", unread=(unread,))
-            return
-        sections = read_sections(name, data, cells=sheets is None)[1]
-        rest = joined([sections.pop("")], form)
-        for section_name, section in sections.items():
-            text, _, unread_parts = joined([section], form)
-            if text or unread_parts:
-                yield Row(source=f"{source}:{section_name}", format=form, text=text, unread=unread_parts)
-        if not sections and not sheets:
-            yield _whole(source, name, data, form)
-        elif rest.unread or is_passage(rest.text):
-            yield Row(source=f"{source}:other parts", format=form, text=rest.text, unread=rest.unread)
-
-    def _names_the_field(self, head: bytes) -> bool:
-        """Whether the first line is a table's header, as in a pipe or in the .txt files that Excel saves."""
-        line = head[:10_000].decode(json.detect_encoding(head), "ignore").partition("\n")[0]
-        return bool(self.text_field) and self._text_column(re.split(r'[,;\t|"]', line)) is not None
-
-    def _has_json_rows(self, suffix: str, head: bytes) -> bool:
+    def _has_json_rows(self, suffix: str, head: bytes, start: str) -> bool:
         """JSON whose first object has no text is itself one text, since a model may have written it."""
         if self.text_field and (suffix == ".json" or (not suffix and head.lstrip()[:1] in (b"[", b"{"))):
             return True
         if suffix == ".json":
             with suppress(ijson.JSONError):
-                for path, event, value in ijson.parse(head.decode(json.detect_encoding(head), "ignore").encode()):
+                for path, event, value in ijson.parse(start.encode()):
                     if path in ("", "item") and event in ("string", "end_map"):
                         return bool(event == "string")
                     if path in ("", "item") and event == "map_key" and column_key(value) in ("text", "token_ids"):
                         return True
         return False
 
-    def _json(self, source: str, file: IO[bytes], head: bytes) -> Iterator[Row]:
-        encoding = json.detect_encoding(head)
-        start = head[:1000].decode(encoding, "ignore").lstrip()
-        if re.match(r"\[|\{\s*\n", start):  # an array, or objects over several lines
-            yield from self._json_values(source, io.TextIOWrapper(file, encoding), "item" if start[0] == "[" else "")
+    def _members(self, source: str, name: str, file: IO[bytes], form: str) -> Iterator[Row]:
+        inner = self._replace(depth=self.depth + 1)
+        for path, open_member in files.members_of(form, file):
+            place = f"{source}/{without_surrogates(path)}" if path else source
+            try:
+                member = _Stream(open_member(), is_packed=True)
+            except (RuntimeError, NotImplementedError):
+                yield Row(source=place, error="it is locked or packed in a rare way; unpack it")
+            else:
+                yield from inner.rows(place, path or PurePath(name).stem, member)
+
+    def _document(self, source: str, name: str, file: IO[bytes], form: str) -> Iterator[Row]:
+        """Split a workbook into its rows, a deck into slides and a notebook into cells. Other files stay whole."""
+        data, is_workbook = file.read(MAX_BYTES + 1), form in ("xlsx", "ods", "ole")
+        has_sections = form in ("pptx", "odp", "ipynb")
+        if is_workbook or has_sections:
+            check_size("it is", len(data))
+        sheets = sandbox.run(tables.read_sheets, data) if is_workbook else None
+        if sheets is None and not has_sections:
+            yield _whole(source, name, data, form)
             return
-        for number, line in enumerate(_lines(file, encoding, "surrogateescape"), start=1):
+        for sheet, cells in (sheets or {}).items():
+            yield from self._table(source, "xls" if form == "ole" else form, cells, sheet)
+        if form == "ole":
+            unread = "comments and text boxes: an old Excel file gives only its cells; save it as .xlsx"
+            yield Row(source=f"{source}:other parts", format="xls", text="", unread=(unread,))
+            return
+        _, sections, rest = sandbox.run(files.read_sections, name, data, is_workbook)
+        if not sections and not sheets:
+            yield _whole(source, name, data, form)
+            return
+        for title, section in (sections | {"other parts": rest}).items():
+            text, _, unread_parts = files.joined(form, section)
+            if unread_parts or (is_passage(text) if section is rest else text):
+                yield Row(source=f"{source}:{title}", format=form, text=text, unread=unread_parts)
+
+    def _json_lines(self, source: str, lines: Iterator[str]) -> Iterator[Row]:
+        for number, line in enumerate(lines, start=1):
             if line := line.strip(" \t\r\n\ufeff"):
                 try:
-                    yield self._record(f"{source}:{number}", _decode_json(line))
+                    yield self._record(f"{source}:{number}", msgspec.json.decode(line))
                 except (msgspec.DecodeError, RecursionError) as error:
                     yield Row(source=f"{source}:{number}", error=f"expected a JSON object on each line: {error}")
                 except UnicodeError:
                     yield Row(source=f"{source}:{number}", error="not UTF-8 text; save it as UTF-8")
 
     def _json_values(self, source: str, file: IO[str], prefix: str) -> Iterator[Row]:
-        number, encoded = 0, _Encoded(file)
+        number = row_size = 0
+
+        def as_utf8() -> Iterator[bytes]:
+            nonlocal row_size
+            while piece := file.read(2**16):
+                check_size("a row is", row_size := row_size + len(piece))
+                yield piece.encode()
+
         try:
-            for number, value in enumerate(ijson.items(encoded, prefix, use_float=True, multiple_values=True), start=1):
-                encoded.since_last_row = 0
-                fields = {self.text_field or "text": value} if isinstance(value, str) else value
-                row = self._record(f"{source}:{number}", fields)
+            for value in ijson.items(ijson.from_iter(as_utf8()), prefix, use_float=True, multiple_values=True):
+                number, row_size = number + 1, 0
+                row = self._record(f"{source}:{number}", {self.field: value} if isinstance(value, str) else value)
                 row.unread = self._other_texts(row.fields, row.hints)
                 yield row
         except (ijson.JSONError, UnicodeError):
             yield Row(source=f"{source}:{number + 1}", error="not valid JSON in UTF-8, so the rest cannot be read")
 
     def _record(self, source: str, fields: Any) -> Row:
+        """Make a row of a JSON object."""
         if not isinstance(fields, dict):
             return Row(source=source, error="expected a JSON object")
         row = Row(source=source, fields=fields)
         row.hints = {key: fields[key] for key in fields.keys() & (("id",) if self.text_field else _HINTS)}
         if self.text_field and not isinstance(row.hints.get("id"), str | int):
             row.hints = {}
-        text = row.field(self.text_field or "text")
+        text = row.field(self.field)
         if isinstance(text, str):
             row.text = text
         elif text is not None:
-            row.error = f"expected a string in `{self.text_field or 'text'}`"
+            row.error = f"expected a string in `{self.field}`"
         elif row.hints.get("token_ids") is None:
             row.error = self._no_text(fields)
         return row
 
     def _no_text(self, names: Iterable[Any]) -> str:
         wanted = f"`{self.text_field}`" if self.text_field else "`text` or `token_ids`"
-        listed = ", ".join(_valid(str(name))[:40] for name in itertools.islice(names, 30))
+        listed = ", ".join(without_surrogates(str(name))[:40] for name in itertools.islice(names, 30))
         return f"expected {wanted}; name the field with --text-field. There are: {listed or 'none'}"
 
     def _parquet(self, source: str, file: IO[bytes]) -> Iterator[Row]:
@@ -266,7 +278,7 @@ class _Splitter(NamedTuple):
 
         table = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
         names = table.schema_arrow.names
-        column = self._text_column(names)
+        column = column_of(self.field, names)
         if self.text_field and column is None:
             raise UnreadableError(self._no_text(names))
         batches = table.iter_batches(256, use_threads=False)
@@ -276,23 +288,20 @@ class _Splitter(NamedTuple):
                 row.hints["token_ids"] = fields["token_ids"]
             yield row
 
-    def _text_column(self, header: Cells) -> int | None:
-        keys, wanted = list(map(column_key, header)), column_key(self.text_field or "text")
-        return keys.index(wanted) if wanted in keys else None
-
-    def _table(self, source: str, form: str, rows: Iterator[Cells | str], sheet: str | None = None) -> Iterator[Row]:
+    def _table(self, source: str, form: str, rows: Iterable[Cells | str], sheet: str | None = None) -> Iterator[Row]:
         """Rows are numbered as a spreadsheet shows them. Titles may stand above the header."""
         filled = ((number, cells) for number, cells in enumerate(rows, start=1) if any(cell != "" for cell in cells))
-        if not (first := list(itertools.islice(filled, _ROWS_BEFORE_THE_HEADER))):
+        if not (first := list(itertools.islice(filled, tables.ROWS_BEFORE_THE_HEADER))):
             return
-        header_number, header = self._header([(number, cells) for number, cells in first if isinstance(cells, list)])
-        column = self._text_column(header)
+        sound = [(number, cells) for number, cells in first if isinstance(cells, list)]
+        header_number, header = tables.find_header(sound, self.text_field)
+        column = column_of(self.field, header)
         if self.text_field and column is None:
             yield Row(source=f"{source}:{sheet}" if sheet else source, error=self._no_text(filter(None, header)))
             return
         if column is None and any(len(str(cell)) > 40 for cell in header):  # too long for a column's name
             header_number, header = 0, []
-        names = _column_names(header)
+        names = tables.column_names(header)
         for number, cells in itertools.chain(first, filled):
             is_data = number > header_number
             letters = tables.column_letters(column) if column is not None and is_data else ""
@@ -306,19 +315,10 @@ class _Splitter(NamedTuple):
                 yield Row(source=place, error=f"it has {len(cells)} cells, and the header has {len(header)}")
             elif cells != header:  # files that were joined repeat it
                 own = names + [tables.column_letters(index) for index in range(len(names), len(cells))]
-                fields = dict(zip(own, map(_as_typed, cells), strict=False))
+                fields = dict(zip(own, map(tables.as_typed, cells), strict=False))
                 row = self._table_row(place, form, fields, None if column is None else names[column])
                 row.fields = {"sheet": sheet} | fields if sheet else fields
                 yield row
-
-    def _header(self, rows: list[tuple[int, Cells]]) -> tuple[int, Cells]:
-        """The row that names the text's column, or else the first that is about as wide as any, and its number."""
-        widths = [sum(cell != "" for cell in cells) for _, cells in rows]
-        wide = next((at for at, width in enumerate(widths) if width >= max(2, max(widths) - 1)), None)
-        # Below the header, a cell can say "text" by chance.
-        searched = rows if self.text_field or wide is None else rows[: wide + 1]
-        named = (row for row in searched if self._text_column(row[1]) is not None)
-        return next(named, rows[wide or 0] if rows else (0, []))
 
     def _table_row(self, source: str, form: str, fields: dict[str, Any], column: str | None) -> Row:
         """Without a column for the text, all cells that hold text are examined together."""
@@ -339,7 +339,7 @@ class _Splitter(NamedTuple):
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """Parquet can nest text, as in a list of chat messages."""
+    """Yield the strings in a value. They can be nested, as in a list of chat messages."""
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _strings(each)
@@ -347,43 +347,17 @@ def _strings(value: Any) -> Iterator[str]:
         yield value if isinstance(value, str) else value.decode(errors="replace")
 
 
-def _column_names(header: Cells) -> list[str]:
-    """A column without a name of its own gets its letters."""
-    names: dict[str, None] = {}
-    for index, cell in enumerate(header):
-        name, letters = str(_as_typed(cell)).strip(), tables.column_letters(index)
-        names[f"{name} ({letters})" if name in names else name or f"({letters})"] = None
-    return list(names)
-
-
-def _as_typed(cell: Any) -> Any:
-    """A workbook stores account 17 as 17.0."""
-    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
-
-
 def _whole(source: str, name: str, data: bytes, form: str) -> Row:
-    return Row(source=source, format=form, file=File(name, data), fields=mail.fields_of(data) if form == "eml" else {})
+    return Row(
+        source=source, format=form, file=files.File(name, data), fields=mail.fields_of(data) if form == "eml" else {}
+    )
 
 
 def _lines(file: IO[bytes], encoding: str, errors: str) -> Iterator[str]:
     text = io.TextIOWrapper(file, encoding, errors, newline="")
     for number, line in enumerate(iter(lambda: text.readline(MAX_BYTES + 1), ""), start=1):
-        if len(line) > MAX_BYTES:
-            raise UnreadableError(f"line {number} is {_TOO_LARGE}")
+        check_size(f"line {number} is", len(line))
         yield line.removeprefix("\ufeff")
-
-
-class _Encoded:
-    """Text as the UTF-8 that ijson reads, with a limit on the size of one row."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._file, self.since_last_row = file, 0
-
-    def read(self, size: int) -> bytes:
-        self.since_last_row += size
-        if self.since_last_row > MAX_BYTES:
-            raise UnreadableError(f"a row is {_TOO_LARGE}")
-        return self._file.read(size).encode()
 
 
 @contextmanager
@@ -398,8 +372,3 @@ def _seekable(stream: _Stream, buffered: IO[bytes]) -> Iterator[IO[bytes]]:
         shutil.copyfileobj(buffered, copy)
         copy.seek(0)
         yield copy
-
-
-def _valid(name: str) -> str:
-    """A file's name may hold bytes that are no text."""
-    return name.encode(errors="replace").decode()

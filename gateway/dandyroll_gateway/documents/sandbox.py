@@ -1,7 +1,7 @@
 """A child process for the parsers, with limits on its memory and processor time.
 
 A small file can make any parser slow or hungry, or crash one that is written in C. Limits on the process hold for
-every format and every such file.
+every format. It is no `multiprocessing` child, which would import the caller's main module within those limits.
 """
 
 import atexit
@@ -16,21 +16,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-MAX_MEMORY = 370 * 10**6
-"""Of the child. With the parent's copies of the file, reading takes at most 500 MB."""
-
-_BASE_SECONDS = 5
+from dandyroll_gateway.documents import LimitError, UnreadableError
 
 Result = TypeVar("Result")
 
+_MAX_MEMORY = 370 * 10**6
+"""The child's memory. With the parent's copies of the file, reading takes at most 500 MB."""
+_BASE_SECONDS = 5
+
 _lock = threading.Lock()
 _children: dict[int, subprocess.Popen[bytes]] = {}
-"""By the id of the parent, so that a forked process starts its own."""
-_is_child = False
-
-
-class LimitError(Exception):
-    """The whole file is refused. The message gives the limit."""
+"""The child by its parent's process id, so that a forked process starts its own."""
 
 
 def run(function: Callable[..., Result], *arguments: Any) -> Result:
@@ -38,7 +34,14 @@ def run(function: Callable[..., Result], *arguments: Any) -> Result:
     with _lock:
         child = _children.get(os.getpid())
         if not child or child.poll() is not None:
-            child = _children[os.getpid()] = _start()
+            child = _children[os.getpid()] = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # parsers' warnings quote the file
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
         assert child.stdin and child.stdout
         try:
             pickle.dump((function, arguments), child.stdin)
@@ -57,20 +60,9 @@ def run(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def allow(seconds: float) -> None:
-    """Give the running call more processor time, for work that is in step with the size of the file."""
-    if _is_child:
-        signal.setitimer(signal.ITIMER_PROF, signal.getitimer(signal.ITIMER_PROF)[0] + seconds)
-
-
-def _start() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"import {__name__} as worker; worker._serve()"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,  # parsers' warnings quote the file
-        start_new_session=True,  # Ctrl-C is for the parent
-    )
+    """Give the call that runs in the child more processor time, for work that is in step with the size of the file."""
+    if remaining := signal.getitimer(signal.ITIMER_PROF)[0]:
+        signal.setitimer(signal.ITIMER_PROF, remaining + seconds)
 
 
 @atexit.register
@@ -83,18 +75,16 @@ def _stop() -> None:
 
 def _serve() -> None:
     """Answer calls until the parent closes the pipe. SIGPROF and MemoryError end the process."""
-    global _is_child
-    _is_child = True
     calls, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold users' text
     with suppress(ValueError):  # a lower limit is set already, or the system has none
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY, _MAX_MEMORY))
     while calls.peek(1):  # type: ignore[union-attr]
         function, arguments = pickle.load(calls)
         signal.setitimer(signal.ITIMER_PROF, _BASE_SECONDS)
         try:
             result = function(*arguments)
-        except LimitError as error:
+        except UnreadableError as error:
             result = error
         signal.setitimer(signal.ITIMER_PROF, 0)
         pickle.dump(result, replies)

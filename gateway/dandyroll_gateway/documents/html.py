@@ -1,6 +1,7 @@
 """HTML, and the Markdown that it and office files are turned into: headings, lists and bold as a model wrote them."""
 
 import base64
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import unquote_to_bytes
 
-from dandyroll_gateway.documents.parts import OCR, SHORTEST_ASIDE, Account, decode
+from dandyroll_gateway.documents.parts import OCR, SHORTEST_PASSAGE, Extraction, decode
 
 if TYPE_CHECKING:
     from selectolax.lexbor import LexborNode
@@ -43,7 +44,7 @@ class Markdown:
 
     def __init__(self) -> None:
         self.marker = self.indent = self.emphasis = ""
-        """For the next line; for every line; for the text that is written now."""
+        """The start of the next line, the start of every other line, and the signs around the text that follows."""
         self._pieces: list[str] = []
         self._newlines = 0
         self._space = self._open = ""
@@ -78,6 +79,7 @@ class Markdown:
         self._cell = None if self._cell is None else self._cell + len(words)
 
     def gap(self, newlines: int) -> None:
+        """Put at least this many line ends before the next text."""
         if not (self._newlines and self._cell == 0):  # a cell's first paragraph does not start a line
             self._newlines, self._space = max(self._newlines, newlines), ""
 
@@ -102,7 +104,7 @@ class Markdown:
         self._columns, self._next_column = 0, False
 
     def take(self) -> str:
-        """The text so far, which is then forgotten."""
+        """Return the text so far, and start again."""
         self._close_emphasis()
         text, self._pieces, self._next_column = "".join(self._pieces), [], False
         return text.strip("\n")
@@ -113,11 +115,11 @@ class Markdown:
             self._open = ""
 
 
-def read_html(account: Account, data: bytes, charset: str | None) -> None:
-    """Everything but style sheets: what is shown, then what is hidden in attributes, comments and scripts."""
+def read_html(extraction: Extraction, data: bytes, charset: str | None) -> None:
+    """Read everything but style sheets: what is shown, then what is hidden in attributes, comments and scripts."""
     from selectolax.lexbor import LexborHTMLParser, SelectolaxError
 
-    account.count_markup(len(data))
+    extraction.count_markup(len(data))
     declared = _CHARSET.search(data[:4096])
     text = decode(data, charset or (declared[1].decode() if declared else None)).removeprefix("\ufeff")
     try:
@@ -125,116 +127,109 @@ def read_html(account: Account, data: bytes, charset: str | None) -> None:
     except SelectolaxError:  # any text is valid to an HTML5 parser
         raise MemoryError from None
     assert document and document.parent
-    for node, entering in _walk(document.parent):
-        page.enter(node) if entering else page.leave(node)
-    account.text(page.markdown.take())
-    for aside in dict.fromkeys(page.asides):
-        account.aside(aside)
-    for label, name, content in page.files:
-        account.file(label, name, content, "utf-8" if name == ".html" else None)
+    walks = [page.children(document.parent, "", keeps_spaces=False)]
+    while walks:
+        if inner := next(walks[-1], None):
+            walks.append(inner)
+        else:
+            walks.pop()
+    extraction.add_text(page.markdown.take())
+    extraction.add_if_passage(*dict.fromkeys(page.hidden))
+    for label, markup in page.frames:
+        extraction.add_file(label, ".html", markup.encode(), "utf-8")
     for url in dict.fromkeys(page.data_urls):
-        read_data_url(account, url)
+        read_data_url(extraction, url)
     if page.paths > LONGEST_PATHS:
-        account.unread(DRAWN)
+        extraction.mark_unread(DRAWN)
 
 
-def read_data_url(account: Account, url: str) -> None:
-    with account.part("a file embedded in the page"):
+def read_data_url(extraction: Extraction, url: str) -> None:
+    with extraction.part("a file embedded in the page"):
         if match := _DATA_URL.match(url):
             content = unquote_to_bytes(match[2])
             content = base64.b64decode(content + b"==") if "base64" in match[1] else content
-            account.file("", ".html" if "html" in match[1] else "", content)
+            extraction.add_file("", ".html" if "html" in match[1] else "", content)
 
 
-def _walk(root: "LexborNode") -> Iterator[tuple["LexborNode", bool]]:
-    """Each node on the way in, and each element on the way out. It does not recurse, so any depth will do."""
-    parents: list[LexborNode] = []
-    node = root.first_child
-    while node is not None or parents:
-        if node is None:
-            node = parents.pop()
-            yield node, False
-            node = node.next
-        else:
-            yield node, True
-            if node.is_element_node:
-                parents.append(node)
-            node = node.first_child if node.is_element_node else node.next
+_Walk = Iterator["_Walk"]
+"""A recursive call, written as a generator that yields its own inner calls, so that a page may be of any depth."""
 
 
 class _Page:
+    """Sorts a page's content into its visible text, hidden values, inner pages and embedded files."""
+
     def __init__(self) -> None:
         self.markdown = Markdown()
-        self.asides: list[str] = []
-        self.files: list[tuple[str, str, bytes]] = []
+        self.hidden: list[str] = []
+        self.frames: list[tuple[str, str]] = []
         self.data_urls: list[str] = []
         self.paths = 0
-        self._open: list[tuple[str, bool, str, str]] = [("", False, "", "")]
-        """For each open element: its tag, whether it keeps spaces, and the emphasis and indent outside it."""
-        self._lists: list[int | None] = []
-        """For each open list, its next number."""
+        self._lists: list[Iterator[int] | None] = []
+        """For each open list, its numbers if it has any."""
         self._in_pre, self._has_header = 0, False
 
-    def enter(self, node: "LexborNode") -> None:
-        out, (parent, keeps_spaces, _, _) = self.markdown, self._open[-1]
-        if node.is_text_node:
-            self._text(node.text_content or "", parent, keeps_spaces)
-            return
-        if not node.is_element_node:
-            if node.is_comment_node and "[if " not in (comment := node.comment_content or "")[:10]:
-                self.asides.append(comment)
+    def children(self, parent: "LexborNode", tag: str, keeps_spaces: bool) -> _Walk:
+        for node in parent.iter(include_text=True):
+            if node.is_element_node:
+                yield self._element(node, keeps_spaces)
+            elif node.is_text_node:
+                self._text(node.text_content or "", tag, keeps_spaces)
+            elif node.is_comment_node and "[if " not in (comment := node.comment_content or "")[:10]:
+                self.hidden.append(comment)
             elif node.is_comment_node:  # markup that only Outlook and Word show
-                self.asides += re.split(r"<style.*?</style>|<[^<>]*>", comment, flags=re.DOTALL)
-            return
-        tag, attributes = node.tag or "", node.attributes
+                self.hidden += re.split(r"<style.*?</style>|<[^<>]*>", comment, flags=re.DOTALL)
+
+    def _element(self, node: "LexborNode", keeps_spaces: bool) -> _Walk:
+        out, tag, attributes = self.markdown, node.tag or "", node.attributes
         self._attributes(attributes)
         styled = f"{attributes.get('style')} {attributes.get('class')}" if attributes else ""
         keeps_spaces |= tag in _KEEP_SPACES or "whitespace-pre" in styled or bool(_WHITE_SPACE.search(styled))
-        self._open.append((tag, keeps_spaces, out.emphasis, out.indent))
+        content, emphasis, indent = self.children(node, tag, keeps_spaces), out.emphasis, out.indent
         self._gap(tag)
         if tag in _EMPHASIS and not self._in_pre and "font-weight:normal" not in styled:  # Google Docs wraps all in <b>
-            out.emphasis = out.emphasis or _EMPHASIS[tag]
+            out.emphasis = emphasis or _EMPHASIS[tag]
+            yield content
+            out.emphasis = emphasis
         elif tag in _HEADINGS:
             out.marker = _HEADINGS[tag]
-        elif tag == "br":
-            out.line_break()
+            yield content
+            out.marker = ""
         elif tag in ("ol", "ul"):
             start = attributes.get("start") or ""
-            self._lists.append(None if tag == "ul" else int(start) if start.isdecimal() and len(start) < 9 else 1)
+            first = int(start) if start.isdecimal() and len(start) < 9 else 1
+            self._lists.append(itertools.count(first) if tag == "ol" else None)
+            yield content
+            self._lists.pop()
         elif tag == "li":
-            number = self._lists[-1] if self._lists else None
-            out.marker = out.indent + (BULLET if number is None else f"{number}.\t")
-            out.indent = (out.indent + ("  " if number is None else "   "))[:24]
-            if number is not None:
-                self._lists[-1] = number + 1
+            numbers = self._lists[-1] if self._lists else None
+            out.marker = indent + (f"{next(numbers)}.\t" if numbers else BULLET)
+            out.indent = (indent + ("   " if numbers else "  "))[:24]
+            yield content
+            out.marker, out.indent = "", indent
+        elif tag == "tr":
+            yield content
+            out.end_row(header=self._has_header)
         elif tag in ("td", "th"):
             out.start_cell()
             self._has_header = tag == "th"
+            yield content
+            out.end_cell()
         elif tag == "pre":
-            self._in_pre += 1
             classes = node.first_child.attributes.get("class") if node.first_child is not None else None
             language = re.search(r"language-(\S+)", classes or "")
             out.write("```" + (language[1] if language else ""))
             out.gap(1)
-        elif tag == "template":
-            self.files.append(("a template", ".html", (node.html or "").partition(">")[2].encode()))
-
-    def leave(self, _: "LexborNode") -> None:
-        out = self.markdown
-        tag, _keeps_spaces, out.emphasis, indent = self._open.pop()
-        if tag == "pre":
+            self._in_pre += 1
+            yield content
             self._in_pre -= 1
             out.gap(1)
             out.write("```")
-        elif tag in ("ol", "ul"):
-            self._lists.pop()
-        elif tag in ("td", "th"):
-            out.end_cell()
-        elif tag == "tr":
-            out.end_row(header=self._has_header)
-        elif tag == "li" or tag in _HEADINGS:
-            out.marker = ""
-        out.indent = indent
+        else:
+            if tag == "br":
+                out.line_break()
+            elif tag == "template":
+                self.frames.append(("a template", (node.html or "").partition(">")[2]))
+            yield content
         self._gap(tag)
 
     def _gap(self, tag: str) -> None:
@@ -245,9 +240,9 @@ class _Page:
 
     def _text(self, text: str, parent: str, keeps_spaces: bool) -> None:
         if parent == "script":
-            self.asides += _in_script(text)
+            self.hidden += _in_script(text)
         elif parent in ("iframe", "noembed", "noframes"):
-            self.files.append(("a frame", ".html", text.encode()))
+            self.frames.append(("a frame", text))
         elif parent == "style":
             self.data_urls += re.findall(r"data:image/[^\"')]+", text)
         elif keeps_spaces:
@@ -260,23 +255,23 @@ class _Page:
 
     def _attributes(self, attributes: dict[str, str | None]) -> None:
         for name, value in attributes.items():
-            if not value or len(value) < SHORTEST_ASIDE:
+            if not value or len(value) < SHORTEST_PASSAGE:
                 continue
             if name == "srcdoc":
-                self.files.append(("a frame", ".html", value.encode()))
+                self.frames.append(("a frame", value))
             elif name == "d":
                 self.paths += len(value)
             elif name.rpartition(":")[2] in NO_TEXT_ATTRIBUTES:
                 self.data_urls += re.findall(r"data:image/[^\"')\s]+", value)
             else:
-                (self.data_urls if _DATA_URL.match(value) else self.asides).append(value)
+                (self.data_urls if _DATA_URL.match(value) else self.hidden).append(value)
 
 
 def _in_script(script: str) -> list[str]:
-    """The script, if it has lines as a model writes them, and its long strings, where a saved chat keeps its text."""
+    """Return the script unless it is minified, and its long strings, where a saved chat keeps its text."""
     strings = [script] if len(script) < 200 * script.count("\n") else []
     for match in _STRING.finditer(script):
-        if len(string := match[0]) >= SHORTEST_ASIDE:
+        if len(string := match[0]) >= SHORTEST_PASSAGE:
             with suppress(ValueError):
                 string = json.loads(string)
             strings.append(string)
