@@ -201,6 +201,11 @@ def test_slides_come_with_their_notes_and_cells_with_their_outputs():
     assert found("a.ipynb", book) == [("a.ipynb:cell 1", "a = 1\nb = 2"), ("a.ipynb:cell 2", "print(a)\n\n1")]
 
 
+@pytest.mark.parametrize("name", ["a.json", "powershell.jsonl"])
+def test_piped_json_with_a_bom_gives_its_rows(name):
+    assert [row.text for row in rows("-", FILES[name][0], text_field="review")] == [ONE, TWO]
+
+
 def test_a_pipes_row_is_given_before_the_next_is_read():
     assert next(rows_in("-", Pipe(map(bytes, [b'{"text": "a"}\n', None])), jsonl=True)).text == "a"
 

@@ -157,7 +157,7 @@ class _Splitter(NamedTuple):
         elif form == "mbox":
             for number, message in enumerate(mail.messages_in(iter(lambda: file.readline(MAX_BYTES), b"")), start=1):
                 yield _whole(f"{source}:message {number}", "message.eml", message, "eml")
-        elif self.jsonl or suffix in _JSON_LINES or (form == "text" and self._has_json_rows(suffix, head, start)):
+        elif self.jsonl or suffix in _JSON_LINES or (form == "text" and self._has_json_rows(suffix, start)):
             if opening := re.match(r"\s*(\[|\{\s*\n)", start[:1000]):  # an array, or objects over several lines
                 text = io.TextIOWrapper(file, json.detect_encoding(head))
                 yield from self._json_values(source, text, "item" if opening[1] == "[" else "")
@@ -174,9 +174,9 @@ class _Splitter(NamedTuple):
         line = start[:10_000].partition("\n")[0]
         return bool(self.text_field) and column_of(self.field, re.split(r'[,;\t|"]', line)) is not None
 
-    def _has_json_rows(self, suffix: str, head: bytes, start: str) -> bool:
+    def _has_json_rows(self, suffix: str, start: str) -> bool:
         """JSON whose first object has no text is itself one text, since a model may have written it."""
-        if self.text_field and (suffix == ".json" or (not suffix and head.lstrip()[:1] in (b"[", b"{"))):
+        if self.text_field and (suffix == ".json" or (not suffix and start.lstrip().startswith(("[", "{")))):
             return True
         if suffix == ".json":
             with suppress(ijson.JSONError):
