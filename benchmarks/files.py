@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from dandyroll_gateway.documents.files import UnreadableError, read_document
+from dandyroll_gateway.documents import UnreadableError
+from dandyroll_gateway.documents.files import read_document
 from dandyroll_harness import containers
 from dandyroll_harness.local_engine import MODEL
 
