@@ -338,6 +338,8 @@ class ConfigWatcher:
             outcome = load_config(self._config.folder)
         except ConfigError as error:
             outcome = error
+            with suppress(ConfigError):  # watch the files that the bad edit names, since one may only be missing
+                self._config = load_config(self._config.folder, need="settings")
         if self._stamps() != seen:
             return None
         is_first, self._loaded = not self._loaded, seen
@@ -352,7 +354,7 @@ class ConfigWatcher:
         """Stat the files behind any links, since Kubernetes swaps what a link points to."""
         config, stamps = self._config, {}
         paths: list[Path | os.DirEntry[str]] = [config.folder / SETTINGS_FILE, config.folder / KEYS_FILE]
-        paths += config.folder / config.settings.pseudonym_secret_file, *config.secret_files, *config.ca_files.values()
+        paths += *config.secret_files, *config.ca_files.values()
         for name in ("tenants", "keys"):
             with suppress(OSError), os.scandir(config.folder / name) as entries:
                 paths += entries

@@ -205,6 +205,16 @@ def test_a_change_is_logged_with_who_made_it_and_no_secret(folder, monkeypatch):
     assert "sesame" not in str(changes) and token not in str(changes)
 
 
+def test_a_secret_that_is_written_after_the_edit_that_names_it_is_noticed(folder):
+    watcher = ConfigWatcher(load_config(folder))
+    append(folder / "dandyroll.yaml", "    api_key_file: backend.secret\n")
+    with pytest.raises(ConfigError, match=r"backend\.secret"):
+        watcher.poll()
+    assert watcher.poll() is None
+    (folder / "backend.secret").write_text("sesame")
+    assert list(watcher.poll().backend_tokens.values()) == ["sesame"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_run_of_commands_keeps_the_config_valid_and_every_key_with_its_owners(tmp_path, seed):
     """A command that is refused changes nothing."""
