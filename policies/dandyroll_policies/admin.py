@@ -158,13 +158,11 @@ def add_key(config: Config, key_id: str, tenants: Iterable[str] = ()) -> Path:
 
 def describe_keys(config: Config, changes: Mapping[str, dict[str, Any]]) -> None:
     """Set fields in keys.yaml. Every key gets an entry with its tenants, which then outlives their policies."""
-    entries: dict[str, dict[str, Any]] = {key_id: {} for key_id in sorted({*key_ids(config), *changes})}
+    entries = {key_id: dict(changes.get(key_id, {})) for key_id in sorted({*key_ids(config), *changes})}
     for name, tenant in config.tenants.items():
         for key_id in tenant.key_ids:
             if name not in (listed := entries[key_id].get("tenants", config.info_of(key_id).tenants)):
                 entries[key_id]["tenants"] = sorted([*listed, name])
-    for key_id, fields in changes.items():
-        entries[key_id] |= fields
     if (path := config.folder / KEYS_FILE).exists():
         with editing(path) as document:
             for key_id, entry in entries.items():

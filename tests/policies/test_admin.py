@@ -215,6 +215,12 @@ def test_a_secret_that_is_written_after_the_edit_that_names_it_is_noticed(folder
     assert list(watcher.poll().backend_tokens.values()) == ["sesame"]
 
 
+def test_a_new_key_that_a_tenant_names_already_is_listed_as_that_tenants(folder):
+    append(folder / "tenants/acme.yaml", "previous_keys: [spare]\n")
+    run(folder, "keys new spare")
+    assert load_config(folder).info_of("spare").tenants == ("acme",)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_run_of_commands_keeps_the_config_valid_and_every_key_with_its_owners(tmp_path, seed):
     """A command that is refused changes nothing."""
