@@ -203,6 +203,7 @@ class Issuer:
         return _invalid_token(cause)
 
     async def _key(self, key_id: str | None) -> jwt.PyJWK | None:
+        """Return the key of this id, or None if the issuer has none. Raises a 503 if that cannot be known."""
         await self._freshen(lacking=key_id not in self._keys)
         if key_id in self._keys and time.monotonic() - self._fetched < max(_OUTAGE, 2 * self._refresh):
             return self._keys[key_id]
@@ -243,10 +244,11 @@ class Issuer:
             self._tried, self._fetching = time.monotonic(), None
 
 
-_issuers = lru_cache(maxsize=1)(Issuer)  # so that the keys outlive a reload
+_issuers = lru_cache(maxsize=1)(Issuer)
 
 
 def issuer_of(config: Config, oidc: Oidc) -> Issuer:
+    """Return the config's issuer. It is the same object, with its keys, after a reload that does not concern it."""
     return _issuers(oidc.issuer, oidc.ca_file and config.folder / oidc.ca_file, oidc.refresh)
 
 
@@ -327,19 +329,16 @@ async def redeem(config: Config, query: Mapping[str, str], verifier: str) -> Cla
     """Return the claims of the person whom the issuer sent back with `query`, whose `state` the caller has checked."""
     oidc, console = _sign_in_settings(config)
     if "code" not in query:
-        _log_sign_in_failure(f"{query.get('error')}: {query.get('error_description')}")
-        raise ApiError(403, "sign_in_refused", "Your company's sign-in refused, or was cancelled.")
+        raise _sign_in_failed(f"{query.get('error')}: {query.get('error_description')}", refused=True)
     issuer = issuer_of(config, oidc)
     discovery = await issuer.discovery()
-    failed = ApiError(502, "sign_in_failed", "Your company's sign-in did not confirm this. The gateway's log says why.")
     form = {"grant_type": "authorization_code", "code": query["code"], "code_verifier": verifier}
     form["redirect_uri"] = f"{console.url}{CALLBACK}"
     try:
         async with _redeeming, issuer.client() as client:
             tokens = await _exchange(client, discovery, form, str(console.client_id), config.console_secret)
     except FAILURES as error:
-        _log_sign_in_failure(f"{type(error).__name__}: {error}".replace(query["code"] or "\0", "CODE"))
-        raise failed from None
+        raise _sign_in_failed(f"{type(error).__name__}: {error}".replace(query["code"] or "\0", "CODE")) from None
     claims = await issuer.claims(tokens.id_token, str(console.client_id))
     if claims.get("nonce") != _sha256(f"nonce{verifier}"):
         raise _invalid_token("This answer belongs to another sign-in. Try again.")
@@ -348,8 +347,7 @@ async def redeem(config: Config, query: Mapping[str, str], verifier: str) -> Cla
     except FAILURES as error:
         if oidc.grant(claims, config.tenants, "auditor"):  # the ID token is enough
             return claims
-        _log_sign_in_failure(f"userinfo: {type(error).__name__}: {error}")
-        raise failed from None
+        raise _sign_in_failed(f"userinfo: {type(error).__name__}: {error}") from None
 
 
 def auditor_of_claims(config: Config, claims: Claims) -> Caller:
@@ -407,8 +405,12 @@ def _sign_in_settings(config: Config) -> tuple[Oidc, ConsoleSettings]:
     return oidc, console
 
 
-def _log_sign_in_failure(cause: str) -> None:
+def _sign_in_failed(cause: str, *, refused: bool = False) -> ApiError:
+    """Log the cause, which is for the operator, and return the error that the person sees."""
     log.warning("a sign-in failed", extra={"fields": {"cause": cause[:500]}})
+    if refused:
+        return ApiError(403, "sign_in_refused", "Your company's sign-in refused, or was cancelled.")
+    return ApiError(502, "sign_in_failed", "Your company's sign-in did not confirm this. The gateway's log says why.")
 
 
 def _sha256(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Write to a config folder: start one, add a tenant or a key, keep keys.yaml, and log who changed what.
+"""Write to a config folder: its starter files and schemas, new tenants and keys, and the log of who changed what.
 
 Only its owner can read what is written, and git ignores the secrets. Files are written in an order that leaves the
 folder valid at each step, because a running gateway may read it in between.
@@ -15,6 +15,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import create_key
 from dandyroll_engine.watermark import Watermark
@@ -24,6 +26,7 @@ from dandyroll_policies.config import (
     TENANT_NAME_PATTERN,
     TENANT_NAME_RULE,
     Config,
+    KeysFile,
     Need,
     load_config,
     policy_changes,
@@ -31,9 +34,9 @@ from dandyroll_policies.config import (
     token_digest,
 )
 from dandyroll_policies.editing import editing, flow
-from dandyroll_policies.files import ConfigError
-from dandyroll_policies.schemas import write_schemas
+from dandyroll_policies.files import DIGEST_PATTERN, ConfigError
 from dandyroll_policies.settings import Settings
+from dandyroll_policies.tenant import Tenant
 
 CHANGE_LOG = "changes.log"
 
@@ -204,6 +207,35 @@ def ignore_secrets(folder: Path) -> None:
         lines = [""] * bool(content) + ["# Dandyroll's secrets and records", *lacking, ""]
         with atomic_write(path, private=True) as file:
             file.write(content + "\n".join(lines).encode())
+
+
+def write_schemas(folder: Path) -> None:
+    """Write the JSON Schemas of the config's files, for editors and for checks in a repository."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for name, model in (("dandyroll", Settings), ("tenant", Tenant), ("keys", KeysFile)):
+        schema: dict[str, Any] = {"$schema": _ForEditors.schema_dialect}
+        schema |= model.model_json_schema(schema_generator=_ForEditors)
+        if model is Tenant:
+            parts = schema["$defs"]
+            parts["Token"].update(type=["object", "string"], pattern=DIGEST_PATTERN)  # or a bare digest
+            # An override inherits what it leaves out, so nothing in it is required.
+            mark = {field: part for field, part in parts["Watermark"].items() if field != "required"}
+            parts["Policy"]["properties"]["watermark"]["anyOf"][0] = mark
+            del parts["Policy"]["required"]
+        with atomic_write(folder / f"{name}.json", private=True) as file:
+            file.write(f"{json.dumps(schema, indent=2)}\n".encode())
+
+
+class _ForEditors(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> dict[str, Any]:
+        """Leave out a default that is not written as the model holds it, such as a duration in seconds."""
+        described = super().default_schema(schema)
+        if "pattern" in described or not isinstance(described.get("default"), str | int | float):
+            described.pop("default", None)
+        return described
 
 
 def _check_name(tenant: str) -> None:

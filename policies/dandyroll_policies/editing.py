@@ -31,6 +31,8 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
 
 
 class _Splice(NamedTuple):
+    """Puts `text` in place of the characters from `start` to `end`."""
+
     start: int
     end: int
     text: str
@@ -47,6 +49,7 @@ class _Composer(yaml.SafeLoader):
 
 
 def _changes(text: str, node: Any, old: Any, new: Any) -> Iterator[_Splice]:
+    """Yield the smallest splices that turn the value written at `node` from `old` into `new`."""
     if old == new:
         return
     if isinstance(node, yaml.MappingNode) and node.value and isinstance(new, dict):
@@ -54,10 +57,10 @@ def _changes(text: str, node: Any, old: Any, new: Any) -> Iterator[_Splice]:
         for name, value in new.items():
             if name in written:
                 key, child = written[name]
-                if _is_block(child) and value == [] != old[name]:
+                if _is_block(child) and value == [] != old[name]:  # a block list with no entry would read as null
                     yield _Splice(place := _after(r" *:( *&\S+)?", text, key.end_mark.index), place, " []")
                 yield from _changes(text, child, old[name], value)
-            elif name not in old or old[name] != value:
+            elif name not in old or old[name] != value:  # an old field that is not written comes from a `<<` merge
                 yield _addition(text, node, _field(name, value, may_span_lines=_is_block(node)))
     elif isinstance(node, yaml.SequenceNode) and _same_entries(old, new):
         for child, before, after in zip(node.value, old, new, strict=True):
@@ -92,6 +95,7 @@ def _field(name: str, value: Any, *, may_span_lines: bool) -> str:
 
 
 def _addition(text: str, collection: Any, entry: str) -> _Splice:
+    """Return the splice that writes an entry after the last one of a mapping or a block list."""
     last = collection.value[-1]
     if collection.flow_style:
         return _Splice(end := _end(last[1]), end, f", {entry}")
@@ -134,6 +138,7 @@ def _line_end(text: str, index: int) -> int:
 
 
 def _after(pattern: str, text: str, index: int) -> int:
+    """Return the index after `pattern` if it matches at `index`, and else `index`."""
     match = re.compile(pattern).match(text, index)
     return match.end() if match else index
 
@@ -144,12 +149,11 @@ def flow(value: Any) -> str:
 
 
 def _apply(text: str, splices: Iterator[_Splice]) -> str:
-    pieces: list[str] = []
-    position = 0
+    edited, position = "", 0
     for start, end, replacement in sorted(splices, key=lambda splice: splice[:2]):
-        pieces += text[position:start], replacement
+        edited += text[position:start] + replacement
         position = max(position, end)
-    return "".join(pieces) + text[position:]
+    return edited + text[position:]
 
 
 def _unshared(value: Any) -> Any:

@@ -13,6 +13,7 @@ from dandyroll_policies.files import read_section
 from dandyroll_policies.settings import Settings
 
 Line = tuple[Literal["ok", "note", "FAIL"], str]
+"""One finding of `dandyroll check`."""
 
 
 def review(config: Config) -> Iterator[Line]:
@@ -46,7 +47,7 @@ def review_backends(config: Config) -> Iterator[Line]:
 def _shared_keys(config: Config) -> Iterator[Line]:
     uses: dict[int | str, list[tuple[str, str]]] = defaultdict(list)
     for name, tenant in config.tenants.items():
-        for key_id in tenant.key_ids:
+        for key_id in sorted(tenant.key_ids):
             uses[config.keys.get(key_id, key_id)].append((name, key_id))  # two files can hold one value
     for pairs in uses.values():
         tenants, key_ids = (sorted(set(names)) for names in zip(*pairs, strict=True))

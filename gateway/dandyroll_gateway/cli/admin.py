@@ -33,7 +33,6 @@ from dandyroll_policies.config import (
 )
 from dandyroll_policies.editing import editing
 from dandyroll_policies.files import SHORT_DIGEST, ConfigError, parse_duration, parse_time
-from dandyroll_policies.schemas import write_schemas
 
 _format_option = click.option("--format", "form", type=click.Choice(["table", "json"], False), default="table")
 
@@ -86,7 +85,7 @@ def init(folder: Path, tenant: str, backend: str, observe: bool, plugin: bool) -
 @config_option
 def schemas(folder: Path) -> None:
     """Write this version's JSON Schemas of the config's files into its folder schemas/."""
-    write_schemas(folder / "schemas")
+    admin.write_schemas(folder / "schemas")
     click.echo(f"Wrote {folder / 'schemas'}.")
 
 
@@ -413,7 +412,7 @@ def token(folder: Path, **options: Any) -> None:
 
 
 def _issue_token(folder: Path, names: Iterable[str], all_tenants: bool, name: str | None, **options: Any) -> None:
-    """A caller's or auditor's token for one tenant goes into that tenant's file, and any other into dandyroll.yaml."""
+    """Make a token. A caller's or auditor's for one tenant goes into its file, and any other into dandyroll.yaml."""
     names = list(dict.fromkeys(names))
     role, *other_roles = [role for role in SHARED_TOKENS if options[role]] or ["caller"]
     headers = {field: value for field, value in options.items() if field.endswith("_header") and value is not None}
