@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import cast
 
@@ -14,17 +13,16 @@ from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.call import Call, Outcome, Record
+from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger.fingerprints import fingerprint_words
 from dandyroll_gateway.ledger.key_history import key_fingerprint
-from dandyroll_gateway.ledger.record import ENDINGS, Api, Ending, Facts, Status, encode, encode_labels, field_of
+from dandyroll_gateway.ledger.record import Api, Ending, Facts, Status, encode, encode_labels, field_of
 from dandyroll_gateway.ledger.store import Entry, served_member
 from dandyroll_gateway.ledger.writer import Writer
-from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.telemetry import Metrics
-from dandyroll_gateway.wire.tokens import NO_VALUE, Choice
-from dandyroll_policies.config import Caller
-from dandyroll_policies.decision import Warnings
+from dandyroll_gateway.wire.tokens import Choice
+from dandyroll_policies.decision import Decision, Warnings
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +33,7 @@ _TOKENS_OF_A_CHOICE = 100
 _TOKENIZE_TIMEOUT = 5.0
 _NO_MARK = Watermark(key="none", scheme="gumbel")
 """Stands in where the policy is off, so that the record still says how much entropy there was."""
+_FINISHES: dict[str, Ending] = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 _served_member = lru_cache(maxsize=4096)(served_member)
 
 
@@ -43,76 +42,68 @@ class Recorder:
 
     def __init__(self, writer: Writer, metrics: Metrics, session: aiohttp.ClientSession) -> None:
         self._writer, self._metrics, self._session = writer, metrics, session
-        self._batch: list[tuple[Outcome, Backend]] = []
+        self._batch: list[Outcome] = []
         self._tokens = 0
-        self._in_threads: set[asyncio.Future[list[Record]]] = set()
-        self._tokenizing: set[asyncio.Task[None]] = set()
+        self._apart: set[asyncio.Task[None]] = set()
 
-    def add(self, outcome: Outcome, backend: Backend) -> None:
-        if (decision := outcome.decision).warnings:
-            fields = {"id": outcome.id, "tenant": outcome.caller.name, "watermark": decision.state}
+    def add(self, outcome: Outcome) -> None:
+        loop, decision = asyncio.get_running_loop(), outcome.plan.decision
+        if decision.warnings:
+            fields = {"id": outcome.call.id, "tenant": outcome.call.caller.name, "watermark": decision.state}
             log.warning("served with a warning", extra={"fields": fields | {"warnings": decision.warnings.labels}})
-        if not outcome.has_ids and decision.state == "on" and all(choice.text for choice in outcome.choices):
-            self._tokenizing.add(task := asyncio.create_task(self._add_with_ids(outcome, backend)))
-            task.add_done_callback(self._tokenizing.discard)
-        else:
-            self._add(outcome, backend)
-
-    async def _add_with_ids(self, outcome: Outcome, backend: Backend) -> None:
-        try:
-            self._add(await _retokenized(self._session, backend, outcome), backend)
-        except Exception:
-            self.lose(outcome.id, outcome.caller, len(outcome.choices))
-
-    def _add(self, outcome: Outcome, backend: Backend) -> None:
-        loop, tokens = asyncio.get_running_loop(), outcome.tokens_seen + _TOKENS_OF_A_CHOICE * len(outcome.choices)
-        if tokens > _BATCH_TOKENS:
-            self._in_threads.add(future := loop.run_in_executor(None, records_of, outcome))
-            future.add_done_callback(self._in_threads.discard)
-            future.add_done_callback(lambda done: self._publish(outcome, backend, self._made(outcome, done.result)))
+        needs_ids = not outcome.has_ids and decision.state == "on" and all(choice.text for choice in outcome.choices)
+        tokens = outcome.tokens_seen + _TOKENS_OF_A_CHOICE * len(outcome.choices)
+        if needs_ids or tokens > _BATCH_TOKENS:
+            self._apart.add(task := loop.create_task(self._record_apart(outcome, needs_ids)))
+            task.add_done_callback(self._apart.discard)
             return
         if not self._batch:
             loop.call_later(_DELAY, self._flush)
         elif self._tokens <= _BATCH_TOKENS < self._tokens + tokens:
             loop.call_soon(self._flush)
-        self._batch.append((outcome, backend))
+        self._batch.append(outcome)
         self._tokens += tokens
 
+    def lose(self, call: Call, count: int) -> None:
+        """Count records as lost. Call this while handling the exception that was the cause."""
+        log.exception("a record could not be made", extra={"fields": {"id": call.id}})
+        self._writer.lose(call.caller.name, count)
+
     async def close(self) -> None:
-        await asyncio.gather(*self._tokenizing)
+        await asyncio.gather(*self._apart)
         self._flush()
-        await asyncio.gather(*self._in_threads, return_exceptions=True)
+
+    async def _record_apart(self, outcome: Outcome, needs_ids: bool) -> None:
+        try:
+            if needs_ids:
+                outcome = await _retokenized(self._session, outcome)
+            self._publish(outcome, await asyncio.to_thread(records_of, outcome))
+        except Exception:
+            self.lose(outcome.call, len(outcome.choices))
 
     def _flush(self) -> None:
-        batch, self._batch, self._tokens = self._batch, [], 0
-        made = [self._made(outcome, partial(records_of, outcome)) for outcome, _ in batch]
-        for (outcome, backend), records in zip(batch, made, strict=True):
-            self._publish(outcome, backend, records)
+        batch, self._batch, self._tokens, made = self._batch, [], 0, []
+        for outcome in batch:
+            try:
+                made.append((outcome, records_of(outcome)))
+            except Exception:
+                self.lose(outcome.call, len(outcome.choices))
+        for outcome, records in made:
+            self._publish(outcome, records)
 
-    def _made(self, outcome: Outcome, make: Callable[[], list[Record]]) -> list[Record]:
-        try:
-            return make()
-        except Exception:
-            self.lose(outcome.id, outcome.caller, len(outcome.choices))
-            return []
-
-    def _publish(self, outcome: Outcome, backend: Backend, records: list[Record]) -> None:
+    def _publish(self, outcome: Outcome, records: list[Record]) -> None:
         self._writer.add([record.entry for record in records])
         try:
-            _inform_monitor(backend, outcome, records)
+            _inform_monitor(outcome, records)
             self._metrics.count_outcome(outcome, records)
         except Exception:  # the other outcomes of the batch must still be recorded
-            log.exception("a record could not be counted", extra={"fields": {"id": outcome.id}})
-
-    def lose(self, request_id: str, caller: Caller, count: int) -> None:
-        """Count records as lost. Call this while handling the exception that was the cause."""
-        log.exception("a record could not be made", extra={"fields": {"id": request_id}})
-        self._writer.lose(caller.name, count)
+            log.exception("a record could not be counted", extra={"fields": {"id": outcome.call.id}})
 
 
-def _inform_monitor(backend: Backend, outcome: Outcome, records: list[Record]) -> None:
+def _inform_monitor(outcome: Outcome, records: list[Record]) -> None:
     """Pass on what the records say about whether the backend still marks."""
-    if not (mark := outcome.decision.mark) or outcome.decision.state != "on":
+    call, decision, backend = outcome.call, outcome.plan.decision, outcome.backend
+    if not (mark := decision.mark) or decision.state != "on":
         return
     for record in records:
         if record.mark is mark and outcome.has_ids:
@@ -120,7 +111,7 @@ def _inform_monitor(backend: Backend, outcome: Outcome, records: list[Record]) -
         elif record.facts.ending != "client_left":  # another key's mark, or tokens that could not be tested
             backend.suspect(mark.key)
         if record.facts.status == "missing":
-            fields = {"id": outcome.id, "tenant": outcome.caller.name, "backend": backend.name, "key": mark.key}
+            fields = {"id": call.id, "tenant": call.caller.name, "backend": backend.name, "key": mark.key}
             log.error("a response lacks its mark", extra={"fields": fields})
 
 
@@ -131,47 +122,48 @@ def records_of(outcome: Outcome) -> list[Record]:
 
 
 def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Record:
-    name, tenant, usage = outcome.caller.name, outcome.caller.tenant, outcome.usage
-    generation = _as_sampled(outcome, choice)
+    call, plan, usage = outcome.call, outcome.plan, outcome.usage
+    config, caller, name, tenant = call.config, call.caller, call.caller.name, call.caller.tenant
+    generation = _as_sampled(choice, plan.decision)
     mark, summary, status = _judge(outcome, generation)
     all_known = sum(summary.histogram.tolist()) == len(generation.tokens)
     fingerprints = b""
     if tenant.served_match:
-        fingerprints = fingerprint_words(outcome.config, name, choice.all_text, generation.logprobs, outcome.tokenizer)
+        fingerprints = fingerprint_words(config, name, choice.all_text, generation.logprobs, plan.tokenizer)
     facts = Facts(
         status=status,
-        ending=_ending(outcome, choice),
-        api=cast(Api, outcome.api),
-        entropy=outcome.entropy,
-        unmarkable=outcome.policy.unmarkable,
+        ending=_FINISHES.get(choice.finish_reason, "other") if choice.finish_reason else outcome.interruption,
+        api=cast(Api, plan.request.api),
+        entropy=plan.entropy,
+        unmarkable=plan.policy.unmarkable,
         complete=all_seen and all_known and choice.finish_reason is not None,
-        warnings=outcome.decision.warnings,
+        warnings=plan.decision.warnings,
         choices=len(outcome.choices),
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=-1 if usage.completion_tokens is None else usage.completion_tokens,
-        sampling=outcome.decision.sampling,
-        user=outcome.pseudonym,
+        sampling=plan.decision.sampling,
+        user=pseudonym(config, name, caller.user or plan.request.end_user or ""),
         fingerprinted=bool(fingerprints),
         missing_nats=-summary.log_ratio if status == "missing" else 0,
     )
-    workload = outcome.workload or choice.workload
-    labels = encode_labels(outcome.model, workload, outcome.backend.name, mark, outcome.caller.token_name)
+    workload = call.workload or choice.workload
+    labels = encode_labels(call.model, workload, outcome.backend.name, mark, caller.token_name)
     applied = mark if status != "bypassed" else None
     entry = Entry(
         name,
-        field_of(outcome.id, index),
+        field_of(call.id, index),
         encode(facts, summary, labels),
         tenant.retention,
-        served=_served_member(name, outcome.model, outcome.tokenizer, mark) if mark else None,
+        served=_served_member(name, call.model, plan.tokenizer, mark) if mark else None,
         fingerprints=fingerprints,
-        key_fingerprint=key_fingerprint(applied.key, outcome.config.keys[applied.key]) if applied else None,
+        key_fingerprint=key_fingerprint(applied.key, config.keys[applied.key]) if applied else None,
     )
     return Record(facts, summary, mark, workload, entry)
 
 
-def _as_sampled(outcome: Outcome, choice: Choice) -> Generation:
+def _as_sampled(choice: Choice, decision: Decision) -> Generation:
     """The choice with the log-probabilities of the distribution that it was really drawn from."""
-    generation, decision = choice.generation(), outcome.decision
+    generation = choice.generation()
     if decision.sampling.greedy or (decision.state == "bypassed" and Warnings.BEAM_SEARCH in decision.warnings):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))
     if choice.alternatives:
@@ -181,19 +173,19 @@ def _as_sampled(outcome: Outcome, choice: Choice) -> Generation:
 
 
 def _judge(outcome: Outcome, generation: Generation) -> tuple[Watermark | None, Summary, Status]:
-    """The mark that the text bears, or was to bear; the figures under it; and the status."""
-    mark = outcome.decision.mark
+    """Return the mark that the text bears or was to bear, the figures under that mark, and the status."""
+    plan, settings, mark = outcome.plan, outcome.backend.settings, outcome.plan.decision.mark
     if mark is None:
         return None, summarise(generation, _NO_MARK, 0), "off"
 
     def under(mark: Watermark) -> Summary:
-        speculative = False if outcome.backend.plugin else outcome.backend.speculative
-        return summarise(generation, mark, outcome.config.keys[mark.key], speculative=speculative)
+        speculative = False if settings.plugin else settings.speculative
+        return summarise(generation, mark, outcome.call.config.keys[mark.key], speculative=speculative)
 
     summary = under(mark)
     if not outcome.has_ids:
         summary.p_values[:] = 1
-    if outcome.decision.state == "bypassed":
+    if plan.decision.state == "bypassed":
         return mark, summary, "bypassed"
     if not outcome.has_ids:
         return mark, summary, "unchecked"
@@ -201,44 +193,30 @@ def _judge(outcome: Outcome, generation: Generation) -> tuple[Watermark | None, 
         return mark, summary, finding
 
     # During a rotation, a stock engine can come back under the tenant's other key before we are told.
-    for other in outcome.policy.marks:
+    for other in plan.policy.marks:
         if other != mark and (found := under(other)).p_values[0].min() < 1e-5:
             return other, found, "marked"
     # Raw log-probabilities overstate the entropy that is left after a bias or a penalty.
-    return mark, summary, "weak" if outcome.entropy == "skewed" else "missing"
-
-
-def _ending(outcome: Outcome, choice: Choice) -> Ending:
-    if choice.finish_reason:
-        return next((ending for ending in ENDINGS[:3] if ending == choice.finish_reason), "other")
-    return outcome.interruption
+    return mark, summary, "weak" if plan.entropy == "skewed" else "missing"
 
 
 class _Tokenized(msgspec.Struct):
     tokens: list[int]
 
 
-async def _retokenized(session: aiohttp.ClientSession, backend: Backend, outcome: Outcome) -> Outcome:
+async def _retokenized(session: aiohttp.ClientSession, outcome: Outcome) -> Outcome:
     """Have the backend tokenize the answers of a reply that came without ids. Unchanged if it will not."""
-
-    async def of(choice: Choice) -> Choice:
-        fields = {"model": outcome.model, "prompt": choice.text, "add_special_tokens": False}
-        target, headers = backend.target("/tokenize"), backend.access.headers
-        async with session.post(
-            target.url, json=fields, headers=headers, ssl=target.ssl, allow_redirects=False
-        ) as response:
-            tokens = msgspec.json.decode(await response.read(), type=_Tokenized).tokens
-        bounds = 0, choice.answer_end and len(tokens), 0
-        return Choice(
-            tokens, [NO_VALUE] * len(tokens), (), (), *bounds, choice.text, choice.all_text, choice.finish_reason
-        )
-
     if session.closed:
         return outcome
+    target, headers, choices = outcome.backend.target("/tokenize"), outcome.backend.access.headers, []
+    post = partial(session.post, target.url, headers=headers, ssl=target.ssl, allow_redirects=False)
     try:
         async with asyncio.timeout(_TOKENIZE_TIMEOUT):
-            return msgspec.structs.replace(
-                outcome, choices=tuple([await of(each) for each in outcome.choices]), has_ids=True
-            )
+            for choice in outcome.choices:
+                fields = {"model": outcome.call.model, "prompt": choice.text, "add_special_tokens": False}
+                async with post(json=fields) as response:
+                    tokens = msgspec.json.decode(await response.read(), type=_Tokenized).tokens
+                choices.append(choice.with_answer_tokens(tokens))
     except (TimeoutError, aiohttp.ClientError, msgspec.DecodeError):
         return outcome
+    return msgspec.structs.replace(outcome, choices=choices, has_ids=True)

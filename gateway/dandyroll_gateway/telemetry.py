@@ -31,10 +31,10 @@ from yarl import URL
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.call import Outcome, Record
 from dandyroll_gateway.ledger.maintenance import Status, read_status
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
-from dandyroll_gateway.outcome import Outcome, Record
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 
@@ -186,8 +186,9 @@ class Metrics:
     def count_outcome(self, outcome: Outcome, records: list[Record]) -> None:
         if not self._enabled:
             return
-        tenant, model, backend = outcome.caller.name, outcome.model, outcome.backend.name
-        labels: Labels = outcome.operation, "vllm", model, tenant
+        call = outcome.call
+        tenant, model, backend = call.caller.name, call.model, outcome.backend.name
+        labels: Labels = call.request.operation, "vllm", model, tenant
         self._input[labels] += max(outcome.usage.prompt_tokens, 0)
         self._output[labels] += outcome.completion_tokens
         if outcome.seconds_to_first_chunk:
@@ -195,7 +196,7 @@ class Metrics:
         self._duration(outcome.seconds, (*labels, "backend_failed") if outcome.failed else labels)
         for record in records:
             self.count_choice(tenant, model, backend, record.facts, record.summary)
-            is_declared = not outcome.workload or outcome.workload in outcome.caller.tenant.metric_workloads
+            is_declared = not call.workload or call.workload in call.caller.tenant.metric_workloads
             workload, traceable = record.workload if is_declared else "other", record.is_traceable
             if (tenant, workload, "true") not in self._attribution:  # so that a share of 0 shows as 0
                 self._attribution[tenant, workload, "true"] = 0
@@ -330,17 +331,17 @@ class Traces:
     def describe(self, outcome: Outcome) -> None:
         if not self._tracer or not (span := trace.get_current_span()).is_recording():
             return
-        decision, usage, url = outcome.decision, outcome.usage, URL(outcome.backend.url)
+        decision, usage, url = outcome.plan.decision, outcome.usage, URL(outcome.backend.settings.url)
         attributes: dict[str, Any] = {
             "server.address": url.host,
             "server.port": url.port,
-            "gen_ai.request.stream": outcome.stream,
-            "gen_ai.request.max_tokens": outcome.max_tokens,
+            "gen_ai.request.stream": bool(outcome.plan.request.stream),
+            "gen_ai.request.max_tokens": outcome.plan.request.longest_reply,
             "gen_ai.request.choice.count": len(outcome.choices),
             "gen_ai.request.temperature": decision.sampling.temperature,
             "gen_ai.request.top_p": decision.sampling.top_p,
             "gen_ai.request.top_k": decision.sampling.top_k or None,
-            "gen_ai.response.model": outcome.model,
+            "gen_ai.response.model": outcome.call.model,
             "gen_ai.response.finish_reasons": [choice.finish_reason or "error" for choice in outcome.choices],
             "gen_ai.response.time_to_first_chunk": outcome.seconds_to_first_chunk,
             "gen_ai.usage.input_tokens": usage.prompt_tokens if usage.prompt_tokens >= 0 else None,

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_gateway.apis.messages import MessagesRequest
-from dandyroll_gateway.apis.request import Capture, ChatTemplate
+from dandyroll_gateway.apis.request import ChatTemplate
 from dandyroll_gateway.backends.client import UnsupportedError
 from dandyroll_gateway.backends.traits import learn_chat_template
-from dandyroll_gateway.wire.body import encode, split_body
+from dandyroll_gateway.wire.body import encode
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.filter import RecordNeeds
+from dandyroll_gateway.wire.filter import Capture
 from dandyroll_harness.gateway import api_token
 from dandyroll_harness.scripted_backend import MODEL
 
@@ -141,7 +141,7 @@ async def test_the_probe_learns_each_adaptation_of_vllms_own_route_apart(templat
 
 
 def chat_fields(fields):
-    return MessagesRequest.for_the_backend(split_body(json.dumps(ASKED | fields).encode())).fields
+    return MessagesRequest.backend_body(json.dumps(ASKED | fields).encode()).fields
 
 
 def translated(fields):
@@ -217,7 +217,7 @@ def test_any_request_becomes_valid_json_or_gets_a_400(fields):
 def events_for(deltas):
     choices = [*({"delta": delta} for delta in deltas), {"finish_reason": "tool_calls"}]
     chunks = [*({"choices": [choice]} for choice in choices), {"usage": {"completion_tokens": 3}}]
-    streaming = MessagesRequest(stream=True).response_filter(Capture(RecordNeeds(), 0))
+    streaming = MessagesRequest(stream=True).response_filter(Capture(alternatives=0))
     passed = streaming.feed(b"".join(b"data: %b\n\n" % encode(chunk) for chunk in chunks))
     return [json.loads(line[6:]) for line in passed.split(b"\n") if line.startswith(b"data: ")]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dandyroll_engine import side_channel
-from dandyroll_gateway.wire.tokens import TokenBuffer
+from dandyroll_gateway.wire.tokens import Choice
 from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
 from dandyroll_harness.processes import wait_until
 from dandyroll_harness.scripted_backend import MODEL
@@ -98,7 +98,7 @@ def test_an_engine_that_is_replaced_by_one_without_the_side_channel_costs_one_un
 
 def test_closing_a_stream_of_millions_of_tokens_makes_no_object_for_each():
     """It runs on the event loop, where a loop over the tokens would hold up other tenants."""
-    count, buffer = 2_000_000, TokenBuffer(keeps_all_text=True)
+    count, buffer = 2_000_000, Choice(keeps_all_text=True)
     buffer.reasoning_texts.append("hmm " * (count - 10))
     buffer.add_text("yes " * 10)
     text, numbers = buffer.reasoning_texts[0] + "yes " * 10, bytes(4 * count)

@@ -7,14 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_gateway.apis.chat import ChatRequest
-from dandyroll_gateway.apis.completions import CompletionsRequest
-from dandyroll_gateway.apis.request import Capture
+from dandyroll_gateway.apis.completions import ChatRequest, CompletionsRequest
 from dandyroll_gateway.apis.responses import ResponsesRequest
-from dandyroll_gateway.wire import sse
 from dandyroll_gateway.wire.body import MAX_NESTING, MEDIA_RUN, encode_in_pieces, shape_of, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.filter import RecordNeeds
+from dandyroll_gateway.wire.filter import Capture, Framer, payload
 from dandyroll_gateway.wire.tokens import observed_workload
 
 # Text that looks like the patterns which the filter searches for.
@@ -37,15 +34,15 @@ def pieces(data, cuts):
 @given(st.lists(texts), st.sampled_from([b"\n", b"\r\n", b"\r"]), st.lists(st.integers(0)))
 def test_events_do_not_depend_on_reads_or_line_ends(contents, newline, cuts):
     stream = b"".join(b": note%bdata: %b%b%b" % (newline, compact(text), newline, newline) for text in contents)
-    framer = sse.Framer()
+    framer = Framer()
     events = [event for piece in pieces(stream, cuts) for event in framer.feed(piece)]
-    assert [json.loads(sse.payload(event)) for event in events] == contents
+    assert [json.loads(payload(event)) for event in events] == contents
 
 
 def test_an_endless_event_is_refused(monkeypatch):
-    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 100)
-    framer = sse.Framer()
-    with pytest.raises(sse.EventTooLargeError):
+    monkeypatch.setattr("dandyroll_gateway.wire.filter.MAX_EVENT_BYTES", 100)
+    framer = Framer()
+    with pytest.raises(OverflowError, match="does not end"):
         for _ in range(30):
             framer.feed(b"data")
 
@@ -119,7 +116,7 @@ def test_choices_are_prompts_times_n(prompt, count):
 
 
 def filter_for(**fields):
-    return ChatRequest(**fields).response_filter(Capture(RecordNeeds(), 0))
+    return ChatRequest(**fields).response_filter(Capture(alternatives=0))
 
 
 def choice(part, text, token, audited, finish=None):
@@ -137,9 +134,9 @@ def test_a_stream_loses_our_fields_and_nothing_else(contents, cuts, spell):
     stream = b"".join(b"data: %b\n\n" % spell(chunk) for chunk in chunks(True))
     passed = b"".join(map(streaming.feed, pieces(stream, cuts)))
     assert [json.loads(event[6:]) for event in passed.split(b"\n\n")[:-1]] == chunks(False)
-    streaming.settle()
-    assert list(streaming.buffers[0].tokens) == list(range(len(contents)))
-    assert list(streaming.buffers[0].logprobs) == [-0.5] * len(contents)
+    streaming.close()
+    assert list(streaming.choices[0].tokens) == list(range(len(contents)))
+    assert list(streaming.choices[0].logprobs) == [-0.5] * len(contents)
 
 
 @given(texts, values)
@@ -163,7 +160,7 @@ def test_a_whole_reply_loses_our_fields_and_nothing_else(text, extra):
     ],
 )
 def test_workloads(answer, label):
-    assert observed_workload(answer, called_tool=False) == label
+    assert observed_workload(answer) == label
 
 
 @pytest.mark.parametrize(
@@ -174,9 +171,9 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     events = [{"type": "response.output_text.delta", "delta": text, "logprobs": [{"logprob": -1}]} for text in deltas]
     ids = [{"tokens": list(range(100, 100 + count))}]
     response = {"status": "completed", "output": [{"type": "message"}], "output_messages": ids}
-    streaming = ResponsesRequest(stream=True).response_filter(Capture(RecordNeeds(), 0))
+    streaming = ResponsesRequest(stream=True).response_filter(Capture(alternatives=0))
     for event in (*events, {"type": "response.completed", "response": response}):
         streaming.feed(b"data: %b\n\n" % compact(event))
-    generation = streaming.buffers[0].choice().generation()
+    generation = streaming.choices[0].generation()
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)

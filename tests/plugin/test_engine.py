@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anthropic
 import httpx
+import msgspec
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
@@ -20,7 +21,7 @@ from dandyroll_engine.carrier.p_values import text_test
 from dandyroll_engine.keys import create_key, read_key
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import XARG, Watermark
-from dandyroll_gateway.wire.tokens import SideChannel
+from dandyroll_gateway.wire.tokens import joined
 from dandyroll_harness.gateway import api_token, gateway, write_config
 from dandyroll_harness.near_ties import AS_TOOL_CALL, assert_marked_and_repeatable, margins
 from dandyroll_harness.plugin_engine import (
@@ -157,15 +158,14 @@ def test_the_side_channel_has_the_ids_and_logprobs_that_vllm_would_have_put_in_t
     reply = httpx.post(
         f"{engine.url}/v1/completions", json=bare, headers={side_channel.HEADER: side_channel.WITH_PROMPT}, timeout=800
     )
-    found = SideChannel()
+    found = []
     for event in reply.content.split(b"\n\n"):
         if event.startswith(side_channel.COMMENT):
-            found.add(event)
+            found.append(msgspec.json.decode(event.removeprefix(side_channel.COMMENT), type=side_channel.Piece))
         else:
             assert b"token_logprobs" not in event
-    wholes = {whole.index: whole for whole in found.take()}
     for choice in expected:
-        whole = wholes[choice["index"]]
+        whole = joined([piece for piece in found if piece.index == choice["index"]])
         assert np.frombuffer(whole.tokens, "<i4").tolist() == choice["token_ids"]
         assert np.frombuffer(whole.prompt, "<i4").tolist() == choice["prompt_token_ids"]
         assert np.frombuffer(whole.logprobs, "<f4") == pytest.approx(choice["logprobs"]["token_logprobs"], abs=1e-3)

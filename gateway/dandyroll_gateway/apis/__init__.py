@@ -1,8 +1,7 @@
 """The APIs that clients speak. Each is a class of request, which brings its own filter and error shape. No I/O."""
 
 from dandyroll_gateway.apis import request
-from dandyroll_gateway.apis.chat import BatchRequest, ChatRequest
-from dandyroll_gateway.apis.completions import CompletionsRequest
+from dandyroll_gateway.apis.completions import BatchRequest, ChatRequest, CompletionsRequest
 from dandyroll_gateway.apis.messages import CountTokensRequest, MessagesRequest
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.apis.responses import ResponsesRequest

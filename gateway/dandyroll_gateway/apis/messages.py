@@ -8,21 +8,18 @@ import re
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from dandyroll_gateway.apis.chat import ChatRequest
-from dandyroll_gateway.apis.choices import NULL, ChoicesFilter, ChoicesRequest, Message
-from dandyroll_gateway.apis.request import Capture, ChatTemplate, ModelRequest
-from dandyroll_gateway.wire.body import Body, Fields, decode_fields, encode, raw
-from dandyroll_gateway.wire.errors import ApiError, backend_error
-from dandyroll_gateway.wire.filter import ResponseFilter, leniently
-from dandyroll_gateway.wire.sse import END, named_event, payload
+from dandyroll_gateway.apis.completions import ChatRequest, ChoicesFilter, Message, Reply, ReplyChoice, decode_reply
+from dandyroll_gateway.apis.request import ChatTemplate, ModelRequest
+from dandyroll_gateway.wire.body import NULL, Body, Fields, Json, decode_fields, encode, raw, split_body
+from dandyroll_gateway.wire.errors import ERROR_TYPES, ApiError, backend_error
+from dandyroll_gateway.wire.filter import DONE, Capture, ResponseFilter, leniently, named_event
+from dandyroll_gateway.wire.tokens import Cached, Usage
 
-Json = dict[str, Any]
 Read = TypeVar("Read")
 
 MAX_VALUES = 250_000
@@ -39,14 +36,7 @@ _KNOWN = frozenset((
 _REFUSED = ("mcp_servers", "container", "thread", "resumption", "output_format")
 """Fields without which the reply would answer another question. Other unknown ones are only reported."""
 
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
+_ERROR_TYPES = ERROR_TYPES | {413: "request_too_large", 503: "overloaded_error"}
 _FINISHED = ("stop", "tool_calls", "length")
 """With any other finish reason, such as `abort` when vLLM shuts down, the reply is only part of an answer."""
 
@@ -79,16 +69,11 @@ class MessagesRequest(_AnthropicRoute, ChatRequest):
     quick_bytes = 64_000
 
     @classmethod
-    def for_the_backend(cls, body: Body) -> Body:
-        if body.shape.values > MAX_VALUES:
-            raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
+    def backend_body(cls, data: bytes) -> Body:
+        body = split_body(data, MAX_VALUES)
         ignored = body.fields.keys() - _KNOWN
         chat = _as_chat(body.fields, ignored)
         return Body(chat, msgspec.structs.replace(body.shape, uuids=0), tuple(sorted(ignored)))
-
-    @classmethod
-    def backend_error_body(cls, status: int, body: bytes) -> bytes:
-        return cls.error_body(backend_error(status, body))
 
     def capture_fields(self, alternatives: int | None) -> Json:
         return super().capture_fields(alternatives) | self._usage_fields
@@ -112,7 +97,7 @@ class MessagesRequest(_AnthropicRoute, ChatRequest):
         return changes
 
     def response_filter(self, capture: Capture) -> ResponseFilter:
-        return MessagesFilter(self, capture)
+        return _MessagesFilter(capture)
 
 
 # The request, as far as it is read.
@@ -175,17 +160,9 @@ class _Thinking(Struct):
     budget_tokens: Annotated[int, Meta(ge=1024)] | None = None
 
 
-class _Format(Struct):
-    schema: Raw = NULL
-
-
 class _OutputConfig(Struct):
     effort: str | None = None
-    format: _Format | None = None
-
-
-class _Metadata(Struct):
-    user_id: Raw = NULL
+    format: Fields | None = None
 
 
 _decode_blocks = msgspec.json.Decoder(list[_Block]).decode
@@ -209,14 +186,14 @@ def _as_chat(fields: Fields, ignored: set[str]) -> Fields:
             if name in fields and msgspec.json.decode(fields[name]):
                 raise _unsupported("The field", name)
         messages, system = read("messages", list[_Message]) or [], fields.get("system", NULL)
-        turns = [*_system_turn(system if _is_string(system) else _system_text(system))]
+        turns = _system_turns(system if _is_string(system) else _system_text(system))
         turns += (turn for message in messages for turn in _turns(message, ignored))
         tools = _tools_in_effect(read("tools", list[_Tool]), messages)
         chat: Json = {
             "messages": turns,
             "max_completion_tokens": fields["max_tokens"],
             "stop": fields.get("stop_sequences"),
-            "user": (read("metadata", _Metadata) or _Metadata()).user_id,
+            "user": (read("metadata", Fields) or {}).get("user_id"),
             **_prefill_fields(turns[-1] if turns else {}),
             **_tool_fields(tools, read("tool_choice", _ToolChoice), ignored),
             **_reasoning_fields(read("output_config", _OutputConfig), read("thinking", _Thinking)),
@@ -244,15 +221,14 @@ def _system_text(content: Raw, also: tuple[str, ...] = ()) -> Raw:
     return _joined(texts)
 
 
-def _system_turn(text: Raw) -> Iterator[Json]:
-    if text != _EMPTY:
-        yield {"role": "system", "content": text}
+def _system_turns(text: Raw) -> list[Json]:
+    return [] if text == _EMPTY else [{"role": "system", "content": text}]
 
 
 def _turns(message: _Message, ignored: set[str]) -> Iterator[Json]:
     """Yield the chat turns for one message. Each tool result is a turn of its own."""
     if message.role == "system":
-        yield from _system_turn(_system_text(message.content, also=("tool_addition", "tool_removal")))
+        yield from _system_turns(_system_text(message.content, also=("tool_addition", "tool_removal")))
         return
     if _is_string(message.content):
         yield {"role": message.role, "content": message.content}
@@ -377,8 +353,8 @@ def _function(tool: _Tool) -> Json:
 
 def _reasoning_fields(output: _OutputConfig | None, thinking: _Thinking | None) -> Json:
     fields: Json = {"reasoning_effort": output and output.effort}
-    if output and output.format and output.format.schema != NULL:
-        schema = {"name": "json_schema", "schema": output.format.schema}
+    if output and output.format and output.format.get("schema", NULL) != NULL:
+        schema = {"name": "json_schema", "schema": output.format["schema"]}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     if thinking and thinking.type == "enabled":
         fields["thinking_token_budget"] = thinking.budget_tokens
@@ -412,67 +388,32 @@ def _unsupported(what: str, name: str) -> ApiError:
     return ApiError(400, "unsupported_parameter", f"{what} `{shown}` cannot be given to this model.")
 
 
-# The chat reply, as far as it is translated.
+# The reply.
 
 
-class _Cached(Struct, gc=False):
-    cached_tokens: int | None = None
-    created_cache_tokens: int | None = None
-
-
-class _Usage(Struct, gc=False):
-    prompt_tokens: int = 0
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Cached | None = None
-
-
-class _ChatChoice(Struct, gc=False):
-    delta: Message | None = None
-    message: Message | None = None
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
-
-
-class _Error(Struct, gc=False):
-    code: Any = None
-
-
-class _ChatReply(Struct, gc=False):
-    id: str = ""
-    model: str = ""
-    choices: list[_ChatChoice] = []
-    usage: _Usage | None = None
-    error: _Error | None = None
-
-
-_decode_reply = msgspec.json.Decoder(_ChatReply).decode
-
-
-@dataclass(slots=True)
-class _StreamedBlock:
-    """A content block of the reply. `head` is its first event's content, and `pieces` its text or arguments."""
+class _ReplyBlock(Struct):
+    """A content block of a streamed reply. `head` is its first event's content, and `pieces` its text or arguments."""
 
     head: Json
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
     sent: int | None = None
     """How many pieces have gone out; None until the block has been started."""
 
 
-class MessagesFilter(ChoicesFilter):
+class _MessagesFilter(ChoicesFilter):
     """Turns a chat reply into a message, and its chunks into a message's events."""
 
-    def __init__(self, request: ChoicesRequest, capture: Capture) -> None:
-        super().__init__(request, capture)
-        self._begun, self._index, self._last = False, 0, _ChatChoice()
-        self._queue: deque[_StreamedBlock] = deque()
+    def __init__(self, capture: Capture) -> None:
+        super().__init__(capture)
+        self._begun, self._index = False, 0
+        self._last: ReplyChoice[Any] = ReplyChoice()
+        self._queue: deque[_ReplyBlock] = deque()
         """Blocks go out one at a time, while chat may interleave them. The first is open, and the others wait."""
-        self._calls: dict[int, _StreamedBlock] = {}
+        self._calls: dict[int, _ReplyBlock] = {}
 
     def _whole(self, body: bytes) -> bytes:
-        self._keep(body := self._without_prompt(body))
-        self.settle()
-        self.ended, reply = True, leniently(_decode_reply, body)
-        choice = reply.choices[0] if reply.choices else _ChatChoice()
+        reply = self._read_whole(self._without_prompt(body))
+        choice = reply.choices[0] if reply.choices else ReplyChoice()
         message, content, inputs = choice.message or Message(), list[Json](), []
         if thinking := message.reasoning or message.reasoning_content:
             content.append({"type": "thinking", "thinking": thinking, "signature": uuid.uuid4().hex})
@@ -486,22 +427,20 @@ class MessagesFilter(ChoicesFilter):
         self.failed = choice.finish_reason not in _FINISHED or (ending["stop_reason"] == "tool_use" and not all(inputs))
         return encode(_message(reply, content or [{"type": "text", "text": ""}]) | ending)
 
-    def _event(self, event: bytes) -> bytes:
-        if (data := payload(event)) is None:
-            return event + END
-        if data == b"[DONE]":
+    def _event(self, event: bytes, data: bytes) -> bytes:
+        if data == DONE:
             # An unfinished reply does not count as ended, so the relay ends it with an error event.
             self.ended = self.failed or self._last.finish_reason in _FINISHED
             return _framed("message_stop") if self.ended and not self.failed else b""
-        self._keep(data := self._without_prompt(data))
-        return b"".join(self._translated(leniently(_decode_reply, data), data))
+        self._read_later(data := self._without_prompt(data))
+        return b"".join(self._translated(leniently(decode_reply, data), data))
 
-    def _translated(self, chunk: _ChatReply, data: bytes) -> Iterator[bytes]:
-        if chunk.error:
+    def _translated(self, chunk: Reply[Any], data: bytes) -> Iterator[bytes]:
+        if chunk.error is not None:
             self.failed = True
             yield from self._flush(closing=True)
-            status = chunk.error.code if isinstance(chunk.error.code, int) else 500
-            yield MessagesRequest.error_event(backend_error(status, data))
+            code = chunk.error.get("code") if isinstance(chunk.error, dict) else None
+            yield MessagesRequest.error_event(backend_error(code if isinstance(code, int) else 500, data))
         elif not self._begun:
             self._begun = True
             yield _framed("message_start", message=_message(chunk, []) | {"stop_reason": None, "stop_sequence": None})
@@ -518,11 +457,11 @@ class MessagesFilter(ChoicesFilter):
         for kind, text in (("thinking", delta.reasoning or delta.reasoning_content), ("text", delta.content)):
             if text:
                 if not self._queue or self._queue[-1].head["type"] != kind:
-                    self._queue.append(_StreamedBlock({"type": kind, kind: ""}))
+                    self._queue.append(_ReplyBlock({"type": kind, kind: ""}))
                 self._queue[-1].pieces.append(text)
         for call in delta.tool_calls or ():
             if not (block := self._calls.get(call.index)):
-                block = _StreamedBlock({"type": "tool_use", "id": None, "name": None, "input": {}})
+                block = _ReplyBlock({"type": "tool_use", "id": None, "name": None, "input": {}})
                 self._queue.append(self._calls.setdefault(call.index, block))
             block.head["id"] = block.head["id"] or call.id
             block.head["name"] = block.head["name"] or (call.function and call.function.name)
@@ -563,7 +502,7 @@ def _is_whole(arguments: list[str]) -> bool:
     return bool(arguments) and "}" in arguments[-1] and _as_json("".join(arguments)) is not None
 
 
-def _ending(choice: _ChatChoice, inputs: list[Raw | None]) -> Json:
+def _ending(choice: ReplyChoice[Any], inputs: list[Raw | None]) -> Json:
     """Why the message stopped. A tool call that a stop string cut short must not be run."""
     if choice.finish_reason == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
@@ -576,14 +515,14 @@ def _framed(event: str, /, **fields: Any) -> bytes:
     return named_event(event, encode({"type": event, **fields}))
 
 
-def _message(reply: _ChatReply, content: list[Json]) -> Json:
-    head = {"id": reply.id, "type": "message", "role": "assistant"}
-    return head | {"content": content, "model": reply.model, "usage": _usage(reply.usage or _Usage())}
+def _message(reply: Reply[Any], content: list[Json]) -> Json:
+    head: Json = {"id": reply.id, "type": "message", "role": "assistant"}
+    return head | {"content": content, "model": reply.model, "usage": _usage(reply.usage or Usage())}
 
 
-def _usage(usage: _Usage) -> dict[str, int]:
+def _usage(usage: Usage) -> dict[str, int]:
     """Anthropic's usage, which counts cached tokens apart from the input."""
-    cached = usage.prompt_tokens_details or _Cached()
+    cached = usage.prompt_tokens_details or Cached()
     counts = {
         "cache_read_input_tokens": cached.cached_tokens,
         "cache_creation_input_tokens": cached.created_cache_tokens,

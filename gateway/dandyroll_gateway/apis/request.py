@@ -11,10 +11,9 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_gateway.wire.body import Body, Fields
+from dandyroll_gateway.wire.body import Body, Fields, Json, split_body
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter
-from dandyroll_gateway.wire.sse import DATA, END
+from dandyroll_gateway.wire.filter import DATA, DONE, END, Capture, ResponseFilter
 from dandyroll_policies.decision import Intent
 
 MAX_READ_BYTES = 64_000
@@ -35,20 +34,22 @@ class ModelRequest(Lax):
     """The operation's name in OpenTelemetry's GenAI conventions."""
     prompt_fields: ClassVar[tuple[str, ...]]
     backend_path: ClassVar[str | None] = None
-    """The backend's route, if it differs from the one that the client called."""
+    """The backend's route, if the request is translated to another API."""
     id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)
     """The reply headers in which this API's clients look for the request's id."""
     quick_bytes: ClassVar[int] = 10**6
     """A larger body is read in a thread."""
+    pass_through_fields: ClassVar[Json] = {}
+    """These keep a request that is passed through from generating, whatever the backend makes of its spelling."""
 
     model: str | None = Field(default=None, max_length=1024)
     cache_salt: str | None = None
     session_id: str | None = None
 
     @classmethod
-    def for_the_backend(cls, body: Body) -> Body:
-        """Translate the body, if the backend is asked through another API. This comes before `read`."""
-        return body
+    def backend_body(cls, data: bytes) -> Body:
+        """Split a client's body into the fields of the backend's route."""
+        return split_body(data)
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
@@ -70,11 +71,7 @@ class ModelRequest(Lax):
     @classmethod
     def error_event(cls, error: ApiError) -> bytes:
         """The event that ends a stream so that the API's official client raises."""
-        return DATA + error.body + END + DATA + b"[DONE]" + END
-
-    @classmethod
-    def backend_error_body(cls, status: int, body: bytes) -> bytes:
-        return body
+        return DATA + error.body + END + DATA + DONE + END
 
     @property
     def generation(self) -> "GenerationRequest | None":
@@ -82,22 +79,8 @@ class ModelRequest(Lax):
         return None
 
     def choices(self, fields: Fields) -> int:
+        """How many choices the reply will have."""
         return 1
-
-    def pass_through_fields(self) -> dict[str, Any]:
-        """The fields that keep a request from generating, whatever the backend makes of the client's spelling."""
-        return {}
-
-
-class Capture(NamedTuple):
-    """What the gateway added to a request for the record's sake, which the response filter must undo."""
-
-    needs: RecordNeeds
-    alternatives: int | None
-    """How many alternatives come with each log-probability; None for no log-probabilities."""
-    fingerprint: str | None = None
-    prelude: bytes | None = None
-    """The backend's reply to `GenerationRequest.prelude`."""
 
 
 class ChatTemplate(NamedTuple):
@@ -159,6 +142,7 @@ class GenerationRequest(ModelRequest):
 
     @property
     def longest_reply(self) -> int | None:
+        """The most tokens that the client allows for a choice."""
         raise NotImplementedError
 
     @property
@@ -170,6 +154,7 @@ class GenerationRequest(ModelRequest):
         """Refuse what our own fields would otherwise make legal, or what cannot be audited."""
 
     def intent(self, defaults: Sampling) -> Intent:
+        """What the policy is to decide on, given the backend's default sampling."""
         temperature = defaults.temperature if self.temperature is None else self.temperature
         sampling = Sampling(
             temperature and max(temperature, _LOWEST_SAMPLED_TEMPERATURE),
@@ -179,27 +164,27 @@ class GenerationRequest(ModelRequest):
         )
         return Intent(sampling, opt_out=self.watermarking is False)
 
-    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
+    def capture_fields(self, alternatives: int | None) -> Json:
         """The fields that make the backend send token ids, and log-probabilities with this many alternatives."""
         raise NotImplementedError
 
-    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> Json | None:
         """The fields to send instead if the backend has the side channel. None if this request cannot use it."""
         return None
 
-    def naming_fields(self, request_id: str, tag: str) -> dict[str, Any]:
+    def naming_fields(self, request_id: str, tag: str) -> Json:
         """The fields that name a reply which the backend stores. `tag` stands for the tenant and the backend."""
         return {}
 
-    def chunking_fields(self, tokens: int) -> dict[str, Any]:
+    def chunking_fields(self, tokens: int) -> Json:
         """The fields that put at least this many tokens in a streamed chunk, if the API has any."""
         return {}
 
-    def template_fields(self, fields: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+    def template_fields(self, fields: Json, template: ChatTemplate) -> Json:
         """The changes that a translated request needs under this backend's chat template."""
         return {}
 
-    def prelude(self, fields: dict[str, Any]) -> dict[str, Any] | None:
+    def prelude(self, fields: Json) -> Json | None:
         """A request that generates nothing and goes first, to fetch what the capture fields would remove."""
         return None
 
@@ -218,6 +203,9 @@ def _value(name: str, json: msgspec.Raw) -> Any:
     if len(json) > MAX_READ_BYTES:
         raise ApiError(400, "field_too_large", f"`{name}` is larger than {MAX_READ_BYTES:,} bytes.", param=name)
     return msgspec.json.decode(json)
+
+
+# The requests that generate nothing.
 
 
 class EmbeddingsRequest(ModelRequest):

@@ -4,8 +4,8 @@ A stock vLLM sends token ids only with the finished response. Its streams carry 
 alone, and a reply with no text has none. A log-probability that cannot be paired with its token counts as unknown.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -13,15 +13,11 @@ from pydantic import Field
 
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.contexts import MAX_HISTORY
-from dandyroll_gateway.apis.logprobs import Scored, Spelt, alternatives_of, decode_entries, first_alternatives
-from dandyroll_gateway.apis.request import Capture, GenerationRequest
-from dandyroll_gateway.wire.body import decode_fields, encode
+from dandyroll_gateway.apis.request import GenerationRequest
+from dandyroll_gateway.wire.body import NULL, Json, decode_fields, decode_items, encode
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.filter import RecordNeeds, ResponseFilter, Usage, leniently
-from dandyroll_gateway.wire.sse import END, named_event, payload
-from dandyroll_gateway.wire.tokens import TokenBuffer
-
-Json = dict[str, Any]
+from dandyroll_gateway.wire.filter import DONE, END, Capture, ResponseFilter, leniently, named_event
+from dandyroll_gateway.wire.tokens import Choice, Scored, Spelt, Usage, alternatives_of, with_alternatives
 
 _LOGPROBS = "message.output_text.logprobs"
 _FINISHED, _FAILED = ("response.completed", "response.incomplete"), ("response.failed", "error")
@@ -57,16 +53,16 @@ class ResponsesRequest(GenerationRequest):
     def previous_backend_tag(self) -> str | None:
         return None if self.previous_response_id is None else self.previous_response_id.rpartition("_")[2]
 
-    def naming_fields(self, request_id: str, tag: str) -> dict[str, Any]:
+    def naming_fields(self, request_id: str, tag: str) -> Json:
         return {"request_id": f"{self.request_id or f'resp_{request_id}'}_{tag}"}
 
-    def capture_fields(self, alternatives: int | None) -> dict[str, Any]:
-        fields: dict[str, Any] = {"enable_response_messages": True, "include_reasoning": True}
+    def capture_fields(self, alternatives: int | None) -> Json:
+        fields: Json = {"enable_response_messages": True, "include_reasoning": True}
         if alternatives is not None:
             fields |= {"include": sorted({*(self.include or ()), _LOGPROBS}), "top_logprobs": alternatives}
         return fields
 
-    def side_channel_fields(self, choices: int) -> dict[str, Any] | None:
+    def side_channel_fields(self, choices: int) -> Json | None:
         return {"include_reasoning": True}
 
     def check(self) -> None:
@@ -75,95 +71,7 @@ class ResponsesRequest(GenerationRequest):
             raise ApiError(400, "unsupported_parameter", message, param="background")
 
     def response_filter(self, capture: Capture) -> ResponseFilter:
-        wanted = Wanted(bool(self.stream), self.include_reasoning, self.enable_response_messages, self.own_alternatives)
-        return ResponsesFilter(wanted, capture.needs)
-
-
-class Wanted(NamedTuple):
-    """What the client itself asked to see."""
-
-    stream: bool
-    reasoning: bool = True
-    messages: bool = False
-    alternatives: int | None = None
-
-
-class ResponsesFilter(ResponseFilter):
-    """Removes what the client did not ask for, and numbers the remaining events again."""
-
-    def __init__(self, wanted: Wanted, needs: RecordNeeds) -> None:
-        super().__init__(needs)
-        self._wanted, self._reader = wanted, _TokenReader(needs, streamed=wanted.stream)
-        self._own_alternatives = wanted.alternatives if wanted.reasoning else None
-        self._sent = 0
-        self._hidden_items: set[int] = set()
-
-    def _whole(self, body: bytes) -> bytes:
-        self._read(response := leniently(opened, body))
-        self._restore_response(response)
-        return encode(response)
-
-    def settle(self) -> None:
-        if not self.buffers and self._reader.seen.tokens:
-            self.buffers[0], self.has_ids = self._reader.seen, False
-
-    def error_event(self, event: bytes) -> bytes:
-        return self._event(event.removesuffix(END))  # for its place in the sequence
-
-    def _event(self, event: bytes) -> bytes:
-        if (data := payload(event)) is None or data == b"[DONE]":
-            return event + END
-        fields = leniently(opened, data)
-        kind = fields.get("type", "error")
-        if kind == "response.output_text.delta":
-            self._reader.read_delta(fields)
-        elif kind in _FINISHED:
-            self._read(fields.get("response") or {})
-        elif kind in _FAILED:
-            self.ended = self.failed = True
-        return self._framed(fields) if self._restore_event(fields) else b""
-
-    def _read(self, response: Json) -> None:
-        usage = response.get("usage") or {}
-        self.usage, self.ended = Usage(usage.get("input_tokens", -1), usage.get("output_tokens")), True
-        self.has_ids = self._reader.read_response(response, self.buffers[0])
-
-    def _framed(self, fields: Json) -> bytes:
-        fields["sequence_number"], self._sent = self._sent, self._sent + 1
-        return named_event(fields.get("type", "error"), encode(fields))
-
-    def _restore_event(self, fields: Json) -> bool:
-        """Restore an event in place. Returns False if the client is not to see it."""
-        if not self._wanted.reasoning and "output_index" in fields:
-            index = fields["output_index"]
-            if fields.get("item", {}).get("type") == "reasoning":
-                self._hidden_items.add(index)
-            if index in self._hidden_items:
-                return False
-            fields["output_index"] -= sum(hidden < index for hidden in self._hidden_items)
-        if "response" in fields:
-            self._restore_response(fields["response"])
-        for holder in (fields, fields.get("part", {}), *text_parts([fields.get("item", {})])):
-            self._restore_logprobs(holder)
-        return True
-
-    def _restore_response(self, response: Json) -> None:
-        if not self._wanted.messages:
-            response |= dict.fromkeys(response.keys() & {"input_messages", "output_messages"})
-        if "top_logprobs" in response:
-            response["top_logprobs"] = self._wanted.alternatives
-        if not self._wanted.reasoning:
-            response["output"] = [item for item in listed(response, "output") if item["type"] != "reasoning"]
-        for part in text_parts(listed(response, "output")):
-            self._restore_logprobs(part)
-
-    def _restore_logprobs(self, holder: Json) -> None:
-        if len(holder.get("logprobs", b"")) <= len(b"null"):
-            return
-        if self._own_alternatives is None:
-            holder["logprobs"] = [] if "delta" in holder else None
-        elif self._own_alternatives >= 0:
-            holder["logprobs"] = first_alternatives(holder["logprobs"], self._own_alternatives)
+        return _ResponsesFilter(self, capture)
 
 
 class _RawMessage(msgspec.Struct):
@@ -173,62 +81,99 @@ class _RawMessage(msgspec.Struct):
     tokens: list[int] | None = None
 
 
-class _TokenReader:
-    """Collects a response's log-probabilities, and pairs them with the ids that come at its end."""
+_decode_scored = msgspec.json.Decoder(list[Scored] | None).decode
+_decode_spelt = msgspec.json.Decoder(list[Spelt] | None).decode
+_decode_messages = msgspec.json.Decoder(list[_RawMessage] | None).decode
 
-    def __init__(self, needs: RecordNeeds, *, streamed: bool) -> None:
-        self.seen = TokenBuffer(needs.text)
-        """The log-probabilities so far, under stand-in ids."""
-        self._needs, self._streamed = needs, streamed
+
+class _ResponsesFilter(ResponseFilter):
+    """Pairs log-probabilities with ids, removes what the client did not ask for, and numbers the events again."""
+
+    def __init__(self, request: ResponsesRequest, capture: Capture) -> None:
+        super().__init__(capture)
+        self._request = request
+        self._own_alternatives = request.own_alternatives if request.include_reasoning else None
+        self._seen = Choice(capture.keeps_text)
+        """The text and log-probabilities so far, under stand-in ids."""
         self._first_gap: int | None = None
         """Where pairing becomes unsafe: a character of several tokens has only its last token's log-probability."""
+        self._hidden_items: set[int] = set()
+        self._sent = 0
 
-    def read_delta(self, event: Json) -> None:
+    def _whole(self, body: bytes) -> bytes:
+        self._read_response(response := leniently(_opened, body))
+        self._restore_response(response)
+        return encode(response)
+
+    def _event(self, event: bytes, data: bytes) -> bytes:
+        if data == DONE:
+            return event + END
+        fields = leniently(_opened, data)
+        kind = fields.get("type", "error")
+        if kind == "response.output_text.delta":
+            self._read_delta(fields)
+        elif kind in _FINISHED:
+            self._read_response(fields.get("response") or {})
+        elif kind in _FAILED:
+            self.ended = self.failed = True
+        if not self._restore_event(fields):
+            return b""
+        fields["sequence_number"], self._sent = self._sent, self._sent + 1
+        return named_event(kind, encode(fields))
+
+    def error_event(self, event: bytes) -> bytes:
+        return self._filtered(event.removesuffix(END))  # for its place in the sequence
+
+    def _settle(self) -> None:
+        if not self.choices and self._seen.tokens:
+            self.choices[0], self.has_ids = self._seen, False
+
+    def _read_delta(self, event: Json) -> None:
         if self._first_gap is None and not event.get("delta", "").isascii():
-            self._first_gap = len(self.seen.tokens)
-        self._note(event)
-        self.seen.add_text(event.get("delta", ""))
+            self._first_gap = len(self._seen.tokens)
+        self._read_logprobs(event)
+        self._seen.add_text(event.get("delta", ""))
 
-    def _note(self, holder: Json) -> None:
-        entries, count = _decode_scored(holder.get("logprobs", b"null")) or [], len(self.seen.tokens)
+    def _read_logprobs(self, holder: Json) -> None:
+        entries, count = _decode_scored(holder.get("logprobs", NULL)) or [], len(self._seen.tokens)
         stand_ins, sampled = list(range(count, count + len(entries))), [entry.logprob for entry in entries]
-        self.seen.add(stand_ins, sampled, alternatives_of(entries) if self._needs.alternatives else None)
+        self._seen.add(stand_ins, sampled, alternatives_of(entries) if self.capture.keeps_alternatives else None)
 
-    def read_response(self, response: Json, buffer: TokenBuffer) -> bool:
-        """Fill the buffer from the finished response. Returns whether it had ids; if not, the buffer has stand-ins."""
-        output, usage = listed(response, "output"), response.get("usage") or {}
-        parts, kinds = text_parts(output), {item.get("type") for item in output}
-        for part in () if self._streamed else parts:
-            self._note(part)
-        messages = _decode_messages(response.get("output_messages", b"null")) or []
+    def _read_response(self, response: Json) -> None:
+        """Fill the one choice from the finished response. If that has no ids, the choice gets stand-ins."""
+        capture, choice, seen = self.capture, self.choices[0], self._seen
+        output, usage = _listed(response, "output"), response.get("usage") or {}
+        self.usage, self.ended = Usage(usage.get("input_tokens", -1), usage.get("output_tokens")), True
+        parts, kinds = _text_parts(output), {item.get("type") for item in output}
+        for part in () if self._request.stream else parts:
+            self._read_logprobs(part)
+        messages = _decode_messages(response.get("output_messages", NULL)) or []
         ids = [token for message in messages for token in message.tokens or ()]
-        tokens = ids or list(range(usage.get("output_tokens") or len(self.seen.tokens)))
+        tokens, self.has_ids = ids or list(range(usage.get("output_tokens") or len(seen.tokens))), bool(ids)
         stopped = response.get("status") == "completed"
 
         paired = self._paired(len(tokens), only_text=kinds == {"message"}, stopped=stopped)
-        buffer.tokens.fromlist(tokens[:paired])
-        buffer.logprobs = self.seen.logprobs[:paired]
-        buffer.alternatives = self.seen.alternatives[: paired * ALTERNATIVES]
-        buffer.add(tokens[paired:], [], [] if self._needs.alternatives else None)
-        buffer.add_text(answer := "".join(part.get("text", "") for part in parts))
-        for item in output if self._needs.text else ():
+        choice.tokens.fromlist(tokens[:paired])
+        choice.logprobs, choice.alternatives = seen.logprobs[:paired], seen.alternatives[: paired * ALTERNATIVES]
+        choice.add(tokens[paired:], [], [] if capture.keeps_alternatives else None)
+        choice.add_text(answer := "".join(part.get("text", "") for part in parts))
+        for item in output if capture.keeps_text else ():
             if item.get("type") == "reasoning":
-                buffer.reasoning_texts += (part.get("text", "") for part in listed(item, "content"))
-            buffer.tool_texts += (str(msgspec.json.decode(item[name])) for name in item.keys() & {"arguments", "input"})
-        if self._needs.prompt:
-            prompts = _decode_messages(response.get("input_messages", b"null")) or ()
-            buffer.prompt = [token for message in prompts for token in message.tokens or ()][-2 * MAX_HISTORY :]
+                choice.reasoning_texts += (part.get("text", "") for part in _listed(item, "content"))
+            choice.tool_texts += (str(msgspec.json.decode(item[name])) for name in item.keys() & {"arguments", "input"})
+        if capture.keeps_prompt:
+            prompts = _decode_messages(response.get("input_messages", NULL)) or ()
+            choice.prompt = [token for message in prompts for token in message.tokens or ()][-2 * MAX_HISTORY :]
 
-        buffer.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
-        if called_tool := bool(kinds - {"message", "reasoning"}):
-            buffer.answer_end = buffer.answer_start + self._answer_tokens(buffer, parts, answer, messages)
-        buffer.finish_reason = "length" if not stopped else "tool_calls" if called_tool else "stop"
-        buffer.closing_tokens = int(stopped)
-        return bool(ids)
+        choice.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
+        choice.finish_reason, choice.closing_tokens = "stop" if stopped else "length", int(stopped)
+        if kinds - {"message", "reasoning"}:
+            choice.answer_end = choice.answer_start + self._answer_tokens(choice, parts, answer, messages)
+            choice.finish_reason = "tool_calls" if stopped else "length"
 
     def _paired(self, count: int, *, only_text: bool, stopped: bool) -> int:
-        """How many of the first log-probabilities surely belong to the first tokens."""
-        seen = len(self.seen.tokens)
+        """How many of the first log-probabilities surely belong to the first of `count` tokens."""
+        seen = len(self._seen.tokens)
         if count == seen:
             return seen
         if count < seen or not only_text:
@@ -237,27 +182,55 @@ class _TokenReader:
             return self._first_gap
         return seen if stopped and count == seen + 1 else 0  # a stream says nothing of the end-of-text token
 
-    def _answer_tokens(self, buffer: TokenBuffer, parts: list[Json], answer: str, messages: list[_RawMessage]) -> int:
+    def _answer_tokens(self, choice: Choice, parts: list[Json], answer: str, messages: list[_RawMessage]) -> int:
         """Count the tokens of the text before a tool call. Without log-probabilities, estimate from its length."""
         if not answer:
             return 0
-        if self._streamed and self.seen.tokens:
-            return len(self.seen.tokens)
-        texts = [entry.text for part in parts for entry in _decode_spelt(part.get("logprobs", b"null")) or ()]
-        if len(texts) == len(buffer.tokens):
-            located = TokenBuffer()
-            located.find_parts(texts[buffer.answer_start :], "", answer, called_tool=True)
+        if self._request.stream and self._seen.tokens:
+            return len(self._seen.tokens)
+        texts = [entry.text for part in parts for entry in _decode_spelt(part.get("logprobs", NULL)) or ()]
+        if len(texts) == len(choice.tokens):
+            located = Choice()
+            located.find_parts(texts[choice.answer_start :], "", answer, called_tool=True)
             return located.answer_end or 0
         characters = sum(len(message.message) for message in messages)
-        return len(buffer.tokens) * len(answer) // characters if characters else len(texts)
+        return len(choice.tokens) * len(answer) // characters if characters else len(texts)
+
+    def _restore_event(self, fields: Json) -> bool:
+        """Restore an event in place. Returns False if the client is not to see it."""
+        if not self._request.include_reasoning and "output_index" in fields:
+            index = fields["output_index"]
+            if fields.get("item", {}).get("type") == "reasoning":
+                self._hidden_items.add(index)
+            if index in self._hidden_items:
+                return False
+            fields["output_index"] -= sum(hidden < index for hidden in self._hidden_items)
+        if "response" in fields:
+            self._restore_response(fields["response"])
+        for holder in (fields, fields.get("part", {}), *_text_parts([fields.get("item", {})])):
+            self._restore_logprobs(holder)
+        return True
+
+    def _restore_response(self, response: Json) -> None:
+        if not self._request.enable_response_messages:
+            response |= dict.fromkeys(response.keys() & {"input_messages", "output_messages"})
+        if "top_logprobs" in response:
+            response["top_logprobs"] = self._request.own_alternatives
+        if not self._request.include_reasoning:
+            response["output"] = [item for item in _listed(response, "output") if item["type"] != "reasoning"]
+        for part in _text_parts(_listed(response, "output")):
+            self._restore_logprobs(part)
+
+    def _restore_logprobs(self, holder: Json) -> None:
+        if len(holder.get("logprobs", NULL)) <= len(NULL):
+            return
+        if self._own_alternatives is None:
+            holder["logprobs"] = [] if "delta" in holder else None
+        elif self._own_alternatives >= 0:
+            holder["logprobs"] = with_alternatives(holder["logprobs"], self._own_alternatives)
 
 
-_decode_scored = msgspec.json.Decoder(list[Scored] | None).decode
-_decode_spelt = msgspec.json.Decoder(list[Spelt] | None).decode
-_decode_messages = msgspec.json.Decoder(list[_RawMessage] | None).decode
-
-
-def opened(data: bytes | Raw) -> Json:
+def _opened(data: bytes | Raw) -> Json:
     """Decode the fields of a response or event that are read. The others, log-probabilities among them, stay bytes."""
     fields: Json = decode_fields(data)
     for name in fields.keys() & _OPENERS.keys():
@@ -266,21 +239,21 @@ def opened(data: bytes | Raw) -> Json:
 
 
 def _opened_items(data: Raw) -> list[Json] | Raw:
-    """A tool's `output` can also be a text, or null."""
-    return [opened(item) for item in decode_entries(data) or ()] if memoryview(data)[0] == ord("[") else data
+    """Decode a list of items. A tool's `output` can also be a text or null, which stays as it is."""
+    return [_opened(item) for item in decode_items(data) or ()] if memoryview(data)[0] == ord("[") else data
 
 
 _OPENERS: dict[str, Callable[[Raw], Any]] = {
-    **dict.fromkeys(("response", "item", "part"), opened),
+    **dict.fromkeys(("response", "item", "part"), _opened),
     **dict.fromkeys(("output", "content"), _opened_items),
     **dict.fromkeys(("type", "status", "delta", "text", "usage", "output_index"), msgspec.json.decode),
 }
 
 
-def listed(holder: Json, name: str) -> list[Json]:
+def _listed(holder: Json, name: str) -> list[Json]:
     items = holder.get(name)
     return items if isinstance(items, list) else []
 
 
-def text_parts(items: Iterable[Json]) -> list[Json]:
-    return [part for item in items if item.get("type") == "message" for part in listed(item, "content")]
+def _text_parts(items: list[Json]) -> list[Json]:
+    return [part for item in items if item.get("type") == "message" for part in _listed(item, "content")]

@@ -15,15 +15,14 @@ import numpy as np
 from dandyroll_engine.detect import Candidate, Detector, Hints, Scorer
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.apis import APIS
-from dandyroll_gateway.apis.request import GenerationRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import Fleet
+from dandyroll_gateway.call import Plan, outcome_of
 from dandyroll_gateway.compare import metrics
 from dandyroll_gateway.compare.inputs import OFF, CompareError, Prompt, user_message
 from dandyroll_gateway.ledger.record import new_request_id
-from dandyroll_gateway.proxy.admission import Call, read_request
-from dandyroll_gateway.proxy.relay import outcome_of
-from dandyroll_gateway.proxy.routing import Plan, plan_for, route
+from dandyroll_gateway.proxy.admission import check, read_call
+from dandyroll_gateway.proxy.routing import Router
 from dandyroll_gateway.recorder import records_of
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_gateway.wire.filter import UNREADABLE
@@ -66,22 +65,18 @@ class ModelClient:
 
     async def generate(self, model: str, prompt: Prompt, policy: Policy) -> Reply:
         try:
-            read = read_request(APIS[prompt.path], msgspec.json.encode(prompt.body | {"model": model}), "compare")
-            call = Call(new_request_id(), time.monotonic(), self.config, self._caller, model, None, *read)
-            request = call.request
-            assert isinstance(request, GenerationRequest)
-            request.check()
-            backend, mark = await route(self.fleet, call, policy, [])
-            plan = plan_for(call, request, policy, backend, mark, [])
+            api, data = APIS[prompt.path], msgspec.json.encode(prompt.body | {"model": model})
+            call = read_call(api, data, new_request_id(), time.monotonic(), self.config, self._caller, None)
+            check(call, can_record=True)
+            backend, plan = await Router(self.fleet, call, policy).route()
         except UnicodeEncodeError:
             raise RefusedError("it holds half of a surrogate pair, which is no text") from None
         except ApiError as error:
             raise (RefusedError if error.status < 500 else CompareError)(str(error)) from None
-        plan = plan._replace(capture=plan.capture._replace(needs=plan.capture.needs._replace(prompt=True, text=True)))
-        filter = request.response_filter(plan.capture)
+        assert plan is not None
+        filter = plan.request.response_filter(plan.capture._replace(keeps_prompt=True, keeps_text=True))
         try:
             filter.whole(await self._post(backend, prompt.path, plan))
-            filter.close()
         except (*UNREADABLE, ApiError):
             raise CompareError(f"{backend.name} sent a reply that cannot be read") from None
         outcome = outcome_of(call, plan, backend, filter, "other")

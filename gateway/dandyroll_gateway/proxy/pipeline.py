@@ -1,24 +1,20 @@
-"""The steps of a request, in order: authenticate, admit, parse, route, relay, record, reply."""
+"""The steps of a request, in order: authenticate, admit, parse, route, plan, relay, record."""
 
-import asyncio
 import logging
-from functools import partial
 
 from aiohttp import web
 
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.backend import Backend
+from dandyroll_gateway.call import Call
 from dandyroll_gateway.gateway import Gateway, authenticate
-from dandyroll_gateway.proxy.admission import Call, Reservation, parse
-from dandyroll_gateway.proxy.relay import Relay, Result
-from dandyroll_gateway.proxy.routing import Failure, expected_announcement, plan_for, policy_for, route
-from dandyroll_gateway.proxy.transport import Downstream
+from dandyroll_gateway.proxy.admission import Reservation, check, most_tokens, parse
+from dandyroll_gateway.proxy.relay import Relay
+from dandyroll_gateway.proxy.routing import Router, announcement_of, policy_for
+from dandyroll_gateway.proxy.transport import Downstream, Headers, NotTakenError, send_large
 from dandyroll_gateway.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
-
-_LONG_PROMPT_TOKENS = 250_000
-"""A plan may rewrite the prompt, so a longer one is planned in a thread."""
 
 
 async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) -> web.StreamResponse:
@@ -32,21 +28,17 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
         async with Reservation(http, caller, caller.tenant.limits) as reservation:
             client.headers |= reservation.limit_headers
             call = await parse(client, reservation)
-            if call.ignored:
-                client.headers |= call.ignored_header
             with gateway.traces.span(api.operation, call.model, caller.name, call.id, http.headers) as trace_headers:
-                call.check(can_record=not gateway.writer.refusing)
+                check(call, can_record=not gateway.writer.refusing)
                 if caller.tenant.limits:
-                    client.headers |= await reservation.reserve_tokens(call.most_tokens)
+                    client.headers |= await reservation.reserve_tokens(most_tokens(call))
 
-                result = await _route_and_relay(client, reservation, call, trace_headers)
+                response = await _route_and_relay(client, reservation, call, trace_headers)
 
-                reservation.charge(result.tokens)
-                if result.cancelled:
-                    raise asyncio.CancelledError
-                if result.error:
-                    raise result.error
-                return await client.finish(result.reply)
+                if response.status >= 400:
+                    gateway.traces.fail(f"backend_{response.status}")
+                    gateway.metrics.count_error(f"backend_{response.status}")
+                return await send_large(http, response)
     except Exception as error:
         return await client.fail(error)
     finally:
@@ -54,43 +46,41 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
 
 
 async def _route_and_relay(
-    client: Downstream, reservation: Reservation, call: Call, trace_headers: dict[str, str]
-) -> Result:
+    client: Downstream, reservation: Reservation, call: Call, trace_headers: Headers
+) -> web.StreamResponse:
     """Try backends until one takes the request. This is the only retry loop."""
-    gateway, generation, failures = client.gateway, call.request.generation, list[Failure]()
-    policy = await policy_for(gateway.fleet, call)
+    gateway, generation = client.gateway, call.request.generation
+    router = Router(gateway.fleet, call, await policy_for(gateway.fleet, call))
     if generation and generation.stream:
-        client.keep_alive(partial(expected_announcement, gateway.fleet, call, generation, policy))
+        client.keep_alive(lambda: router.expected_announcement(generation))
     while True:
-        backend, mark = await route(gateway.fleet, call, policy, failures)
-        plan = None
-        if generation:
-            make_plan = partial(plan_for, call, generation, policy, backend, mark, failures)
-            plan = await asyncio.to_thread(make_plan) if call.prompt_tokens > _LONG_PROMPT_TOKENS else make_plan()
-            client.announce(plan.announcement)
+        backend, plan = await router.route()
+        if plan:
+            client.announce(announcement_of(plan.decision))
+        relay = Relay(client, reservation, call, backend, plan, trace_headers)
         try:
-            result = await Relay(client, reservation, call, backend, trace_headers).run(plan)
-        except Exception:  # a relay returns every other failure, so this is a bug in making the outcome
-            gateway.recorder.lose(call.id, call.caller, call.choices)
-            raise
-        _record(gateway, call, backend, result)
-        if not result.retry:
-            return result
-        failures.append(Failure(backend, result.retry))
+            return await relay.run()
+        except NotTakenError as not_taken:
+            router.note_failure(backend, not_taken.cause)
+        finally:
+            reservation.used_tokens = _record(gateway, call, backend, relay)
 
 
-def _record(gateway: Gateway, call: Call, backend: Backend, result: Result) -> None:
-    """Hand a relay's result to the recorder, the health monitor and telemetry."""
+def _record(gateway: Gateway, call: Call, backend: Backend, relay: Relay) -> int:
+    """Hand a relay's result to the recorder, the health monitor and telemetry. Returns the tokens to charge."""
+    try:
+        result = relay.result()
+    except Exception:  # a bug of ours, which the audit must show
+        gateway.recorder.lose(call, call.choices)
+        raise
     if outcome := result.outcome:
-        gateway.recorder.add(outcome, backend)
+        gateway.recorder.add(outcome)
         gateway.traces.describe(outcome)
+        if outcome.plan.capture.side_channel and not (outcome.has_ids or outcome.failed):
+            backend.doubt_side_channel()
     if result.fault:
         fields = {"id": call.id, "backend": backend.name, "error": result.fault}
         log.error("a backend failed during a request", extra={"fields": fields})
-    if result.fault or result.suspected_key or result.retry not in (None, "logprobs"):
+    if result.fault or result.suspected_key:
         backend.suspect(result.suspected_key)
-    if result.lacks_side_channel:
-        backend.doubt_side_channel()
-    if result.reply and result.reply.status >= 400:
-        gateway.traces.fail(f"backend_{result.reply.status}")
-        gateway.metrics.count_error(f"backend_{result.reply.status}")
+    return result.tokens

@@ -12,8 +12,7 @@ from typing import cast
 
 from aiohttp import HttpVersion11, ServerDisconnectedError, web
 
-from dandyroll_gateway.proxy.transport import Upstream
-from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
+from dandyroll_gateway.proxy.transport import KEEP_ALIVE, KEEP_ALIVE_SECONDS, Upstream
 
 _CLIENT_BUFFER, _BACKLOG = 64 * 1024, 32 * 1024
 

@@ -5,7 +5,6 @@ Large bodies move in pieces, so that other streams go on meanwhile, and every wa
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -20,7 +19,6 @@ from dandyroll_gateway.gateway import ERROR_PAGE, GATEWAY, Gateway
 from dandyroll_gateway.ledger.record import new_request_id
 from dandyroll_gateway.wire.body import PIECE, Pieces, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
-from dandyroll_gateway.wire.sse import KEEP_ALIVE, KEEP_ALIVE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +26,15 @@ Headers = dict[str, str]
 Cause = Literal["dropped", "unreachable", "overloaded", "logprobs"]
 """Why a backend did not take a request. `logprobs` means those that only the gateway asked for."""
 
+KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 15.0
+"""Load balancers close a stream that is silent for long."""
+
 _READ_BUFFER = 64 * 1024
 _SSE = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class Reply(NamedTuple):
-    """A reply that is not streamed."""
-
-    status: int
-    body: bytes
-    content_type: str = "application/json"
-
-
 class Downstream:
-    """The client's end of one request. It ends with `finish` or `fail`."""
+    """The client's end of one request."""
 
     def __init__(self, gateway: Gateway, http: web.Request, api: type[ModelRequest] = ModelRequest) -> None:
         self.gateway, self.http, self.api, self.id = gateway, http, api, new_request_id()
@@ -92,17 +85,10 @@ class Downstream:
             await self.stream.prepare(self.http)
         return self.stream
 
-    async def finish(self, reply: Reply | None) -> web.StreamResponse:
-        """Send a whole reply. None ends the stream, which the relay has written."""
-        self.stop_keep_alive()
-        if reply is None:
-            assert self.stream is not None
-            return self.stream
-        headers = self.headers | {"Content-Type": reply.content_type}
-        if reply.status == 200:
-            headers |= self._announcement
-        response = web.Response(status=reply.status, body=reply.body, headers=headers)
-        return await send_large(self.http, response) if len(reply.body) > PIECE else response
+    def response(self, status: int, body: bytes, content_type: str = "application/json") -> web.Response:
+        """Make the response for a reply that is not streamed."""
+        headers = self.headers | {"Content-Type": content_type} | (self._announcement if status == 200 else {})
+        return web.Response(status=status, body=body, headers=headers)
 
     async def fail(self, cause: Exception) -> web.StreamResponse:
         """Answer with an error in the API's shape: as an event if the stream has begun, else with a status."""
@@ -117,8 +103,8 @@ class Downstream:
         if (render := self.http.app.get(ERROR_PAGE)) and (page := await render(self.http, error)) is not None:
             page.headers.update(self.headers)
             return page
-        headers, body = {**self.headers, **error.headers}, self.api.error_body(error)
-        return web.Response(status=error.status, body=body, headers=headers, content_type="application/json")
+        self.headers.update(error.headers)
+        return self.response(error.status, self.api.error_body(error))
 
 
 def _api_error(cause: Exception, request_id: str) -> ApiError:
@@ -133,9 +119,10 @@ def _api_error(cause: Exception, request_id: str) -> ApiError:
     return ApiError(500, "internal_error", "The gateway failed. Its log has the cause, under this request's id.")
 
 
-async def send_large(http: web.Request, response: web.Response) -> web.StreamResponse:
-    """Write a large response now, with timeouts. Left to aiohttp, it would wait for a stalled reader for ever."""
-    assert isinstance(response.body, bytes)
+async def send_large(http: web.Request, response: web.StreamResponse) -> web.StreamResponse:
+    """Write a response now, with timeouts, if it is large. aiohttp would wait for a stalled reader for ever."""
+    if type(response) is not web.Response or not isinstance(response.body, bytes) or len(response.body) <= PIECE:
+        return response
     stream = web.StreamResponse(status=response.status, headers=response.headers)
     stream.content_length = len(response.body)
     with suppress(ConnectionError):  # the client left
@@ -224,20 +211,7 @@ async def post(session: aiohttp.ClientSession, target: aiohttp.ClientRequest, bo
         raise
 
 
-async def read_pieces(content: StreamReader, grew: Callable[[int], None], pause: float, total: float) -> list[bytes]:
-    """Read a body, telling `grew` its size so far. Raises TimeoutError after a `pause`, or `total` seconds in all."""
-    pieces, size, deadline = [], 0, time.monotonic() + total
-    while not content.at_eof():
-        if not (piece := content.read_nowait()):
-            async with asyncio.timeout(min(pause, deadline - time.monotonic())):
-                piece = await content.readany()
-        elif size > PIECE:  # a compressed body unpacks without ever waiting
-            await asyncio.sleep(0)
-        pieces.append(piece)
-        grew(size := size + len(piece))
-    return pieces
-
-
 async def joined(pieces: list[bytes]) -> bytes:
+    """Join a body's pieces without holding up the event loop."""
     large = sum(map(len, pieces)) > 4 * PIECE  # then `join` releases the GIL
     return await asyncio.to_thread(b"".join, pieces) if large else b"".join(pieces)

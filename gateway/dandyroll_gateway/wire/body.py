@@ -1,6 +1,6 @@
 """A request's JSON body: measured in one compiled pass, then split into its top-level fields, which stay bytes."""
 
-from collections.abc import Mapping
+import re
 from typing import Any
 
 import msgspec
@@ -13,19 +13,23 @@ from dandyroll_engine.jit import compiled, inlined
 from dandyroll_gateway.wire.errors import ApiError
 
 # vLLM has about 70 fields, and the longest prompt of token ids has a million items.
-MAX_NESTING, MAX_FIELDS, MAX_NAME_BYTES, MAX_VALUES = 128, 256, 256, 2_000_000
+MAX_NESTING, MAX_FIELDS, MAX_NAME_BYTES, MAX_VALUES, MAX_UUIDS = 128, 256, 256, 2_000_000, 10_000
 
 PIECE = 256 * 1024
 """The most that is copied, or written to a socket, in one go."""
 MEDIA_RUN = 4096
 """A longer run of base64 is a picture or a sound, and takes about as many tokens as this much text."""
+NULL = Raw(b"null")
 
+Json = dict[str, Any]
 Fields = dict[str, Raw]
+"""A JSON object whose values have not been parsed."""
 Pieces = list[bytes | memoryview]
 u8 = np.uint8
 Bytes = NDArray[u8]
 
 decode_fields = msgspec.json.Decoder(Fields).decode
+decode_items = msgspec.json.Decoder(list[Raw] | None).decode
 encode = msgspec.json.Encoder().encode
 
 _BOM = b"\xef\xbb\xbf"
@@ -34,6 +38,8 @@ _OPENERS, _CLOSERS = tuple(b"[{"), tuple(b"]}")
 _BLOCK = 128
 _UUID = np.frombuffer(b"uuid", np.uint8)
 _UUID_ESCAPED = np.frombuffer(rb"\u0075\u0075\u0069\u0064", np.uint8).reshape(4, 6)
+_CONTENT_PART_DEPTHS = range(3, 6)  # a tool call's arguments lie deeper
+_STRING_OR_NULL = re.compile(rb'\s*(?:(")|null)')
 _NOWHERE = np.empty((0, 2), np.int64)
 
 
@@ -59,12 +65,8 @@ class Body(msgspec.Struct, frozen=True):
     ignored: tuple[str, ...] = ()
     """What a translation to another API left out, by name."""
 
-    @property
-    def estimated_tokens(self) -> int:
-        return self.shape.text_bytes // 4
 
-
-def split_body(data: bytes) -> Body:
+def split_body(data: bytes, max_values: int = MAX_VALUES) -> Body:
     """Check a body against the limits and split it. Of two equal names only the last is kept, as in vLLM."""
     shape = shape_of(data)
     if shape.depth > MAX_NESTING:
@@ -72,8 +74,8 @@ def split_body(data: bytes) -> Body:
     if shape.children > MAX_FIELDS or shape.longest_name > MAX_NAME_BYTES:
         message = f"A body may have {MAX_FIELDS} fields, with names of up to {MAX_NAME_BYTES} bytes."
         raise ApiError(400, "too_many_fields", message)
-    if shape.values > MAX_VALUES:
-        raise ApiError(400, "too_many_values", f"The body holds more than {MAX_VALUES:,} list items and fields.")
+    if shape.values > max_values:
+        raise ApiError(400, "too_many_values", f"The body holds more than {max_values:,} list items and fields.")
     try:
         return Body(decode_fields(memoryview(data)[len(_BOM) * data.startswith(_BOM) :]), shape)
     except msgspec.DecodeError as error:
@@ -82,7 +84,7 @@ def split_body(data: bytes) -> Body:
         raise ApiError(400, "invalid_json", "The body is not UTF-8.") from None
 
 
-def encode_in_pieces(fields: Mapping[str, Any]) -> Pieces:
+def encode_in_pieces(fields: Json) -> Pieces:
     """Encode the fields as one JSON object, without copying a large field."""
     large = [name for name, value in fields.items() if type(value) is Raw and len(value) > PIECE]
     if not large:
@@ -103,19 +105,31 @@ def raw(value: Any) -> Raw:
     return Raw(encode(value))
 
 
-def shape_of(json: bytes | memoryview | msgspec.Raw) -> Shape:
+def shape_of(json: bytes | memoryview | Raw) -> Shape:
     return Shape(*_scan(np.frombuffer(json, np.uint8), _NOWHERE))
 
 
-def uuid_members(json: msgspec.Raw, most: int) -> list[tuple[int, int]]:
-    """The depth of each member named `uuid`, and the offset that follows its colon."""
-    found = np.empty((most, 2), np.int64)
-    count = Shape(*_scan(np.frombuffer(json, np.uint8), found)).uuids
-    return [(depth, offset) for depth, offset in found[:count].tolist()]
+def with_prefixed_uuids(prompt: Raw, prefix: str) -> Raw:
+    """Put `prefix` in front of the `uuid` of each content part."""
+    places, view = np.empty((MAX_UUIDS, 2), np.int64), memoryview(prompt)
+    if (count := Shape(*_scan(np.frombuffer(prompt, np.uint8), places)).uuids) > MAX_UUIDS:
+        raise ApiError(400, "too_many_values", f"A prompt may hold {MAX_UUIDS:,} fields named `uuid`.")
+    pieces, done = Pieces(), 0
+    for offset in (offset for depth, offset in places[:count].tolist() if depth in _CONTENT_PART_DEPTHS):
+        if not (value := _STRING_OR_NULL.match(view, offset)):
+            raise ApiError(400, "invalid_value", "The `uuid` of a content part must be a string.")
+        if value[1]:
+            pieces += *in_pieces(view[done : value.end()]), prefix.encode()
+            done = value.end()
+    result = bytearray()
+    for piece in pieces + in_pieces(view[done:]):  # between them, this thread lets the event loop run
+        result += piece
+    return Raw(result)
 
 
 @compiled
 def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]:
+    """Return the fields of a Shape, and note the depth of each `uuid` and the offset of its value while they fit."""
     depth = deepest = values = children = longest_name = media = uuids = 0
     position = string_start = string_end = 0
     while position < len(json):
@@ -142,7 +156,7 @@ def _scan(json: Bytes, uuid_places: Ints) -> tuple[int, int, int, int, int, int]
 
 @compiled
 def _string_end(json: Bytes, start: int) -> tuple[int, int]:
-    """Where its closing quote is, and the bytes by which its runs of base64 exceed MEDIA_RUN, to within a block."""
+    """Find a string's closing quote. Also returns the bytes by which its runs of base64 exceed MEDIA_RUN, roughly."""
     position, run, surplus = start, 0, 0
     while position < len(json):
         end = min(position + _BLOCK, len(json))
@@ -157,9 +171,9 @@ def _string_end(json: Bytes, start: int) -> tuple[int, int]:
 
 @inlined
 def _look_at(block: Bytes) -> tuple[bool, bool]:
-    """Whether a string may end in it, and whether it is all base64, past two bytes of context. It vectorises."""
+    """Whether a string may end in this block, and whether it is all base64. The first two bytes are only context."""
     may_end, is_base64 = False, True
-    for index in range(len(block) - 2):
+    for index in range(len(block) - 2):  # it has no branch, so it vectorises
         earlier, before, byte = block[index], block[index + 1], block[index + 2]
         may_end |= (byte == _QUOTE) & ((before != _BACKSLASH) | (earlier == _BACKSLASH))
         letter = u8(u8(byte | 32) - _LETTER_A) < 26

@@ -1,4 +1,8 @@
-"""A response filter keeps a reply's tokens for the record, and passes on only what the client asked for."""
+"""A response filter keeps a reply's tokens for the record, and passes on only what the client asked for.
+
+Each API has its own subclass. What they share is here: cutting a stream into server-sent events, and taking the
+plugin's side channel out of a reply.
+"""
 
 import json
 from collections import defaultdict
@@ -8,120 +12,184 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dandyroll_engine.side_channel import COMMENT
-from dandyroll_gateway.wire.sse import EventTooLargeError, Framer, events_in
-from dandyroll_gateway.wire.tokens import SideChannel, TokenBuffer
+from dandyroll_engine.side_channel import COMMENT, Piece
+from dandyroll_gateway.wire.tokens import Choice, Usage, joined
 
 Decoded = TypeVar("Decoded")
 
 LARGE = 2 * 10**6
 """A reply or event of more bytes is filtered in another process, since that would hold up other streams."""
-
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, json.JSONDecodeError, EventTooLargeError, OverflowError)
+MAX_EVENT_BYTES = 256 * 10**6
+"""A Responses stream ends with every log-probability in one event: 220 MB for 128,000 tokens with 20 alternatives."""
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, json.JSONDecodeError, OverflowError)
 """Raised for a reply that cannot be audited, and so is not passed on."""
 
+DATA, DONE, END = b"data: ", b"[DONE]", b"\n\n"
+_CR, _LF = b"\r\n"
+_decode_piece = msgspec.json.Decoder(Piece).decode
 
-class RecordNeeds(NamedTuple):
-    """What the record needs beside ids and log-probabilities."""
 
-    alternatives: bool = False
-    prompt: bool = False
-    text: bool = False
-    """All of the text, for served match or to find its parts among the side channel's tokens."""
+class Capture(NamedTuple):
+    """How a reply's tokens reach the gateway, and what the record needs beside their ids and log-probabilities."""
+
+    alternatives: int | None = None
+    """How many alternatives come with each log-probability in the reply; None for no log-probabilities."""
     side_channel: bool = False
     """The ids and log-probabilities come beside the reply."""
-
-
-class Usage(msgspec.Struct, frozen=True, gc=False):
-    prompt_tokens: int = -1
-    completion_tokens: int | None = None
-
-
-class LargeEventError(Exception):
-    """Raised by `feed` for a very large event. Pass its pieces to `events`, and then go on feeding."""
-
-    def __init__(self, pieces: list[bytes]) -> None:
-        self.pieces = pieces
+    keeps_alternatives: bool = False
+    keeps_prompt: bool = False
+    keeps_text: bool = False
+    """All of the text is needed, for served match or to find its parts among the side channel's tokens."""
+    fingerprint: str | None = None
+    """The backend's `system_fingerprint`."""
+    prelude: bytes | None = None
+    """The backend's reply to `GenerationRequest.prelude`."""
 
 
 class ResponseFilter:
     """Base class. Also used when the backend sent nothing."""
 
-    def __init__(self, needs: RecordNeeds) -> None:
-        self.needs = needs
-        self.buffers: defaultdict[int, TokenBuffer] = defaultdict(partial(TokenBuffer, needs.text))
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.choices: defaultdict[int, Choice] = defaultdict(partial(Choice, capture.keeps_text))
         self.usage = Usage()
         self.ended = False
         """The backend said that the reply is over, well or badly."""
         self.failed = False
         self.has_ids = True
-        self._framer, self._side_channel, self._awaits_tokens = Framer(), SideChannel(), needs.side_channel
+        self._framer, self._closed = Framer(), False
+        self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
 
     def feed(self, data: bytes) -> bytes:
         """Take the next bytes of a stream, and return the whole events for the client."""
-        if self._framer.pending > LARGE:
-            if pieces := self._framer.feed_in_pieces(data):
-                raise LargeEventError(pieces)
-            return b""
         events = self._framer.feed(data)
-        if len(events) == 1 and not events[0].startswith(COMMENT):
-            return self._event(events[0])
-        return b"".join(map(self._event_or_piece, events))
+        return self._filtered(events[0]) if len(events) == 1 else b"".join(map(self._filtered, events))
 
     def events(self, data: bytes) -> bytes:
-        """Filter bytes that are known to be whole events."""
-        events = events_in(data)
+        """Filter the bytes of a LargeEventError."""
+        events = data.split(END)[:-1]
         del data  # perhaps the last hold on many megabytes
-        return b"".join(map(self._event_or_piece, events))
+        return b"".join(map(self._filtered, events))
 
     def whole(self, body: bytes) -> bytes:
-        """Filter a reply that is not streamed."""
-        body = self._side_channel.taken_from(body)
+        """Filter a reply that is not streamed. Any pieces of the side channel are in front of its JSON."""
+        start = 0
+        while body.startswith(COMMENT, start) and (end := body.find(b"\n", start)) > 0:
+            self._add_piece(memoryview(body)[start:end])
+            start = end + len(END)
+        body = body[start:]
         reply = self._whole(body)
         self.close()  # now, while this may be in a process of its own
         return reply
 
     def close(self) -> None:
-        """Finish the buffers, since nothing more will come."""
+        """Complete `choices` and `usage`, since nothing more will come."""
+        if self._closed:
+            return
+        self._closed = True
         try:
-            self.settle()
+            self._settle()
         finally:
-            if self._awaits_tokens:
-                self._take_tokens()
-
-    def _take_tokens(self) -> None:
-        choices, self._awaits_tokens = self._side_channel.take(), False
-        self.has_ids = bool(choices) or not self.ended
-        for choice in choices:
-            self.buffers[choice.index].take_tokens(choice)
-        if choices and self.usage.completion_tokens is None:
-            all_ended = all(choice.closing_tokens is not None for choice in choices)
-            tokens = sum(choice.count for choice in choices)
-            self.usage = Usage(choices[0].prompt_tokens or -1, tokens if all_ended else None)
-
-    def _event_or_piece(self, event: bytes) -> bytes:
-        if not event.startswith(COMMENT):
-            return self._event(event)
-        self._side_channel.add(event)
-        return b""
-
-    def _whole(self, body: bytes) -> bytes:
-        raise NotImplementedError
-
-    def _event(self, event: bytes) -> bytes:
-        """The event for the client, with its blank line, or nothing."""
-        raise NotImplementedError
-
-    def settle(self) -> None:
-        """Bring `buffers` and `usage` up to date."""
+            if self.capture.side_channel:
+                self._take_side_channel()
 
     def error_event(self, event: bytes) -> bytes:
         """Fit the API's error event to the events before it."""
         return event
 
+    def _filtered(self, event: bytes) -> bytes:
+        if event.startswith(DATA) and _LF not in event:
+            return self._event(event, event[len(DATA) :])
+        if event.startswith(COMMENT):
+            self._add_piece(event)
+            return b""
+        data = payload(event)
+        return event + END if data is None else self._event(event, data)
+
+    def _add_piece(self, comment: bytes | memoryview) -> None:
+        piece = _decode_piece(comment[len(COMMENT) :])
+        self._pieces[piece.index].append(piece)
+
+    def _take_side_channel(self) -> None:
+        pieces = [joined(self._pieces.pop(index)) for index in list(self._pieces)]
+        self.has_ids = bool(pieces) or not self.ended
+        for piece in pieces:
+            self.choices[piece.index].take_tokens(piece)
+        if pieces and self.usage.completion_tokens is None:
+            all_ended = all(piece.closing_tokens is not None for piece in pieces)
+            tokens = sum(piece.count for piece in pieces)
+            self.usage = Usage(pieces[0].prompt_tokens or -1, tokens if all_ended else None)
+
+    def _whole(self, body: bytes) -> bytes:
+        """Read a reply's JSON, and return the client's."""
+        raise NotImplementedError
+
+    def _event(self, event: bytes, data: bytes) -> bytes:
+        """Read an event that has this data. Returns any events for the client, each with its blank line."""
+        raise NotImplementedError
+
+    def _settle(self) -> None:
+        """Bring `choices` and `usage` up to date."""
+
+
+class LargeEventError(Exception):
+    """Raised by `feed` for a LARGE event. Pass its joined pieces to `ResponseFilter.events`, then go on feeding."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.pieces = pieces
+
+
+class Framer:
+    """Cuts a stream into server-sent events. It works on bytes, so the result does not depend on where reads fall."""
+
+    def __init__(self) -> None:
+        self._partial: list[bytes] = []
+        """The pieces of the event that has begun and not ended."""
+        self._partial_bytes, self._after_cr = 0, False
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Return the events that `data` completes, with LF for line ends and without their blank line."""
+        if self._after_cr or _CR in data:
+            data = self._without_cr(data)
+        if not self._partial and data.endswith(END):
+            return data[:-2].split(END)
+        return self._cut(data) if data else []
+
+    def _cut(self, data: bytes) -> list[bytes]:
+        blank_line_spans_reads = self._partial and self._partial[-1].endswith(b"\n") and data.startswith(b"\n")
+        if END not in data and not blank_line_spans_reads:
+            self._partial.append(data)
+            self._partial_bytes += len(data)
+            if self._partial_bytes > MAX_EVENT_BYTES:
+                raise OverflowError("an event does not end")
+            return []
+        end = data.rfind(END) + 2  # 1 if the only blank line spans the reads
+        pieces, is_large, rest = [*self._partial, data[:end]], self._partial_bytes > LARGE, data[end:]
+        self._partial, self._partial_bytes = [rest] if rest else [], len(rest)
+        if is_large:
+            raise LargeEventError(pieces)
+        return b"".join(pieces).split(END)[:-1]
+
+    def _without_cr(self, data: bytes) -> bytes:
+        if not data:
+            return data
+        start = self._after_cr and data.startswith(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        return data[start:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def payload(event: bytes) -> bytes | None:
+    """An event's data, or None for a comment such as a keep-alive."""
+    lines = [line[5 + line.startswith(DATA) :] for line in event.split(b"\n") if line.startswith(b"data:")]
+    return b"\n".join(lines) if lines else None
+
+
+def named_event(name: str, data: bytes) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+
 
 def leniently(decode: Callable[[bytes], Decoded], data: bytes) -> Decoded:
-    """Python's JSON writers can emit NaN and -Infinity for a log-probability; those become null."""
+    """Decode JSON in which a log-probability may be NaN or -Infinity, as Python writes them. Those become null."""
     try:
         return decode(data)
     except msgspec.DecodeError:
