@@ -147,11 +147,14 @@ class DualKeyGumbel(Scheme):
         return two_key_tails(score, scored, self.second_share)
 
     def score_cumulants(self, p: Floats) -> Floats:
-        marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(_UNMARKED)
+        return self.mixed_cumulants(p, np.array([1 - self.second_share, self.second_share, 0]))
+
+    def mixed_cumulants(self, p: Floats, chances: Floats) -> Floats:
+        """The score's cumulants, given the `chances` that a token was drawn under the first key, the second or none."""
+        marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(np.ones_like(p))
         first, second = np.power.outer([1 - self.second_share, self.second_share], [1, 2, 3])
-        cases = np.stack([first * marked + second * unmarked, first * unmarked + second * marked])
-        means, variances, thirds = np.moveaxis(cases, 2, 0)
-        chances = np.array([1 - self.second_share, self.second_share])
+        cases = [first * marked + second * unmarked, first * unmarked + second * marked, (first + second) * unmarked]
+        means, variances, thirds = np.moveaxis(np.stack(cases), 2, 0)
         shifts = means - chances @ means
         moments = means, variances + shifts**2, thirds + 3 * shifts * variances + shifts**3
         return np.stack([chances @ moment for moment in moments], axis=1)

@@ -23,18 +23,8 @@ def interpolate(x: float, xs: Floats, ys: Floats) -> float:
 
 
 @compiled
-def _summed(counts: Ints, cumulants: Floats) -> tuple[float, float, float]:
-    """Return the mean, standard deviation and skewness of the sum over tokens with these bin counts."""
-    mean = variance = third = 0.0
-    for index in range(len(counts)):
-        mean += counts[index] * cumulants[index, 0]
-        variance += counts[index] * cumulants[index, 1]
-        third += counts[index] * cumulants[index, 2]
-    return _standardised(mean, variance, third)
-
-
-@compiled
 def _standardised(mean: float, variance: float, third: float) -> tuple[float, float, float]:
+    """Turn three cumulants into the mean, the standard deviation and a skewness that the formulas can take."""
     deviation = math.sqrt(max(variance, 1e-18))
     skew = third / deviation**3
     return mean, deviation, math.copysign(min(max(abs(skew), 1e-6), 3.0), skew)
@@ -43,7 +33,12 @@ def _standardised(mean: float, variance: float, third: float) -> tuple[float, fl
 @compiled
 def power(counts: Ints, cumulants: Floats, threshold: float) -> float:
     """The chance that the sum over marked tokens with these bin counts passes `threshold`."""
-    mean, deviation, skew = _summed(counts, cumulants)
+    mean = variance = third = 0.0
+    for index, count in enumerate(counts):
+        mean += count * cumulants[index, 0]
+        variance += count * cumulants[index, 1]
+        third += count * cumulants[index, 2]
+    mean, deviation, skew = _standardised(mean, variance, third)
     z = 6 / skew * (np.cbrt(1 + skew * (threshold - mean) / deviation / 2) - 1) + skew / 6
     return 0.5 * math.erfc(z / math.sqrt(2))
 

@@ -1,6 +1,11 @@
-"""A response's tokens and log-probabilities, reduced to its entropy, both tests and their forecasts."""
+"""A response's tokens and log-probabilities, reduced to its entropy, both tests and their forecasts.
+
+Each is worked out for several views of the response: its PARTS, and then its answer up to each of the CHECKPOINTS.
+The kernels here use plain loops and are handed their arrays, which keeps a gateway's first start short (see `jit`).
+"""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +14,10 @@ from scipy import special
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.carrier.forecast import informed_power, interpolate, text_power
 from dandyroll_engine.carrier.p_values import BINS, null_curve, surprisal_bins, tables
-from dandyroll_engine.carrier.speculation import speculated
 from dandyroll_engine.contexts import MAX_HISTORY, history_before, repeat_distances
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
-from dandyroll_engine.schemes import Gumbel, Scheme, scheme_of
+from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, scheme_of
 from dandyroll_engine.summary import (
     CANDIDATES,
     CHECKPOINTS,
@@ -27,8 +31,11 @@ from dandyroll_engine.summary import (
 )
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
 
-TRUST = 0.95
+_TRUST = 0.95
 """The chance, as the informed test takes it, that a token was keyed and its probability is right."""
+
+_SHARE_OF_A_KEY = 0.37
+"""The share of tokens that each key marks under speculative decoding, with a typical drafter."""
 
 _Z_SCORES = -special.ndtri(LEVEL / np.array(CANDIDATES))
 _ANSWER = PARTS.index("answer")
@@ -43,7 +50,7 @@ class Generation(NamedTuple):
 
     tokens: Ints
     logprobs: Floats
-    """Of the distribution that was sampled; NaN where unknown."""
+    """The log-probabilities in the distribution that was sampled; NaN where unknown."""
     answer_start: int
     answer_end: int
     prompt: Ints
@@ -58,7 +65,7 @@ def summarise(generation: Generation, mark: Watermark, secret: int, *, speculati
     `speculative` says whether a stock vLLM decoded with drafts, and is None if that is not known.
     """
     tokens, logprobs, answer_start, answer_end, prompt, text_end = generation
-    scheme, trust = speculated(mark) if speculative and mark.scheme in STOCK_SCHEMES else (scheme_of(mark), TRUST)
+    scheme, trust = _speculated(mark) if speculative and mark.scheme in STOCK_SCHEMES else (scheme_of(mark), _TRUST)
     width = mark.context_width
     history = history_before(prompt, width, mark.dedup)
     distances = repeat_distances(np.concatenate((history, tokens)), width)[len(history) :]
@@ -67,7 +74,7 @@ def summarise(generation: Generation, mark: Watermark, secret: int, *, speculati
     carrier, fates, repeated, histogram = _classify(logprobs, distances, width, answer_start)
     end = len(tokens) if text_end is None else text_end
     start, middle = min(answer_start, end), min(answer_end, end)
-    bounds = np.array([0, len(tokens), start, middle, 0, start, middle, end])
+    bounds = np.array([0, len(tokens), start, middle, 0, start, middle, end])  # all, answer, reasoning, tool calls
     log_ratios = tables(scheme, trust).log_ratios
     counts, sums = np.zeros((_VIEWS, BINS + 2), np.int64), np.zeros((_VIEWS, 3))
     _add_up(bounds, carrier, distances, width, scheme.scores(words), scheme.outcomes(words), log_ratios, counts, sums)
@@ -82,7 +89,48 @@ def summarise(generation: Generation, mark: Watermark, secret: int, *, speculati
 
 def compile_forecasts() -> None:
     """Compile the last step of `summarise` alone, while another process compiles the steps before it."""
-    _tests_and_forecasts(np.zeros((_VIEWS, BINS + 2), np.int64), np.zeros((_VIEWS, 3)), Gumbel(), TRUST)
+    _tests_and_forecasts(np.zeros((_VIEWS, BINS + 2), np.int64), np.zeros((_VIEWS, 3)), Gumbel(), _TRUST)
+
+
+def _speculated(mark: Watermark) -> tuple[Scheme, float]:
+    """Return a scheme as it behaves when stock vLLM decodes with drafts, and the informed test's trust in it.
+
+    A response shows neither a token's role nor the drafter's probabilities. So each token is taken to be marked in the
+    usual way under one of the keys, or else not at all. The informed test trusts only as much of that as every drafter
+    tried delivers, which keeps a marked response from being called `missing`. See docs/detection-accuracy.md.
+    """
+    if mark.scheme == "dual_key_gumbel":
+        return _SpeculatedDualKey(mark.alpha), 0.8
+    return _SpeculatedGumbel(), 0.4
+
+
+@dataclass(frozen=True)
+class _SpeculatedDualKey(DualKeyGumbel):
+    """An accepted draft won under the first key, but among the drafter's probabilities.
+
+    A token that replaces a draft won under the second key, among what the drafter underrated. Alpha plays no part.
+    """
+
+    def score_cumulants(self, p: Floats) -> Floats:
+        return self.mixed_cumulants(p, np.array([_SHARE_OF_A_KEY, _SHARE_OF_A_KEY, 1 - 2 * _SHARE_OF_A_KEY]))
+
+    def outcome_probabilities(self, p: Floats) -> Floats:
+        return _diluted(DualKeyGumbel(0.5), p, 2 * _SHARE_OF_A_KEY)
+
+
+@dataclass(frozen=True)
+class _SpeculatedGumbel(Gumbel):
+    """Accepted drafts are not keyed at all."""
+
+    def score_cumulants(self, p: Floats) -> Floats:
+        return DualKeyGumbel(second_share=0).mixed_cumulants(p, np.array([_SHARE_OF_A_KEY, 0, 1 - _SHARE_OF_A_KEY]))
+
+    def outcome_probabilities(self, p: Floats) -> Floats:
+        return _diluted(Gumbel(), p, _SHARE_OF_A_KEY)
+
+
+def _diluted(scheme: Scheme, p: Floats, share: float) -> Floats:
+    return share * scheme.outcome_probabilities(p) + (1 - share) * scheme.outcome_probabilities(np.ones(1))
 
 
 def _tests_and_forecasts(counts: Ints, sums: Floats, scheme: Scheme, trust: float) -> tuple[Floats, Floats]:
@@ -127,7 +175,7 @@ def _add_up(
     for part in range(len(PARTS)):
         start, end, reached = bounds[2 * part], bounds[2 * part + 1], 0
         for position in range(start + width, end):
-            if position - distances[position] >= start + width:
+            if position - distances[position] >= start + width:  # its context stood earlier in this part
                 continue
             counts[part, _SCORED] += 1
             counts[part, bins[position]] += 1

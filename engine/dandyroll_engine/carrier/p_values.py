@@ -1,4 +1,10 @@
-"""The two tests for a mark in token ids: from the text alone, and informed by how free the model was."""
+"""The two tests for a mark in token ids: from the text alone, and informed by how free the model was.
+
+The informed statistic is the log likelihood ratio of marked against unmarked. It ignores the tokens that had no choice,
+which drown the text-only test. Tokens are grouped into bins by surprisal, so its null distribution depends on a text
+only through the bin counts, and a saddlepoint approximation of it is a sum of precomputed rows. The test is valid
+whenever the probabilities do not depend on the key under test. Wrong ones cost power, not false positives.
+"""
 
 import math
 from functools import lru_cache
@@ -12,6 +18,17 @@ from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words, uniform
 from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, cumulants, two_key_tails
+
+_LEAST_SURPRISAL, _BIN_RATIO, BINS = 0.01, 1.2, 40
+
+BIN_PROBABILITIES: Floats = np.append(1, np.exp(-_LEAST_SURPRISAL * _BIN_RATIO ** np.arange(0.5, BINS - 1)))
+"""The probability that stands for each bin. Bin 0 holds the tokens that carry nothing."""
+
+_LEAST_PROBABILITY = 0.03
+"""A rarer token is weighed as one of this probability. Its own term would be all but constant on
+unmarked text, and the saddlepoint would take that constant for a rare event."""
+
+_TILTS = np.concatenate((-np.geomspace(20, 0.02, 10), np.geomspace(0.02, 100, 38)))
 
 
 class TextTest(NamedTuple):
@@ -55,28 +72,6 @@ def _exponential_sums(words: Words, second_share: float) -> Floats:
     return sums
 
 
-# The informed test: weigh each token's keyed values by how free the model was.
-#
-# The statistic is the log likelihood ratio of marked against unmarked. It ignores the tokens that had
-# no choice, which drown the text-only test. Tokens are grouped into bins by surprisal, so the null
-# distribution depends on a text only through its bin counts, and a saddlepoint approximation of it is
-# a sum of precomputed rows.
-#
-# The test is valid whenever the probabilities do not depend on the key under test. Wrong ones cost
-# power, not false positives.
-
-_LEAST_SURPRISAL, _BIN_RATIO, BINS = 0.01, 1.2, 40
-
-BIN_PROBABILITIES: Floats = np.append(1, np.exp(-_LEAST_SURPRISAL * _BIN_RATIO ** np.arange(0.5, BINS - 1)))
-"""The probability that stands for each bin. Bin 0 holds the tokens that carry nothing."""
-
-_LEAST_PROBABILITY = 0.03
-"""A rarer token is weighed as one of this probability. Its own term would be all but constant on
-unmarked text, and the saddlepoint would take that constant for a rare event."""
-
-_TILTS = np.concatenate((-np.geomspace(20, 0.02, 10), np.geomspace(0.02, 100, 38)))
-
-
 @compiled
 def surprisal_bins(logprobs: Floats) -> Ints:
     """Return each token's bin. NaN, for a token that is unkeyed or of unknown probability, falls into bin 0."""
@@ -88,6 +83,8 @@ def surprisal_bins(logprobs: Floats) -> Ints:
 
 
 class Tables(NamedTuple):
+    """What is precomputed for a scheme, a row a surprisal bin."""
+
     log_ratios: Floats
     """(bins, outcomes): a token's term in the statistic."""
     null_cgf: Floats

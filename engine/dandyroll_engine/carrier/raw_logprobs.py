@@ -13,19 +13,20 @@ from dandyroll_engine.jit import compiled
 from dandyroll_engine.sampling import Sampling
 
 ALTERNATIVES = 4
-"""How many to ask a backend for. Each costs about 70 bytes a token on the wire."""
+"""How many alternatives to ask a backend for. Each costs about 70 bytes a token on the wire."""
 
 _VOCABULARY = 100_000.0
 
 
 def needs_alternatives(sampling: Sampling) -> bool:
+    """Whether these settings make the sampled log-probabilities differ from the raw ones, short of being greedy."""
     return not sampling.greedy and sampling != Sampling()
 
 
 def sampled_logprobs(raw: Floats, alternatives: Floats, sampling: Sampling) -> Floats:
-    """`alternatives` has a row a token, in vLLM's order: the sampled one, then the others by rank.
+    """Estimate each token's log-probability after temperature and truncation.
 
-    Short rows are filled with NaN.
+    `alternatives` has a row a token, in vLLM's order: the sampled one, then the others by rank. NaN fills short rows.
     """
     return _rebuild(raw, alternatives, *sampling) if needs_alternatives(sampling) else raw
 
