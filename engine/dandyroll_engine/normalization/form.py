@@ -7,16 +7,16 @@ such changes. Each block of the text must therefore pass as prose, code or data,
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import regex
 
 from dandyroll_engine.normalization.characters import UNSPACED, undisguised
-from dandyroll_engine.normalization.layout import is_code, unquoted
+from dandyroll_engine.normalization.layout import are_code, filled_lines, unquoted
 
 _BLOCK = re.compile(r".{1,400}(?:[^\W_]{0,40})", re.DOTALL)
 _MOST_ODD_IN_A_ROW, _MOST_ODD_SHARE = 3, 0.25
-"""Three blocks are about 200 words, which is a passage that no verdict promises to find."""
+"""How many blocks may be odd. Three are about 200 words, which is a passage that no verdict promises to find."""
 
 _LETTER = rf"[\p{{L}}\p{{M}}--[{UNSPACED}]]"
 _SMALL = rf"[\p{{Ll}}\p{{Lo}}\p{{M}}--[{UNSPACED}]]"
@@ -43,24 +43,15 @@ _COMMON_WORDS = frozenset(
         " los el en una por che di il het een van não com uma och att się nie \u0438 \u043d\u0435 \u043d\u0430 что"
     )
 )
-"""Running text in most languages has many of these. Names, terms and code have few."""
+"""Running text in most languages has many of these words. Names, terms and code have few."""
 _LEAST_LETTERS_A_TOKEN = 2.4
 """Words in Latin letters make longer tokens than this, unless they are enciphered, reversed or spelled apart."""
 _FEWEST_WORDS = 12
 
 
 def odd_form(text: str, count_tokens: Callable[[str], int]) -> str | None:
-    """None if the text, as it was given, is shown to be in a form that a model writes. Otherwise what is wrong.
-
-    Separators are restored first. A block in changed case counts as half odd, since restoring misses the names.
-    """
-
-    def oddness(block: str) -> float:
-        if _is_usual(block, count_tokens) or (_is_suspect(block) and _is_usual(_respaced(block), count_tokens)):
-            return 0
-        return 0.5 if _is_usual(_retyped(block, first=False), count_tokens) else 1
-
-    odd = list(map(oddness, _blocks(unquoted(undisguised(text)))))
+    """Say what is wrong with the form of a text as it was given. Return None if a model may have written it so."""
+    odd = [_oddness(block, count_tokens) for block in _BLOCK.findall(unquoted(undisguised(text)))]
     longest = max((sum(run) for _, run in itertools.groupby(odd, bool)), default=0)
     if longest <= _MOST_ODD_IN_A_ROW and sum(odd) <= _MOST_ODD_SHARE * len(odd):
         return None
@@ -70,13 +61,23 @@ def odd_form(text: str, count_tokens: Callable[[str], int]) -> str | None:
     )
 
 
+def _oddness(block: str, count_tokens: Callable[[str], int]) -> float:
+    """0 for a usual block, also once its separators are restored, and else 1.
+
+    A block in changed case counts as half odd, since restoring its case misses the names.
+    """
+    if _is_usual(block, count_tokens):
+        return 0
+    spaced = _respaced(block) if _is_suspect(block) else block
+    if spaced != block and _is_usual(spaced, count_tokens):
+        return 0
+    recased = _retyped(block, first=False)
+    return 0.5 if recased != spaced and _is_usual(recased, count_tokens) else 1
+
+
 def retyped(text: str) -> str:
     """The text with spaces between its words and in sentence case, in the blocks of running text that lack them."""
-    return "".join(_retyped(block, first=not number) for number, block in enumerate(_blocks(text)))
-
-
-def _blocks(text: str) -> Iterator[str]:
-    return (match[0] for match in _BLOCK.finditer(text))
+    return "".join(_retyped(block, first=not number) for number, block in enumerate(_BLOCK.findall(text)))
 
 
 def _words(block: str) -> list[str]:
@@ -95,23 +96,24 @@ def _retyped(block: str, *, first: bool) -> str:
         block = _respaced(block)
         words = _words(block)
         was_recased = not _has_usual_case(words) and _is_running_text(block, words)
-    if not (was_recased or (block.islower() and len(block) > 200 and block.count(". ") >= 2 and not _is_code(block))):
+    is_lower_case_prose = block.islower() and len(block) > 200 and block.count(". ") >= 2 and not _is_code(block)
+    if not (was_recased or is_lower_case_prose):
         return block
     block = _SENTENCE_START.sub(lambda letter: letter[0].upper(), block.lower())
     return block[0].upper() + block[1:] if first else block
 
 
 def _respaced(block: str) -> str:
-    """What stands between words far more often than any punctuation does is a separator, and becomes a space."""
+    """Turn separators into spaces. A separator stands between words far more often than any punctuation does."""
     joints = Counter(_JOINT.findall(block))
+    total = joints.total()
     separators = [
         joint
         for joint, count in joints.items()
-        if joint != " " and count >= max(4, joints.total() * (0.4 if joint in (", ", ". ", "-", "'") else 0.15))
+        if joint != " " and count >= max(4, total * (0.4 if joint in (", ", ". ", "-", "'") else 0.15))
     ]
-    if not separators or sum(joints[each] for each in separators) < joints.total() * (
-        0.2 if "\n" in separators else 0.4
-    ):
+    least_share = 0.2 if "\n" in separators else 0.4
+    if not separators or sum(joints[each] for each in separators) < total * least_share:
         return block
     if _is_code(block) and _common_share(_words(block)) <= 0.2:
         return block
@@ -150,8 +152,7 @@ def _is_usual(block: str, count_tokens: Callable[[str], int]) -> bool:
 
 def _is_code_or_data(block: str, words: list[str]) -> bool:
     """Code, tables and lists have lines, spaces and small letters."""
-    lines = sum(bool(line.strip()) for line in block.split("\n"))
-    has_layout = lines >= 2 or "|" in block or '":' in block
+    has_layout = len(filled_lines(block)) >= 2 or "|" in block or '":' in block
     if not has_layout or block.count(" ") < len(words) / 10 or sum(map(len, words)) < 2 * len(words):
         return False
     mixed = "".join(word for word in words if not word.isupper())
@@ -163,8 +164,7 @@ def _is_code_or_data(block: str, words: list[str]) -> bool:
 
 
 def _is_code(block: str) -> bool:
-    lines = [line for line in block.split("\n") if line.strip()]
-    return sum(map(is_code, lines)) >= max(2, 0.3 * len(lines))
+    return are_code(filled_lines(block))
 
 
 def _phrase_share(block: str, words: list[str]) -> float:

@@ -24,7 +24,7 @@ _MARKDOWN = re.compile(r"^(?:#{1,6}|[-*+]|\d{1,3}\.) |^```|\*\*", re.MULTILINE)
 _TITLED = re.compile(r"([^\s*.:][^*.:]{1,60}):(?= |$)")
 _SENTENCE_END = re.compile(r"[.:!?][\"'*)\u201d\u2019]*$")
 _WRAP = re.compile(r"\n(?<=[^\n]{31}\n) *[a-z]")
-_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_STRAIGHT = {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2026": "..."}
 _LONGEST_HEADING = 60
 
 _QUOTE_MARKS = re.compile(r"^(?:> ?)+", re.MULTILINE)
@@ -48,15 +48,23 @@ def _without_diff_marks(hunk: re.Match[str]) -> str:
     return hunk[0] if is_bulleted_list else _DIFF_MARK.sub("", hunk[0])
 
 
-def is_code(line: str) -> bool:
-    return bool(_CODE.match(line[:300]))
-
-
 def is_mostly_code(text: str) -> bool:
-    """Whether three lines in ten look like code. A text with a code fence is an answer that only contains code."""
-    lines = [] if "```" in text else [line for line in text.split("\n") if line.strip()]
-    sample = lines[:: len(lines) // 40 + 1]
-    return sum(map(is_code, sample)) >= max(2, 0.3 * len(sample))
+    """Whether a sample of the lines is code. A text with a code fence is an answer that only contains code."""
+    lines = [] if "```" in text else filled_lines(text)
+    return are_code(lines[:: len(lines) // 40 + 1])
+
+
+def filled_lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()]
+
+
+def are_code(lines: list[str]) -> bool:
+    """Whether three lines in ten, and at least two, look like code."""
+    return sum(map(_is_code, lines)) >= max(2, 0.3 * len(lines))
+
+
+def _is_code(line: str) -> bool:
+    return bool(_CODE.match(line[:300]))
 
 
 def fence_for(text: str) -> str:
@@ -106,6 +114,7 @@ def unformatted(code: str) -> str:
 
 
 def single_quoted(code: str) -> str:
+    """Put strings in single quotes, where a formatter may have made them double."""
     return _DOUBLE_QUOTED.sub(lambda match: match[0] if match[1] is None else f"'{match[1]}'", code)
 
 
@@ -125,7 +134,7 @@ class Style(NamedTuple):
     title: str
     heading: str
     gap: str | None
-    """Between the items of a list. None keeps what the copy has."""
+    """The line breaks between the items of a list. None keeps what the copy has."""
 
 
 STYLES = (
@@ -138,6 +147,8 @@ STYLES = (
 
 
 class Line(NamedTuple):
+    """A line of a copy, with a guess at what it was in the model's Markdown."""
+
     kind: Literal["heading", "item", "other"]
     text: str
     marker: str
@@ -147,7 +158,10 @@ class Line(NamedTuple):
 
 
 def straightened(text: str) -> str:
-    return text if text.isascii() else text.translate(_STRAIGHT).replace("\u2026", "...")
+    """Undo a word processor's curly quotes and ellipses."""
+    for curly, straight in _STRAIGHT.items():
+        text = text.replace(curly, straight)
+    return text
 
 
 def is_as_written(text: str) -> bool:
@@ -160,22 +174,20 @@ def unwrapped(text: str) -> str:
     if not _WRAP.search(text):
         return text
     lines = text.split("\n")
-    plain = [
-        bool(line.strip()) and not fenced and not is_code(line)
-        for line, fenced in zip(lines, _fenced(lines), strict=True)
-    ]
+    plain = [line.strip() and not (fenced or _is_code(line)) for line, fenced in _with_fences(lines)]
     joints = [at for at in range(1, len(lines)) if plain[at - 1] and plain[at] and not _MARKER.match(lines[at])]
     sure = {at for at in joints if len(lines[at - 1]) > 30 and lines[at].lstrip()[0].islower()}
     if not sure:
         return text
     full = 0.85 * sorted(len(lines[at - 1]) for at in sure)[len(sure) // 2]
-    sentences = sum(bool(_SENTENCE_END.search(lines[at - 1])) for at in joints) > len(joints) / 8
+    has_full_stops = sum(bool(_SENTENCE_END.search(lines[at - 1])) for at in joints) > len(joints) / 8
     for at in set(joints) - sure:
         before, after = lines[at - 1].rstrip(), lines[at].lstrip()
         if len(before) + len(after.split()[0]) >= full and not _TITLED.match(after) and after[0] != "#":
             # Where items have no full stops, a capital is the only sign of the next one.
-            goes_on = not _SENTENCE_END.search(before) if sentences else not after[0].isupper()
-            sure |= {at} if goes_on else set()
+            ends_here = _SENTENCE_END.search(before) if has_full_stops else after[0].isupper()
+            if not ends_here:
+                sure.add(at)
     pieces = [lines[0]]
     for at, line in enumerate(lines[1:], start=1):
         if at in sure:
@@ -188,11 +200,10 @@ def unwrapped(text: str) -> str:
 
 def outline(text: str) -> list[Line]:
     """Guess whether each line was a heading, an item of a list, or something else."""
-    lines = text.split("\n")
     rows, blank = [], 0
-    for line, fenced in zip(lines, _fenced(lines), strict=True):
+    for line, fenced in _with_fences(text.split("\n")):
         if line.strip() or fenced:
-            rows.append((line, "\n" * (blank + 1), fenced or is_code(line)))
+            rows.append((line, "\n" * (blank + 1), fenced or _is_code(line)))
         blank = 0 if line.strip() or fenced else blank + 1
     found: list[Line] = []
     for index, (line, gap, code) in enumerate(rows):
@@ -227,7 +238,8 @@ def in_style(lines: list[Line], style: Style) -> str:
             text = style.title.format(titled[1]) + text[titled.end() :]
         if kind == "item":
             if not marker and style.numbered and not has_numbers and (titled or not has_titles):
-                marker = f"{(number := number + 1)}."
+                number += 1
+                marker = f"{number}."
             elif marker.strip() in _BULLETS:
                 marker = marker[:-1] + style.bullet
             text = f"{marker} {text}"
@@ -242,9 +254,10 @@ def in_style(lines: list[Line], style: Style) -> str:
     return "".join(pieces)
 
 
-def _fenced(lines: list[str]) -> Iterator[bool]:
+def _with_fences(lines: list[str]) -> Iterator[tuple[str, bool]]:
+    """Each line, and whether it is a code fence or stands between two."""
     inside = False
     for line in lines:
         fence = line.lstrip().startswith("```")
-        yield inside or fence
+        yield line, inside or fence
         inside ^= fence

@@ -1,7 +1,7 @@
 """What a model may have written, given a copy of it: undo what can be undone, and guess the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dandyroll_engine.normalization import layout
@@ -10,12 +10,17 @@ from dandyroll_engine.normalization.form import retyped
 
 _AS_GIVEN, _NOT_RETYPED = 0.1, 0.7
 """The odds of the text as given against all guesses, and against the likeliest guess if that was retyped."""
+
 _WORTH_READING = 0.3
+"""The chance from which a scorer reads a version."""
+
 _GUESSES_UP_TO = 30_000
-"""Characters. A longer text is searched for spans, which takes the likeliest guess alone."""
+"""A text of more characters is searched for spans, which takes the likeliest guess alone."""
 
 
 class Version(NamedTuple):
+    """A text that a model may have written, and the chance that it was this one."""
+
     text: str
     chance: float
 
@@ -38,7 +43,7 @@ def versions_of(text: str) -> list[Version]:
     return sorted((Version(guess, chance / total) for guess, chance in chances.items()), key=lambda each: -each.chance)
 
 
-def worth_reading(versions: list[Version]) -> list[str]:
+def worth_reading(versions: Sequence[Version]) -> list[str]:
     """The likeliest version, and the other texts that are worth a scorer's time."""
     likeliest = versions[0].text
     texts = [likeliest, *(version.text for version in versions if version.chance >= _WORTH_READING)]
@@ -48,10 +53,12 @@ def worth_reading(versions: list[Version]) -> list[str]:
 
 
 def _guesses(text: str, *, is_as_given: bool) -> Iterator[tuple[str, float]]:
+    """Yield guesses at the model's layout with their odds, the likeliest first."""
     if layout.is_mostly_code(text):
         bare = layout.dedented(layout.with_spaces(layout.straightened(text)))
         if layout.looks_formatted(bare):
-            yield (unformatted := layout.unformatted(bare)), 0.45
+            unformatted = layout.unformatted(bare)
+            yield unformatted, 0.45
             yield layout.single_quoted(unformatted), 0.4
         yield bare, 0.15
         return
@@ -59,7 +66,8 @@ def _guesses(text: str, *, is_as_given: bool) -> Iterator[tuple[str, float]]:
     if is_as_given and bare == text and layout.is_as_written(text):
         yield text, 1
         return
-    lines = layout.outline(bare := layout.straightened(bare))
+    bare = layout.straightened(bare)
+    lines = layout.outline(bare)
     if sum(line.kind == "item" for line in lines) >= 2:
         yield from ((layout.in_style(lines, style), style.chance) for style in layout.STYLES)
     yield bare, 0.1
