@@ -106,7 +106,8 @@ def screen(answers, kinds):
     print("\n| Marked texts | Count | Found by the full tests | Of those, passed by the screen |\n|---|--:|--:|--:|")
     for name, (marked, change) in cases.items():
         pairs = [(detector_of(secret), change(text)) for secret, text in marked]
-        passed = [detector.screen(text) is None for detector, text in pairs if detector.finds(text)]
+        found = [(detector, text) for detector, text in pairs if detector.detect(text).verdict == "watermarked"]
+        passed = [detector.screen(text) is None for detector, text in found]
         print(f"| {name} | {len(marked)} | {len(passed)} | {sum(passed)} |", flush=True)
 
 

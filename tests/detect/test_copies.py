@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dandyroll_engine.detect import Candidate, Detector, Watermark, sample
+from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_engine.normalization.characters import words_of
 from dandyroll_engine.normalization.versions import versions_of, worth_reading
@@ -151,5 +151,5 @@ def test_a_scorer_puts_replaced_words_back(scorer, monkeypatch):
         return -sum(np.log(result.p_value) for result in results)
 
     repaired = evidence()
-    monkeypatch.setattr(sample, "looks_edited", lambda _: False)
+    monkeypatch.setattr("dandyroll_engine.detect.scorer.looks_edited", lambda _: False)
     assert repaired > evidence()

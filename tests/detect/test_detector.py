@@ -128,8 +128,8 @@ def test_a_long_text_is_read_in_windows_that_lose_no_token(model, human_ids, mon
     ],
 )
 def test_sampling_settings_reshape_a_reading(sampling, expected):
-    freedom = sampled(Reading(np.log([0.3]), np.array([[1, 2, 3]]), np.log([[0.5, 0.15, 0.05]])), sampling)
-    assert [np.exp(freedom.logprobs[0]), *freedom.rivals.chances[0]] == pytest.approx(expected)
+    logprobs, _, chances = sampled(Reading(np.log([0.3]), np.array([[1, 2, 3]]), np.log([[0.5, 0.15, 0.05]])), sampling)
+    assert [np.exp(logprobs[0]), *chances[0]] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

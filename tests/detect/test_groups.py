@@ -87,6 +87,6 @@ def test_a_group_takes_token_ids_and_empty_texts_and_refuses_what_is_no_group(mo
 def test_the_screen_passes_on_what_the_full_tests_find_and_clears_nothing(model, sentences, human, candidates):
     detector, story = Detector(candidates(1)), model.text(150, GUMBEL, 1)
     copies = [story, story.replace("e", "\u0435"), "\u200b".join(story), human[:9000] + story + human[9000:18_000]]
-    assert all(detector.finds(copy) and detector.screen(copy) is None for copy in copies)
+    assert all(detector.detect(copy).verdict == "watermarked" and detector.screen(copy) is None for copy in copies)
     screened = list(filter(None, map(detector.screen, sentences)))
     assert len(screened) > 0.95 * len(sentences) and {each.verdict for each in screened} == {"uncertain"}

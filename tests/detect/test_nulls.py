@@ -7,8 +7,8 @@ from scipy import integrate, stats
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.carrier.p_values import BINS, text_test
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
-from dandyroll_engine.detect.evidence import Null, Terms
 from dandyroll_engine.detect.rescoring import replay_probabilities
+from dandyroll_engine.detect.weighted import Null, Terms
 from dandyroll_engine.schemes import DualKeyGumbel, scheme_of
 from dandyroll_harness.toy_model import as_generation
 

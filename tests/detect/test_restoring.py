@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dandyroll_engine.detect.evidence import distinct_pairs, one_a_context
+from dandyroll_engine.detect.weighted import distinct_pairs, one_a_context
 from dandyroll_engine.normalization.characters import places_in, undisguised
 from dandyroll_engine.normalization.versions import versions_of, worth_reading
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Ints, Keys, Words
-from dandyroll_engine.contexts import NEVER, repeat_distances
 from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
@@ -27,7 +26,7 @@ class Candidate:
     tenants: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     calibrations: tuple[Calibration, ...] = ()
-    """The key's calibrations. Those made for another scheme, width or tokenizer are ignored."""
+    """The key's calibrations. Any that were made for another scheme, width or tokenizer are ignored."""
     tie_margin: float | None = None
     """Set where the policy marks near-greedy requests among near ties."""
 
@@ -47,17 +46,14 @@ class Family(NamedTuple):
     tokenizer: str | None
     scheme: Scheme
     width: int
+    tie_margin: float | None
     candidates: list[Candidate]
     subkeys: Keys
     """(candidates, subkeys)"""
 
-    @property
-    def tie_margin(self) -> float | None:
-        return self.candidates[0].tie_margin
-
 
 def families_of(candidates: Iterable[Candidate]) -> list[Family]:
-    """Sort candidates into families. Those that no test can tell apart become one, and are paid for once."""
+    """Sort candidates into families. Candidates that no test can tell apart become one, and are paid for once."""
     merged: dict[tuple[str | None, Scheme, int, int], Candidate] = {}
     for candidate in candidates:
         identity = candidate.tokenizer, scheme_of(candidate.mark), candidate.mark.context_width, candidate.secret
@@ -65,23 +61,13 @@ def families_of(candidates: Iterable[Candidate]) -> list[Family]:
         tenants, models = sorted({*first.tenants, *candidate.tenants}), sorted({*first.models, *candidate.models})
         margin = first.tie_margin or candidate.tie_margin
         merged[identity] = replace(first, tenants=tuple(tenants), models=tuple(models), tie_margin=margin)
-    families: dict[tuple[str | None, Scheme, int, float | None], dict[int, Candidate]] = defaultdict(dict)
-    for (tokenizer, scheme, width, secret), candidate in merged.items():
-        families[tokenizer, scheme, width, candidate.tie_margin][secret] = candidate
+    families: dict[tuple[str | None, Scheme, int, float | None], list[Candidate]] = defaultdict(list)
+    for (tokenizer, scheme, width, _), candidate in merged.items():
+        families[tokenizer, scheme, width, candidate.tie_margin].append(candidate)
     return [
-        Family(tokenizer, scheme, width, list(family.values()), np.stack([scheme.subkeys(secret) for secret in family]))
-        for (tokenizer, scheme, width, _), family in families.items()
+        Family(tokenizer, scheme, width, margin, members, np.stack([scheme.subkeys(each.secret) for each in members]))
+        for (tokenizer, scheme, width, margin), members in families.items()
     ]
-
-
-@compiled
-def first_uses(tokens: Ints, width: int) -> Ints:
-    """The positions that count as evidence: those with a full context that has not stood before."""
-    distances, positions, count = repeat_distances(tokens, width), np.empty(len(tokens), np.int64), 0
-    for position in range(width, len(tokens)):
-        positions[count] = position
-        count += distances[position] == NEVER
-    return positions[:count]
 
 
 @compiled

@@ -1,40 +1,33 @@
-"""From a text and the candidate marks to a verdict, with a p-value that pays for everything tried."""
+"""From a text and the candidate marks to a verdict, with a p-value that pays for everything tried.
 
-import math
+`Detector.detect` is the whole path. A `Text` holds the versions that a model may have written. Each family of
+candidates gives a `TestRun` on it, the best candidate of all gives the p-value, and `decide` gives the verdict.
+"""
+
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import asdict
 
 from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats
-from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.detect.candidates import Candidate, families_of
-from dandyroll_engine.detect.groups import Group, GroupDetection, GroupRun
+from dandyroll_engine.detect.groups import Group, GroupDetection
 from dandyroll_engine.detect.power import least_nats, power_of
-from dandyroll_engine.detect.runs import TestRun
-from dandyroll_engine.detect.sample import Hints, Sample
-from dandyroll_engine.detect.scorer import Scorer
-from dandyroll_engine.detect.tokens import Content, check_length, load_tokenizer, quick_encoder
-from dandyroll_engine.detect.verdict import (
-    DEFAULT_ALPHA,
-    Detection,
-    Grounds,
-    Span,
-    check_alpha,
-    decide,
-)
+from dandyroll_engine.detect.scorer import Hints, Scorer, score_text
+from dandyroll_engine.detect.texts import TestRun, Text, TextRun
+from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, quick_encoder
+from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, Detection, Grounds, Span, check_alpha, decide
 from dandyroll_engine.normalization.form import odd_form
-from dandyroll_engine.normalization.versions import Version, versions_of
+from dandyroll_engine.normalization.versions import Version
 
 MOST_TOKENS_ON_CALL = 8192
 """A longer text is not given to a fallback scorer."""
 
-EXCLUDED_KEY = "a key outside this search may have marked the text; search more widely, or ask the operator to"
-
 _NO_HINTS = Hints()
+_EXCLUDED_KEY = "a key outside this search may have marked the text; search more widely, or ask the operator to"
 
 _SCREEN_MARGIN, _MARGIN_OF_A_COPY = 10, 200
 """The screen passes a text on at so many times the false-positive rate, since the full tests weigh every version."""
@@ -45,13 +38,7 @@ _ODD_CHARACTER = re.compile(r"[^\n -~\u00b0-\u017f\u2013\u2014\u2018\u2019\u201c
 _ODD_LINE = re.compile(r"\n(?:[>+a-z]|  |[^\n.:]{1,60}: )")
 
 
-class _Best(NamedTuple):
-    """The candidate with the least p-value after every correction."""
-
-    p_value: float
-    run: TestRun
-    row: int
-    calibrated: bool
+Run = TypeVar("Run", bound=TestRun)
 
 
 class Detector:
@@ -84,25 +71,23 @@ class Detector:
             raise DetectionError("there is no candidate key to look for")
         if not (min_entropy is None or min_entropy > 0):
             raise DetectionError("the least entropy must be above 0", "min_entropy")
-        self.scorer, self.alpha, self._spans, self._min_entropy = scorer, check_alpha(alpha), spans, min_entropy
-        self.untried, self.excluded = tuple(untried), Detector(excluded) if excluded else None
-        self._on_call = on_call or {}
-        self._calibrations: list[dict[int, Calibration]] = [
-            {
-                row: calibration
-                for row, candidate in enumerate(family.candidates)
-                if (calibration := candidate.calibration(rescored=bool(scorer) or family.tokenizer in self._on_call))
-            }
-            for family in self._families
-        ]
-        calibrations = (calibration for by_row in self._calibrations for calibration in by_row.values())
-        self._strictest_level = min(map(self._level, (None, *calibrations)))
+        self.scorer, self._on_call = scorer, on_call or {}
+        self.alpha, self._spans, self._min_entropy = check_alpha(alpha), spans, min_entropy
+        self._untried, self._excluded = tuple(untried), Detector(excluded) if excluded else None
+        self._places = [(at, row) for at, family in enumerate(self._families) for row in range(len(family.candidates))]
+        """For each of `candidates`, the number of its family and its row there."""
+        self._calibrations = {
+            index: calibration
+            for index, candidate in enumerate(self.candidates)
+            if (calibration := candidate.calibration(rescored=bool(scorer) or candidate.tokenizer in self._on_call))
+        }
+        self._strictest_level = min([self.alpha / len(self.candidates), *map(self._level, self._calibrations)])
 
     def detect(self, content: Content, hints: Hints = _NO_HINTS, unread: Sequence[str] = ()) -> Detection:
         """Examine a text or token ids. `unread` describes any parts of the input that are not in `content`."""
-        versions = _versions(content)
-        runs, warning = self._run_tests(content, versions, hints)
-        result = self._conclude(runs, versions[0].text if versions else None, hints, unread, content)
+        text = Text(content)
+        runs, warning = self._run_tests(text, hints)
+        result = self._conclude(text, runs, hints, unread)
         result.reason += warning
         if result.verdict == "watermarked" and self._spans is not False:
             result.spans = self._locate(runs)
@@ -113,173 +98,147 @@ class Detector:
     ) -> GroupDetection:
         """Examine texts together, without a scorer. They are named by their keys, or by their places from 0."""
         group = Group(contents)
-        runs = group.runs(self._families)
-        result = self._conclude(runs, group.text, hints, unread, group)
-        nats = least_nats(runs, group.text, hints.sampling, self._min_entropy)
-        least, strongest = 0, []
+        runs, texts = group.runs(self._families), len(group.names)
+        result = self._conclude(group, runs, hints, unread)
+        nats = least_nats(runs, group.likeliest, hints.sampling, self._min_entropy)
+        least, most, strongest = 0, texts, []
         if result.verdict == "watermarked":
             _, run, row, _ = self._best(runs)
-            assert isinstance(run, GroupRun)
-            least, most, strongest = run.least_marked(row), run.most_marked(row, nats), run.strongest(row, group.names)
-        elif result.doubt in ("untried", "odd_form"):
-            most = len(group.names)
-        else:
-            most = max(run.most_marked(None, nats) for run in runs)
-        texts = len(group.names)
+            least, most, strongest = run.least_marked(row), run.most_marked(nats, row), run.strongest(row, group.names)
+        elif result.doubt not in ("untried", "odd_form"):
+            most = max(run.most_marked(nats) for run in runs)
         share = least / texts, max(least, most, 1) / texts
         return GroupDetection(**asdict(result), texts=texts, marked_share=share, strongest=strongest)
 
     def screen(self, content: Content) -> Detection | None:
         """Test one version of a text quickly. Return None if `detect` may find a mark, and else `uncertain`."""
-        versions = [Version(str(content).strip(), 1)] if _is_plain(content) else _versions(content)
-        text, margin = versions[0].text if versions else None, _MARGIN_OF_A_COPY if versions[1:] else _SCREEN_MARGIN
-        samples = {
-            name: Sample(quick_encoder(name)(text) if text and name else content, [], name, _NO_HINTS)
+        text = Text(content, _as_it_is(content))
+        tokens = {
+            name: Tokens(quick_encoder(name)(text.likeliest) if text.likeliest and name else content, name)
             for name in self._tokenizers
         }
-        best = self._best([TestRun(family, samples[family.tokenizer], self._spans, None) for family in self._families])
-        if best.p_value <= margin * max(self.alpha, DEFAULT_ALPHA):
+        runs = [TextRun(family, tokens[family.tokenizer], self._spans) for family in self._families]
+        p_value, run, row, _ = self._best(runs)
+        margin = _MARGIN_OF_A_COPY if len(text.versions) > 1 else _SCREEN_MARGIN
+        if p_value <= margin * max(self.alpha, DEFAULT_ALPHA):
             return None
-        return Detection(
-            "uncertain", _SCREENED, self.alpha, "screened", min(best.p_value, 1.0), candidates=len(self.candidates),
-            scored_tokens=len(best.run.positions), tokens=len(best.run.sample.likeliest.ids),
-            p_value_uncorrected=best.run.best_test(best.row)[1],
-        )  # fmt: skip
-
-    def _conclude(
-        self, runs: Sequence[TestRun], text: str | None, hints: Hints, unread: Sequence[str], content: Content | Group
-    ) -> Detection:
-        """The detection that test runs amount to. `text` is the likeliest version of what they tested."""
-        p_value, best, row, calibrated = self._best(runs)
-        count, untried = len(self.candidates), list(self.untried)
-
-        def grounds() -> Grounds:
-            if self.excluded and self.excluded.finds(content):
-                untried.append(EXCLUDED_KEY)
-            form = odd_form(content if isinstance(content, str) else text, self._count_tokens) if text else None
-            power = power_of(runs, text, hints.sampling, self._strictest_level, self._min_entropy)
-            return Grounds(tuple(unread), form, tuple(untried), power)
-
-        decision = decide(p_value, self.alpha, grounds)
-        test, uncorrected = best.best_test(row)
-        result = Detection(
-            verdict=decision.verdict,
-            reason=decision.reason,
-            alpha=self.alpha,
-            doubt=decision.doubt,
-            p_value=min(p_value, 1.0),
-            scored_tokens=len(best.positions),
-            tokens=len(best.sample.likeliest.ids),
-            test=test,
-            p_value_uncorrected=uncorrected,
-            candidates=count,
-            windows=sum(run.windows.total * len(run.p_values) for run in runs if run.windows),
-            correction=p_value / uncorrected if uncorrected else count,
-            calibrated=calibrated,
-            scorer=next((run.scorer.name for run in (best, *runs) if run.scorer and run.rescored), None),
-            restored=best.sample.restored,
-            missable_tokens=decision.missable_tokens,
-            untested=[*unread, *untried],
-        )
-        if decision.verdict == "watermarked":
-            found = best.family.candidates[row]
-            result.key, result.scheme, result.tokenizer = found.mark.key, found.mark.scheme, found.tokenizer
-            result.parameters = {"context_width": found.mark.context_width, **found.mark.parameters}
-            result.tenants, result.models = found.tenants, found.models
+        result = Detection("uncertain", _SCREENED, self.alpha, "screened", min(p_value, 1.0))
+        result.tokens, result.scored_tokens = run.tokens, run.scored_tokens
+        result.candidates, result.p_value_uncorrected = len(self.candidates), run.best_test(row)[1]
         return result
-
-    def finds(self, content: Content | Group) -> bool:
-        """Whether the verdict would be `watermarked`."""
-        if isinstance(content, Group):
-            return self._best(content.runs(self._families)).p_value <= self.alpha
-        return self._best(self._run_tests(content, _versions(content), _NO_HINTS)[0]).p_value <= self.alpha
 
     def p_values(self, content: Content, hints: Hints = _NO_HINTS) -> Floats:
         """The p-value that each of `candidates` would get alone, before calibration."""
-        runs, _ = self._run_tests(content, _versions(content), hints)
+        runs, _ = self._run_tests(Text(content), hints)
         return np.concatenate([run.p_values for run in runs]).clip(max=1)
 
-    def _count_tokens(self, text: str) -> int:
-        return min(len(load_tokenizer(name).encode(text)) for name in self._tokenizers if name)
-
-    def _run_tests(self, content: Content, versions: list[Version], hints: Hints) -> tuple[list[TestRun], str]:
+    def _run_tests(self, text: Text, hints: Hints) -> tuple[list[TextRun], str]:
         """Return a test run for each family, and a warning if a fallback scorer failed."""
-        samples = {tokenizer: Sample(content, versions, tokenizer, hints) for tokenizer in self._tokenizers}
-        scorers = {tokenizer: self._scorer_of(tokenizer, sample) for tokenizer, sample in samples.items()}
-        runs = [TestRun(each, samples[each.tokenizer], self._spans, scorers[each.tokenizer]) for each in self._families]
-        if not any(scorers.values()) or (not self.scorer and self._is_settled(runs)):
+        scorers = {name: scorer for name in self._tokenizers if (scorer := self._scorer_for(text.tokens(name)))}
+        runs = text.runs(self._families, self._spans, to_be_rescored=scorers)
+        if not scorers or (not self.scorer and self._is_settled(runs)):
             return runs, ""
         try:
-            for run in runs:
-                run.rescore()
+            scored = {name: score_text(scorer, text.tokens(name), hints) for name, scorer in scorers.items()}
         except DetectionError as error:
             if self.scorer:
                 raise
             # The plain tests get back the scorer's share of the false-positive rate.
-            runs = [TestRun(family, samples[family.tokenizer], self._spans, None) for family in self._families]
-            return runs, f" It was not re-scored: {error}."
+            return text.runs(self._families, self._spans), f" It was not re-scored: {error}."
+        for run in runs:
+            if run.family.tokenizer in scored:
+                run.rescore(scored[run.family.tokenizer])
         return runs, ""
 
-    def _scorer_of(self, tokenizer: str | None, sample: Sample) -> Scorer | None:
-        short = len(sample.likeliest.ids) <= MOST_TOKENS_ON_CALL
-        scorer = self.scorer or (self._on_call.get(tokenizer) if short else None)
+    def _scorer_for(self, tokens: Tokens) -> Scorer | None:
+        """The scorer that may read these tokens, if there is one."""
+        scorer = self.scorer or (
+            self._on_call.get(tokens.tokenizer) if len(tokens.ids) <= MOST_TOKENS_ON_CALL else None
+        )
+        if not scorer or not len(tokens.ids):
+            return None
         try:
-            return scorer if scorer and sample.can_be_read_by(scorer) else None
-        except DetectionError:  # its tokenizer cannot be loaded, which token ids do not otherwise need
+            return scorer if tokens.versions or tokens.shares_vocabulary(scorer.tokenizer) else None
+        except DetectionError:  # a tokenizer cannot be loaded, which token ids do not otherwise need
             if self.scorer:
                 raise
             return None
 
-    def _is_settled(self, runs: list[TestRun]) -> bool:
+    def _is_settled(self, runs: list[TextRun]) -> bool:
         """Whether the plain test found a mark on the whole text. A scorer outlines a mark on a part better."""
-        best = self._best(runs)
-        return best.p_value <= self.alpha and best.run.best_test(best.row)[0] == "text"
+        p_value, run, row, _ = self._best(runs)
+        return p_value <= self.alpha and run.best_test(row)[0] == "text"
 
-    def _best(self, runs: Sequence[TestRun]) -> _Best:
-        best = _Best(math.inf, runs[0], 0, False)
-        for run, calibrations in zip(runs, self._calibrations, strict=True):
-            p_values = _calibrated(run.p_values, calibrations)
-            row = int(p_values.argmin())
-            if (p_value := p_values.item(row) * len(self.candidates)) < best.p_value:
-                best = _Best(p_value, run, row, row in calibrations)
-        return best
+    def _conclude(self, text: Text | Group, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]) -> Detection:
+        """Decide the verdict, and add the statistics behind it."""
+        p_value, best, row, calibrated = self._best(runs)
+        result = decide(p_value, self.alpha, lambda: self._grounds(text, runs, hints, unread))
+        result.tokens, result.scored_tokens, result.restored = best.tokens, best.scored_tokens, best.restored
+        result.test, result.p_value_uncorrected = best.best_test(row)
+        result.candidates, result.calibrated = len(self.candidates), calibrated
+        result.windows = sum(run.windows.total * len(run.family.candidates) for run in runs if run.windows)
+        result.correction = p_value / result.p_value_uncorrected if result.p_value_uncorrected else result.candidates
+        result.scorer = next((run.rescored.scorer for run in (best, *runs) if run.rescored), None)
+        if result.verdict == "watermarked":
+            found = best.family.candidates[row]
+            result.key, result.scheme, result.tokenizer = found.mark.key, found.mark.scheme, found.tokenizer
+            result.parameters = {"context_width": found.mark.context_width, **found.mark.parameters}
+            result.tenants, result.models, result.untested = found.tenants, found.models, [*unread, *self._untried]
+        return result
 
-    def _locate(self, runs: list[TestRun]) -> list[Span]:
-        spans, count = [], len(self.candidates)
-        for run, calibrations in zip(runs, self._calibrations, strict=True):
-            for row in np.flatnonzero(_calibrated(run.p_values, calibrations) * count <= self.alpha).tolist():
-                calibration = calibrations.get(row)
-                for span in run.spans(row, self._level(calibration)):
-                    span.p_value = (calibration.adjusted(span.p_value) if calibration else span.p_value) * count
-                    spans.append(span)
+    def _grounds(self, text: Text | Group, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]) -> Grounds:
+        """Gather what a denial would rest on."""
+
+        def count_tokens(words: str) -> int:
+            return min(len(load_tokenizer(name).encode(words)) for name in self._tokenizers if name)
+
+        untried, excluded = self._untried, self._excluded
+        if excluded and excluded._corrected(text.runs(excluded._families)).min() <= excluded.alpha:
+            untried += (_EXCLUDED_KEY,)
+        form = odd_form(text.content, count_tokens) if isinstance(text.content, str) else None
+        power = power_of(runs, text.likeliest, hints.sampling, self._strictest_level, self._min_entropy)
+        return Grounds(tuple(unread), form, untried, power)
+
+    def _locate(self, runs: list[TextRun]) -> list[Span]:
+        """The spans of every candidate that was found."""
+        spans = []
+        for index in np.flatnonzero(self._corrected(runs) <= self.alpha).tolist():
+            (at, row), calibration = self._places[index], self._calibrations.get(index)
+            for span in runs[at].locate(row, self._level(index)):
+                alone = calibration.adjusted(span.p_value) if calibration else span.p_value
+                span.p_value = alone * len(self.candidates)
+                spans.append(span)
         return _without_overlaps(spans)
 
-    def _level(self, calibration: Calibration | None) -> float:
-        """The p-value that one candidate must reach."""
+    def _corrected(self, runs: Sequence[TestRun]) -> Floats:
+        """The p-value of each of `candidates`, after its calibration and after paying for all of them."""
+        p_values = np.concatenate([run.p_values for run in runs])
+        for index, calibration in self._calibrations.items():
+            p_values[index] = calibration.adjusted(p_values[index])
+        return p_values * len(self.candidates)
+
+    def _best(self, runs: Sequence[Run]) -> tuple[float, Run, int, bool]:
+        """The least corrected p-value, the run and the row that have it, and whether it was calibrated."""
+        p_values = self._corrected(runs)
+        index = int(p_values.argmin())
+        at, row = self._places[index]
+        return p_values.item(index), runs[at], row, index in self._calibrations
+
+    def _level(self, index: int) -> float:
+        """The p-value that one of `candidates` must reach by itself."""
         level = self.alpha / len(self.candidates)
-        return calibration.threshold(level) if calibration else level
+        return self._calibrations[index].threshold(level) if index in self._calibrations else level
 
 
-def _versions(content: Content) -> list[Version]:
-    if not isinstance(content, str):
-        return []
-    check_length(content)
-    return versions_of(content)
+def _as_it_is(content: Content) -> list[Version]:
+    """The one version of prose that has no sign of a disguise, of wrapping or of a list. Other content gets none.
 
-
-def _is_plain(content: Content) -> bool:
-    """Whether this is prose with no sign of a disguise, of wrapping or of a list. It is quicker than guessing."""
+    Looking for those signs is quicker than normalizing.
+    """
     if not isinstance(content, str) or ":\n" in content or 10 * content.count("  ") > content.count(" "):
-        return False
-    return bool(_USUAL_WORDS.search(content)) and not (_ODD_CHARACTER.search(content) or _ODD_LINE.search(content))
-
-
-def _calibrated(p_values: Floats, calibrations: dict[int, Calibration]) -> Floats:
-    if calibrations:
-        p_values = p_values.copy()
-        for row, calibration in calibrations.items():
-            p_values[row] = calibration.adjusted(p_values[row])
-    return p_values
+        return []
+    is_plain = _USUAL_WORDS.search(content) and not (_ODD_CHARACTER.search(content) or _ODD_LINE.search(content))
+    return [Version(content.strip(), 1)] if is_plain else []
 
 
 def _without_overlaps(spans: list[Span]) -> list[Span]:

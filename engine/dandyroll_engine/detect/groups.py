@@ -15,16 +15,14 @@ from scipy import special
 from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.detect.candidates import Family
-from dandyroll_engine.detect.evidence import CopyTest, Null, Terms, distinct_pairs
 from dandyroll_engine.detect.power import chance_of_finding
-from dandyroll_engine.detect.runs import TestRun
-from dandyroll_engine.detect.sample import Hints, Sample
+from dandyroll_engine.detect.texts import TestResult, TestRun, Text
 from dandyroll_engine.detect.tokens import MAX_CHARACTERS, Content, Tokens
 from dandyroll_engine.detect.verdict import Detection
-from dandyroll_engine.normalization.versions import versions_of
+from dandyroll_engine.detect.weighted import Null, Terms, WeightedTest
 
 MAX_TEXTS = 50_000
-"""In one group. Together they may be as long as one text."""
+"""The most texts in one group. Together they may be as long as one text."""
 
 _Z_SCORES = np.arange(-1, 9.1, 0.25)
 """The edges of the classes into which a text's p-value falls."""
@@ -38,10 +36,9 @@ _STRENGTHS = np.array([0.25, 0.5, 1, 2])
 _CUTOFFS = np.array([0.001, 0.01, 0.05, 0.2])
 """The marked share is bounded by how many texts have a p-value under each of these."""
 
-_FREE_ID = 0.3
-"""The chance that a token was a free choice, where only its id is known."""
-
 _MISS = 0.025 / len(_CUTOFFS)
+"""The chance that a bound from one cutoff is wrong."""
+
 _STRONGEST = 5
 
 
@@ -50,7 +47,7 @@ class Member(msgspec.Struct):
 
     source: str
     p_value: float
-    """Under the key that was found, and not corrected: some of many unmarked texts have small ones too."""
+    """Its p-value under the key that was found, not corrected: some of many unmarked texts have small ones too."""
 
 
 class GroupDetection(Detection, kw_only=True):
@@ -77,62 +74,44 @@ class Group:
         for name, content in named.items():
             firsts.setdefault(content if isinstance(content, str) else tuple(content), name)
         self.names = list(firsts.values())
-        self._members = [(each, versions_of(each) if isinstance(each, str) else []) for each in firsts]
-        self.text = "\n\n".join(versions[0].text for _, versions in self._members if versions) or None
+        self._texts = [Text(content) for content in firsts]
+        self.content = self.likeliest = "\n\n".join(
+            text.likeliest for text in self._texts if text.likeliest is not None
+        )
+        """The likeliest versions in a row, which stand for the group in the form test and the forecast of power."""
 
     def runs(self, families: Sequence[Family]) -> list["GroupRun"]:
-        samples = {
-            tokenizer: GroupSample([Sample(*member, tokenizer, Hints()) for member in self._members])
-            for tokenizer in {family.tokenizer for family in families}
-        }
-        return [GroupRun(family, samples[family.tokenizer]) for family in families]
-
-
-class GroupSample(Sample):
-    """The samples of a group's texts under one tokenizer, one after the other."""
-
-    wording = "all of these texts", "only some of them"
-
-    def __init__(self, members: Sequence[Sample]) -> None:
-        self.members, self.restored = members, any(member.restored for member in members)
-        self.versions = [version for member in members for version in member.versions]
-        self.chances = [chance for member in members for chance in member.chances]
-        self.likeliest = Tokens(np.concatenate([member.likeliest.ids for member in members]).astype(np.uint32), None)
+        return [GroupRun(family, [text.tokens(family.tokenizer) for text in self._texts]) for family in families]
 
 
 class GroupRun(TestRun):
     """Both tests of a group under one family of candidates."""
 
-    def __init__(self, family: Family, sample: GroupSample) -> None:
-        self.family, self.sample, self.scorer, self.windows, self.rescored = family, sample, None, None, None
-        members = sample.members
-        pairs = distinct_pairs([version.ids for version in sample.versions], sample.chances, family.width)
-        starts = np.cumsum([0, *(sum(len(version.ids) for version in member.versions) for member in members)])
-        owners = np.searchsorted(starts, pairs.positions, side="right") - 1
-        likeliest_ends = starts[:-1] + [len(member.likeliest.ids) for member in members]
-        in_likeliest = pairs.positions < likeliest_ends[owners]
-        self.positions, self._lengths = pairs.positions[in_likeliest], np.bincount(owners, in_likeliest, len(members))
+    wording = "all of these texts", "only some of them"
 
-        by_member = (member.free_shares or [np.full(len(member.likeliest.ids), _FREE_ID)] for member in members)
-        free_shares = np.concatenate([shares for by_version in by_member for shares in by_version])
-        pooled = CopyTest(family, pairs._replace(chances=pairs.chances.clip(max=1)), free_shares)
-        counts = np.zeros((len(members), len(pooled.terms.values)), np.int64)
+    def __init__(self, family: Family, texts: Sequence[Tokens]) -> None:
+        pooled = WeightedTest(family, texts)
+        starts = np.cumsum([0, *(sum(map(len, text.ids_by_version)) for text in texts)])
+        owners = np.searchsorted(starts, pooled.pairs.positions, side="right") - 1
+        likeliest_ends = starts[:-1] + [len(text.ids) for text in texts]
+        self._lengths = np.bincount(owners[pooled.pairs.positions < likeliest_ends[owners]], minlength=len(texts))
+        """The scored tokens of each text's likeliest version."""
+        tokens, restored = sum(len(text.ids) for text in texts), any(len(text.versions) > 1 for text in texts)
+        super().__init__(family, tokens, int(self._lengths.sum()), restored)
+
+        counts = np.zeros((len(texts), len(pooled.terms.values)), np.int64)
         np.add.at(counts, (owners, pooled.bins), 1)
-        sums = np.array(
-            [np.bincount(owners, pooled.values(keys[None])[0], len(members)) for keys in family.subkeys], int
-        )
-
-        self._text_p_values, self._chance_rates = np.ones(sums.shape), np.zeros((len(members), len(_CUTOFFS)))
+        sums = np.array([np.bincount(owners, pooled.values(keys[None])[0], len(texts)) for keys in family.subkeys], int)
+        self._text_p_values, self._chance_rates = np.ones(sums.shape), np.zeros((len(texts), len(_CUTOFFS)))
         for index in np.flatnonzero(counts.any(axis=1)):
             null, self._chance_rates[index] = _text_null(pooled.terms, counts[index].tobytes())
             self._text_p_values[:, index] = null.p_values(sums[:, index])
 
-        self._raw = {"text": pooled.null.p_values(sums.sum(axis=1))}
-        if np.count_nonzero(self._lengths) > 1:
+        has_several = np.count_nonzero(self._lengths) > 1
+        self.results["text"] = TestResult(pooled.null.p_values(sums.sum(axis=1)), 0.5 if has_several else 1)
+        if has_several:
             shifts = np.sqrt(counts @ pooled.terms.log_ratios**2 @ pooled.terms.chances)
-            self._raw["mixture"] = _mixture_p_values(self._text_p_values, shifts)
-        self.shares = dict.fromkeys(self._raw, 1 / len(self._raw))
-        self.p_values = np.min(list(self._raw.values()), axis=0) * len(self._raw)
+            self.results["mixture"] = TestResult(_mixture_p_values(self._text_p_values, shifts), 0.5)
 
     def strongest(self, row: int, sources: Sequence[str]) -> list[Member]:
         p_values = self._text_p_values[row]
@@ -141,27 +120,29 @@ class GroupRun(TestRun):
 
     def least_marked(self, row: int) -> int:
         """The fewest marked texts that explain a find: the others' small p-values must have come by chance."""
-        texts, small = len(self._lengths), self._small(self._text_p_values[row])
+        texts, small = len(self._lengths), _under_cutoffs(self._text_p_values[row])
         marked = np.arange(1, texts + 1)[:, None]
         chances = special.bdtrc(small - marked - 1, texts - marked, _CUTOFFS)
         return 1 + int((chances < _MISS).any(axis=1).sum())
 
-    def most_marked(self, row: int | None, nats: float) -> int:
+    def most_marked(self, nats: float, row: int | None = None) -> int:
         """The most texts that a mark of `nats` a token could be on, under one candidate or under any.
 
         The worst case is a mark on those that would show it least. Hoeffding showed that a count of unequal chances
         has lighter tails than the binomial with the same mean.
         """
-        texts, small = len(self._lengths), self._small(self._text_p_values[slice(None) if row is None else [row]])
+        p_values = self._text_p_values if row is None else self._text_p_values[[row]]
+        texts, small = len(self._lengths), _under_cutoffs(p_values)
         lengths, which = np.unique(self._lengths, return_inverse=True)
         found = np.array([[chance_of_finding(self.family.scheme, nats, n, cut) for cut in _CUTOFFS] for n in lengths])
         gains = np.sort((found[which] - self._chance_rates).clip(0), axis=0)
         means = self._chance_rates.sum(axis=0) + gains.cumsum(axis=0)
         return int((special.bdtr(small.max(axis=0), texts, means / texts) >= _MISS).all(axis=1).sum())
 
-    @staticmethod
-    def _small(p_values: Floats) -> Ints:
-        return np.asarray((p_values[..., None] <= _CUTOFFS).sum(axis=-2))
+
+def _under_cutoffs(p_values: Floats) -> Ints:
+    """How many texts have a p-value under each of _CUTOFFS."""
+    return np.asarray((p_values[..., None] <= _CUTOFFS).sum(axis=-2))
 
 
 @lru_cache(maxsize=2048)

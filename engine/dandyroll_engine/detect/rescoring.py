@@ -1,11 +1,10 @@
 """The test that weights each token by how free the model was, given a scorer's log-probabilities.
 
-They depend on the text alone, so a poor scorer or a wrong prompt costs power and adds no false positives.
+The weights depend on the text alone, so a poor scorer or a wrong prompt costs power and adds no false positives.
 """
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -15,21 +14,29 @@ from dandyroll_engine.carrier.forecast import power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES, BINS, surprisal_bins
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.detect.candidates import Family, words_at
-from dandyroll_engine.detect.evidence import Null, Terms, distinct_pairs, one_a_context
-from dandyroll_engine.detect.scorer import Reading
+from dandyroll_engine.detect.scorer import Reading, ScoredText
 from dandyroll_engine.detect.verdict import Test
+from dandyroll_engine.detect.weighted import Null, Terms, distinct_pairs, one_a_context
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import context_state, token_word, uniform
 from dandyroll_engine.sampling import Sampling, near_ties_sampling
 from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, cumulants
 
-USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
+_USUAL_SAMPLING = Sampling(temperature=0.7, top_p=0.98)
 """Assumed where the hints give no sampling."""
+
+_TRUST = 0.92
+"""The share of tokens that are taken to be about as free as the scorer says."""
+
+_BLUR = {"informed": 0.25, "rescored": 0.7}
+"""The scale of the error in the scorer's log-odds, with the prompt and the sampling settings, and without them."""
+
+_INTACT = np.array([1, 0.5, 0.15, 0.02])
+"""A token and its context are what the model wrote with about one of these chances."""
 
 _LEAST_TRUST = 0.15
 """`not_watermarked` must hold if only this share of the tokens that look free were. In edited text the
 freest-looking tokens are the edits."""
-
 
 _COOL = 0.5
 """A request below this temperature was sampled among near ties, or else carries too little for a mistake to matter."""
@@ -42,108 +49,44 @@ _EDGES = _FIRST_EDGE + _STEP * np.arange(_CLASSES - 1)
 """The classes into which the lag of a Gumbel replay is rounded."""
 
 
-class ScorerTrust(NamedTuple):
-    """How far to believe the scorer."""
-
-    test: Test
-    share: float
-    """The share of tokens that were about as free as the scorer says."""
-    blur: float
-    """The scale of the error in its log-odds."""
-
-
-WITH_PROMPT = ScorerTrust("informed", share=0.92, blur=0.25)
-WITHOUT_PROMPT = ScorerTrust("rescored", share=0.92, blur=0.7)
-
-_INTACT = np.array([1, 0.5, 0.15, 0.02])
-"""A token and its context are what the model wrote with about one of these chances."""
-
-
-class Rivals(NamedTuple):
-    tokens: Ints
-    chances: Floats
-
-
-class Draws(NamedTuple):
-    """What the sampler chose from, a row a token."""
-
-    logprobs: Floats
-    rivals: Rivals | None = None
-    """None where the scorer has another vocabulary."""
-
-
-class ReadVersion(NamedTuple):
-    """A version of a text that a scorer has read."""
-
-    ids: Ints
-    draws: Draws
-    chance: float
-    unedited: Floats
-    """For each token, the chance that nobody put it in."""
-    guesses: Floats | None = None
-    """In a repaired version, below 1 where we put a word in: the chance that it is the right one."""
-
-    def intact(self, width: int) -> Floats:
-        """The chance that each token and its context are as the model wrote them. A repaired word counts as 0."""
-        right = self.unedited.clip(0.01) * (1 if self.guesses is None else np.sqrt(self.guesses))
-        intact: Floats = np.exp(np.convolve(np.log(right), np.ones(width + 1))[: len(right)])
-        return intact if self.guesses is None else intact * (self.guesses == 1)
-
-
-def sampled(reading: Reading, sampling: Sampling) -> Draws:
-    """Apply temperature and truncation. A rival that would have been cut gets a chance of 0."""
-    raw = np.column_stack((reading.logprobs, reading.rival_logprobs))
-    tempered = sampled_logprobs(reading.logprobs, raw, Sampling(sampling.temperature))
-    chances = np.exp(np.minimum(0, tempered[:, None] + (raw - raw[:, :1]) / sampling.temperature))
-    own, rivals = chances[:, :1], chances[:, 1:]
-    mass_ahead = rivals.cumsum(axis=1) - rivals + own * (own > rivals)
-    rank = np.arange(rivals.shape[1]) + (own > rivals)
-    kept = (mass_ahead < sampling.top_p) & (rank < (sampling.top_k or np.inf))
-    kept &= rivals >= sampling.min_p * chances.max(axis=1, keepdims=True)
-    rivals = rivals * kept
-    mass = np.where(kept.all(axis=1), 1, own[:, 0] + rivals.sum(axis=1) + 1e-300)
-    return Draws(tempered - np.log(mass), Rivals(reading.rivals, rivals / mass[:, None]))
-
-
-def transferred(draws: Draws, from_edges: Floats, to_edges: Floats) -> Draws:
-    """Spread each token's surprisal over its characters, and gather it under another tokenizer."""
-    totals = np.append(0, draws.logprobs.cumsum())
-    return Draws(np.diff(np.interp(to_edges, from_edges, totals)))
-
-
 class RescoredTest:
-    """The test of one text under one family. Where versions share a context, the first one's token counts."""
+    """The test of a scored text under one family. Where versions share a context, the first one's token counts."""
 
-    def __init__(self, family: Family, versions: list[ReadVersion], trust: ScorerTrust) -> None:
-        pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], family.width)
-        pairs = one_a_context(pairs, family.width)
-        intact = np.concatenate([each.intact(family.width) for each in versions])
-        chances = pairs.chances.clip(max=1) * intact[pairs.positions]
-        self.test, self._family, self._tokens = trust.test, family, pairs.tokens
-        logprobs, rivals = np.concatenate([each.draws.logprobs for each in versions]), None
-        known = [each.draws.rivals for each in versions if each.draws.rivals]
-        if known and isinstance(family.scheme, Gumbel | DualKeyGumbel):
-            rivals = Rivals(
-                np.concatenate([each.tokens for each in known]), np.concatenate([each.chances for each in known])
-            )
-        if rivals:
-            against = rivals.chances.sum(axis=1) + 1e-300
+    def __init__(self, family: Family, text: ScoredText) -> None:
+        scheme, width, versions, (prompt, sampling) = family.scheme, family.width, text.versions, text.hints
+        pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], width)
+        tokens, positions, chances = one_a_context(pairs, width)
+        draws = [
+            sampled(each.reading, _likely_sampling(each.reading, sampling, family.tie_margin)) for each in versions
+        ]
+        logprobs, rivals, rival_chances = map(np.concatenate, zip(*draws, strict=True))
+        if text.ends:  # spread each token's surprisal over its characters, and gather it under the other tokenizer
+            scorers_ends, own_ends = text.ends
+            logprobs = np.diff(np.interp(own_ends, scorers_ends, np.append(0, logprobs.cumsum())))
+        else:
+            chances = chances.clip(max=1) * np.concatenate([each.intact(width) for each in versions])[positions]
+        replayed = isinstance(scheme, Gumbel | DualKeyGumbel) and not text.ends
+        if replayed:  # only the known rivals take part in a replay
+            against = rival_chances.sum(axis=1) + 1e-300
             logprobs = logprobs - np.logaddexp(logprobs, np.log(against))
-            rivals = Rivals(rivals.tokens, rivals.chances / against[:, None])
-        bins = surprisal_bins(logprobs[pairs.positions])
+            rival_chances = rival_chances / against[:, None]
+        bins = surprisal_bins(logprobs[positions])
         doubts = (chances[:, None] < np.sqrt(_INTACT[:-1] * _INTACT[1:])).sum(axis=1)
-        self.positions, self._bins = pairs.positions[bins > 0], (bins + BINS * doubts)[bins > 0]
-        self._rivals = rivals and (rivals.tokens[self.positions], rivals.chances[self.positions])
-        self._terms, self._weakest = _tables(family.scheme, bool(rivals), trust)
+
+        self.test: Test = "informed" if prompt and sampling and not text.ends else "rescored"
+        self.scorer, self._family, self._tokens = text.scorer, family, tokens
+        self.positions, self._bins = positions[bins > 0], (bins + BINS * doubts)[bins > 0]
+        self._rivals = (rivals[self.positions], rival_chances[self.positions]) if replayed else None
+        self._terms, self._weakest = _tables(scheme, replayed, _BLUR[self.test])
         self._counts = np.bincount(self._bins, minlength=len(self._weakest))
         self._null = Null(self._terms, self._counts)
 
     def outcomes(self, subkeys: Keys) -> Ints:
         """The class of each token's keyed values: (candidates, positions)."""
         where = subkeys, self._tokens, self._family.width, self.positions
-        return (
-            replay_outcomes(*where, *self._rivals) if self._rivals else self._family.scheme.outcomes(words_at(*where))
-        )
+        if self._rivals:
+            return _replay_outcomes(*where, *self._rivals)
+        return self._family.scheme.outcomes(words_at(*where))
 
     def p_values(self, outcomes: Ints) -> Floats:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))
@@ -158,18 +101,19 @@ class RescoredTest:
 
 
 @lru_cache(maxsize=64)
-def _tables(scheme: Scheme, replayed: bool, trust: ScorerTrust) -> tuple[Terms, Floats]:
+def _tables(scheme: Scheme, replayed: bool, blur: float) -> tuple[Terms, Floats]:
+    """The terms for each chance of being intact and each surprisal bin, and their cumulants under the weakest mark."""
     if replayed:
-        marked = replay_probabilities(trust.blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
+        marked = replay_probabilities(blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
     else:
         marked = scheme.typical_probabilities(BIN_PROBABILITIES)
     shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])
-    terms = Terms(marked[0] + trust.share * shifts)
+    terms = Terms(marked[0] + _TRUST * shifts)
     return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * shifts)
 
 
 @compiled
-def replay_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, rivals: Ints, shares: Floats) -> Ints:
+def _replay_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, rivals: Ints, shares: Floats) -> Ints:
     """Replay each Gumbel-max draw, and return the class of its lag, joint over the subkeys: (candidates, positions).
 
     Token j gets the time -ln(u_j) / p_j, and the least time is drawn. The lag is the log of the token's -ln u over
@@ -210,11 +154,29 @@ def replay_probabilities(blur: float, second_share: float | None) -> Floats:
     return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)
 
 
-def likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
+def sampled(reading: Reading, sampling: Sampling) -> tuple[Floats, Ints, Floats]:
+    """Apply temperature and truncation. Return the tokens' log-probabilities, their rivals and the rivals' chances.
+
+    A rival that would have been cut gets a chance of 0.
+    """
+    raw = np.column_stack((reading.logprobs, reading.rival_logprobs))
+    tempered = sampled_logprobs(reading.logprobs, raw, Sampling(sampling.temperature))
+    chances = np.exp(np.minimum(0, tempered[:, None] + (raw - raw[:, :1]) / sampling.temperature))
+    own, rivals = chances[:, :1], chances[:, 1:]
+    mass_ahead = rivals.cumsum(axis=1) - rivals + own * (own > rivals)
+    rank = np.arange(rivals.shape[1]) + (own > rivals)
+    kept = (mass_ahead < sampling.top_p) & (rank < (sampling.top_k or np.inf))
+    kept &= rivals >= sampling.min_p * chances.max(axis=1, keepdims=True)
+    rivals = rivals * kept
+    mass = np.where(kept.all(axis=1), 1, own[:, 0] + rivals.sum(axis=1) + 1e-300)
+    return tempered - np.log(mass), reading.rivals, rivals / mass[:, None]
+
+
+def _likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
     """The sampling to assume for a text. `margin` is set where its tenant marks among near ties."""
     if margin and (_is_cool(asked) if asked else _looks_tied(reading, margin)):
         return near_ties_sampling(margin)
-    return USUAL_SAMPLING if asked is None or asked.greedy else asked
+    return _USUAL_SAMPLING if asked is None or asked.greedy else asked
 
 
 def least_temperature(asked: Sampling | None, margin: float | None) -> float | None:

@@ -1,11 +1,11 @@
-"""Marked stretches of a mixed text. Indices here count scored tokens.
+"""Marked passages in a mixed text.
 
 Whether there is one is decided by a search that pays for every place it tries. Where it starts and ends is then
-estimated, which costs nothing more because it decides nothing.
+estimated, which costs nothing more because it decides nothing. Indices count scored tokens, up to `outline`.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,11 +13,16 @@ import numpy as np
 
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
-from dandyroll_engine.detect.evidence import FREE_TOKENS
+from dandyroll_engine.detect.tokens import Tokens
+from dandyroll_engine.detect.verdict import Span
+from dandyroll_engine.detect.weighted import FREE_TOKENS
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme
+from dandyroll_engine.watermark import Watermark
 
 SHORTEST = 32
+"""The smallest window."""
+
 SEARCHED_FROM = 256
 """Below this many tokens a marked passage weighs enough in the test of the whole text."""
 
@@ -25,6 +30,8 @@ _SWITCH = 0.002
 """The chance, at each token, that a marked stretch begins or ends."""
 
 _SURE, _POSSIBLE = 0.97, 0.1
+"""The chance of being marked from which a token is in a sure part, and within the outer bounds."""
+
 _SENTENCE_NATS = 2.0
 """The evidence that a sentence needs of its own to be sure. About 2% of unmarked sentences reach it, at worst."""
 
@@ -34,19 +41,15 @@ _LEAST_FREE_SHARE = 0.5
 _STARTS_APART = 16
 
 
-class Stretch(NamedTuple):
-    """A marked passage."""
+class Evidence(NamedTuple):
+    """What a search saw under one key."""
 
-    sure: list[tuple[int, int]]
-    """The start and end of each run of sentences that show the mark. One empty run if none does."""
-    outer: tuple[int, int]
-    p_value: float
-    """That of the best window in it, corrected for all windows."""
-
-
-@lru_cache(maxsize=1024)
-def windows_over(length: int) -> "Windows":
-    return Windows(length)
+    positions: Ints
+    """Where each scored token stands in the text."""
+    log_ratios: Floats
+    """Each scored token's log likelihood ratio of marked against unmarked."""
+    p_value: Callable[[int, int], float]
+    """The p-value of the best place that the search tried between a start and an end, corrected for all places."""
 
 
 class Windows:
@@ -58,14 +61,13 @@ class Windows:
         self.total = int(self.counts.sum())
         self._costs = self.counts * len(self.sizes)  # every size gets an equal share
 
-    def p_values(self, scheme: Scheme, scores: Floats) -> Floats:
-        """The p-value of the best window, corrected for them all, for each row of `scores`."""
-        return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
+    def p_values(self, scheme: Scheme, words: Words) -> Floats:
+        """The p-value of the best window, corrected for them all, under each key of `words`."""
+        peaks = _peaks(scheme.scores(words), self.sizes)
+        return np.asarray((scheme.p_value(peaks, self.sizes) * self._costs).min(axis=1))
 
-    def stretches(
-        self, scheme: Scheme, words: Words, free_shares: Floats | None, sentences: Ints | None
-    ) -> Iterator[Stretch]:
-        """The marked passages under one key. A window vouches for a stretch that covers two thirds of it."""
+    def evidence(self, scheme: Scheme, words: Words, positions: Ints, free_shares: Floats) -> Evidence:
+        """The evidence in one key's words. A window vouches for a stretch that covers two thirds of it."""
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
         best = (scheme.p_value(peaks, self.sizes) * self._costs + 1e-300).argmin()
@@ -77,9 +79,11 @@ class Windows:
         # Assume a mark a little weaker than in the best window, since that window was also lucky.
         ratios, unmarked_mean, free_mean = _free_token(scheme)
         share = 0.85 * (peaks[best] / self.sizes[best] - unmarked_mean) / (free_mean - unmarked_mean)
-        relative = 1 if free_shares is None else free_shares / free_shares.mean()
-        shares = np.minimum(0.9, max(share, _LEAST_FREE_SHARE) * relative)
-        return _outlined(np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), sentences, p_value)
+        shares = np.minimum(0.9, max(share, _LEAST_FREE_SHARE) * (free_shares / free_shares.mean()))
+        return Evidence(positions, np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), p_value)
+
+
+windows_over = lru_cache(maxsize=1024)(Windows)
 
 
 def starts_tried(length: int) -> int:
@@ -95,37 +99,57 @@ def scan_p_values(log_ratios: Floats) -> Floats:
     return np.exp(-gains) * starts_tried(log_ratios.shape[1])
 
 
-def scanned_stretches(log_ratios: Floats, sentences: Ints | None) -> Iterator[Stretch]:
-    """The marked passages under one key, from the evidence of a scorer."""
+def scan_evidence(log_ratios: Floats, positions: Ints) -> Evidence:
+    """The evidence that a scorer gives for one key."""
 
     def p_value(start: int, end: int) -> float:
         gain = _best_gain(log_ratios[start - start % _STARTS_APART : end])
         return math.exp(-gain) * starts_tried(len(log_ratios))
 
-    return _outlined(log_ratios, sentences, p_value)
+    return Evidence(positions, log_ratios, p_value)
 
 
-def _outlined(log_ratios: Floats, sentences: Ints | None, p_value: Callable[[int, int], float]) -> Iterator[Stretch]:
-    """Yield each run of tokens that are more likely marked than not, if part of it is sure.
+def outline(evidence: Evidence, tokens: Tokens, mark: Watermark, share: float, level: float) -> list[Span]:
+    """The spans of each passage whose p-value is under `level`, given the search's `share` of the rate.
 
-    `sentences` numbers each token's sentence. A sentence slipped into marked text would borrow its neighbours'
-    evidence, so each must show the mark by itself.
+    A passage is a run of tokens that are more likely marked than not, part of which is sure. A sentence slipped into
+    it would borrow its neighbours' evidence, so each sentence of a span must show the mark by itself.
     """
-    chances = _chances_of_a_mark(log_ratios)
-    possible = _runs(chances > _POSSIBLE)
+    positions, log_ratios, p_value_within = evidence
+    edges, chances = tokens.sentence_edges, _chances_of_a_mark(log_ratios)
+    sentences, possible = np.searchsorted(edges, positions, "right"), _runs(chances > _POSSIBLE)
+
+    def in_tokens(start: int, end: int) -> tuple[int, int]:
+        # A reply's first tokens are the context of its first keyed one.
+        first = int(positions[start]) - mark.context_width if start else 0
+        return first, int(positions[end - 1]) + 1 if end < len(positions) else len(tokens.ids)
+
+    def in_sentences(start: int, end: int) -> tuple[int, int]:
+        first, last = in_tokens(start, end)
+        return max(first, int(edges[sentences[start] - 1])), min(last, int(edges[sentences[end - 1]]))
+
+    spans, bounds = [], []
     for start, end in _runs(chances > 0.5).tolist():
-        if len(likely := np.flatnonzero(chances[start:end] > _SURE)):
-            sure = np.zeros(end - start, bool)
-            sure[likely[0] : likely[-1] + 1] = True
-            if sentences is not None:
-                numbers = sentences[start:end] - sentences[start]
-                sure &= (np.bincount(numbers, log_ratios[start:end]) >= _SENTENCE_NATS)[numbers]
-            runs = [(first, last) for first, last in (start + _runs(sure)).tolist()] or [(start + int(likely[0]),) * 2]
-            outer_start, outer_end = possible[np.searchsorted(possible[:, 1], end)].tolist()
-            yield Stretch(runs, (outer_start, outer_end), p_value(start, end))
+        likely = np.flatnonzero(chances[start:end] > _SURE).tolist()
+        if not likely or (p_value := p_value_within(start, end) / share) > level:
+            continue
+        numbers = sentences[start:end] - sentences[start]
+        shows_the_mark = (np.bincount(numbers, log_ratios[start:end]) >= _SENTENCE_NATS)[numbers]
+        sure_runs = start + likely[0] + _runs(shows_the_mark[likely[0] : likely[-1] + 1])
+        opening, _ = in_tokens(start + likely[0], end)
+        outer = in_tokens(*possible[np.searchsorted(possible[:, 1], end)])
+        for sure in [in_sentences(*run) for run in sure_runs] or [(opening, opening)]:
+            spans.append(Span(mark.key, p_value, *sure))
+            bounds += [sure, outer]
+    places = iter(tokens.characters(bounds))
+    for span in spans:
+        span.start, span.end = next(places)
+        span.outer_start, span.outer_end = next(places)
+    return spans
 
 
 def _runs(mask: Mask) -> Ints:
+    """The start and end of each run of True, a row a run."""
     padded = np.concatenate(([False], mask, [False]))
     return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
 
@@ -150,6 +174,7 @@ def _after_a_step(odds: float) -> float:
 
 @compiled
 def _best_gain(log_ratios: Floats) -> float:
+    """The highest sum from any start that is tried to any end."""
     best = gain = 0.0
     for index, log_ratio in enumerate(log_ratios):
         gain = (gain if index % _STARTS_APART else max(gain, 0.0)) + log_ratio
@@ -159,6 +184,7 @@ def _best_gain(log_ratios: Floats) -> float:
 
 @compiled
 def _peaks(scores: Floats, sizes: Ints) -> Floats:
+    """The highest sum of a window of each size: (rows of `scores`, sizes)."""
     length = scores.shape[1]
     peaks, totals = np.empty((len(scores), len(sizes))), np.zeros(length + 1)
     for row in range(len(scores)):
@@ -184,5 +210,6 @@ def _best_within(totals: Floats, size: int, start: int, end: int) -> float:
 
 @lru_cache(maxsize=64)
 def _free_token(scheme: Scheme) -> tuple[Floats, float, float]:
+    """The likelihood ratio of each outcome of a free token, and the mean score of an unmarked and of a free token."""
     outcomes, means = scheme.typical_probabilities(BIN_PROBABILITIES), scheme.score_cumulants(BIN_PROBABILITIES)[:, 0]
     return FREE_TOKENS @ outcomes / outcomes[0], means[0], float(FREE_TOKENS @ means)

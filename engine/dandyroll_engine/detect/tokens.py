@@ -1,4 +1,4 @@
-"""A model's tokenizer, from whichever file it ships, and a text's token ids with their places."""
+"""A text's token ids with their places, and a model's tokenizer from whichever file it ships."""
 
 import base64
 import itertools
@@ -7,15 +7,17 @@ import re
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dandyroll_engine import DetectionError
-from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.arrays import Floats, Ints, Mask
+from dandyroll_engine.contexts import NEVER, repeat_distances
 from dandyroll_engine.normalization.characters import places_in, tidied
+from dandyroll_engine.normalization.versions import Version
 
 Content = str | Sequence[int] | Ints
 """A text, or token ids."""
@@ -40,10 +42,115 @@ _PROBE = "It's 12345 o'clock,  Zo\u00eb\u2019s \u201cCAF\u00c9\u201d.\n\n- x = f
 
 _SENTENCE_END = r"""[.!?]["')\]*\u201d\u2019]*(?=\s)|[\u3002\uff01\uff1f\u0964]|\n(?![ \t]*[a-z])|\Z"""
 _SENTENCE = re.compile(rf"(?:[^\W\d_]|\d{{3}}).*?(?:{_SENTENCE_END})", re.DOTALL)
-"""It needs a letter or a long number, so a blank line or a list's number belongs to the sentence after it."""
+"""A sentence needs a letter or a long number, so a blank line or a list's number belongs to the next one."""
+
+FREE_WORD, _FREE_OTHER, _FREE_ID = 0.6, 0.2, 0.3
+"""The chance that a token was a free choice: if it starts a word, if it does not, and if only its id is known."""
+
+_SEEN_BEFORE = 0.5
+"""The factor on that chance where the same two tokens stood earlier."""
+
+
+class Tokens:
+    """A text under one tokenizer: its token ids, and where they stand in the text as given."""
+
+    def __init__(self, content: Content, tokenizer: str | None, versions: Sequence[Version] = ()) -> None:
+        """`versions` are encoded in place of the text, if there are any. Token ids are taken as they are."""
+        self.tokenizer, self._given = tokenizer, content if isinstance(content, str) else None
+        if isinstance(content, str):
+            check_length(content)
+            versions = versions or [Version(tidied(content).strip(), 1)]
+        self.versions, self.chances = versions, [version.chance for version in versions] or [1.0]
+        self.ids_by_version = [self.encode(version.text) for version in versions] or [token_array(content)]
+        self.ids = self.ids_by_version[0]
+        """The ids of the likeliest version."""
+
+    @property
+    def _name(self) -> str:
+        if self.tokenizer is None:
+            raise DetectionError("no tokenizer is known: give that of the model that may have written the text")
+        return self.tokenizer
+
+    def encode(self, text: str) -> Ints:
+        check_length(text)
+        return token_array(load_tokenizer(self._name).encode(text))
+
+    def shares_vocabulary(self, tokenizer: str) -> bool:
+        """Whether the ids mean the same under that tokenizer. Ids of no known tokenizer are taken to."""
+        return not self.tokenizer or _same_vocabulary(self.tokenizer, tokenizer)
+
+    def characters(self, bounds: Sequence[tuple[int, int]]) -> list[tuple[int, int]] | list[tuple[None, None]]:
+        """Where each stretch of tokens starts and ends in the text as given."""
+        if self._given is None or not bounds:
+            return [(None, None)] * len(bounds)
+        cuts, decode = sorted({0, len(self.ids), *itertools.chain(*bounds)}), load_tokenizer(self._name).decode
+        pieces = [decode(self.ids[start:end].tolist()) for start, end in itertools.pairwise(cuts)]
+        offsets = np.cumsum([0, *map(len, pieces)])[np.searchsorted(cuts, bounds)]
+        return places_in(self._given, "".join(pieces), offsets)
+
+    def ends(self) -> Floats:
+        """0, then about the share of the text that lies before the end of each token."""
+        distinct, which = np.unique(self.ids, return_inverse=True)
+        decode = load_tokenizer(self._name).decode
+        lengths = np.array([len(decode([token]).strip()) + 1e-3 for token in distinct.tolist()])[which]
+        return np.append(0, lengths.cumsum() / lengths.sum())
+
+    @cached_property
+    def sentence_edges(self) -> Ints:
+        """The token at which each sentence starts, then the number of tokens. Ids without a text are one sentence."""
+        if self._given is None:
+            return np.array([0, len(self.ids)])
+        pieces = [piece_of(self._name, token) for token in self.ids.tolist()]
+        ends = [sentence.end() for sentence in _SENTENCE.finditer("".join(pieces))]
+        inner = np.searchsorted(np.cumsum(list(map(len, pieces))), ends) + 1
+        return np.unique(np.concatenate(([0], inner, [len(pieces)])))
+
+    @cached_property
+    def free_shares(self) -> Floats:
+        """For the tokens of all versions in a row, the chance that each was a free choice, with no model to ask."""
+        if self._given is None:
+            return np.full(len(self.ids), _FREE_ID)
+        return np.concatenate([_free_shares(ids, self._name) for ids in self.ids_by_version])
+
+
+def check_length(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise DetectionError(f"the text has more than {MAX_CHARACTERS:,} characters; split it")
+
+
+def token_array(ids: Content) -> Ints:
+    """Check token ids, and return them as an array."""
+    if len(ids) > MAX_TOKENS:
+        raise DetectionError(f"there are more than {MAX_TOKENS:,} token ids; split them")
+    if isinstance(ids, np.ndarray) and ids.dtype == np.uint32:
+        return ids.astype(np.int64)
+    try:
+        packed = struct.pack(f"{len(ids)}I", *(ids.tolist() if isinstance(ids, np.ndarray) else ids))
+    except struct.error:
+        raise DetectionError("a token id is an integer from 0 to 2**32 - 1") from None
+    return np.frombuffer(packed, np.uint32).astype(np.int64)
+
+
+def _free_shares(ids: Ints, tokenizer: str) -> Floats:
+    shapes = _known_shapes(tokenizer)
+    for token in set(ids[~shapes[0, ids]].tolist()):
+        piece = piece_of(tokenizer, token)
+        shapes[:, token] = True, piece[:1] == " ", piece.lstrip(" ")[:1].isalpha(), piece[-1:].isalpha()
+    _, after_space, starts_with_letter, ends_with_letter = shapes[:, ids]
+    starts_a_word = starts_with_letter & (after_space | ~np.roll(ends_with_letter, 1))
+    seen = repeat_distances(np.append(ids, 0), 2)[1:] != NEVER
+    return np.where(starts_a_word, FREE_WORD, _FREE_OTHER) * np.where(seen, _SEEN_BEFORE, 1)
+
+
+@lru_cache(maxsize=16)
+def _known_shapes(tokenizer: str) -> Mask:
+    """A table of each token's shape. It is filled as tokens are met, since decoding them all takes a second."""
+    return np.zeros((4, load_tokenizer(tokenizer).full_size), bool)
 
 
 class Tokenizer(NamedTuple):
+    """What detection needs of a tokenizer, whichever library reads its file."""
+
     encode: Callable[[str], list[int]]
     """Adds no special token before or after."""
     decode: Callable[[Sequence[int]], str]
@@ -69,7 +176,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 @lru_cache(maxsize=256)
-def same_vocabulary(first: str, second: str) -> bool:
+def _same_vocabulary(first: str, second: str) -> bool:
     """Whether two tokenizers give the same ids. Added tokens may differ, as in a model's chat version."""
     one, other = load_tokenizer(first), load_tokenizer(second)
     sample = list(range(one.size // 2, one.size, 97))
@@ -172,59 +279,3 @@ def _by_rank(ranks: dict[bytes, int], split: str) -> Tokenizer:
         loaded.n_vocab,
         loaded.n_vocab + 4096,  # its special tokens follow, and only the model's code lists them
     )
-
-
-class Tokens:
-    """Token ids, and where they stand in the text that they came from."""
-
-    def __init__(self, content: Content, tokenizer: str | None, given: str | None = None) -> None:
-        """`given` is the text from which `content` was restored, if it was."""
-        self._given = None
-        if isinstance(content, str):
-            if tokenizer is None:
-                raise DetectionError("no tokenizer is known: give that of the model that may have written the text")
-            check_length(content)
-            self._given, self._name, self._tokenizer = given or content, tokenizer, load_tokenizer(tokenizer)
-            content = self._tokenizer.encode(content if given else tidied(content).strip())
-        self.ids = token_array(content)
-
-    def characters(self, bounds: Sequence[tuple[int, int]]) -> list[tuple[int, int]] | list[tuple[None, None]]:
-        """Where each stretch of tokens starts and ends in the text as given."""
-        if self._given is None or not bounds:
-            return [(None, None)] * len(bounds)
-        cuts = sorted({0, len(self.ids), *itertools.chain(*bounds)})
-        pieces = [self._tokenizer.decode(self.ids[start:end].tolist()) for start, end in itertools.pairwise(cuts)]
-        offsets = np.cumsum([0, *map(len, pieces)])[np.searchsorted(cuts, bounds)]
-        return places_in(self._given, "".join(pieces), offsets)
-
-    def sentence_edges(self) -> Ints | None:
-        """The token at which each sentence starts, then the number of tokens. None for ids without a text."""
-        if self._given is None:
-            return None
-        pieces = [piece_of(self._name, token) for token in self.ids.tolist()]
-        ends = [sentence.end() for sentence in _SENTENCE.finditer("".join(pieces))]
-        inner = np.searchsorted(np.cumsum(list(map(len, pieces))), ends) + 1
-        return np.unique(np.concatenate(([0], inner, [len(pieces)])))
-
-    def edges(self) -> Floats:
-        """0, then about the share of the text that lies before the end of each token. For a text only."""
-        distinct, which = np.unique(self.ids, return_inverse=True)
-        lengths = np.array([len(self._tokenizer.decode([token]).strip()) + 1e-3 for token in distinct.tolist()])
-        return np.append(0, lengths[which].cumsum() / lengths[which].sum())
-
-
-def check_length(text: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise DetectionError(f"the text has more than {MAX_CHARACTERS:,} characters; split it")
-
-
-def token_array(ids: Sequence[int] | Ints) -> Ints:
-    if len(ids) > MAX_TOKENS:
-        raise DetectionError(f"there are more than {MAX_TOKENS:,} token ids; split them")
-    if isinstance(ids, np.ndarray) and ids.dtype == np.uint32:
-        return ids.astype(np.int64)
-    try:
-        packed = struct.pack(f"{len(ids)}I", *(ids.tolist() if isinstance(ids, np.ndarray) else ids))
-    except struct.error:
-        raise DetectionError("a token id is an integer from 0 to 2**32 - 1") from None
-    return np.frombuffer(packed, np.uint32).astype(np.int64)

@@ -15,13 +15,18 @@ DEFAULT_ALPHA = 0.001
 MAX_ALPHA = 0.05
 """The highest false-positive rate that is accepted. A p-value up to this is a near miss, and clears no text."""
 
+_FOUND = (
+    "A model wrote some or all of this under the key that was found. "
+    "That does not show who asked for it, or that nobody edited it."
+)
+
 
 class Span(msgspec.Struct):
     """A run of sentences that each show the mark. Spans of one marked passage have the same outer bounds."""
 
     key: str
     p_value: float
-    """Of the passage, after every correction. It vouches for a mark there, not for the exact ends."""
+    """The passage's p-value after every correction. It vouches for a mark there, not for the exact ends."""
     token_start: int
     token_end: int
     start: int | None = None
@@ -78,7 +83,7 @@ class Detection(msgspec.Struct):
 
 
 class Power(NamedTuple):
-    """The tests were strong enough to find a mark."""
+    """The finding that the tests were strong enough to find a mark."""
 
     claim: str
     """Sentences that say which marks they would have found, and which not."""
@@ -95,48 +100,35 @@ class Grounds(NamedTuple):
     untried: tuple[str, ...]
     """The keys that the asker may know of and that were not ruled out."""
     power: Power | str
-    """Or why the tests could have missed a mark."""
+    """Which marks the tests would have found, or a clause that says why they could have missed one."""
 
 
-class Decision(NamedTuple):
-    verdict: Verdict
-    reason: str
-    missable_tokens: int | None = None
-    doubt: Doubt | None = None
-
-
-def decide(p_value: float, alpha: float, grounds: Callable[[], Grounds]) -> Decision:
-    """Give the verdict on a text or a group. Nothing else grants `not_watermarked`.
+def decide(p_value: float, alpha: float, grounds: Callable[[], Grounds]) -> Detection:
+    """Give the verdict on a text or a group, without the statistics behind it. Nothing else grants `not_watermarked`.
 
     `grounds` is called only if no mark was found.
     """
     if p_value <= alpha:
-        return _FOUND
+        return Detection("watermarked", _FOUND, alpha, p_value=p_value)
     unread, odd_form, untried, power = grounds()
+    p_value = min(p_value, 1.0)
+
+    def uncertain(doubt: Doubt, cause: str) -> Detection:
+        reason = f"No mark was found, but {cause}."
+        return Detection("uncertain", reason, alpha, doubt, p_value, untested=[*unread, *untried])
+
     if unread:
-        return _uncertain("unread", f"not all of the input could be read: {unread[0]}")
+        return uncertain("unread", f"not all of the input could be read: {unread[0]}")
     if untried:  # their ids are left out, since a reason is also shown to outsiders
-        return _uncertain("untried", "not every key could be ruled out")
+        return uncertain("untried", "not every key could be ruled out")
     if odd_form:
-        return _uncertain("odd_form", odd_form)
+        return uncertain("odd_form", odd_form)
     if not p_value > MAX_ALPHA:
-        return _uncertain("near_miss", "it was a near miss")
+        return uncertain("near_miss", "it was a near miss")
     if isinstance(power, str):
-        return _uncertain("too_little", power)
-    return Decision(
-        "not_watermarked", f"{power.claim} That does not show that a person wrote it.", power.missable_tokens
-    )
-
-
-_FOUND = Decision(
-    "watermarked",
-    "A model wrote some or all of this under the key that was found. "
-    "That does not show who asked for it, or that nobody edited it.",
-)
-
-
-def _uncertain(doubt: Doubt, cause: str) -> Decision:
-    return Decision("uncertain", f"No mark was found, but {cause}.", doubt=doubt)
+        return uncertain("too_little", power)
+    reason = f"{power.claim} That does not show that a person wrote it."
+    return Detection("not_watermarked", reason, alpha, p_value=p_value, missable_tokens=power.missable_tokens)
 
 
 def check_alpha(alpha: float) -> float:
