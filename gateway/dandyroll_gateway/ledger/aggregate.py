@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Floats, Ints, Mask
@@ -161,8 +162,7 @@ class Totals(NamedTuple):
 
     def _joined(self, keys: Iterable[Hashable]) -> "Totals":
         """Join the rows that have the same key."""
-        numbers: dict[Hashable, int] = {}
-        new_rows = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+        new_rows = _numbered(keys)
         order = np.argsort(new_rows, kind="stable")
         starts = _run_starts(new_rows[order])
         examples = self.examples[np.lexsort((_names(self.examples), new_rows[self.examples["label_id"]]))]
@@ -291,6 +291,10 @@ class Aggregate:
 
     def add_page(self, page: Page) -> None:
         """Add a page that holds selected records only, and at least one."""
+        used, positions, counts = np.unique(page.label_ids, return_inverse=True, return_counts=True)
+        labels = self._bounded([decode_labels(page.labels[index]) for index in used.tolist()], counts)
+        distinct = list(map(msgspec.msgpack.encode, dict.fromkeys(labels)))
+        page = page._replace(labels=distinct, label_ids=_numbered(labels)[positions])
         totals = Totals.of(page, self.period, self.selection.alpha)
         self._add(page.tenant, totals, np.ones(len(totals.labels), bool))
 
@@ -298,38 +302,35 @@ class Aggregate:
         """Add the totals of an hour or a day that lies in the range. Return False if its records must be read."""
         if self.period % seconds or self.selection.beyond_labels:
             return False
-        self._add(tenant, totals, np.array([self.selection.has_labels(labels) for labels in totals.labels]))
+        wanted = np.array([self.selection.has_labels(labels) for labels in totals.labels])
+        labels = self._bounded(totals.labels, totals.columns["statuses"].sum(axis=1) * wanted)
+        self._add(tenant, totals._replace(labels=labels), wanted)
         return True
 
     def _add(self, tenant: str, totals: Totals, wanted: Mask) -> None:
-        def group_of(labels: Labels) -> Group:
-            return Group(tenant, labels.model, labels.workload if labels.workload in self._named else OTHER)
-
-        self._name_workloads(compress(zip(totals.labels, totals.columns["statuses"].sum(axis=1), strict=True), wanted))
-        rows = zip(totals.labels, totals.vectors, totals.times.tolist(), totals.columns["usage"], strict=True)
-        for labels, vector, times, usage in compress(rows, wanted):
-            self.groups[group_of(labels)].add(vector, times)
+        groups = [Group(tenant, labels.model, labels.workload) for labels in totals.labels]
+        rows = zip(groups, totals.labels, totals.vectors, totals.times.tolist(), totals.columns["usage"], strict=True)
+        for group, labels, vector, times, usage in compress(rows, wanted):
+            self.groups[group].add(vector, times)
             self.backends[labels.backend, int(times[0] // self.period)].add(vector, times)
             self.usage[tenant, labels.caller] += usage
             if labels.key is not None:
                 self.keys[tenant, labels.model, labels.key, SCHEMES[labels.scheme]].add(vector, times)
         examples = totals.examples[wanted[totals.examples["label_id"]]]
         for field, row, tokens, outcome in examples[np.argsort(_names(examples))[-EXAMPLES:]].tolist():
-            self.latest_long.append((field, group_of(totals.labels[row]), tokens, OUTCOMES[outcome]))
+            self.latest_long.append((field, groups[row], tokens, OUTCOMES[outcome]))
         self.latest_long = heapq.nlargest(EXAMPLES, self.latest_long)
 
-    def _name_workloads(self, rows: Iterable[tuple[Labels, float]]) -> None:
-        """Give the names that are left to the workloads with the most records, and note how common each is."""
-        records: Counter[Labels] = Counter()
-        for labels, count in rows:
-            records[labels] += int(count)
-        for rank, (labels, count) in enumerate(records.most_common()):
+    def _bounded(self, labels: list[Labels], counts: NDArray[Any]) -> list[Labels]:
+        """Give the names that are left to the workloads with the highest `counts`, and rename the others to OTHER."""
+        for rank, index in enumerate(np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()):
             if rank < _MOST_RANKED:
-                self._popularity[labels.workload] += count
+                self._popularity[labels[index].workload] += int(counts[index])
             if len(self._named) < MAX_WORKLOADS:
-                self._named.add(labels.workload)
+                self._named.add(labels[index].workload)
         if len(self._popularity) > 10 * _MOST_RANKED:
             self._popularity = Counter(dict(self._popularity.most_common(_MOST_RANKED)))
+        return [one if one.workload in self._named else replace(one, workload=OTHER) for one in labels]
 
     def crowded_out(self) -> list[str]:
         """Return the workloads for a second count, if rare ones came first and left no name for a common one."""
@@ -339,6 +340,12 @@ class Aggregate:
         deserving = max(responses / 100, 2 * rarest_named, 2)
         unfair = any(name not in self._named and count >= deserving for name, count in common)
         return [name for name, _ in common] if unfair else []
+
+
+def _numbered(keys: Iterable[Hashable]) -> Ints:
+    """Number the keys from 0 as they come. Equal keys get the same number."""
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
 
 
 def _names(examples: NDArray[np.void]) -> NDArray[np.bytes_]:
