@@ -40,7 +40,7 @@ HEADERS = {
 
 _MAX_PARTS, _CHUNK = MAX_FILES + 20, 2**16
 _OUTCOME_FILTERS = ("cause", "status", "warning", "entropy", "complete", "min_tokens", "max_tokens")
-"""These stay behind on the way to the report, where they would decide the very share that it gives."""
+"""Links to the report drop these filters, since they would decide the very share that it gives."""
 _DRAFT_PAGES = ("check.html", "public.html", "verify.html")
 _ASSETS = {
     "css": ("text/css", "audit/templates/report.css", "attribution/templates/result.css", "console/static/console.css"),
@@ -58,6 +58,7 @@ class Form:
     files: dict[str, list[File]] = field(default_factory=dict)
     error: ApiError | None = None
     is_read: bool = False
+    """Whether the request's body has been read, or is not to be."""
 
     def text(self, name: str) -> str:
         return self.fields.get(name, "")

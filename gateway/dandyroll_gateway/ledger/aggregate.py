@@ -76,14 +76,14 @@ COLUMNS = np.dtype(
         ("estimated", "f8"),
         ("scored", "f8"),
         ("usage", "f8", 3),  # requests, their prompt tokens and their completion tokens
-        ("nats", "f8"),  # not of skewed records
+        ("nats", "f8"),  # of the records whose entropy is not skewed
         # Of the responses that had the mark applied: `marked` and `weak`.
         ("fates", "f8", len(FATES)),
         ("skewed", "f8"),
-        ("cool", "f8", 2),  # all, and the detectable ones
+        ("cool", "f8", 2),  # those with a temperature under COOL, and the detectable ones among them
         ("with_scorer", "f8", OUTCOMES.index("unchecked")),  # expected finds, by outcome
         ("short_evidence", "f8", 2),  # the scored tokens and the nats of the `short` ones
-        # Of those of them whose entropy is not skewed.
+        # Of the `marked` and `weak` responses whose entropy is not skewed.
         ("entropy", _ENTROPY),
         ("reached", "f8", _SURFACE[0]),  # the whole response, then each checkpoint
         ("detected", "f8", _SURFACE),
@@ -91,12 +91,12 @@ COLUMNS = np.dtype(
         # Of unmarked responses: expected finds from the text alone and with a scorer, by outcome.
         ("if_marked", "f8", (len(UNMARKED), 2)),
         ("if_near_ties", "f8", (len(UNMARKED), len(causes.NEAR_TIES_NATS), 2)),  # of the greedy ones
-        # Of the `off` ones for which a forecast can be made.
+        # Of the `off` responses for which a forecast can be made.
         ("obstacles", "f8", len(OBSTACLES)),
         ("off_entropy", _ENTROPY),
     ]
 )
-"""What is summed. All are doubles, so that they add as one vector. Counts are exact up to 2**53."""
+"""The figures that are summed. All are doubles, so that they add as one vector. Counts are exact up to 2**53."""
 
 _EXAMPLE = np.dtype([("field", f"V{FIELD.itemsize}"), ("label_id", "<u4"), ("tokens", "<u4"), ("outcome", "u1")])
 _FITS = causes.NEAR_TIES_NATS, causes.SCORE_PER_NAT, causes.SCORER_FIT, causes.SCORER_FORECAST_FIT
@@ -361,7 +361,7 @@ def _is_long(rows: NDArray[np.void]) -> Mask:
 
 
 class _Runs:
-    """Records in runs that share status, outcome and skew, so that these are looked at once for each run."""
+    """Records sorted into runs that share status, outcome and skew. Each method gives a result for each run."""
 
     def __init__(self, rows: NDArray[np.void], starts: Ints, outcomes: Ints) -> None:
         self.rows, self.starts, self.outcomes = rows, starts, outcomes
@@ -375,6 +375,7 @@ class _Runs:
         return self.total(flags, np.uint32)
 
     def only(self, wanted: Mask) -> "_Runs":
+        """Keep some of the runs, so that costly figures are worked out only where they are needed."""
         lengths = self.lengths[wanted]
         return _Runs(self.rows.compress(wanted.repeat(self.lengths)), lengths.cumsum() - lengths, self.outcomes[wanted])
 
