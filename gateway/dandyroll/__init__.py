@@ -6,8 +6,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from dandyroll_engine.detect import (
     Candidate,
     Detection,
@@ -29,7 +27,7 @@ from dandyroll_gateway.attribution.search import Question, Search
 from dandyroll_gateway.attribution.wording import Explanation, explain
 from dandyroll_gateway.audit import bundle
 from dandyroll_gateway.audit.bundle import BundleError, VerifiedBundle
-from dandyroll_gateway.audit.query import parse_selection
+from dandyroll_gateway.audit.query import parse_filters
 from dandyroll_gateway.audit.service import LedgerError, Records, Source, opened
 from dandyroll_gateway.backends.scorer import scorers_of
 from dandyroll_gateway.documents.files import File
@@ -84,20 +82,19 @@ class ConfigDetector:
 
     def detect(self, content: str | list[int], **hints: Any) -> Result:
         """Examine a text or token ids. The hints are the fields of a row, such as `tenant` and `prompt`."""
-        return self._examine(hints | {"text" if isinstance(content, str) else "token_ids": content})
+        if isinstance(content, str):
+            return self._examine(Row(source="", text=content, hints=hints))
+        return self._examine(Row(source="", hints=hints | {"token_ids": content}))
 
     def detect_file(self, path: AnyPath, **hints: Any) -> Result:
         """Examine a file of any format that the command reads, as one text."""
-        return self._examine(hints, File(Path(path).name, Path(path).read_bytes()))
+        return self._examine(Row(source="", file=File(Path(path).name, Path(path).read_bytes()), hints=hints))
 
-    def _examine(self, fields: dict[str, Any], file: File | None = None) -> Result:
-        for name in fields.keys() - Question.__struct_fields__:
+    def _examine(self, row: Row) -> Result:
+        for name in row.hints.keys() - Question.__struct_fields__:
             raise DetectionError(f"there is no hint {name}", name)
-        try:
-            result = self._search.examine(msgspec.convert(fields, Question), Row(source="", file=file)).answer
-        except msgspec.ValidationError as error:
-            raise DetectionError(str(error)) from None
-        assert isinstance(result, Result)
+        result = self._search.examine(row).answer
+        assert isinstance(result, Result)  # the audience is an auditor
         return result
 
 
@@ -119,7 +116,8 @@ def open_records(
     config: AnyPath, *, tenants: Sequence[str] = (), since: str | None = None, until: str | None = None
 ) -> Iterator[Records]:
     """Open the records of these tenants, or of all. `since` and `until` are ages such as `7d`, or ISO dates."""
-    selection, loaded = parse_selection(tenants, (), (), (), since, until), load_config(Path(config), need="settings")
+    selection = parse_filters({"tenant": tenants, "since": since, "until": until})
+    loaded = load_config(Path(config), need="settings")
     with redis_url(loaded.folder, loaded.settings) as url:
         yield Records(Source.of(loaded, url), selection)
 

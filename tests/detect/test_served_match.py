@@ -11,9 +11,10 @@ import pytest
 from dandyroll_engine.detect.tokens import Tokens
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.result import Result
-from dandyroll_gateway.attribution.search import Question, Search
+from dandyroll_gateway.attribution.search import Search
 from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.attribution.wording import explain
+from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.fingerprints import delete_hour, fingerprint_words, in_use, write_commands
 from dandyroll_gateway.ledger.record import field_of, minute_of, new_request_id
@@ -91,7 +92,8 @@ def test_fingerprints_are_searched_after_served_match_was_turned_off(client, red
     (tmp_path / "keys" / "k.key").write_text("7")
     request = serve(client, words(0, 80))
     search = Search(Catalogue.of_config(load_config(tmp_path), client, {"small": model}), {}, client)
-    assert [match.request for match in search.examine(Question(text=words(0, 80))).answer.served] == [request]
+    result = search.examine(Row(source="reply", text=words(0, 80))).answer
+    assert [match.request for match in result.served] == [request]
 
 
 def test_any_31_words_in_a_row_match_and_four_in_five_passages_of_23(client):

@@ -3,18 +3,28 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from itertools import groupby
 
 import click
 from markupsafe import Markup
 
+from dandyroll_engine.detect import Span
 from dandyroll_gateway.attribution.result import Answer, Failure, Result
-from dandyroll_gateway.attribution.wording import explain, passages, statistics
+from dandyroll_gateway.attribution.wording import chance, explain
 from dandyroll_gateway.audit.html import environment
-from dandyroll_gateway.audit.words import printable
+from dandyroll_gateway.audit.words import counted, listed, printable
 
 _COLOURS = {"watermarked": "green", "not_watermarked": "blue", "uncertain": "yellow", None: "red"}
 _CLASSES = {b"s": "sure", b"e": "edge", b"\0": None}
-_EXCERPT = 120
+_TESTS = {
+    "text": "the text alone",
+    "spans": "a search for spans",
+    "rescored": "re-scoring",
+    "informed": "re-scoring with the prompt",
+    "rescored_spans": "a search for spans with re-scoring",
+    "mixture": "a search for a few marked texts among many",
+}
+_EXCERPT, _KEYS_NAMED = 120, 8
 
 
 def as_lines(answer: Answer, text: str | None = None) -> str:
@@ -24,9 +34,9 @@ def as_lines(answer: Answer, text: str | None = None) -> str:
     if isinstance(answer, Failure):
         return f"{lines[0]}\n  {printable(answer.error)}"
     _, headline, details, next_step = explain(answer)
-    sentences = [headline, *(statistics(answer) if isinstance(answer, Result) else ())]
-    lines += (f"  {printable(sentence)}" for sentence in sentences)
-    for where, spans in passages(answer) if isinstance(answer, Result) else ():
+    result = answer if isinstance(answer, Result) else None
+    lines += (f"  {printable(sentence)}" for sentence in (headline, *(_statistics(result) if result else ())))
+    for where, spans in _passages(result) if result else ():
         lines.append(f"  {printable(where)}")
         if marked := text and " […] ".join(text[span.start : span.end] for span in spans if span.end):
             if len(marked) > 2 * _EXCERPT:
@@ -69,6 +79,43 @@ def as_section(
         pieces=pieces,
         highlight=next((kinds.index(kind) for kind in ("sure", "edge") if kind in kinds), None),
         excerpt=excerpt,
-        statistics=[*statistics(result), *(line for line, _ in passages(result))] if result else [],
+        statistics=[*_statistics(result), *(line for line, _ in _passages(result))] if result else [],
     )  # fmt: skip
     return Markup(html)
+
+
+def _statistics(result: Result) -> Iterator[str]:
+    """Yield the figures behind a verdict, for an expert."""
+    if result.key:
+        owners = (("tenant", result.tenants), ("model", result.models))
+        named = (f"{noun} {', '.join(names)}" for noun, names in owners if names)
+        yield "; ".join([f"Key {result.key} ({result.scheme})", *named]) + "."
+    if result.candidates:
+        windows = f" and {counted(result.windows, 'window')}" if result.windows else ""
+        yield (
+            f"p = {chance(result.p_value)} from {_TESTS[result.test]}, on {result.scored_tokens:,} scored tokens. "
+            f"Allowing for every test on {counted(result.candidates, 'candidate')}{windows} cost a factor of "
+            f"{result.correction:,.1f}{', with calibration' * result.calibrated}."
+        )
+    if result.restored:
+        yield "The text looks copied, so guesses at its original form were tested too."
+    if result.scorer:
+        yield f"Re-scored with {result.scorer}."
+    searched = result.searched
+    more = max(0, len(searched.keys) - _KEYS_NAMED) + searched.keys_not_named
+    if searched.keys or more:
+        keys = ", ".join([*searched.keys[:_KEYS_NAMED], *[f"{more:,} not named here"] * bool(more)])
+        hints = (("model", searched.model), ("since", searched.since), ("until", searched.until))
+        yield f"Keys tried: {keys}{''.join(f', {name} {value}' for name, value in hints if value)}."
+
+
+def _passages(result: Result) -> Iterator[tuple[str, list[Span]]]:
+    """Yield each marked passage as a line that says where it lies, with its spans."""
+    for (key, start, end, p_value), group in groupby(
+        result.spans, lambda span: (span.key, span.outer_start, span.outer_end, span.p_value)
+    ):
+        spans, unit = list(group), "tokens" if start is None else "characters"
+        sure = [f"{first:,} to {last:,}" for first, last in (span.bounds for span in spans) if first < last]
+        where = f"{unit} {listed(sure)}" if sure else "no single sentence"
+        edges = "" if start is None or spans[0].bounds == (start, end) else f", and perhaps {start:,} to {end:,}"
+        yield f"Marked under {key}, p = {chance(p_value)}: {where}{edges}", spans

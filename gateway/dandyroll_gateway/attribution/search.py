@@ -1,7 +1,7 @@
 """Answer a question about a text or a group. The command, the routes, the console and the Python API all come here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, NamedTuple
@@ -18,7 +18,7 @@ from dandyroll_gateway.attribution.evidence import Subject, signature
 from dandyroll_gateway.attribution.result import Examined, Failure, PublicResult, Result, Searched, SearchedTenants
 from dandyroll_gateway.attribution.served_match import find_matches, has_fingerprints
 from dandyroll_gateway.attribution.wording import COMPROMISED, SHARED_KEY, public_reason
-from dandyroll_gateway.audit.query import QueryError, parse_selection
+from dandyroll_gateway.audit.query import QueryError, parse_filters
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.ledger.connection import Client
@@ -30,11 +30,10 @@ Audience = Literal["auditor", "caller", "outsider"]
 _NARROWING = ("tenant", "model", "key", "since", "until")
 _NO_KEYS = "no key was served for this tenant, model and time, so none was tried"
 _UNTRIED_OUTSIDE = "a key outside this search could not be tried; the operator's search of all keys names it"
-_NO_ROW = Row(source="")
 
 
 class Question(msgspec.Struct, kw_only=True, frozen=True):
-    """One text to examine and what is known of it: a row of a file, or the body of a request."""
+    """One text to examine and what is known of it, from a row of a file or the body of a request."""
 
     text: str | None = None
     token_ids: list[int] | None = None
@@ -60,6 +59,7 @@ class Question(msgspec.Struct, kw_only=True, frozen=True):
 
     @property
     def hints(self) -> Hints:
+        """What the detector may use: the prompt, and the sampling if the temperature is known."""
         if self.temperature is None:
             return Hints(self.prompt)
         temperature = self.temperature and max(self.temperature, 0.01)  # as vLLM does
@@ -107,7 +107,7 @@ class Search:
     scorers: Mapping[str, Scorer] = field(default_factory=dict)
     """The fallback scorers, by model."""
     defaults: Question = field(default_factory=Question)
-    """The hints for a group, and for a row that lacks its own."""
+    """Stands in for the fields that a row lacks. A group has only these hints, since its rows may disagree."""
     signing_key: Ed25519PrivateKey | None = None
     """If set, every result is signed."""
     audience: Audience = "auditor"
@@ -119,19 +119,17 @@ class Search:
     def examine_item(self, item: Row | TextGroup, screen: bool = False) -> Examined:
         """Examine one of many rows or groups. What is wrong with it comes back as a Failure."""
         try:
-            if isinstance(item, TextGroup):
-                return self.examine_group(item)
-            own = {name: value for name, value in asdict(question_of(item)).items() if value is not None}
-            return self.examine(replace(self.defaults, **own), item, screen)
+            return self.examine(item, screen) if isinstance(item, Row) else self.examine_group(item)
         except DetectionError as error:
             return Examined(Failure(source=item.source, error=str(error)), None)
 
-    def examine(self, question: Question, row: Row = _NO_ROW, screen: bool = False) -> Examined:
-        """Examine the question's text, or the row's file in its place. Raises DetectionError on bad input.
+    def examine(self, row: Row, screen: bool = False) -> Examined:
+        """Examine a row's text, token ids or file. Raises DetectionError on bad input.
 
         With `screen`, a text gets the full tests and served match only if a quick test passes it on.
         """
-        form, unread = row.format, row.unread
+        own = {name: value for name, value in asdict(question_of(row)).items() if value is not None}
+        question, form, unread = replace(self.defaults, **own), row.format, row.unread
         if row.file:
             text, form, unread = read_document(*row.file)
             question = replace(question, text=text, token_ids=None)
@@ -158,7 +156,7 @@ class Search:
         return Examined(self._answer(result, scope, unread, row.file.data if row.file else content), question.text)
 
     def examine_group(self, group: TextGroup) -> Examined:
-        """Examine texts together. Only the defaults are hints, since the rows of a group may disagree."""
+        """Examine texts together, for one verdict. Raises DetectionError on bad input."""
         (name, contents, unread), question = group, self.defaults
         scope = self._scope(question, for_text=any(isinstance(content, str) for content in contents.values()))
         detector = scope.detector
@@ -170,11 +168,10 @@ class Search:
         """Parse the hints that narrow the search."""
         if question.tenant and self.catalogue.tenants and question.tenant not in self.catalogue.tenants:
             raise DetectionError("tenant: there is no such tenant", "tenant")
-        tenants, models, keys = ([name] if name else [] for name in (question.tenant, question.model, question.key))
         try:
-            return parse_selection(tenants, models, keys, (), question.since or None, question.until or None)
+            return parse_filters({name: getattr(question, name) or None for name in _NARROWING})
         except QueryError as error:
-            raise DetectionError(f"{error.parameter}: {error}", error.parameter) from None
+            raise DetectionError(f"{error.parameter}: {error.problem}", error.parameter) from None
 
     def _scope(self, question: Question, for_text: bool) -> Scope:
         """Choose the keys that fit a question's hints, and build their detector."""
@@ -205,8 +202,7 @@ class Search:
 
     def _nothing_tried(self, unread: Sequence[str]) -> Detection:
         alpha = check_alpha(self.options.get("alpha", DEFAULT_ALPHA))
-        decision = decide(1, alpha, lambda: Grounds(tuple(unread), None, (_NO_KEYS,), _NO_KEYS))
-        return Detection(decision.verdict, decision.reason, alpha, decision.doubt, untested=[*unread, _NO_KEYS])
+        return decide(1, alpha, lambda: Grounds(tuple(unread), None, (_NO_KEYS,), _NO_KEYS))
 
     def _result(self, detection: Detection, question: Question, scope: Scope, **fields: Any) -> Result:
         """Add to a detection what was searched, and what is on record about the key that was found."""
@@ -245,17 +241,13 @@ def _searched(tenants: tuple[str, ...], selection: Selection, candidates: list[C
         f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}" if 0 < time < math.inf else None
         for time in (selection.since, selection.until)
     )
-    keys, schemes, tokenizers = _names_in(candidates)
+    keys, schemes = _distinct(each.mark.key for each in candidates), _distinct(each.mark.scheme for each in candidates)
+    tokenizers = _distinct(each.tokenizer for each in candidates)
     return Searched(tenants, keys, schemes, tokenizers, next(iter(selection.models), None), since, until)
 
 
-def _names_in(candidates: list[Candidate]) -> tuple[tuple[str, ...], ...]:
-    """The candidates' key ids, schemes and tokenizers, each sorted."""
-    return (
-        tuple(sorted({each.mark.key for each in candidates})),
-        tuple(sorted({each.mark.scheme for each in candidates})),
-        tuple(sorted({each.tokenizer for each in candidates if each.tokenizer})),
-    )
+def _distinct(names: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(None, names))))
 
 
 def _drop_other_tenants(result: Result, candidates: list[Candidate], unread: Sequence[str]) -> None:
@@ -266,7 +258,7 @@ def _drop_other_tenants(result: Result, candidates: list[Candidate], unread: Seq
     searched, found = result.searched, result.keys_found
     tenants = result.tenants or searched.sole_tenant
     own = [each for each in candidates if each.mark.key in found or (tenants and each.tenants == tenants)]
-    keys, _, tokenizers = _names_in(own)
+    keys, tokenizers = _distinct(each.mark.key for each in own), _distinct(each.tokenizer for each in own)
     not_named = len(searched.keys) - len(keys)
     result.searched = replace(searched, tenants=tenants, keys=keys, tokenizers=tokenizers, keys_not_named=not_named)
     result.served = [match for match in result.served if not result.tenants or match.tenant in tenants]

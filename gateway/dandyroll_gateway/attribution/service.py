@@ -104,7 +104,7 @@ def answer(asker: Asker, body: Body) -> Answer:
     with searching(asker, body) as search:
         if body.texts is None:
             file = None if body.file is None else File(body.file_name or "", body.file)
-            return search.examine(body, Row(source="", file=file)).answer
+            return search.examine(Row(source="", file=file)).answer
         if isinstance(body.scorer, str):
             raise invalid("a group is tested from its texts alone, without a scorer", "scorer")
         return search.examine_group(TextGroup("all", {str(at): text for at, text in enumerate(body.texts)})).answer

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
 from typing import NamedTuple
 
-from dandyroll_engine.detect import DetectionError, Span
+from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, check_alpha
 from dandyroll_gateway.attribution.result import Answer, Failure, KeyHistory, Match, PublicResult, Result
 from dandyroll_gateway.audit.words import counted, listed, percent
@@ -23,16 +22,7 @@ _NEXT_STEPS = {
     "screened": "Check this text by itself: a large run gives it only a quick test.",
     None: "Bring more of the text, or a better copy of it.",
 }
-_TESTS = {
-    "text": "the text alone",
-    "spans": "a search for spans",
-    "rescored": "re-scoring",
-    "informed": "re-scoring with the prompt",
-    "rescored_spans": "a search for spans with re-scoring",
-    "mixture": "a search for a few marked texts among many",
-}
 _NEARLY_ALL = 0.9
-_KEYS_NAMED = 8
 
 
 class Explanation(NamedTuple):
@@ -77,7 +67,7 @@ def explain(answer: Answer) -> Explanation:
 
 
 def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
-    """The headline and details of a find: whose mark, on how much of the text, at what rate, and under what key."""
+    """Return the headline and details of a find: whose mark, on how much text, at what rate, under what key."""
     subject, alpha, details = "This text, or part of it,", DEFAULT_ALPHA, []
     owners = () if SHARED_KEY in answer.reason else answer.searched.sole_tenant
     if isinstance(answer, Result):
@@ -90,12 +80,12 @@ def _found(answer: Result | PublicResult) -> tuple[str, list[str]]:
         if others := sorted({span.key for span in answer.spans} - {answer.key or ""}):
             details.append(f"Other parts carry the mark of {listed(others)}.")
     details += answer.reason, _rate(alpha)
-    details += _service(answer.key_history) if answer.key_history else ()
+    details += _history(answer.key_history) if answer.key_history else ()
     return f"{subject} carries {_whose(owners, 'our')} watermark.", details
 
 
 def _extent(result: Result) -> str | None:
-    """How much of the text carries the mark of the key that was found, if that is known."""
+    """Say how much of the text carries the mark of the key that was found, if that is known."""
     if result.group:
         return "This group of texts, taken together,"
     if not (own := [span for span in result.spans if span.key == result.key]):
@@ -115,7 +105,7 @@ def _extent(result: Result) -> str | None:
 
 
 def _members(result: Result) -> Iterator[str]:
-    """What can be said of the texts in a group."""
+    """Say what is known of the texts in a group."""
     if not (result.texts and result.marked_share):
         return
     low, high = result.marked_share
@@ -139,7 +129,7 @@ def _rate(alpha: float) -> str:
     return f"Text without the mark is wrongly flagged at most {rate}.{changed}"
 
 
-def _service(history: KeyHistory) -> Iterator[str]:
+def _history(history: KeyHistory) -> Iterator[str]:
     first, last = (time and f"{time:%Y-%m-%d}" for time in (history.first_served, history.last_served))
     if history.retired:
         dates = f"It served{f' from {first}' * bool(first)}{f' until {last}' * bool(last)}."
@@ -161,7 +151,7 @@ def _served(match: Match) -> str:
 
 
 def public_reason(result: Result) -> str:
-    """The reason for an outsider, who gets no figure from which to close in on the score."""
+    """Return the reason for an outsider, who gets no figure from which to close in on the score."""
     if result.verdict == "not_watermarked":
         return (
             "A mark on the whole text would have been found, though a short marked passage could have been missed. "
@@ -172,48 +162,13 @@ def public_reason(result: Result) -> str:
     return re.sub(r" It was not re-scored: .*?\.(?= Several| The key|$)", "", result.reason)
 
 
-def statistics(result: Result) -> Iterator[str]:
-    """The figures behind a verdict, for an expert."""
-    if result.key:
-        owners = (("tenant", result.tenants), ("model", result.models))
-        named = (f"{noun} {', '.join(names)}" for noun, names in owners if names)
-        yield "; ".join([f"Key {result.key} ({result.scheme})", *named]) + "."
-    if result.candidates:
-        windows = f" and {counted(result.windows, 'window')}" if result.windows else ""
-        yield (
-            f"p = {chance(result.p_value)} from {_TESTS[result.test]}, on {result.scored_tokens:,} scored tokens. "
-            f"Allowing for every test on {counted(result.candidates, 'candidate')}{windows} cost a factor of "
-            f"{result.correction:,.1f}{', with calibration' * result.calibrated}."
-        )
-    if result.restored:
-        yield "The text looks copied, so guesses at its original form were tested too."
-    if result.scorer:
-        yield f"Re-scored with {result.scorer}."
-    searched = result.searched
-    more = max(0, len(searched.keys) - _KEYS_NAMED) + searched.keys_not_named
-    if searched.keys or more:
-        keys = ", ".join([*searched.keys[:_KEYS_NAMED], *[f"{more:,} not named here"] * bool(more)])
-        hints = (("model", searched.model), ("since", searched.since), ("until", searched.until))
-        yield f"Keys tried: {keys}{''.join(f', {name} {value}' for name, value in hints if value)}."
-
-
-def passages(result: Result) -> Iterator[tuple[str, list[Span]]]:
-    """Each marked passage: a line that says where it lies, and its spans."""
-    for (key, start, end, p_value), group in groupby(
-        result.spans, lambda span: (span.key, span.outer_start, span.outer_end, span.p_value)
-    ):
-        spans, unit = list(group), "tokens" if start is None else "characters"
-        sure = [f"{first:,} to {last:,}" for first, last in (span.bounds for span in spans) if first < last]
-        where = f"{unit} {listed(sure)}" if sure else "no single sentence"
-        edges = "" if start is None or spans[0].bounds == (start, end) else f", and perhaps {start:,} to {end:,}"
-        yield f"Marked under {key}, p = {chance(p_value)}: {where}{edges}", spans
-
-
 def chance(p_value: float) -> str:
+    """Write a p-value, which may be too small for a float."""
     return f"{p_value:.2g}" if p_value else "less than 1e-300"
 
 
-def chance_finds(examined: int, found: int, alpha: float, noun: str = "texts") -> str:
+def chance_finds(examined: int, found: int, alpha: float, noun: str) -> str:
+    """Set the number of finds beside the number that chance alone would give."""
     return (
         f"A mark was found in {found:,} of {examined:,} {noun}. "
         f"Had none been marked, chance alone would find about {float(f'{examined * alpha:.2g}'):,g}."

@@ -129,14 +129,6 @@ def parse_filters(
     return Selection(**fields)
 
 
-def parse_selection(tenants: Any, models: Any, keys: Any, workloads: Any, since: Any, until: Any) -> Selection:
-    try:
-        return parse_filters({"tenant": tenants, "model": models, "key": keys, "since": since, "until": until})
-    except QueryError as error:
-        error.args = (error.problem,)
-        raise
-
-
 def parse_paging(parameters: Parameters) -> Paging:
     def cursor(text: str) -> bytes:
         request_id, _, choice = text.strip().partition(":")

@@ -257,7 +257,7 @@ def _inputs(places: Sequence[str]) -> list[files.Input]:
     try:
         inputs = [each for place in places or ["-"] for each in files.inputs_at(place)]
     except FileNotFoundError as error:
-        raise click.UsageError(f"{error.filename} does not exist") from None
+        raise click.UsageError(str(error)) from None
     if not inputs:
         raise click.ClickException("there is no file in that folder")
     return inputs

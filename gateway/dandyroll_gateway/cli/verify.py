@@ -1,19 +1,24 @@
-"""`dandyroll verify`. What is slow to import is imported on use, so that `--help` stays quick."""
+"""`dandyroll verify`: check an audit bundle or signed results."""
 
 import io
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import click
 import msgspec
 
 from dandyroll_engine import ExplainedError
+from dandyroll_engine.keys import read_key_file
+from dandyroll_gateway.attribution import evidence
+from dandyroll_gateway.attribution.render import as_lines
+from dandyroll_gateway.audit.bundle import BundleError, public_keys, verify_bundle
+from dandyroll_gateway.audit.render import as_table
+from dandyroll_gateway.audit.words import printable, verified
+from dandyroll_gateway.cli._detecting import open_scorer
 from dandyroll_gateway.cli.audit import TAMPERED
-
-if TYPE_CHECKING:
-    from dandyroll_gateway.ledger.key_history import Commitment
-    from dandyroll_gateway.ledger.signing import PublicKeys
+from dandyroll_gateway.ledger.key_history import Commitment
+from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, read_verified
 
 _FILE = click.File("rb")
 _KEY_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -38,13 +43,6 @@ def command(
     Or it holds the output of `detect --sign` or of an HTTP route, or bare signatures, one a line;
     then the exit status is 1 if any check fails.
     """
-    from dandyroll_engine.keys import read_key_file
-    from dandyroll_gateway.attribution import evidence, render
-    from dandyroll_gateway.audit.bundle import BundleError
-    from dandyroll_gateway.audit.words import printable
-    from dandyroll_gateway.cli._detecting import open_scorer
-    from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
-
     file, is_bundle = _seekable(file)
     if is_bundle and (text or bundle or key):
         raise click.UsageError("--text, --bundle and --key are for a detection result, and FILE is a bundle.")
@@ -70,7 +68,7 @@ def command(
             holds = holds and all(check.holds for check in checks)
             lines = evidence.what_is_shown(each, with_text=bool(text), with_key=bool(key))
             lines += (f"{'Confirmed' if check.holds else 'NOT CONFIRMED'}: {check.finding}" for check in checks)
-            click.echo(msgspec.json.encode(each.claims) if form == "json" else render.as_lines(each.result))
+            click.echo(msgspec.json.encode(each.claims) if form == "json" else as_lines(each.result))
             click.echo("\n".join(map(printable, lines)), err=form == "json")
     except BundleError as error:
         click.echo(f"Bad bundle: {error}.", err=True)
@@ -90,25 +88,17 @@ def _seekable(file: BinaryIO) -> tuple[BinaryIO, bool]:
     return file, start == b"PK"
 
 
-def _commitments(file: BinaryIO, keys: "PublicKeys | None") -> "tuple[PublicKeys | None, list[Commitment]]":
+def _commitments(file: BinaryIO, keys: PublicKeys | None) -> tuple[PublicKeys | None, list[Commitment]]:
     """Check an older bundle or list of commitments. Without `keys`, the bundle's own are trusted."""
-    from dandyroll_gateway.audit import bundle
-    from dandyroll_gateway.ledger.key_history import Commitment
-    from dandyroll_gateway.ledger.signing import read_verified
-
     file, is_bundle = _seekable(file)
     if is_bundle:
-        keys = keys or bundle.public_keys(file)
-        return keys, bundle.verify_bundle(file, keys).commitments
+        keys = keys or public_keys(file)
+        return keys, verify_bundle(file, keys).commitments
     tokens = file.read().removeprefix(b"\xef\xbb\xbf").split()
     return keys, [read_verified(token, Commitment, keys) for token in tokens] if keys else []
 
 
-def _verify_bundle(file: BinaryIO, keys: "PublicKeys") -> None:
-    from dandyroll_gateway.audit.bundle import verify_bundle
-    from dandyroll_gateway.audit.render import as_table
-    from dandyroll_gateway.audit.words import verified
-
+def _verify_bundle(file: BinaryIO, keys: PublicKeys) -> None:
     report = verify_bundle(file, keys).report
     click.echo(as_table(report), nl=False)
     if any(not found.acknowledged for found in report.tampering):

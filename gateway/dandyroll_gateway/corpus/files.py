@@ -1,6 +1,5 @@
 """Where a run reads and writes: files, folders, standard input, buckets and git histories."""
 
-import errno
 import io
 import shutil
 import sys
@@ -16,7 +15,7 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.corpus import git
 from dandyroll_gateway.documents.parts import MAX_BYTES, PartError, decode
-from dandyroll_gateway.documents.rows import STANDARD_INPUT, Row, files_under, rows_in
+from dandyroll_gateway.documents.rows import Row, rows_in
 
 
 class Input(NamedTuple):
@@ -35,9 +34,10 @@ class Input(NamedTuple):
     def open(self) -> IO[bytes]:
         if self.url:
             return io.BufferedReader(_bucket(self.url)[0].open_input_file(self.name.partition("://")[2]))
-        return sys.stdin.buffer if self.name == str(STANDARD_INPUT) else Path(self.name).open("rb")
+        return sys.stdin.buffer if self.name == "-" else Path(self.name).open("rb")
 
     def rows(self, text_field: str | None, jsonl: bool) -> Iterator[Row]:
+        """Read the rows. What is wrong with a file comes as a row with an error."""
         if self.revisions:
             yield from git.history_rows(Path(self.name), self.revisions)
             return
@@ -55,15 +55,17 @@ class Input(NamedTuple):
 
 
 def inputs_at(place: str) -> list[Input]:
-    """List the file at a path or URL, or the files in that folder but for hidden ones."""
+    """List the file at a path or URL, or the files in that folder but for hidden ones. `-` is standard input."""
     if is_url(place):
         return _objects_at(place)
-    if Path(place) != STANDARD_INPUT and not Path(place).exists():
-        raise FileNotFoundError(errno.ENOENT, "there is no such file or folder", place)
-    return [
-        Input(str(path), (status := path.stat()).st_size, status.st_mtime_ns) if _is_file(path) else Input(str(path))
-        for path in files_under([Path(place)])
-    ]
+    path = Path(place)
+    if path == Path("-") or (path.exists() and not (path.is_file() or path.is_dir())):
+        return [Input(str(path))]
+    if not path.exists():
+        raise FileNotFoundError(f"{place} does not exist")
+    inside = (each for each in path.rglob("*") if each.is_file() and "/." not in f"/{each.relative_to(path)}")
+    found = sorted(inside) if path.is_dir() else [path]
+    return [Input(str(each), each.stat().st_size, each.stat().st_mtime_ns) for each in found]
 
 
 def history_at(repository: Path, revisions: str) -> Input:
@@ -99,10 +101,6 @@ def _patch_lines(file: IO[bytes]) -> IO[str]:
     return io.StringIO(decode(data).removeprefix("\ufeff").replace("\r\n", "\n"))
 
 
-def _is_file(path: Path) -> bool:
-    return path != STANDARD_INPUT and path.is_file()
-
-
 def _objects_at(url: str) -> list[Input]:
     """List a bucket's objects. Names that start with an underscore, such as Spark's `_SUCCESS`, are hidden too."""
     from pyarrow import fs
@@ -129,7 +127,7 @@ def _bucket(url: str) -> tuple[Any, str]:
 
 @contextmanager
 def _explained(url: str) -> Iterator[None]:
-    """Name the place without the credentials or options that its URL may hold."""
+    """Turn a bucket's error into ours, which names the place without the credentials or options in its URL."""
     name = url[:5] + url[5:].partition("?")[0].rpartition("@")[2]
     try:
         yield

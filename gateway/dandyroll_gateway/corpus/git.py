@@ -39,12 +39,12 @@ _LEAST_WORDS = 3
 
 
 def resolved(repository: Path, revisions: str) -> str:
-    """The commits that a range stands for now."""
+    """Return the commits that a range stands for now."""
     return "".join(_git(repository, "rev-parse", "--revs-only", "--end-of-options", revisions, "--"))
 
 
 def history_rows(repository: Path, revisions: str) -> Iterator[Row]:
-    """The hunks of a range of commits, oldest first. Lines that the repository had before the range are not new."""
+    """Yield the hunks of a range of commits, oldest first. Lines that the repository had before it are not new."""
     commits = [line.split() for line in _git(repository, "rev-list", "--parents", "--end-of-options", revisions, "--")]
     inside = {commit for commit, *_ in commits}
     before = {parent for _, *parents in commits for parent in parents} - inside
@@ -62,10 +62,9 @@ def history_rows(repository: Path, revisions: str) -> Iterator[Row]:
 
 
 def patch_rows(name: str, lines: Iterable[str], seen: set[int]) -> Iterator[Row]:
-    """The hunks of a diff, or of the output of `git format-patch` or `git log -p`. `seen` holds old lines' hashes."""
+    """Yield the hunks of a diff, `git format-patch` or `git log -p`. `seen` holds the hashes of old lines."""
     for commit, patch in _commits(lines):
-        source, header = commit[:12] or name, _AUTHOR.search("".join(patch[:5]))
-        author = header and _decoded(header[1].replace("\n", ""))
+        source, author = commit[:12] or name, _author(patch)
         try:
             files = PatchSet(patch)
         except UnidiffParseError:
@@ -83,7 +82,7 @@ def patch_rows(name: str, lines: Iterable[str], seen: set[int]) -> Iterator[Row]
 
 
 def _commits(lines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """A message may cite a commit at the start of a line, so all headers must be of the first one's kind."""
+    """Split lines by commit. A message may cite a commit, so all headers must be of the first one's kind."""
     kind, commit, patch = "", "", list[str]()
     for line in lines:
         if (start := _COMMIT.match(line)) and kind in ("", start[1]):
@@ -94,13 +93,16 @@ def _commits(lines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
     yield commit, patch
 
 
-def _decoded(author: str) -> str:
-    """A patch in a mail encodes a name as any header is encoded, and quotes one that has punctuation."""
-    return str(email.policy.default.header_factory("unstructured", author.strip())).replace('"', "")
+def _author(patch: list[str]) -> str | None:
+    """Return a commit's author. A patch in a mail encodes the name as a header, and quotes one with punctuation."""
+    if not (header := _AUTHOR.search("".join(patch[:5]))):
+        return None
+    name = header[1].replace("\n", "").strip()
+    return str(email.policy.default.header_factory("unstructured", name)).replace('"', "")
 
 
 def _new_lines(hunk: Hunk, seen: set[int]) -> dict[int, str]:
-    """By number, the added lines that have not been seen and do not mostly repeat the words that the hunk removed."""
+    """Return by number the added lines that have not been seen and do not mostly repeat what the hunk removed."""
     removed = set(itertools.pairwise(word for line in hunk if line.is_removed for word in _words(line.value)))
     new, is_new = {}, False
     for line in hunk:
@@ -120,7 +122,7 @@ def _words(line: str) -> tuple[str, ...]:
 
 
 def _git(repository: Path, *arguments: str) -> Iterator[str]:
-    """The lines that git prints. No program that the repository's own config names is run."""
+    """Yield the lines that git prints. No program that the repository's own config names is run."""
     command = ["git", "-C", str(repository), "-c", "core.quotePath=false", "-c", "core.fsmonitor=false", *arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as git:
