@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 from dandyroll_gateway.compare import metrics
-from dandyroll_gateway.compare.inputs import CompareError
+from dandyroll_gateway.compare.inputs import CompareError, user_message
 from dandyroll_gateway.compare.report import as_html
-from dandyroll_gateway.compare.run import Comparison, Journal, PolicyResult, Trial
+from dandyroll_gateway.compare.run import Comparison, Journal, PolicyResult, Trial, _settings, _trial_names
 from dandyroll_gateway.compare.statistics import change_of_share, estimates, mean_of, recommend
+from dandyroll_gateway.compare.trials import Options
+from dandyroll_policies.tenant import Policy
 
 WORDS = " ".join(f"peace{number}" for number in range(120))
 
@@ -76,6 +78,20 @@ def test_a_journal_survives_half_a_line_and_overwrites_no_other_file(tmp_path):
     with pytest.raises(CompareError, match="not a journal"):
         Journal(path, fresh=True)
     assert path.read_text() == "my notes"
+
+
+def test_a_trial_has_the_name_that_version_0_3_gave_it_so_that_its_journals_resume():
+    policy = Policy.model_validate({"watermark": {"key": "a-1"}})
+    setup = (
+        "m",
+        False,
+        Options(2, 0.001, True, ("English", "German")),
+        _settings(policy),
+        policy.watermark,
+        "fingerprint",
+    )
+    name = "6445d2b6c60a1e5c86295df250be8b65"
+    assert list(_trial_names(setup, [user_message("line 1", "Why?")] * 2)) == [f"{name}-1", f"{name}-2"]
 
 
 def trials(count, found, **values):

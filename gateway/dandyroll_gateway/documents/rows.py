@@ -239,7 +239,8 @@ class _Splitter(NamedTuple):
         def as_utf8() -> Iterator[bytes]:
             nonlocal row_size
             while piece := file.read(2**16):
-                check_size("a row is", row_size := row_size + len(piece))
+                row_size += len(piece)
+                check_size("a row is", row_size)
                 yield piece.encode()
 
         try:
