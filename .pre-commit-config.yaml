@@ -1,4 +1,4 @@
-# The same linters as tests/run, from the .venv that it makes.
+# The linters of tests/run, from the .venv that it makes. mypy is left to tests/run, since it is too slow for each commit.
 repos:
   - repo: local
     hooks:
@@ -11,12 +11,12 @@ repos:
         name: ruff format
         entry: .venv/bin/ruff format --force-exclude
         language: system
-        types: [python]
+        types_or: [python, markdown]  # it also formats the manual's examples
       - id: layers
         name: import layers
         entry: .venv/bin/lint-imports --no-cache
         language: system
-        types: [python]
+        always_run: true  # a deleted module, or a change to pyproject.toml, can break them too
         pass_filenames: false
       - id: secrets
         name: no keys outside the tests' data
