@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from dandyroll_engine.detect import Candidate, DetectionError, Scorer, Watermark
+from dandyroll_engine.detect import Candidate, DetectionError, Detector, Scorer, Watermark
 from dandyroll_engine.detect.calibration import read_calibrations
 from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.keys import commitment_of
@@ -24,6 +24,8 @@ from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import SigningError, read_verified, trusted_keys
 from dandyroll_gateway.ledger.store import Served, read_served, read_tenants
 from dandyroll_policies.config import Config
+
+_UNTRIED_OUTSIDE = "a key outside this search could not be tried; the operator's search of all keys names it"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,28 @@ class Catalogue:
             config.folder / "keys", config.keys, entries, tokenizer, config, served, tenants, hidden,
             _shared(uses, config.keys), changed, read_commitments(client),
         )  # fmt: skip
+
+    def detector(
+        self, selection: Selection, for_text: bool, scorers: Mapping[str, Scorer], options: Mapping[str, Any]
+    ) -> tuple[Detector | None, list[Candidate]]:
+        """Return the detector for a selection, or None if no key fits, and its candidates. `scorers` are by model."""
+        entries = self.narrowed(selection)
+        candidates, untried = self.candidates(entries, for_text=for_text)
+        if not candidates:
+            if untried:
+                raise DetectionError("; ".join(untried))
+            return None, []
+        # A hint may be wrong, so the keys that it leaves out are still ruled out before a denial.
+        chosen = set(entries)
+        outside = [*(entry for entry in self.entries if entry not in chosen), *self.hidden]
+        excluded, problems = self.candidates(outside, for_text=for_text)
+        untried += [_UNTRIED_OUTSIDE] if set(problems) - set(untried) else []
+        on_call: dict[str | None, Scorer] = {
+            self.tokenizer or entry.tokenizer: scorers[entry.model]
+            for entry in reversed(entries)  # a model that was served comes before one that may have been
+            if entry.model in scorers
+        }
+        return Detector(candidates, on_call=on_call, untried=untried, excluded=excluded, **options), candidates
 
     def narrowed(self, selection: Selection) -> list[Served]:
         """Return the entries that fit a selection."""
@@ -155,7 +179,7 @@ class Catalogue:
         )
 
     def _sealed(self, value: str) -> Commitment | None:
-        """Its signature is checked, since whoever can write to Redis must not be able to backdate a key."""
+        """Return a commitment if its signature is good. Whoever can write to Redis must not backdate a key."""
         with suppress(KeyError, SigningError):
             sealed = read_verified(self.commitments[value], Commitment, trusted_keys(self.keys_folder))
             return sealed if sealed.value == value else None

@@ -126,7 +126,7 @@ def about(results: Sequence[SignedResult], data: bytes) -> list[SignedResult]:
     if "same" in kinds:
         return [signed for signed, kind in zip(results, kinds, strict=True) if kind == "same"]
     hint = ". This one differs only in its line ends or byte order mark: bring the file as it was checked"
-    raise SigningError(f"the signature is good, but it is for another text{hint * ('resaved' in kinds)}")
+    raise SigningError(f"the signature is good, but it is for another text{hint if 'resaved' in kinds else ''}")
 
 
 def what_is_shown(signed: SignedResult, *, with_text: bool, with_key: bool = False) -> list[str]:
@@ -202,7 +202,7 @@ def reproduce(
         figures += f", and {chance(among_all)} allowing for all {counted(len(commitments), 'commitment')}"
     if p_value <= min(result.alpha, MAX_ALPHA):
         return [*checks, Check(True, f"The verdict follows from the text: {figures}.")]
-    hint = f" The signer re-scored it with {result.scorer}, so give that scorer." * bool(result.scorer and not scorer)
+    hint = "" if scorer or not result.scorer else f" The signer re-scored it with {result.scorer}, so give that scorer."
     return [*checks, Check(False, f"The verdict does not follow from the text under this key: {figures}.{hint}")]
 
 

@@ -95,7 +95,7 @@ def _statistics(result: Result) -> Iterator[str]:
         yield (
             f"p = {chance(result.p_value)} from {_TESTS[result.test]}, on {result.scored_tokens:,} scored tokens. "
             f"Allowing for every test on {counted(result.candidates, 'candidate')}{windows} cost a factor of "
-            f"{result.correction:,.1f}{', with calibration' * result.calibrated}."
+            f"{result.correction:,.1f}{', with calibration' if result.calibrated else ''}."
         )
     if result.restored:
         yield "The text looks copied, so guesses at its original form were tested too."
@@ -104,9 +104,9 @@ def _statistics(result: Result) -> Iterator[str]:
     searched = result.searched
     more = max(0, len(searched.keys) - _KEYS_NAMED) + searched.keys_not_named
     if searched.keys or more:
-        keys = ", ".join([*searched.keys[:_KEYS_NAMED], *[f"{more:,} not named here"] * bool(more)])
-        hints = (("model", searched.model), ("since", searched.since), ("until", searched.until))
-        yield f"Keys tried: {keys}{''.join(f', {name} {value}' for name, value in hints if value)}."
+        counts = [f"{more:,} not named here"] if more else []
+        hints = [f"{name} {value}" for name in ("model", "since", "until") if (value := getattr(searched, name))]
+        yield f"Keys tried: {', '.join([*searched.keys[:_KEYS_NAMED], *counts, *hints])}."
 
 
 def _passages(result: Result) -> Iterator[tuple[str, list[Span]]]:

@@ -29,7 +29,6 @@ Audience = Literal["auditor", "caller", "outsider"]
 
 _NARROWING = ("tenant", "model", "key", "since", "until")
 _NO_KEYS = "no key was served for this tenant, model and time, so none was tried"
-_UNTRIED_OUTSIDE = "a key outside this search could not be tried; the operator's search of all keys names it"
 
 
 class Question(msgspec.Struct, kw_only=True, frozen=True):
@@ -124,7 +123,7 @@ class Search:
             return Examined(Failure(source=item.source, error=str(error)), None)
 
     def examine(self, row: Row, screen: bool = False) -> Examined:
-        """Examine a row's text, token ids or file. Raises DetectionError on bad input.
+        """Read a row, choose its keys, detect, and answer. Raises DetectionError on bad input.
 
         With `screen`, a text gets the full tests and served match only if a quick test passes it on.
         """
@@ -133,9 +132,9 @@ class Search:
         if row.file:
             text, form, unread = read_document(*row.file)
             question = replace(question, text=text, token_ids=None)
+
         content = question.content
         scope = self._scope(question, for_text=isinstance(content, str))
-
         if detector := scope.detector:
             screened = detector.screen(content) if screen and not (row.file or unread) else None
             detection = screened or detector.detect(content, question.hints, unread)
@@ -174,30 +173,14 @@ class Search:
             raise DetectionError(f"{error.parameter}: {error.problem}", error.parameter) from None
 
     def _scope(self, question: Question, for_text: bool) -> Scope:
-        """Choose the keys that fit a question's hints, and build their detector."""
+        """Return the keys and tenants that fit a question's hints. Each set of hints is prepared once."""
         name = question.tenant, question.model, question.key, question.since, question.until, for_text
-        if name in self._scopes:
-            return self._scopes[name]
-        catalogue, selection, detector = self.catalogue, self.selection(question), None
-        entries = catalogue.narrowed(selection)
-        candidates, untried = catalogue.candidates(entries, for_text=for_text)
-        if candidates:
-            # A hint may be wrong, so the keys that it leaves out are still ruled out before a denial.
-            chosen = set(entries)
-            outside = [*(entry for entry in catalogue.entries if entry not in chosen), *catalogue.hidden]
-            excluded, problems = catalogue.candidates(outside, for_text=for_text)
-            untried += [_UNTRIED_OUTSIDE] if set(problems) - set(untried) else []
-            on_call: dict[str | None, Scorer] = {
-                catalogue.tokenizer or entry.tokenizer: self.scorers[entry.model]
-                for entry in reversed(entries)  # a model that was served comes before one that may have been
-                if entry.model in self.scorers
-            }
-            detector = Detector(candidates, on_call=on_call, untried=untried, excluded=excluded, **self.options)
-        elif untried:
-            raise DetectionError("; ".join(untried))
-        tenants = selection.tenants or catalogue.tenants
-        fingerprinted = [tenant for tenant in tenants if self.client and has_fingerprints(self.client, tenant)]
-        self._scopes[name] = Scope(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
+        if name not in self._scopes:
+            selection = self.selection(question)
+            detector, candidates = self.catalogue.detector(selection, for_text, self.scorers, self.options)
+            tenants = selection.tenants or self.catalogue.tenants
+            fingerprinted = [tenant for tenant in tenants if self.client and has_fingerprints(self.client, tenant)]
+            self._scopes[name] = Scope(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
         return self._scopes[name]
 
     def _nothing_tried(self, unread: Sequence[str]) -> Detection:
@@ -262,5 +245,6 @@ def _drop_other_tenants(result: Result, candidates: list[Candidate], unread: Seq
     not_named = len(searched.keys) - len(keys)
     result.searched = replace(searched, tenants=tenants, keys=keys, tokenizers=tokenizers, keys_not_named=not_named)
     result.served = [match for match in result.served if not result.tenants or match.tenant in tenants]
-    if len(searched.tenants) > 1 and len(result.untested) > len(unread):
-        result.untested = [*unread, "a key could not be ruled out"]
+    if len(searched.tenants) > 1:
+        about_keys = ["a key could not be ruled out"] if len(result.untested) > len(unread) else []
+        result.untested = [*unread, *about_keys]

@@ -42,7 +42,8 @@ def find_matches(
     for tenant, version in itertools.product(tenants, _VERSIONS):
         needs_tokenizer = isinstance(content, str) == (version == 1)
         in_use = fingerprints.in_use(client, tenant, version)
-        for key_id, tokenizer in {(key, (catalogue.tokenizer or name) * needs_tokenizer) for key, name in in_use}:
+        kinds = {(key_id, (catalogue.tokenizer or name) if needs_tokenizer else "") for key_id, name in in_use}
+        for key_id, tokenizer in kinds:
             try:
                 if key_id not in catalogue.keys:
                     raise DetectionError(f"served match needs {key_id}.key, which is not there")

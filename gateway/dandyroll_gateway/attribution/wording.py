@@ -112,8 +112,10 @@ def _members(result: Result) -> Iterator[str]:
     texts = counted(result.texts, "different text")
     if low:
         yield f"Of its {texts}, from {percent(low)} to {percent(high)} are marked, with 95% confidence."
+    elif high < 1:
+        yield f"It has {texts}. At most {percent(high)} of them are marked, with 95% confidence."
     else:
-        yield f"It has {texts}." + f" At most {percent(high)} of them are marked, with 95% confidence." * (high < 1)
+        yield f"It has {texts}."
     if result.strongest:
         sources = listed([member.source for member in result.strongest])
         yield f"The strongest evidence is in {sources}. That does not show that any one of them is ours."
@@ -125,15 +127,15 @@ def _whose(tenants: tuple[str, ...], otherwise: str) -> str:
 
 def _rate(alpha: float) -> str:
     rate = f"1 time in {1 / alpha:,.0f}" if alpha >= 1e-9 else "1 time in a billion"
-    changed = f" That rate was changed from the usual 1 in {1 / DEFAULT_ALPHA:,.0f}." * (alpha != DEFAULT_ALPHA)
+    changed = f" That rate was changed from the usual 1 in {1 / DEFAULT_ALPHA:,.0f}." if alpha != DEFAULT_ALPHA else ""
     return f"Text without the mark is wrongly flagged at most {rate}.{changed}"
 
 
 def _history(history: KeyHistory) -> Iterator[str]:
-    first, last = (time and f"{time:%Y-%m-%d}" for time in (history.first_served, history.last_served))
     if history.retired:
-        dates = f"It served{f' from {first}' * bool(first)}{f' until {last}' * bool(last)}."
-        yield f"The key is retired. {dates if first or last else 'When it served is not on record.'}"
+        ends = ("from", history.first_served), ("until", history.last_served)
+        dates = " ".join(f"{word} {time:%Y-%m-%d}" for word, time in ends if time)
+        yield f"The key is retired. {f'It served {dates}.' if dates else 'When it served is not on record.'}"
     if history.committed:
         late = ", when it was already in use" if history.committed_after_use else ", before its first use"
         yield f"The key was put on record on {history.committed:%Y-%m-%d}{late} (commitment {history.commitment[:16]})."

@@ -29,7 +29,7 @@ from dandyroll_gateway.attribution.wording import chance_finds, parse_rate
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.backends.scorer import scorers_at, scorers_of
 from dandyroll_gateway.cli._common import open_ledger
-from dandyroll_gateway.corpus import files, formats, run
+from dandyroll_gateway.corpus import formats, run, storage
 from dandyroll_gateway.corpus.calibration import Calibrator
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
@@ -67,7 +67,7 @@ def run_detection(given: Given, form: str, output: str | None, ray: str | None) 
             if not (totals.examined or totals.failed or given["git"]):
                 raise click.ClickException("the input has no rows")
 
-        with files.writing(output) as file:
+        with storage.writing(output) as file:
             job.format.write(file, pieces(), totals.summary)
     if form != "table" and totals.summary():
         click.echo(totals.summary(), err=True)
@@ -79,7 +79,8 @@ def _plan(
     given: Given, open_search: Callable[[], AbstractContextManager[Search]], form: str, output: str | None
 ) -> run.Job:
     """Find the inputs, and look at their first rows to learn the run's size and columns."""
-    inputs = [files.history_at(given["git"], given["revisions"] or "HEAD")] if given["git"] else _inputs(given["paths"])
+    repository, revisions = given["git"], given["revisions"] or "HEAD"
+    inputs = [storage.history_at(repository, revisions)] if repository else _inputs(given["paths"])
     if output and Path(output.partition("?")[0]).resolve() in {Path(each.name).resolve() for each in inputs}:
         raise click.UsageError("--output would replace an input")
     has_groups = bool(given["group_by"] or given["together"])
@@ -251,11 +252,11 @@ def open_scorer(name: str | None, model: str | None = None, config: Config | Non
     return LocalScorer(name)
 
 
-def _inputs(places: Sequence[str]) -> list[files.Input]:
+def _inputs(places: Sequence[str]) -> list[storage.Input]:
     if not places and (not sys.stdin or sys.stdin.isatty()):
         raise click.UsageError("name a file or folder, or - for standard input")
     try:
-        inputs = [each for place in places or ["-"] for each in files.inputs_at(place)]
+        inputs = [each for place in places or ["-"] for each in storage.inputs_at(place)]
     except FileNotFoundError as error:
         raise click.UsageError(str(error)) from None
     if not inputs:
@@ -264,7 +265,7 @@ def _inputs(places: Sequence[str]) -> list[files.Input]:
 
 
 @contextmanager
-def _progress(inputs: Sequence[files.Input], noun: str, until_results: bool = False) -> Iterator[Callable[..., None]]:
+def _progress(inputs: Sequence[storage.Input], noun: str, until_results: bool = False) -> Iterator[Callable[..., None]]:
     """Yield a function that counts bytes read and things done. A terminal gets a bar, and a log a line now and then.
 
     With `until_results`, the bar ends at the first thing done, to make room for results on the same terminal.

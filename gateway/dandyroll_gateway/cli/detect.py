@@ -89,7 +89,7 @@ def detect(output: str | None, ray: str | None, **given: Any) -> None:
     when it is started again. The exit status is 1 if an input could not be examined, and 0 whatever the verdicts.
     """
     from dandyroll_gateway.cli._detecting import run_detection
-    from dandyroll_gateway.corpus.files import suffix_of
+    from dandyroll_gateway.corpus.storage import suffix_of
 
     output = None if output == "-" else output
     form = _format(given["form"], output and suffix_of(output), given["sign"], given["keep"])

@@ -77,7 +77,7 @@ def command(
         raise click.ClickException(printable(str(error))) from None
     if not holds:
         raise click.ClickException("the signature is good, but the result is not confirmed")
-    click.echo(f"Good signature{'s' * (len(results) > 1)}{', for this text' * bool(text)}.", err=True)
+    click.echo(f"Good signature{'s' if len(results) > 1 else ''}{', for this text' if text else ''}.", err=True)
 
 
 def _seekable(file: BinaryIO) -> tuple[BinaryIO, bool]:

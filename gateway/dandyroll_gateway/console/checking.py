@@ -115,6 +115,7 @@ def _pasted(form: Form) -> File | None:
 
 
 def _hints(form: Form) -> Body:
+    """Read the form's hints as the body of a request, or refuse one of its fields."""
     given: dict[str, Any] = {name: form.text(name).strip() for name in ("tenant", "model", "key", "since", "until")}
     given |= {name: form.text(name).strip().replace(",", ".") for name in _NUMBERS} | {"prompt": form.text("prompt")}
     try:
@@ -138,13 +139,14 @@ def _results(asker: Asker, job: _Job) -> tuple[Markup, list[str | None]]:
     for number, (answer, text) in enumerate(examined, start=1):
         names[name := re.sub(r"[^\w .-]+", "-", answer.source or "result")[-100:]] += 1
         pasted = job.pasted if answer.source == _PASTED else None
-        saving = _saving(answer, name + f" ({names[name]})" * (names[name] > 1), pasted)
+        saving = _saving(answer, f"{name} ({names[name]})" if names[name] > 1 else name, pasted)
         sections.append(as_section(answer, text, number, more=saving, most_shown=most_shown))
     html = render("check_results.html", sections=sections, **_overview(answers, job))
     return html, [answer.verdict for answer in answers]
 
 
 def _rows(job: _Job, most: int) -> Iterator[Row]:
+    """Yield the pasted text and the rows of each file, and refuse more than `most`."""
     count, size = 0, 0
     if job.pasted:
         yield Row(source=_PASTED, file=job.pasted)

@@ -19,8 +19,8 @@ from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.attribution import render, wording
 from dandyroll_gateway.attribution.result import Answer, Examined, Failure, Result, as_json
 from dandyroll_gateway.audit.render import inert
-from dandyroll_gateway.corpus.files import Input
 from dandyroll_gateway.corpus.git import PLACE
+from dandyroll_gateway.corpus.storage import Input
 from dandyroll_gateway.documents.rows import Row
 
 Record = dict[str, Any]

@@ -26,8 +26,8 @@ from dandyroll_gateway.attribution.groups import Member, Position, gather, membe
 from dandyroll_gateway.attribution.result import Failure
 from dandyroll_gateway.attribution.search import Search, TextGroup
 from dandyroll_gateway.backends.scorer import BackendScorer
-from dandyroll_gateway.corpus.files import Input, is_url
 from dandyroll_gateway.corpus.formats import Format
+from dandyroll_gateway.corpus.storage import Input, is_url
 from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.jobs import process_pool
 

@@ -28,6 +28,9 @@ routes = web.RouteTableDef()
 class Outsider(Caller):
     """A member of the public, or the holder of a token for verdicts. They use up none of a tenant's memory or turns."""
 
+    may_generate: bool = False
+    may_audit: bool = False
+
     @property
     def name(self) -> str:
         return f"verdicts:{self.token_name}" if self.verdicts_only else f"{next(iter(self.tenants))}:public"
@@ -39,9 +42,10 @@ class Outsider(Caller):
 
 @routes.post("/v1/watermark/detect")
 async def detect(request: web.Request) -> web.Response:
+    """Give an auditor the whole result. A token for verdicts, or a caller whose tenant allows it, gets the verdict."""
     caller = await authenticate(request, for_verdict=True)
     if caller.verdicts_only:
-        caller = Outsider(caller.token_name, caller.tenants, False, False, True, caller.all_tenants)
+        caller = Outsider(caller.token_name, caller.tenants, verdicts_only=True, all_tenants=caller.all_tenants)
     elif not caller.may_audit:
         if not (per_minute := caller.tenant.caller_detections_per_minute):
             raise ApiError(403, "auditor_key_required", "Detection needs an auditor's token.")
@@ -56,7 +60,7 @@ async def check(request: web.Request) -> web.Response:
     name = request.match_info["tenant"]
     holder = await authenticate(request, for_verdict=True) if "Authorization" in request.headers else None
     if holder and holder.verdicts_only and name in holder.tenants:
-        caller = Outsider(holder.token_name, {name: holder.tenants[name]}, False, False, verdicts_only=True)
+        caller = Outsider(holder.token_name, {name: holder.tenants[name]}, verdicts_only=True)
     else:
         caller = visitor(request, name)
     async with Reservation(request, caller) as reservation:
@@ -74,7 +78,7 @@ def visitor(request: web.Request, tenant_name: str) -> Outsider:
     tenant = request.app[GATEWAY].config.tenants.get(tenant_name)
     if not (tenant and tenant.public_detections_per_minute):
         raise ApiError(404, "not_found", "There is no public check at this address.")
-    return Outsider("", {tenant_name: tenant}, may_generate=False, may_audit=False)
+    return Outsider("", {tenant_name: tenant})
 
 
 async def ask_detector(request: web.Request, caller: Caller, job: Callable[..., Returned], *arguments: Any) -> Returned:
