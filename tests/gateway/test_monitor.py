@@ -5,7 +5,8 @@ import math
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, chdir, closing, suppress
+from itertools import chain, cycle
 
 import httpx
 import numpy as np
@@ -16,14 +17,17 @@ from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.backends import backend as backend_module
 from dandyroll_gateway.backends import fleet as fleet_module
 from dandyroll_gateway.backends import monitor
+from dandyroll_gateway.backends.client import ProbeClient
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.ledger.backend_tokens import read_counts
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_harness.calls import CHAT, body, chat, receipt
+from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, ensure_key, gateway, write_config
 from dandyroll_harness.processes import free_port, wait_until
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend
 from dandyroll_harness.toy_model import marked
+from dandyroll_harness.word_tokenizer import write_tokenizer
 from dandyroll_policies.config import load_config
 
 MARK = {"key": "acme-1", "scheme": "gumbel"}
@@ -293,3 +297,19 @@ async def test_a_backends_own_count_of_tokens_is_stored_with_the_probes_share(
         count = read_counts(client, 0, math.inf)[name]
         assert count.generated == 70 and count.probes > 0
         storing.cancel()
+
+
+@pytest.mark.parametrize("mark", ["plugin", MARK])
+def test_check_names_one_unmarked_engine_even_if_the_first_samples_reach_it(tmp_path, start, monkeypatch, mark):
+    engine, reaches_it = start(mark), chain([True] * 3, cycle([False] * 7 + [True]))
+    write_config(tmp_path, [{"url": engine.url, "watermark": mark, "engines": 8}], ACME)
+
+    async def routed(client, tokens, fields, sample=ProbeClient.sample):
+        if (fields.get("vllm_xargs") or fields.get("watermarking")) and next(reaches_it):
+            fields = fields | {"vllm_xargs": None, "watermarking": False}
+        return await sample(client, tokens, fields)
+
+    monkeypatch.setattr(ProbeClient, "sample", routed)
+    with chdir(write_tokenizer(tmp_path).parent):
+        result = invoke("check", "--config", tmp_path, check=False)
+    assert "in every reply: an engine behind this address does not\n" in result.stdout

@@ -188,14 +188,8 @@ def test_one_engine_in_eight_that_stops_marking_takes_the_router_out_within_a_mi
     """The traffic is too short to show anything, so only the routine probes can notice."""
     engines.change(off_at_ports=[httpx.URL(engines.urls[5]).port])
     wait_until(lambda: chat(running, max_tokens=3).status_code == 503, 60, interval=0.5)
-
-    def check_names_the_cause():
-        """It always fails, but tells one engine from all only if its last sample reaches a sound one."""
-        result = dandyroll("check", "--config", engines.folder, check=False)
-        assert result.returncode == 1 and "it does not mark with" in result.stdout, result.stdout
-        return "an engine behind this address does not" in result.stdout
-
-    assert any(check_names_the_cause() for _ in range(5))
+    result = dandyroll("check", "--config", engines.folder, check=False)
+    assert (result.returncode, "an engine behind this address does not" in result.stdout) == (1, True), result.stdout
     assert chat(running).status_code == 503  # it has been tried again meanwhile
     engines.change(off_at_ports=[])
     wait_until(lambda: chat(running).is_success, 120, interval=0.2)

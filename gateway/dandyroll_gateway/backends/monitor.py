@@ -24,7 +24,7 @@ _LEAST_INTERVAL, _FIRST_RETRY, _LONGEST_RETRY = 0.25, 1.0, 30.0
 _MOST_UNANSWERED = 3
 """The most probes that may be waiting. A late one keeps its place, and another is sent in case it was lost."""
 
-_KEYS_AT_ONCE = 8
+_KEYS_AT_ONCE, _SECOND_OPINIONS = 8, 6
 _OTHER_KEYS = 2
 """How many other keys are tried after one fails, to tell a wrong key from a backend that marks nothing."""
 
@@ -207,16 +207,28 @@ class Prober:
     async def _verify_key(self, probe: MarkProbe) -> None:
         failure = self._does_not_mark(probe.mark.key)
         try:
-            if await probe.proves_mark():
-                problem = await self._dedup_problem(probe)
-                if not (problem or await self._on_every_engine(probe)):
-                    problem = f"{failure} in every reply: an engine behind this address does not"
+            if not await self._on_some_engine(probe):
+                problem: str | None = failure
+            elif not await self._on_every_engine(probe):
+                problem = f"{failure} in every reply: an engine behind this address does not"
             else:
-                problem = failure
+                problem = await self._dedup_problem(probe)
         except ProbeError as error:
             problem = f"{failure}: {error}"
         if self._backend.keys.get(probe.mark.key) == probe.key:  # or the config changed meanwhile
             self._backend.settle(probe.mark.key, problem)
+
+    async def _on_some_engine(self, probe: MarkProbe) -> bool:
+        """Whether a sample proves the mark. The first may come from the one engine that does not mark."""
+        backend = self._backend
+        if await probe.proves_mark():
+            return True
+        # More samples only name the cause better, so they are spared once several keys have named it.
+        if self._sweep == 1 or backend.too_slow or len(backend.failed) >= _KEYS_AT_ONCE:
+            return False
+        if proved := any(await asyncio.gather(*(probe.proves_mark() for _ in range(_SECOND_OPINIONS)))):
+            backend.needs_sweep.add(probe.mark.key)
+        return proved
 
     async def _on_every_engine(self, probe: MarkProbe) -> bool:
         """Sweep a key that one sample has shown. One key's sweep stands for all, which bounds the cost."""
