@@ -170,6 +170,33 @@ def test_a_held_request_is_served_when_the_probe_answers(tmp_path, start, patche
         assert announced == tuple(map(receipt(running, stream).get, ("status", "warnings")))
 
 
+async def test_a_fleet_has_not_started_while_its_only_backend_is_still_probed(tmp_path, start, monkeypatch):
+    answered = asyncio.Event()
+    monkeypatch.setattr(fleet_module, "PATIENCE", 0)
+    monkeypatch.setattr(monitor.MarkProbe, "proves_mark", lambda _: answered.wait())
+    fleet = Fleet()
+    fleet.adopt(load_config(configure(tmp_path, start("plugin"), mark="plugin")))
+    await until(lambda: fleet.backends[0].traits)
+    assert not fleet.started
+    answered.set()
+    await until(lambda: fleet.started)
+    assert chosen(fleet)
+    await fleet.close()
+
+
+def test_a_slow_first_probe_holds_up_only_the_requests_that_need_its_backend(tmp_path, start, patched):
+    quick, slow = start(), start(MARK, "--models", '{"large": "large"}')
+    slow.change(probes=HELD)
+    env = patched("from dandyroll_gateway.backends import fleet", "fleet.PATIENCE = 0.1")
+    with gateway(configure(tmp_path, quick, slow), env=env) as running, ThreadPoolExecutor() as pool:
+        assert chat(running).is_success
+        waiting = pool.submit(chat, running, model="large")
+        time.sleep(1)
+        assert not waiting.done()
+        slow.change(probes={}, release=True)
+        assert receipt(running, waiting.result())["status"] == "marked"
+
+
 def test_a_queued_stream_gets_comments_and_then_its_reply_or_its_error(tmp_path, start, patched):
     backend = start()
     with gateway(configure(tmp_path, backend), env=patched(*QUICK_KEEP_ALIVE)) as running:

@@ -127,8 +127,8 @@ class Backend:
 
     @property
     def awaits_probe(self) -> bool:
-        """Whether it is overdue only because its probe has not been answered yet."""
-        return self.up and self.overdue and not self.faults
+        """Whether all that holds it back is a probe, the first or a later one, that has not been answered yet."""
+        return self.up and (self.overdue or not self.probed) and not self.faults
 
     @property
     def doubted(self) -> bool:

@@ -78,9 +78,12 @@ class Fleet:
 
     @property
     def started(self) -> bool:
-        """Whether the first probes are over. Unlike `probed`, it stays true while a reload's new backend is probed."""
-        impatient = time.monotonic() > self._since + PATIENCE and any(backend.traits for backend in self.backends)
-        self._started = self._started or self.probed or impatient
+        """Whether the first probes are over, for good: a reload's new backend does not undo it.
+
+        One slow backend must not keep the others from serving, so after PATIENCE the probes of any one will do.
+        """
+        one_serves = any(backend.probed and backend.traits for backend in self.backends)
+        self._started |= self.probed or (one_serves and time.monotonic() > self._since + PATIENCE)
         return self._started
 
     @property

@@ -57,7 +57,6 @@ class Install:
         command = [self._bin / "dandyroll", "serve", "--config", self.config, "--listen", port]
         with running(command, log, self.env) as gateway:
             wait_until(ready, 600)
-            wait_until(lambda: "a backend passed its probe" in log.read_text(), 600)  # slow on a busy CPU
             client = openai.OpenAI(base_url=f"{url}/v1", api_key=self.token, max_retries=0)
             chunks = client.chat.completions.create(stream=True, **request)
             text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
