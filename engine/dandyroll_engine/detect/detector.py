@@ -16,8 +16,8 @@ from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.candidates import Candidate, families_of
 from dandyroll_engine.detect.groups import Group, GroupDetection
 from dandyroll_engine.detect.power import least_nats, power_of
-from dandyroll_engine.detect.scorer import Hints, Scorer, score_text
-from dandyroll_engine.detect.texts import TestRun, Text, TextRun
+from dandyroll_engine.detect.scorer import Hints, Scorer, reading_of
+from dandyroll_engine.detect.texts import SingleRun, TestRun, Text
 from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, quick_encoder
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, Detection, Grounds, Span, check_alpha, decide
 from dandyroll_engine.normalization.form import odd_form
@@ -117,7 +117,7 @@ class Detector:
             name: Tokens(quick_encoder(name)(text.likeliest) if text.likeliest and name else content, name)
             for name in self._tokenizers
         }
-        runs = [TextRun(family, tokens[family.tokenizer], self._spans) for family in self._families]
+        runs = [SingleRun(family, tokens[family.tokenizer], self._spans) for family in self._families]
         p_value, run, row, _ = self._best(runs)
         margin = _MARGIN_OF_A_COPY if len(text.versions) > 1 else _SCREEN_MARGIN
         if p_value <= margin * max(self.alpha, DEFAULT_ALPHA):
@@ -132,22 +132,22 @@ class Detector:
         runs, _ = self._run_tests(Text(content), hints)
         return np.concatenate([run.p_values for run in runs]).clip(max=1)
 
-    def _run_tests(self, text: Text, hints: Hints) -> tuple[list[TextRun], str]:
+    def _run_tests(self, text: Text, hints: Hints) -> tuple[list[SingleRun], str]:
         """Return a test run for each family, and a warning if a fallback scorer failed."""
         scorers = {name: scorer for name in self._tokenizers if (scorer := self._scorer_for(text.tokens(name)))}
         runs = text.runs(self._families, self._spans, to_be_rescored=scorers)
         if not scorers or (not self.scorer and self._is_settled(runs)):
             return runs, ""
         try:
-            scored = {name: score_text(scorer, text.tokens(name), hints) for name, scorer in scorers.items()}
+            readings = {name: reading_of(scorer, text.tokens(name), hints) for name, scorer in scorers.items()}
         except DetectionError as error:
             if self.scorer:
                 raise
             # The plain tests get back the scorer's share of the false-positive rate.
             return text.runs(self._families, self._spans), f" It was not re-scored: {error}."
         for run in runs:
-            if run.family.tokenizer in scored:
-                run.rescore(scored[run.family.tokenizer])
+            if run.family.tokenizer in readings:
+                run.rescore(readings[run.family.tokenizer])
         return runs, ""
 
     def _scorer_for(self, tokens: Tokens) -> Scorer | None:
@@ -164,7 +164,7 @@ class Detector:
                 raise
             return None
 
-    def _is_settled(self, runs: list[TextRun]) -> bool:
+    def _is_settled(self, runs: list[SingleRun]) -> bool:
         """Whether the plain test found a mark on the whole text. A scorer outlines a mark on a part better."""
         p_value, run, row, _ = self._best(runs)
         return p_value <= self.alpha and run.best_test(row)[0] == "text"
@@ -199,7 +199,7 @@ class Detector:
         power = power_of(runs, text.likeliest, hints.sampling, self._strictest_level, self._min_entropy)
         return Grounds(tuple(unread), form, untried, power)
 
-    def _locate(self, runs: list[TextRun]) -> list[Span]:
+    def _locate(self, runs: list[SingleRun]) -> list[Span]:
         """The spans of every candidate that was found."""
         spans = []
         for index in np.flatnonzero(self._corrected(runs) <= self.alpha).tolist():

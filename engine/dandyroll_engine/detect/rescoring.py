@@ -13,8 +13,8 @@ from dandyroll_engine.arrays import Floats, Ints, Keys
 from dandyroll_engine.carrier.forecast import power
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES, BINS, surprisal_bins
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
-from dandyroll_engine.detect.candidates import Family, words_at
-from dandyroll_engine.detect.scorer import Reading, ScoredText
+from dandyroll_engine.detect.candidates import Family
+from dandyroll_engine.detect.scorer import Reading, TextReading
 from dandyroll_engine.detect.verdict import Test
 from dandyroll_engine.detect.weighted import Null, Terms, distinct_pairs, one_a_context
 from dandyroll_engine.jit import compiled
@@ -50,15 +50,15 @@ _EDGES = _FIRST_EDGE + _STEP * np.arange(_CLASSES - 1)
 
 
 class RescoredTest:
-    """The test of a scored text under one family. Where versions share a context, the first one's token counts."""
+    """The test of a text that a scorer read. Where versions share a context, the first one's token counts."""
 
-    def __init__(self, family: Family, text: ScoredText) -> None:
-        scheme, width, versions, (prompt, sampling) = family.scheme, family.width, text.versions, text.hints
+    def __init__(self, family: Family, text: TextReading) -> None:
+        scheme, width, versions, (prompt, asked) = family.scheme, family.width, text.versions, text.hints
         pairs = distinct_pairs([each.ids for each in versions], [each.chance for each in versions], width)
         tokens, positions, chances = one_a_context(pairs, width)
-        draws = [
-            sampled(each.reading, _likely_sampling(each.reading, sampling, family.tie_margin)) for each in versions
-        ]
+
+        # What the sampler chose from at each token, and the chance that the token is still the model's.
+        draws = [sampled(each.reading, _likely_sampling(each.reading, asked, family.tie_margin)) for each in versions]
         logprobs, rivals, rival_chances = map(np.concatenate, zip(*draws, strict=True))
         if text.ends:  # spread each token's surprisal over its characters, and gather it under the other tokenizer
             scorers_ends, own_ends = text.ends
@@ -70,12 +70,13 @@ class RescoredTest:
             against = rival_chances.sum(axis=1) + 1e-300
             logprobs = logprobs - np.logaddexp(logprobs, np.log(against))
             rival_chances = rival_chances / against[:, None]
-        bins = surprisal_bins(logprobs[positions])
-        doubts = (chances[:, None] < np.sqrt(_INTACT[:-1] * _INTACT[1:])).sum(axis=1)
 
-        self.test: Test = "informed" if prompt and sampling and not text.ends else "rescored"
+        # A token's row in the tables is its surprisal bin, in the block of the nearest chance in _INTACT.
+        bins = surprisal_bins(logprobs[positions])
+        blocks = (chances[:, None] < np.sqrt(_INTACT[:-1] * _INTACT[1:])).sum(axis=1)
+        self.test: Test = "informed" if prompt and asked and not text.ends else "rescored"
         self.scorer, self._family, self._tokens = text.scorer, family, tokens
-        self.positions, self._bins = positions[bins > 0], (bins + BINS * doubts)[bins > 0]
+        self.positions, self._bins = positions[bins > 0], (bins + BINS * blocks)[bins > 0]
         self._rivals = (rivals[self.positions], rival_chances[self.positions]) if replayed else None
         self._terms, self._weakest = _tables(scheme, replayed, _BLUR[self.test])
         self._counts = np.bincount(self._bins, minlength=len(self._weakest))
@@ -83,10 +84,9 @@ class RescoredTest:
 
     def outcomes(self, subkeys: Keys) -> Ints:
         """The class of each token's keyed values: (candidates, positions)."""
-        where = subkeys, self._tokens, self._family.width, self.positions
         if self._rivals:
-            return _replay_outcomes(*where, *self._rivals)
-        return self._family.scheme.outcomes(words_at(*where))
+            return _replay_outcomes(subkeys, self._tokens, self._family.width, self.positions, *self._rivals)
+        return self._family.scheme.outcomes(self._family.words(subkeys, self._tokens, self.positions))
 
     def p_values(self, outcomes: Ints) -> Floats:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))

@@ -115,7 +115,7 @@ class ReadVersion(NamedTuple):
         return np.where(guesses == 1, np.exp(np.convolve(np.log(right), np.ones(width + 1))[: len(right)]), 0)
 
 
-class ScoredText(NamedTuple):
+class TextReading(NamedTuple):
     """All that a scorer read of a text."""
 
     scorer: str
@@ -126,7 +126,7 @@ class ScoredText(NamedTuple):
     """If the scorer has another vocabulary: `Tokens.ends` under its tokenizer, and under the candidates'."""
 
 
-def score_text(scorer: Scorer, tokens: Tokens, hints: Hints) -> ScoredText:
+def reading_of(scorer: Scorer, tokens: Tokens, hints: Hints) -> TextReading:
     """Have a scorer read the versions of a text that are worth its time, and a repaired one if it looks edited."""
     tokenizer, context = load_tokenizer(scorer.tokenizer), scorer.context(hints.prompt or None)
     texts = worth_reading(tokens.versions) if tokens.versions else []
@@ -141,7 +141,7 @@ def score_text(scorer: Scorer, tokens: Tokens, hints: Hints) -> ScoredText:
 
     if not tokens.shares_vocabulary(scorer.tokenizer):
         own = Tokens(texts[0], scorer.tokenizer)
-        return ScoredText(scorer.name, hints, [ReadVersion(tokens.ids, 1, read(own.ids))], (own.ends(), tokens.ends()))
+        return TextReading(scorer.name, hints, [ReadVersion(tokens.ids, 1, read(own.ids))], (own.ends(), tokens.ends()))
     choices = [tokens.ids, *map(tokens.encode, texts[1:])]
     readings = list(map(read, choices))
     # The scorer knows no key, so its choice among the versions adds no false positives.
@@ -150,7 +150,7 @@ def score_text(scorer: Scorer, tokens: Tokens, hints: Hints) -> ScoredText:
     if looks_edited(versions[0].reading):
         ids, guesses = _repaired(versions[0].ids, versions[0].reading, scorer.tokenizer)
         versions.insert(0, ReadVersion(ids, 1, read(ids), guesses))
-    return ScoredText(scorer.name, hints, versions)
+    return TextReading(scorer.name, hints, versions)
 
 
 def _edit_chances(logprobs: Floats) -> Floats:

@@ -27,7 +27,7 @@ SEARCHED_FROM = 256
 """Below this many tokens a marked passage weighs enough in the test of the whole text."""
 
 _SWITCH = 0.002
-"""The chance, at each token, that a marked stretch begins or ends."""
+"""The chance, at each token, that a marked passage begins or ends."""
 
 _SURE, _POSSIBLE = 0.97, 0.1
 """The chance of being marked from which a token is in a sure part, and within the outer bounds."""
@@ -39,6 +39,7 @@ _LEAST_FREE_SHARE = 0.5
 """Taking a mark for fainter than this would let its outline spread far over unmarked text."""
 
 _STARTS_APART = 16
+"""The search with a scorer starts at every so many tokens."""
 
 
 class Evidence(NamedTuple):
@@ -57,14 +58,13 @@ class Windows:
 
     def __init__(self, length: int) -> None:
         self.sizes = SHORTEST << np.arange((length // SHORTEST).bit_length())
-        self.counts = -((self.sizes - length) // (self.sizes // 4)) + 1
-        self.total = int(self.counts.sum())
-        self._costs = self.counts * len(self.sizes)  # every size gets an equal share
+        counts = -((self.sizes - length) // (self.sizes // 4)) + 1
+        self.total = int(counts.sum())
+        self._costs = counts * len(self.sizes)  # every size gets an equal share
 
-    def p_values(self, scheme: Scheme, words: Words) -> Floats:
-        """The p-value of the best window, corrected for them all, under each key of `words`."""
-        peaks = _peaks(scheme.scores(words), self.sizes)
-        return np.asarray((scheme.p_value(peaks, self.sizes) * self._costs).min(axis=1))
+    def p_values(self, scheme: Scheme, scores: Floats) -> Floats:
+        """The p-value of the best window, corrected for them all, for each row of `scores`."""
+        return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
     def evidence(self, scheme: Scheme, words: Words, positions: Ints, free_shares: Floats) -> Evidence:
         """The evidence in one key's words. A window vouches for a stretch that covers two thirds of it."""

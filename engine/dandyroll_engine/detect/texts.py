@@ -8,12 +8,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Keys
-from dandyroll_engine.carrier.p_values import text_p_values
 from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.detect import spans
-from dandyroll_engine.detect.candidates import Candidate, Family, families_of, words_at
+from dandyroll_engine.detect.candidates import Candidate, Family, families_of
 from dandyroll_engine.detect.rescoring import RescoredTest
-from dandyroll_engine.detect.scorer import RIVALS, Hints, Reading, ReadVersion, ScoredText
+from dandyroll_engine.detect.scorer import RIVALS, Hints, Reading, ReadVersion, TextReading
 from dandyroll_engine.detect.tokens import Content, Tokens, check_length
 from dandyroll_engine.detect.verdict import Span, Test
 from dandyroll_engine.detect.weighted import WeightedTest
@@ -46,10 +45,10 @@ class Text:
 
     def runs(
         self, families: Sequence[Family], search: bool | None = None, to_be_rescored: Container[str | None] = ()
-    ) -> list["TextRun"]:
+    ) -> list["SingleRun"]:
         """Run the plain tests. Under the tokenizers in `to_be_rescored`, they leave a scorer its share of the rate."""
         return [
-            TextRun(family, self.tokens(family.tokenizer), search, family.tokenizer in to_be_rescored)
+            SingleRun(family, self.tokens(family.tokenizer), search, family.tokenizer in to_be_rescored)
             for family in families
         ]
 
@@ -88,7 +87,7 @@ class TestRun:
         return reduce(np.minimum, [result.p_values / result.share for result in self.results.values()])
 
     def share(self, test: Test) -> float:
-        """A test's share of the false-positive rate. A test that did not run decides nothing, so it pays nothing."""
+        """A test's share of the false-positive rate. A search that did not run only locates a find, and gets 1."""
         return self.results[test].share if test in self.results else 1
 
     def best_test(self, row: int) -> tuple[Test, float]:
@@ -97,7 +96,7 @@ class TestRun:
         return test, result.p_values.item(row) / result.places
 
 
-class TextRun(TestRun):
+class SingleRun(TestRun):
     """The test of the whole text and the search for spans, first without a scorer and then perhaps with one."""
 
     wording = "the whole text", "only part of it"
@@ -110,17 +109,20 @@ class TextRun(TestRun):
         if (self.tokens >= spans.SEARCHED_FROM if search is None else search) and self.scored_tokens >= spans.SHORTEST:
             self.windows = spans.windows_over(self.scored_tokens)
             self._spans_share = 0.1 if self.tokens < 2 * spans.SEARCHED_FROM else 0.2
-        weighted = WeightedTest(family, [text]) if self.restored else None
+        scheme, weighted = family.scheme, WeightedTest(family, [text]) if self.restored else None
 
         def tests(subkeys: Keys) -> list[Floats]:
-            words = words_at(subkeys, text.ids, family.width, self._positions)
-            whole = weighted.p_values(subkeys) if weighted else text_p_values(family.scheme, words)
-            return [whole, self.windows.p_values(family.scheme, words)] if self.windows else [whole]
+            scores = scheme.scores(family.words(subkeys, text.ids, self._positions))
+            if weighted:
+                whole = weighted.p_values(subkeys)
+            else:
+                whole = scheme.p_value(scores.sum(axis=1), np.array([self.scored_tokens]))
+            return [whole, self.windows.p_values(scheme, scores)] if self.windows else [whole]
 
         share = 1 - _SCORER_SHARE if to_be_rescored else 1
         self._run(tests, "text", "spans", share, self.windows.total if self.windows else 1)
 
-    def rescore(self, text: ScoredText) -> None:
+    def rescore(self, text: TextReading) -> None:
         """Run both tests again, with each token weighted by what a scorer saw."""
         self.rescored = whole = parts = RescoredTest(self.family, text)
         if len(text.versions) > 1:  # spans are places in the likeliest version
@@ -157,7 +159,7 @@ class TextRun(TestRun):
                 return found
         if len(positions) < spans.SHORTEST:
             return []
-        words, windows = words_at(subkeys, text.ids, family.width, positions)[0], spans.windows_over(len(positions))
+        words, windows = family.words(subkeys, text.ids, positions)[0], spans.windows_over(len(positions))
         evidence = windows.evidence(family.scheme, words, positions, text.free_shares[positions])
         return spans.outline(evidence, text, mark, self.share("spans"), level)
 
@@ -168,5 +170,5 @@ def warm_detection() -> None:
     ids = np.arange(100)
     (run,) = Text(ids).runs(families_of([Candidate(Watermark(key="any"), secret=0)]), search=True)
     reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
-    run.rescore(ScoredText("any", Hints(), [ReadVersion(ids, 1, reading)]))
+    run.rescore(TextReading("any", Hints(), [ReadVersion(ids, 1, reading)]))
     run.locate(0, level=0)

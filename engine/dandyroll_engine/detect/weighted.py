@@ -14,7 +14,7 @@ from scipy import special
 from dandyroll_engine.arrays import Floats, Ints, Keys
 from dandyroll_engine.carrier.p_values import BIN_PROBABILITIES
 from dandyroll_engine.contexts import NEVER, repeat_distances, scored_positions
-from dandyroll_engine.detect.candidates import Family, words_at
+from dandyroll_engine.detect.candidates import Family
 from dandyroll_engine.detect.tokens import FREE_WORD, Tokens
 from dandyroll_engine.jit import compiled
 from dandyroll_engine.schemes import Scheme, cumulants
@@ -46,7 +46,7 @@ class WeightedTest:
 
     def values(self, subkeys: Keys) -> Ints:
         """Each pair's term under each key: (keys, pairs)."""
-        words = words_at(subkeys, self.pairs.tokens, self._family.width, self.pairs.positions)
+        words = self._family.words(subkeys, self.pairs.tokens, self.pairs.positions)
         return np.asarray(self.terms.values[self.bins, self._family.scheme.outcomes(words)])
 
     def p_values(self, subkeys: Keys) -> Floats:
