@@ -144,7 +144,9 @@ class DualKeyGumbel(Scheme):
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
         # vLLM takes the Gamma with the sum's mean and variance, which is too small in the far tail.
-        return two_key_tails(score, scored, self.second_share)
+        tails = np.array(score, np.float64, order="C")
+        _to_tails(tails.reshape(-1), np.asarray(scored, np.int64).ravel(), self.second_share)
+        return tails
 
     def score_cumulants(self, p: Floats) -> Floats:
         return self.mixed_cumulants(p, np.array([1 - self.second_share, self.second_share, 0]))
@@ -164,20 +166,18 @@ class DualKeyGumbel(Scheme):
         return each[..., 0, :] * _NULL_OUTCOMES.size + each[..., 1, :]
 
     def outcome_probabilities(self, p: Floats) -> Floats:
-        first = _SINGLE.outcome_probabilities(p)[:, :, None] * _NULL_OUTCOMES
+        return self.joint_probabilities(_SINGLE.outcome_probabilities(p), _NULL_OUTCOMES)
+
+    def joint_probabilities(self, marked: Floats, unmarked: Floats) -> Floats:
+        """The chances of both keys' classes together, from those under the key that drew and under the other."""
+        first = marked[:, :, None] * unmarked
         both: Floats = (1 - self.second_share) * first + self.second_share * first.swapaxes(1, 2)
-        return both.reshape(len(p), -1)
-
-
-def two_key_tails(scores: Floats, scored: Ints | int, second_share: float) -> Floats:
-    """Return the p-value of each score. `scored` holds one count, or one for each column of `scores`."""
-    tails = np.array(scores, np.float64, order="C")
-    _to_tails(tails.reshape(-1), np.asarray(scored, np.int64).ravel(), second_share)
-    return tails
+        return both.reshape(len(marked), -1)
 
 
 @compiled
 def _to_tails(scores: Floats, counts: Ints, second_share: float) -> None:
+    """Replace each score by its p-value. `counts` holds one count, or one for each column of the flattened scores."""
     for index in range(len(scores)):
         score, count = scores[index], counts[index % len(counts)]
         z = _two_key_z_score(score / count, count, second_share) if count and score > 0 else -math.inf

@@ -265,3 +265,11 @@ def test_a_scorer_finds_and_outlines_passages_that_the_text_alone_misses(model, 
             spans = Detector(candidates(key), scorer=scorer).detect(ids).spans
             located[column] += any(span.token_start < 630 and span.token_end > 610 for span in spans)
     assert located[1] >= located[0] + 3, located
+
+
+def test_a_scorer_reads_a_text_once_for_all_schemes(model, candidates, monkeypatch):
+    windows, read_window = [], model.read_window
+    monkeypatch.setattr(model, "read_window", lambda *ids: windows.append(ids) or read_window(*ids))
+    detector = Detector((candidate for scheme in SCHEMES for candidate in candidates(1, scheme)), scorer=model)
+    assert detector.detect(model.write(200, GUMBEL, 1)).scorer == "bigram"
+    assert len(windows) == 1

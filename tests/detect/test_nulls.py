@@ -16,7 +16,7 @@ SCHEMES = ("gumbel", "dual_key_gumbel", "synthid", "greenlist")
 
 
 def terms_of(blur, trust):
-    marked = replay_probabilities(blur, None)
+    marked = replay_probabilities(blur)
     return Terms(marked[0] + trust * (marked - marked[0]))
 
 

@@ -23,6 +23,8 @@ LEAST_PASSAGES = 100
 
 
 class Level(msgspec.Struct, frozen=True):
+    """What was measured at one nominal false-positive rate."""
+
     nominal: float
     false_positives: int
     interval: tuple[float, float]
@@ -32,6 +34,8 @@ class Level(msgspec.Struct, frozen=True):
 
 
 class Calibration(msgspec.Struct, frozen=True):
+    """One key's thresholds for one kind of test. Its fields are those of the stored file."""
+
     scheme: str
     context_width: int
     tokenizer: str | None
@@ -85,12 +89,13 @@ class _File(msgspec.Struct):
     calibrations: tuple[Calibration, ...]
 
 
-def calibration_path(keys_folder: Path, key_id: str) -> Path:
+def _path_of(keys_folder: Path, key_id: str) -> Path:
     return keys_folder / f"{key_id}.calibration.json"
 
 
 def read_calibrations(keys_folder: Path, key_id: str) -> tuple[Calibration, ...]:
-    path = calibration_path(keys_folder, key_id)
+    """A key's stored calibrations. A key that was never calibrated has none."""
+    path = _path_of(keys_folder, key_id)
     try:
         stored = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_File)
     except FileNotFoundError:
@@ -109,5 +114,5 @@ def store_calibration(keys_folder: Path, key_id: str, new: Calibration) -> None:
         return calibration.scheme, calibration.context_width, calibration.tokenizer, calibration.rescored
 
     kept = [old for old in read_calibrations(keys_folder, key_id) if kind(old) != kind(new)]
-    with atomic_write(calibration_path(keys_folder, key_id)) as file:
+    with atomic_write(_path_of(keys_folder, key_id)) as file:
         file.write(msgspec.json.format(msgspec.json.encode(_File(VERSION, (*kept, new)))) + b"\n")

@@ -31,7 +31,7 @@ _SHIFTS = np.geomspace(0.5, 16, 11)
 """How far a usual mark moves the z-score of a text, from the shortest to the longest."""
 
 _STRENGTHS = np.array([0.25, 0.5, 1, 2])
-"""Marks as multiples of the usual one. Code carries less, and a story more."""
+"""The strengths of marks, as multiples of the usual one. Code carries less, and a story more."""
 
 _CUTOFFS = np.array([0.001, 0.01, 0.05, 0.2])
 """The marked share is bounded by how many texts have a p-value under each of these."""
@@ -75,9 +75,8 @@ class Group:
             firsts.setdefault(content if isinstance(content, str) else tuple(content), name)
         self.names = list(firsts.values())
         self._texts = [Text(content) for content in firsts]
-        self.content = self.likeliest = "\n\n".join(
-            text.likeliest for text in self._texts if text.likeliest is not None
-        )
+        likeliest = [text.likeliest for text in self._texts if text.likeliest is not None]
+        self.content = self.likeliest = "\n\n".join(likeliest)
         """The likeliest versions in a row, which stand for the group in the form test and the forecast of power."""
 
     def runs(self, families: Sequence[Family]) -> list["GroupRun"]:
@@ -92,13 +91,14 @@ class GroupRun(TestRun):
     def __init__(self, family: Family, texts: Sequence[Tokens]) -> None:
         pooled = WeightedTest(family, texts)
         starts = np.cumsum([0, *(sum(map(len, text.ids_by_version)) for text in texts)])
-        owners = np.searchsorted(starts, pooled.pairs.positions, side="right") - 1
+        owners = np.searchsorted(starts, pooled.pairs.positions, side="right") - 1  # the text of each pair
         likeliest_ends = starts[:-1] + [len(text.ids) for text in texts]
         self._lengths = np.bincount(owners[pooled.pairs.positions < likeliest_ends[owners]], minlength=len(texts))
         """The scored tokens of each text's likeliest version."""
         tokens, restored = sum(len(text.ids) for text in texts), any(len(text.versions) > 1 for text in texts)
         super().__init__(family, tokens, int(self._lengths.sum()), restored)
 
+        # Each text's own p-value under each key, from the pairs that it was the first to have.
         counts = np.zeros((len(texts), len(pooled.terms.values)), np.int64)
         np.add.at(counts, (owners, pooled.bins), 1)
         sums = np.array([np.bincount(owners, pooled.values(keys[None])[0], len(texts)) for keys in family.subkeys], int)
@@ -114,6 +114,7 @@ class GroupRun(TestRun):
             self.results["mixture"] = TestResult(_mixture_p_values(self._text_p_values, shifts), 0.5)
 
     def strongest(self, row: int, sources: Sequence[str]) -> list[Member]:
+        """The texts with the least p-values under one candidate."""
         p_values = self._text_p_values[row]
         order = np.argsort(p_values, kind="stable")[:_STRONGEST]
         return [Member(sources[index], p_values.item(index)) for index in order if p_values[index] < 0.5]

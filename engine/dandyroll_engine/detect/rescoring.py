@@ -103,10 +103,9 @@ class RescoredTest:
 @lru_cache(maxsize=64)
 def _tables(scheme: Scheme, replayed: bool, blur: float) -> tuple[Terms, Floats]:
     """The terms for each chance of being intact and each surprisal bin, and their cumulants under the weakest mark."""
-    if replayed:
-        marked = replay_probabilities(blur, scheme.second_share if isinstance(scheme, DualKeyGumbel) else None)
-    else:
-        marked = scheme.typical_probabilities(BIN_PROBABILITIES)
+    marked = replay_probabilities(blur) if replayed else scheme.typical_probabilities(BIN_PROBABILITIES)
+    if replayed and isinstance(scheme, DualKeyGumbel):
+        marked = scheme.joint_probabilities(marked, marked[0])
     shifts = np.concatenate([intact * (marked - marked[0]) for intact in _INTACT])
     terms = Terms(marked[0] + _TRUST * shifts)
     return terms, cumulants(terms.values.astype(float), marked[0] + _LEAST_TRUST * shifts)
@@ -138,7 +137,7 @@ def _replay_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, r
     return outcomes
 
 
-def replay_probabilities(blur: float, second_share: float | None) -> Floats:
+def replay_probabilities(blur: float) -> Floats:
     """How a marked token's lag falls into the classes, for each bin of its chance against its rivals.
 
     The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
@@ -147,11 +146,7 @@ def replay_probabilities(blur: float, second_share: float | None) -> Floats:
     weights = special.expit(noise) * special.expit(-noise)
     chances = special.expit(special.logit(BIN_PROBABILITIES)[:, None] + blur * noise)
     below = np.minimum(1, special.expit(_EDGES)[:, None] / chances[:, None, :]) @ (weights / weights.sum())
-    single: Floats = np.maximum(0, np.diff(below, prepend=0, append=1))
-    if second_share is None:
-        return single
-    first = single[:, :, None] * single[0]
-    return np.asarray((1 - second_share) * first + second_share * first.swapaxes(1, 2)).reshape(len(single), -1)
+    return np.asarray(np.maximum(0, np.diff(below, prepend=0, append=1)))
 
 
 def sampled(reading: Reading, sampling: Sampling) -> tuple[Floats, Ints, Floats]:

@@ -101,6 +101,7 @@ def _without_margin(code: str, width: int) -> str:
 
 
 def looks_formatted(code: str) -> bool:
+    """Whether the code has a formatter's two empty lines before a definition, or a call that it spread over lines."""
     return bool(_FORMATTED.search(code))
 
 
@@ -118,7 +119,7 @@ def single_quoted(code: str) -> str:
     return _DOUBLE_QUOTED.sub(lambda match: match[0] if match[1] is None else f"'{match[1]}'", code)
 
 
-def layouts(code: str) -> list[str]:
+def other_layouts(code: str) -> list[str]:
     """Other layouts that the code may have had. The text shows no trace of them, so only a scorer can choose."""
     inner = _EMPTIED_BLOCK.sub("", code)
     may_be_formatted = not _UNFORMATTED.search(code)
@@ -198,7 +199,7 @@ def unwrapped(text: str) -> str:
     return "".join(pieces)
 
 
-def outline(text: str) -> list[Line]:
+def classified_lines(text: str) -> list[Line]:
     """Guess whether each line was a heading, an item of a list, or something else."""
     rows, blank = [], 0
     for line, fenced in _with_fences(text.split("\n")):

@@ -26,7 +26,7 @@ class Version(NamedTuple):
 
 
 def versions_of(text: str) -> list[Version]:
-    """The texts that a model may have written, the likeliest first. One with no trace of copying has only itself."""
+    """The texts that a model may have written, the likeliest first. A text with no trace of copying has just one."""
     text = undisguised(text)
     unquoted = layout.unquoted(text)
     bare = retyped(unquoted)
@@ -48,7 +48,7 @@ def worth_reading(versions: Sequence[Version]) -> list[str]:
     likeliest = versions[0].text
     texts = [likeliest, *(version.text for version in versions if version.chance >= _WORTH_READING)]
     if len(likeliest) <= _GUESSES_UP_TO and layout.is_mostly_code(likeliest):
-        texts += layout.layouts(likeliest)
+        texts += layout.other_layouts(likeliest)
     return list(dict.fromkeys(texts))
 
 
@@ -67,7 +67,7 @@ def _guesses(text: str, *, is_as_given: bool) -> Iterator[tuple[str, float]]:
         yield text, 1
         return
     bare = layout.straightened(bare)
-    lines = layout.outline(bare)
+    lines = layout.classified_lines(bare)
     if sum(line.kind == "item" for line in lines) >= 2:
         yield from ((layout.in_style(lines, style), style.chance) for style in layout.STYLES)
     yield bare, 0.1
