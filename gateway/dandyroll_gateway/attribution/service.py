@@ -13,7 +13,8 @@ from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.result import Answer, as_json
 from dandyroll_gateway.attribution.search import Audience, Question, Search, TextGroup
 from dandyroll_gateway.backends.scorer import BackendScorer, ScorerError, scorers_of
-from dandyroll_gateway.documents.files import File, UnreadableError
+from dandyroll_gateway.documents import UnreadableError
+from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.documents.rows import Row, has_rows
 from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, read_signing_key

@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 from dandyroll_engine.detect import DetectionError
 from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.corpus import git
-from dandyroll_gateway.documents.parts import MAX_BYTES, PartError, decode
+from dandyroll_gateway.documents import UnreadableError
+from dandyroll_gateway.documents.parts import MAX_BYTES, decode
 from dandyroll_gateway.documents.rows import Row, rows_in
 
 
@@ -50,7 +51,7 @@ class Input(NamedTuple):
                     yield from rows_in(name, file, text_field=text_field, jsonl=jsonl)
         except OSError as error:
             yield Row(source=name, error=error.strerror or str(error))
-        except PartError as error:
+        except UnreadableError as error:
             yield Row(source=name, error=str(error))
 
 
@@ -97,7 +98,7 @@ def suffix_of(place: str) -> str:
 
 def _patch_lines(file: IO[bytes]) -> IO[str]:
     if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise PartError(f"larger than {MAX_BYTES // 10**6} MB; use --git")
+        raise UnreadableError(f"larger than {MAX_BYTES // 10**6} MB; use --git")
     return io.StringIO(decode(data).removeprefix("\ufeff").replace("\r\n", "\n"))
 
 

@@ -16,8 +16,7 @@ from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 from zipfile import ZipFile
 
-from dandyroll_gateway.documents import UnreadableError as UnreadableError
-from dandyroll_gateway.documents import html, mail, office, sandbox
+from dandyroll_gateway.documents import UnreadableError, html, mail, office, sandbox
 from dandyroll_gateway.documents.parts import MAX_BYTES, OCR, Extraction, Section, check_size, decode, may_show_text
 
 if sys.version_info >= (3, 14):

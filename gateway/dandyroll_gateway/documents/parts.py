@@ -25,7 +25,6 @@ MAX_PARTS, MAX_NESTING = 10_000, 8
 SHORTEST_PASSAGE = 100
 
 OCR = "run OCR on it first"
-PartError = UnreadableError
 TOO_DEEP = f"it lies more than {MAX_NESTING} files deep; unpack it"
 
 _RUNNING_TEXT = re.compile(r"(?<![^\W\d_])(?:[^\W\d_]{1,20}[\W_]{1,3}){12}|[^\W\d_\x00-\x7f]{12}")

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 from zipfile import ZipFile
 
@@ -29,8 +29,6 @@ from dandyroll_gateway.documents.parts import (
     without_surrogates,
 )
 from dandyroll_gateway.documents.tables import Cells, column_key, column_of
-
-STANDARD_INPUT = Path("-")
 
 _HINTS = {"id", "token_ids", "key", "tenant", "model", "since", "until", "prompt"}
 _HINTS |= {"temperature", "top_p", "top_k", "min_p"}
@@ -61,16 +59,6 @@ class Row(msgspec.Struct, kw_only=True):
         if name in self.fields:
             return self.fields[name]
         return next((value for key, value in self.fields.items() if column_key(key) == column_key(name)), None)
-
-
-def files_under(paths: Iterable[Path]) -> list[Path]:
-    """Hidden files and folders inside a folder are left out."""
-
-    def inside(folder: Path) -> list[Path]:
-        found = (path for path in folder.rglob("*") if path.is_file())
-        return sorted(path for path in found if not any(part[0] == "." for part in path.relative_to(folder).parts))
-
-    return [file for path in paths for file in (inside(path) if path != STANDARD_INPUT and path.is_dir() else [path])]
 
 
 def has_rows(name: str) -> bool:
