@@ -1,8 +1,10 @@
 import re
 
 import hypothesis
+import numpy as np
 import pytest
 
+from dandyroll_gateway.ledger.connection import connect
 from dandyroll_harness.processes import redis_server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,3 +44,14 @@ def redis_url(tmp_path):
     """A real, empty Redis."""
     with redis_server(tmp_path / "redis") as server:
         yield server.url
+
+
+@pytest.fixture
+def client(redis_url):
+    with connect(redis_url) as client:
+        yield client
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

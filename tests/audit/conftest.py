@@ -1,21 +1,9 @@
-import numpy as np
 import pytest
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, config_folder, mixed_entries
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
-@pytest.fixture
-def client(redis_url):
-    with connect(redis_url) as client:
-        yield client
 
 
 @pytest.fixture
