@@ -14,10 +14,9 @@ from pyarrow import fs
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.reader import Reader, Reading
+from dandyroll_gateway.ledger.reader import MovedError, Reader, Reading
 from dandyroll_gateway.ledger.record import request_id_of
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
-from dandyroll_gateway.ledger.snapshot import MovedError
 from dandyroll_harness.gateway import write_config, write_tenant
 from dandyroll_harness.processes import dandyroll, free_port, running, wait_until
 from dandyroll_harness.tools import tool
@@ -201,20 +200,26 @@ def test_tampering_with_the_archive_is_located_to_its_file(sealed, deed):
 
 @pytest.mark.slow
 def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed, client):
-    records, context = every_record(archiving(sealed)), multiprocessing.get_context("forkserver")
+    """A replica that finds the work done ends before its step, so more work is added until six have been killed."""
+    context, killed = multiprocessing.get_context("forkserver"), 0
     context.set_forkserver_preload(["dandyroll_harness.traffic", "dandyroll_gateway.ledger.parquet"])
-    killed = 0
-    for steps in ((1, 4), (6, 7), (7, 8), (8, 9), (9, 11), (10, 3), (-1, -1, -1)):
-        replicas = [context.Process(target=keep_up_until_killed, args=(sealed, step)) for step in steps]
-        for replica in replicas:
-            replica.start()
-        for replica in replicas:
-            replica.join()
-            killed += replica.exitcode == 9
-        assert service.report(source_of(sealed), EVERYTHING).tampering == []
-        assert every_record(sealed) == records
+    archiving(sealed)
+    for seed in range(2, 7):
+        deliver(sealed, mixed_entries(100, 6 * 3600, seed, until=time.time() - seed * DAY), per_seal=30)
+        records = every_record(sealed)
+        for steps in ((1, 4), (6, 7), (7, 8), (8, 9), (9, 11), (10, 3), (-1, -1, -1)):
+            replicas = [context.Process(target=keep_up_until_killed, args=(sealed, step)) for step in steps]
+            for replica in replicas:
+                replica.start()
+            for replica in replicas:
+                replica.join()
+                killed += replica.exitcode == 9
+            assert service.report(source_of(sealed), EVERYTHING).tampering == []
+            assert every_record(sealed) == records
+        if killed >= 6:
+            break
     keep_up(sealed)
-    assert killed >= 3  # how many depends on the race: one that finds the work done ends before its step
+    assert killed >= 6
     assert in_redis(client) == 40
     assert in_files(sealed) == Counter(record["id"] for record in records[40:])
 

@@ -19,7 +19,7 @@ from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.keys import read_key
 from dandyroll_gateway.backends.scorer import scorers_at
 from dandyroll_gateway.cli import main
-from dandyroll_gateway.ledger import key_history
+from dandyroll_gateway.ledger import key_history, store
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
 from dandyroll_harness.bigram import Bigram
@@ -138,7 +138,7 @@ def test_a_signed_result_names_no_tenant_but_the_one_that_was_found(running, mar
 
 
 def test_a_key_whose_value_has_changed_rules_out_not_watermarked(running, human):
-    for name in (key_history.FIRST_USED, key_history.LAST_USED):
+    for name in (store.FIRST_USED, store.LAST_USED):
         running.ledger.zadd(name, {key_history.key_fingerprint("acme-2", 12345): time.time()})
     answer = as_auditor(running, "acme", human[:60_000])
     assert answer["verdict"] == "uncertain" and "acme-2.key has changed" in answer["untested"][0]

@@ -22,10 +22,9 @@ from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.reader import Reader, Reading
 from dandyroll_gateway.ledger.record import FIELD, Labels, Page, decode_labels, field_of, minute_of, page_of, time_of
 from dandyroll_gateway.ledger.record_json import Columns, as_bytes, as_json, join
-from dandyroll_gateway.ledger.seals import Checker, stamp_of
+from dandyroll_gateway.ledger.seals import Checker, stamp_of, verify_hour
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PublicKeys
-from dandyroll_gateway.ledger.snapshot import Check, subset, verify_hour
 
 Record = dict[str, Any]
 
@@ -169,31 +168,20 @@ def receipt_in_redis(
             checker.see(*stored)
     fields = [field_of(request_id, choice) for choice in range(max(1, page.rows["choices"][0]))]
     values = client.hmget(key, fields)
-    return _receipt(tenant, (list(compress(fields, values)), list(filter(None, values))), checker, scores)
+    page, _ = page_of(tenant, list(compress(fields, values)), list(filter(None, values)))
+    return _receipt(page, [checker.state_of(*record) for record in page.stored()], scores)
 
 
 def receipt_anywhere(reader: Reader, request_id: str, *, scores: bool) -> list[Record]:
     """The records of one request, from a reader of its moment."""
-    first, moment = field_of(request_id, 0), reader.selection
-    for tenant, snapshot in reader.snapshots.items():
-        if hours := reader.hours(tenant, moment):
-            check, found = Check(snapshot, hours, moment.since, moment.since + 0.0005), dict[bytes, bytes]()
-            for batch in check.batches():
-                stored = zip(*subset(batch.stored, batch.first_seen), strict=True)
-                found |= {field: value for field, value in stored if field[:-2] == first[:-2]}
-            check.findings()
-            if found:
-                return _receipt(
-                    tenant, (sorted(found), [found[field] for field in sorted(found)]), check.checker, scores
-                )
-    return []
+    found = reader.request(request_id)
+    return _receipt(*found, scores) if found else []
 
 
-def _receipt(tenant: str, stored: tuple[list[bytes], list[bytes]], checker: Checker, scores: bool) -> list[Record]:
-    page, _ = page_of(tenant, *stored)
+def _receipt(page: Page, seal_states: list[str], scores: bool) -> list[Record]:
     return [
-        record | {"traceable": record["cause"] == "detectable", "seal": checker.state_of(*sealed)}
-        for record, sealed in zip(as_json(page, scores=scores), page.stored(), strict=True)
+        record | {"traceable": record["cause"] == "detectable", "seal": state}
+        for record, state in zip(as_json(page, scores=scores), seal_states, strict=True)
     ]
 
 

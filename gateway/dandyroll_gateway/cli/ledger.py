@@ -1,16 +1,16 @@
+"""`dandyroll ledger`: acknowledge findings, and run maintenance at once."""
+
 import getpass
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from dandyroll_gateway.cli._common import config_option
-
-if TYPE_CHECKING:
-    from dandyroll_gateway.audit.service import Source
-    from dandyroll_policies.config import Config
+from dandyroll_gateway.ledger import maintenance, signing
+from dandyroll_gateway.ledger.connection import redis_url
+from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_policies.config import load_config
 
 
 @click.group("ledger")
@@ -35,16 +35,13 @@ def acknowledge(folder: Path, reason: str, by: str | None, tenants: tuple[str, .
     The audit then exits with 0, and still shows them, with your name and reason. A later change is a new finding.
     """
     from dandyroll_gateway.audit import reading, service, words
-    from dandyroll_gateway.ledger import maintenance, signing
-    from dandyroll_gateway.ledger.reader import Reader
-    from dandyroll_gateway.ledger.selection import Selection
-    from dandyroll_policies.config import load_config
 
     try:
         by = by or getpass.getuser()
     except (KeyError, OSError):
         raise click.UsageError("This user has no login name; give --by.") from None
-    with _source(load_config(folder, need="settings")) as source, service.opened(source) as (client, site):
+    config = load_config(folder, need="settings")
+    with redis_url(folder, config.settings) as url, service.opened(service.Source.of(config, url)) as (client, site):
         key = signing.read_signing_key(folder / "keys")
         found = maintenance.acknowledge(Reader(client, Selection(tenants), site, scan=True), key, by, reason)
     for finding in reading.published(found):
@@ -59,26 +56,11 @@ def maintain(folder: Path) -> None:
 
     It brings the totals up to date, archives and deletes what is due, and signs everything with the newest key.
     """
-    from dandyroll_gateway.ledger.maintenance import Maintainer
-    from dandyroll_policies.config import load_config
-
-    with _source(config := load_config(folder)) as source:
-        maintainer = Maintainer(config, source.redis_url)
+    config = load_config(folder)
+    with redis_url(folder, config.settings) as url:
+        maintainer = maintenance.Maintainer(config, url)
         while maintainer.round(leased=False):
             pass
     if problems := maintainer.problems:
         raise click.ClickException("; ".join(f"{task or 'Redis'}: {cause}" for task, cause in problems.items()))
     click.echo("The ledger is up to date.")
-
-
-@contextmanager
-def _source(config: "Config") -> Iterator["Source"]:
-    from dandyroll_gateway.audit.service import Source
-    from dandyroll_gateway.ledger.connection import redis_url
-    from dandyroll_gateway.ledger.embedded import EmbeddedServerError
-
-    try:
-        with redis_url(config.folder, config.settings) as url:
-            yield Source.of(config, url)
-    except EmbeddedServerError as error:
-        raise click.ClickException(str(error)) from None

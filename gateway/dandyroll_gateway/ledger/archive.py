@@ -23,32 +23,38 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from dandyroll_engine import ExplainedError
 from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.ledger.record import Page, Stored
 from dandyroll_gateway.ledger.seals import sha256
 
-ID_FOLDER = "_id"
-
+_ID_FOLDER = "_id"
 _SALT = 8
 # Version 0.2 named a file HOUR-CHECKPOINT-DIGEST.
 _NAME = re.compile(r"[^/]+/(\d{4}-\d\d-\d\d)/([01]\d|2[0-3])-(?:([01]\d|2[0-3])\.|\d+-)(.+)")
 
 
-class ArchiveError(Exception):
+class ArchiveError(ExplainedError):
     """The archive cannot be reached, which says nothing about what it holds."""
 
 
 class DamagedFileError(Exception):
-    pass
+    """A file cannot be read to its end, or its columns disagree."""
+
+
+def not_mounted(archive_id: str, tenant: str = "") -> str:
+    """The message for an archive that lacks its id. Version 0.2 gave none, so the tenant's files stand in."""
+    lacking = f"{_ID_FOLDER}/{archive_id}" if archive_id else f"the files of {tenant}"
+    return f"archive: it lacks {lacking}, so it is not mounted, or is another archive"
 
 
 @dataclass(slots=True)
 class File:
-    """A pair of files. Either may be absent."""
+    """A Parquet file and the file of its seals. Either may be absent."""
 
     stem: str
     size: int | None = None
-    """Of the Parquet file."""
+    """The bytes of the Parquet file, or None if it is absent."""
     has_seals: bool = False
     modified: float = 0
     hours: range = field(init=False)
@@ -75,7 +81,7 @@ def day_folder(tenant: str, day: int) -> str:
 
 
 def unpack(blob: bytes | None) -> bytes:
-    """The content of a blob, which is random bytes and then zlib's. Empty if it is damaged."""
+    """The content of a blob, which is a random salt and then a zlib stream. Empty if it is damaged."""
     try:
         return zlib.decompress((blob or b"")[_SALT:])
     except zlib.error:
@@ -118,6 +124,8 @@ def _pair_digest(records_sha256: str, seals: bytes) -> str:
 
 
 class Archive:
+    """A folder or a bucket. Any failure to reach it is an ArchiveError."""
+
     def __init__(self, url: str, config_folder: Path) -> None:
         self.url = url
         self._folder = None if "://" in url else (config_folder / url).absolute()
@@ -133,6 +141,7 @@ class Archive:
 
     @contextmanager
     def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Yield pyarrow's file system and the name's path in it."""
         files, root = self._place
         try:
             yield files, f"{root.rstrip('/')}/{name}"
@@ -170,11 +179,11 @@ class Archive:
         return [name for name, _ in self._list(folder)]
 
     def ids(self) -> set[str]:
-        """Usually one. Replicas that start together on a new archive may each give it one."""
-        return {name.rpartition("/")[2] for name in self.names(ID_FOLDER) if "/." not in name}
+        """The archive's ids. It usually has one, but replicas that start together on a new archive may each add one."""
+        return {name.rpartition("/")[2] for name in self.names(_ID_FOLDER) if "/." not in name}
 
     def create_id(self) -> None:
-        self.write(f"{ID_FOLDER}/{secrets.token_hex(8)}", b"")
+        self.write(f"{_ID_FOLDER}/{secrets.token_hex(8)}", b"")
 
     def files(self, folder: str = "") -> list[File]:
         """The pairs below a folder, in the order of their names."""
@@ -182,7 +191,7 @@ class Archive:
         for name, info in self._list(folder):
             stem, _, ending = name.rpartition(".")
             if ending in ("parquet", "seals") and "/" in stem and (ending == "parquet" or stem[0] != "_"):
-                file = found.get(stem) or found.setdefault(stem, File(stem))
+                file = found[stem] = found.get(stem) or File(stem)
                 file.modified = max(file.modified, (info.mtime_ns or 0) / 1e9)
                 if ending == "seals":
                     file.has_seals = True
@@ -200,7 +209,7 @@ class Archive:
             return Listing({}, set(), str(error))
         return found
 
-    def add(self, tenant: str, hours: range, pages: Iterable[Page], tokens: Iterable[bytes]) -> File:
+    def add(self, tenant: str, hours: range, pages: Iterable[Page], tokens: Iterable[bytes]) -> None:
         """Write a new pair for some hours of one day, and read it back."""
         from dandyroll_gateway.ledger import parquet
 
@@ -218,7 +227,6 @@ class Archive:
         if self.damage(file := File(stem, size or None, has_seals=True)):
             self.remove(file)
             raise ArchiveError(f"archive: {file.name} does not read back as it was written")
-        return file
 
     def remove(self, file: File) -> None:
         if file.size is not None:
@@ -230,7 +238,7 @@ class Archive:
         return self.read(f"{file.stem}.seals") or b""
 
     def damage(self, file: File) -> str | None:
-        """None if the pair is what its name says. Else the digest that it has now."""
+        """The digest that the pair has now, or None if that is the one in its name."""
         digest = hashlib.sha256()
         if file.size is not None:  # else it was listed before its records were written, if it has any
             with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as own:
@@ -243,6 +251,8 @@ class Archive:
         """The file's records of that time. Raises DamagedFileError, after all that can be read, if it is not sound."""
         from dandyroll_gateway.ledger import parquet
 
+        if not file.size:
+            return
         try:
             with self._at(file.name) as (files, path), files.open_input_file(path) as content:
                 yield from parquet.read(content, file.stem.partition("/")[0], file.hours, since, until)

@@ -8,7 +8,7 @@ dandyroll:checkpoint:TENANT     a hash of signed checkpoints, usually one
 STATE/witness-2/TENANT.json     this replica's own copy, the witness, which Redis's writers cannot reach
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
 from itertools import groupby
@@ -24,7 +24,9 @@ from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.seals import Finding, Head, newest_heads, sha256
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.signing import PublicKeys
+
+_WITNESS = "witness-2"
 
 
 class Expired(Struct, frozen=True):
@@ -76,62 +78,43 @@ class Checkpoint(Struct, frozen=True):
     """The chains up to these heads may have gaps where version 0.2 let records expire, since it kept no horizon."""
 
     def merge(self, other: "Checkpoint") -> "Checkpoint":
-        """All that either knows, less what has expired."""
+        """All that either checkpoint knows, less what has expired."""
         older, newer = sorted((other, self), key=lambda one: one.time)
         expiry = max(self.expiry, other.expiry, key=lambda one: (one.horizon, one.before))
         seals = self.seals | other.seals
         for day in self.seals.keys() & other.seals.keys():
             if self.seals[day] != other.seals[day]:
                 seals[day] = list(map(max, self.seals[day], other.seals[day]))
-        heads = newest_heads((*self.heads.items(), *other.heads.items()))
         inherited = newest_heads((*self.inherited.items(), *other.inherited.items()))
         policies = [next(same) for _, same in groupby(sorted({*self.policies, *other.policies}), lambda one: one[1])]
         superseded = sum(since <= expiry.before for since, _ in policies[1:])
-        acknowledgements = {(one.time, one.by): one for one in (*self.acknowledgements, *other.acknowledgements)}
+        acknowledgements = {
+            (one.time, one.by): one
+            for one in (*self.acknowledgements, *other.acknowledgements)
+            if any(max(finding.last, one.time) >= expiry.horizon for finding in one.findings)
+        }
         return Checkpoint(
             self.tenant,
             newer.time,
-            self.verified or other.verified,
-            {day: counts for day, counts in seals.items() if 86_400 * (day + 1) > expiry.horizon},
-            heads,
-            min((one.sealed_since for one in (self, other) if one.sealed_since is not None), default=None),
-            newer.retention or older.retention,
-            policies[superseded:],
-            expiry,
-            [
-                one
-                for _, one in sorted(acknowledgements.items())
-                if any(max(finding.last, one.time) >= expiry.horizon for finding in one.findings)
-            ],
-            max(self.archive, other.archive),
-            {writer: head for writer, head in inherited.items() if head.time >= expiry.horizon},
+            verified=self.verified or other.verified,
+            seals={day: counts for day, counts in seals.items() if 86_400 * (day + 1) > expiry.horizon},
+            heads=newest_heads((*self.heads.items(), *other.heads.items())),
+            sealed_since=min((one.sealed_since for one in (self, other) if one.sealed_since is not None), default=None),
+            retention=newer.retention or older.retention,
+            policies=policies[superseded:],
+            expiry=expiry,
+            acknowledgements=[one for _, one in sorted(acknowledgements.items())],
+            archive=max(self.archive, other.archive),
+            inherited={writer: head for writer, head in inherited.items() if head.time >= expiry.horizon},
         )
 
-    def unverified(self) -> "Checkpoint":
-        """The part that is harmless if someone without the signing key made it up."""
+    def harmless_part(self) -> "Checkpoint":
+        """The part that can hide nothing, even if someone without the signing key made it up."""
         return Checkpoint(self.tenant, expiry=replace(self.expiry, horizon=0))
 
 
-class Acknowledged:
-    """Looks up the acknowledgement that covers a finding."""
-
-    def __init__(self, acknowledgements: Iterable[Acknowledgement]) -> None:
-        self._by_subject: dict[str, list[tuple[Finding, Acknowledgement]]] = {}
-        self.hours: set[int] = set()
-        """The hours in which an acknowledged finding begins."""
-        for one in acknowledgements:
-            for finding in one.findings:
-                self.hours.add(int(finding.first // 3600))
-                self._by_subject.setdefault(finding.subject, []).append((finding, one))
-
-    def __call__(self, finding: Finding) -> Acknowledgement | None:
-        first, last = finding.numbers
-        known = self._by_subject.get(finding.subject, ())
-        return next((one for was, one in known if was.numbers[0] <= first and last <= was.numbers[1]), None)
-
-
 def count_seals(counts: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
-    """Pairs of an hour and its number of seals, laid out as in a checkpoint."""
+    """Lay out pairs of an hour and its number of seals as `Checkpoint.seals` has them."""
     days: dict[int, list[int]] = {}
     for hour, count in counts:
         if count:
@@ -139,43 +122,31 @@ def count_seals(counts: Iterable[tuple[int, int]]) -> dict[int, list[int]]:
     return days
 
 
-class Witness(NamedTuple):
-    state_folder: Path
-
-    def _path(self, tenant: str) -> Path:
-        return self.state_folder / "witness-2" / f"{tenant}.json"
-
-    def tenants(self) -> set[str]:
-        return {path.stem for path in self.state_folder.glob("witness*/[!.]*.json")}
-
-    def read(self, tenant: str) -> Checkpoint | None:
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path(tenant).read_bytes(), type=Checkpoint)
-        return None  # the report says that there was none
-
-    def write(self, checkpoint: Checkpoint) -> None:
-        if checkpoint != self.read(checkpoint.tenant):
-            (path := self._path(checkpoint.tenant)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                file.write(msgspec.json.encode(checkpoint))
+def merge_known(tenant: str, keys: PublicKeys, witness: Checkpoint | None, others: Sequence[Checkpoint]) -> Checkpoint:
+    """Merge the witness with other checkpoints. Where there are keys, an unverified one gives only what is harmless."""
+    if keys:
+        if witness and not witness.verified:  # from before this replica had a key
+            witness = replace(witness.harmless_part(), retention=witness.retention, time=witness.time)
+        verified = [one for one in others if one.verified]
+        others = verified if verified or witness else [one.harmless_part() for one in others]
+    return reduce(Checkpoint.merge, filter(None, (witness, *others)), Checkpoint(tenant, verified=bool(keys)))
 
 
-class Signer(NamedTuple):
-    """What a replica can sign."""
+def read_witness(state_folder: Path | None, tenant: str) -> Checkpoint | None:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, msgspec.DecodeError):
+        if state_folder:
+            return msgspec.json.decode((state_folder / _WITNESS / f"{tenant}.json").read_bytes(), type=Checkpoint)
+    return None  # the report says that there was none
 
-    key: Ed25519PrivateKey | None
-    is_newest: bool
-    """Whether no key has replaced this one."""
-    may_write: bool
-    """False for a replica without a key on a sealed ledger, which must not replace what another has signed."""
 
-    @property
-    def key_id(self) -> str:
-        return signing.key_id(self.key.public_key()) if self.key else ""
+def write_witness(state_folder: Path, checkpoint: Checkpoint) -> None:
+    (state_folder / _WITNESS).mkdir(mode=0o700, parents=True, exist_ok=True)
+    with atomic_write(state_folder / _WITNESS / f"{checkpoint.tenant}.json") as file:
+        file.write(msgspec.json.encode(checkpoint))
 
-    def supersedes(self, signers: set[str]) -> bool:
-        """Whether only earlier keys signed something, so that it must be signed again before they can be distrusted."""
-        return self.is_newest and self.key_id not in signers
+
+def witnessed_tenants(state_folder: Path | None) -> set[str]:
+    return {path.stem for path in state_folder.glob("witness*/[!.]*.json")} if state_folder else set()
 
 
 def checkpoint_key(tenant: str) -> str:
@@ -195,33 +166,25 @@ class Published(NamedTuple):
 def read_published(client: Client, tenant: str, keys: PublicKeys) -> Published:
     found = Published([], set(), [])
     for name, token in store.read_hash(client, checkpoint_key(tenant)).items():
-        with suppress(SigningError):
-            checkpoint = signing.read_unverified(token, Checkpoint)
-            if signing.is_signed(token):
-                found.signers.add(signer := signing.signer(token))
-                if signer not in keys and keys:
-                    continue
-            if checkpoint.tenant == tenant and all(len(counts) == 24 for counts in checkpoint.seals.values()):
-                if keys and signing.is_signed(token):
-                    found.checkpoints.append(signing.read_verified(token, Checkpoint, keys))
-                else:
-                    found.checkpoints.append(replace(checkpoint, verified=False))
+        if checkpoint := signing.parse(token, Checkpoint):
+            signers = {signing.signer(token)} if signing.is_signed(token) else set()
+            found.signers.update(signers)
+            if not (keys and signers):
+                checkpoint = replace(checkpoint, verified=False)
+            elif signers <= keys.keys():
+                checkpoint = signing.parse_trusted(token, Checkpoint, keys)
+            else:
+                continue
+        if checkpoint and checkpoint.tenant == tenant and all(len(day) == 24 for day in checkpoint.seals.values()):
+            found.checkpoints.append(checkpoint)
         found.replaceable.append(name)
     return found
 
 
-def merge_known(
-    tenant: str, keys: PublicKeys, witnessed: Checkpoint | None, others: Iterable[Checkpoint]
-) -> Checkpoint:
-    """One checkpoint from all that are known. With `keys`, it takes little from one that they did not verify."""
-    merged = Checkpoint(tenant, verified=bool(keys))
-    if witnessed and keys and not witnessed.verified:  # from before this replica had a key
-        witnessed = replace(witnessed.unverified(), retention=witnessed.retention, time=witnessed.time)
-    others = list(others)
-    if keys:
-        trusted = [one for one in others if one.verified]
-        others = trusted if trusted or witnessed else [one.unverified() for one in others]
-    return reduce(Checkpoint.merge, filter(None, (witnessed, *others)), merged)
+def read_horizon(client: Client, tenant: str, keys: PublicKeys, state_folder: Path | None) -> float:
+    """The tenant's `Expiry.horizon` at this moment, by the witness and by Redis."""
+    published = read_published(client, tenant, keys).checkpoints
+    return merge_known(tenant, keys, read_witness(state_folder, tenant), published).expiry.horizon
 
 
 def publish(client: Client, checkpoint: Checkpoint, key: Ed25519PrivateKey | None, replaced: Iterable[bytes]) -> bytes:

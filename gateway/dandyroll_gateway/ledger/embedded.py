@@ -12,7 +12,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,11 +19,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, Popen, TimeoutExpired
+
+from dandyroll_engine import ExplainedError
 
 log = logging.getLogger(__name__)
 
 
-class EmbeddedServerError(RuntimeError):
+class EmbeddedServerError(ExplainedError, RuntimeError):
     pass
 
 
@@ -46,43 +48,14 @@ def server_binary() -> str:
 def embedded_server(folder: Path) -> Iterator[str]:
     """Yields the URL of the server whose data is in `folder`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    keepers: list[subprocess.Popen[bytes]] = []
-    leaving = threading.Event()
-
-    def ensure_keeper() -> bool:
-        """Whether it had to start one."""
-        with (folder / "start.lock").open("w") as starting:
-            fcntl.flock(starting, fcntl.LOCK_EX)
-            if absent := not _is_held(folder / "keeper.lock"):
-                with (folder / "keeper.lock").open("w") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX)  # the keeper inherits it
-                    command = [
-                        sys.executable,
-                        "-I",
-                        __file__,
-                        str(folder.resolve()),
-                        server_binary(),
-                        str(lock.fileno()),
-                    ]
-                    _stop_orphan(folder)
-                    _prepare_address(folder)
-                    quiet = subprocess.DEVNULL
-                    keepers[:] = [
-                        subprocess.Popen(
-                            command,
-                            stdin=quiet,
-                            stdout=quiet,
-                            stderr=quiet,
-                            start_new_session=True,
-                            pass_fds=[lock.fileno()],
-                        )
-                    ]
-        return absent
+    keeper, leaving = None, threading.Event()
 
     def watch() -> None:
+        nonlocal keeper
         while not leaving.wait(1):
             try:
-                if ensure_keeper():
+                if started := _start_keeper(folder):
+                    keeper = started
                     log.warning("restarting the embedded Redis")
             except Exception:
                 log.exception("the embedded Redis cannot be restarted")
@@ -91,7 +64,7 @@ def embedded_server(folder: Path) -> Iterator[str]:
     try:
         with (folder / "users.lock").open("w") as users:
             fcntl.flock(users, fcntl.LOCK_SH)
-            ensure_keeper()
+            keeper = _start_keeper(folder)
             (watcher := threading.Thread(target=watch, daemon=True)).start()
             try:
                 _wait_until_loaded(folder)
@@ -100,9 +73,24 @@ def embedded_server(folder: Path) -> Iterator[str]:
                 leaving.set()
                 watcher.join()
     finally:
-        for keeper in keepers:
-            with suppress(subprocess.TimeoutExpired):  # someone else still uses it
+        if keeper:
+            with suppress(TimeoutExpired):  # someone else still uses it
                 keeper.wait(timeout=2)
+
+
+def _start_keeper(folder: Path) -> Popen[bytes] | None:
+    """Start a keeper, unless one is running."""
+    with (folder / "start.lock").open("w") as starting, (folder / "keeper.lock").open("a") as lock:
+        fcntl.flock(starting, fcntl.LOCK_EX)
+        if _is_held(folder / "keeper.lock"):
+            return None
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the keeper inherits it
+        command = [sys.executable, "-P", __file__, str(folder.resolve()), server_binary(), str(lock.fileno())]
+        _stop_orphan(folder)
+        _prepare_address(folder)
+        return Popen(
+            command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True, pass_fds=[lock.fileno()]
+        )
 
 
 def _is_held(lock_file: Path) -> bool:
@@ -115,7 +103,7 @@ def _is_held(lock_file: Path) -> bool:
 
 
 def _stop_orphan(folder: Path) -> None:
-    """A server that has outlived its keeper holds the lock that it inherited, and must not share its files."""
+    """Stop a server that has outlived its keeper, so that two never share the files. It still holds its lock."""
     if _is_held(folder / "server.lock"):
         with suppress(ValueError, ProcessLookupError):
             os.kill(int((folder / "server.lock").read_text()), signal.SIGTERM)
@@ -124,7 +112,7 @@ def _stop_orphan(folder: Path) -> None:
 
 
 def _prepare_address(folder: Path) -> Path:
-    """A socket's path is limited to about 100 bytes, so it lies in a private folder elsewhere, behind a link."""
+    """Place the socket in a private folder elsewhere, behind a link, since its path is limited to about 100 bytes."""
     link, name = folder / "socket", f"{folder.stat().st_ino}.sock"  # a copy of the folder gets an address of its own
     with suppress(OSError):
         address = link.readlink()
@@ -138,31 +126,33 @@ def _prepare_address(folder: Path) -> Path:
     return address
 
 
-def _ping(folder: Path) -> bytes | None:
-    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str((folder / "socket").readlink()))
-        connection.sendall(b"PING\r\n")
-        return connection.recv(64)
-    return None
-
-
 def _wait_until_loaded(folder: Path) -> None:
+    """Wait 15 seconds for the server to answer, and then for as long as it takes to load its data."""
     deadline = time.monotonic() + 15
-    while (reply := _ping(folder)) != b"+PONG\r\n":
-        if reply is None and time.monotonic() > deadline:
-            raise EmbeddedServerError(f"the embedded server did not start; see {folder / 'server.log'}")
+    while True:
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(str((folder / "socket").readlink()))
+                connection.sendall(b"PING\r\n")
+                if connection.recv(64) == b"+PONG\r\n":
+                    return
+        except OSError:
+            if time.monotonic() > deadline:
+                raise EmbeddedServerError(f"the embedded server did not start; see {folder / 'server.log'}") from None
         time.sleep(0.01)
 
 
 def _keep(folder: Path, binary: str, keeper_lock: int) -> None:
-    def start() -> subprocess.Popen[bytes]:
+    """The keeper's life: run the server, restart it if it dies, and stop it when the last user has gone."""
+
+    def start() -> Popen[bytes]:
         address = _prepare_address(folder)
         options = ["--port", "0", "--unixsocket", str(address), "--unixsocketperm", "600", "--dir", str(folder)]
         # Plain commands only: Redis and Valkey cannot read each other's snapshots, and PATH may change.
         storage = ["--appendonly", "yes", "--aof-use-rdb-preamble", "no", "--save", ""]
         with (folder / "server.lock").open("wb", buffering=0) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            server = subprocess.Popen([binary, *options, *storage, "--logfile", "server.log"], pass_fds=[lock.fileno()])
+            server = Popen([binary, *options, *storage, "--logfile", "server.log"], pass_fds=[lock.fileno()])
             with suppress(OSError):  # a full disk must not keep the records from being read
                 lock.write(b"%d" % server.pid)
         return server

@@ -1,4 +1,4 @@
-"""What is known of the watermark keys for good: which value each had when it marked text, and since when it exists.
+"""The history of the watermark keys, which never expires: the value that each marked text with, and its age.
 
 dandyroll:keys:first, :last     "ID FINGERPRINT", scored by its first and last use, to notice an overwritten key file
 dandyroll:commitments           each key's signed commitment; STATE/commitments.json is this replica's copy
@@ -12,17 +12,17 @@ from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import msgspec
-from redis.exceptions import ResponseError
 
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import commitment_of
-from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
 from dandyroll_gateway.ledger.signing import SigningError
-from dandyroll_gateway.ledger.store import FIRST_USED, LAST_USED, read_served
 from dandyroll_policies.config import Config
 
 COMMITMENTS = "dandyroll:commitments"
+
+_commitment_of = lru_cache(maxsize=4096)(commitment_of)
 
 
 class ChangedKey(NamedTuple):
@@ -46,12 +46,11 @@ def key_fingerprint(key_id: str, value: int) -> str:
 
 def changed_keys(client: Client, keys: Mapping[str, int]) -> list[ChangedKey]:
     """The keys that have marked text under another value than they have in `keys`, oldest first."""
-    last = dict(client.zrange(LAST_USED, 0, -1, withscores=True))
     changed = []
-    for member, first in client.zrange(FIRST_USED, 0, -1, withscores=True):
-        key_id = member.decode().partition(" ")[0]
-        if key_id in keys and member.decode() != key_fingerprint(key_id, keys[key_id]):
-            changed.append(ChangedKey(key_id, first, last.get(member, first)))
+    for member, first, last in store.read_uses(client, store.FIRST_USED, store.LAST_USED):
+        key_id = member.partition(" ")[0]
+        if key_id in keys and member != key_fingerprint(key_id, keys[key_id]):
+            changed.append(ChangedKey(key_id, first, last))
     return changed
 
 
@@ -69,10 +68,7 @@ class Commitment(msgspec.Struct, frozen=True):
 
 def read_commitments(client: Client) -> dict[str, bytes]:
     """Each commitment as it was signed, under its value. The signatures are not checked."""
-    try:
-        return {value.decode("latin-1"): token for value, token in sorted(client.hgetall(COMMITMENTS).items())}
-    except ResponseError:  # a key of another type holds none
-        return {}
+    return {value.decode("latin-1"): token for value, token in sorted(store.read_hash(client, COMMITMENTS).items())}
 
 
 def commit_keys(config: Config, redis_url: str) -> None:
@@ -86,42 +82,27 @@ def commit_keys(config: Config, redis_url: str) -> None:
 
 def _commit_keys(client: Client, config: Config) -> None:
     keys_folder, path = config.folder / "keys", config.state_folder / "commitments.json"
-    if not (signing_key := signing.signing_key(keys_folder)):
+    if not (own := signing.OwnKey.read(keys_folder)).key:
         return
     kept: list[Commitment] = []
     with suppress(FileNotFoundError, msgspec.DecodeError):
         kept = msgspec.json.decode(path.read_bytes(), type=list[Commitment])
-    stored, published, unused = {}, {}, set()
+    tokens, unused, trusted = {}, set(), signing.trusted_keys(keys_folder)
     with suppress(*FAILURES):  # without Redis, no key is known to be unused
-        stored, unused = (
-            read_commitments(client),
-            config.keys.keys() - {use.watermark.key for use in read_served(client)},
-        )
-    trusted = signing.trusted_keys(keys_folder)
-    for value, token in stored.items():
-        with suppress(SigningError):
-            if (read := signing.read_verified(token, Commitment, trusted)).value == value:
-                published[value] = read
-    earliest = {one.value: one for one in sorted((*kept, *published.values()), key=_age, reverse=True)}
+        tokens = read_commitments(client)
+        unused = config.keys.keys() - {use.watermark.key for use in store.read_served(client)}
+    published = {value: signing.parse_trusted(token, Commitment, trusted) for value, token in tokens.items()}
+    known = [*kept, *(one for value, one in published.items() if one and one.value == value)]
+    earliest = {one.value: one for one in sorted(known, key=lambda one: (one.time, one.after_first_use), reverse=True)}
     for key_id, secret in config.keys.items():
         value = _commitment_of(key_id, secret)
         earliest.setdefault(value, Commitment(value, int(time.time()), key_id not in unused))
+
     if set(earliest.values()) != set(kept):
         with suppress(OSError):  # Redis may still take them
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(path) as file:
                 file.write(msgspec.json.encode(list(earliest.values())))
-
-    own = signing.key_id(signing_key.public_key())
-    is_newest = own == signing.newest_key_id(keys_folder)
-    with suppress(*FAILURES):
-        for value, one in earliest.items():
-            if one != published.get(value) or (is_newest and signing.signer(stored[value]) != own):
-                client.hset(COMMITMENTS, value, signing.sign(one, signing_key))
-
-
-_commitment_of = lru_cache(maxsize=4096)(commitment_of)
-
-
-def _age(commitment: Commitment) -> tuple[int, bool]:
-    return commitment.time, commitment.after_first_use
+    for value, one in earliest.items():
+        if one != published.get(value) or own.supersedes({signing.signer(tokens[value])}):
+            client.hset(COMMITMENTS, value, signing.sign(one, own.key))

@@ -25,8 +25,8 @@ from dandyroll_gateway.ledger.archive import unpack
 from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry, count_seals
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.record import is_field, padded
-from dandyroll_gateway.ledger.seals import Head, Seal, newest_heads, read_signed, sha256
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.seals import Head, Seal, newest_heads, sha256
+from dandyroll_gateway.ledger.signing import PublicKeys
 from dandyroll_gateway.ledger.store import Entry
 
 _ARRIVED = 10**10
@@ -55,94 +55,71 @@ class _Witness(Struct):
     seals: dict[str, str]
 
 
-def _keys(tenant: str) -> list[str]:
-    return [f"dandyroll:{name}:{tenant}" for name in ("minutes", "seals", "checkpoints")]
-
-
-def _witness_path(state_folder: Path, tenant: str) -> Path:
-    return state_folder / "witness" / f"{tenant}.json"
-
-
-def exists(client: Client, tenant: str, state_folder: Path | None) -> bool:
-    minutes_key, seals_key, checkpoints_key = _keys(tenant)
-    commands = ("HKEYS", checkpoints_key), ("EXISTS", minutes_key), ("EXISTS", seals_key)
-    names, *others = store.execute_reads(client, commands, [])
-    on_disk = state_folder is not None and _witness_path(state_folder, tenant).exists()
-    return on_disk or any(others) or bool(set(names) - {_STOP})
-
-
 class Legacy:
-    """One tenant's data in the earlier forms."""
+    """One tenant's data in the earlier forms. It is empty until it is read."""
 
-    def __init__(
-        self, client: Client, tenant: str, keys: PublicKeys, state_folder: Path | None, blob_keys: list[bytes]
-    ) -> None:
-        self._client, self._tenant, self._state_folder, self._blob_keys = client, tenant, state_folder, blob_keys
-        self.seals: dict[int, dict[bytes, Seal]] = defaultdict(dict)
-        """By hour, and not yet verified."""
-        self.vouched: set[str] = set()
-        """The digests of the seals, and of the archive's files of seals, for which a signed checkpoint vouches."""
+    def __init__(self, client: Client, tenant: str, state_folder: Path | None) -> None:
+        self._client, self._tenant = client, tenant
+        self._keys = [f"dandyroll:{name}:{tenant}" for name in ("minutes", "seals", "checkpoints")]
+        self._witness = state_folder and state_folder / "witness" / f"{tenant}.json"
+        commands = ("EXISTS", self._keys[0]), ("EXISTS", self._keys[1]), ("HKEYS", self._keys[2])
+        *others, names = store.execute_reads(client, commands, [])
+        self.exists = bool(any(others) or set(names) - {_STOP} or (self._witness and self._witness.exists()))
         self.checkpoints: list[Checkpoint] = []
         self.witnessed = False
+        self.seals: dict[int, set[bytes]] = defaultdict(set)
+        """The tokens of each hour, not yet verified."""
+        self.vouched: set[str] = set()
+        """The digests of the seals, and of the archive's files of seals, for which a signed checkpoint vouches."""
+        self.arrivals: dict[int, float] = {}
+        self.losses: dict[bytes, int] = {}
 
-        minutes_key, seals_key, checkpoints_key = _keys(tenant)
-        self._newest = store.read_hash(client, seals_key)
-        stored = filter(None, store.execute_reads(client, (("GET", key) for key in blob_keys), None))
-        self._blobs = {sha256(blob): blob for blob in stored}
-        tokens = list(store.read_hash(client, checkpoints_key).values())
-        if state_folder:
+    def read(self, keys: PublicKeys, blob_keys: list[bytes]) -> None:
+        client, (minutes_key, seals_key, checkpoints_key) = self._client, self._keys
+        self._newest, self._blob_keys = store.read_hash(client, seals_key), blob_keys
+        blobs = {sha256(one): one for one in store.execute_reads(client, (("GET", key) for key in blob_keys)) if one}
+        checkpoints = list(store.read_hash(client, checkpoints_key).values())
+        if self._witness:
             with suppress(OSError, msgspec.DecodeError):
-                witness = msgspec.json.decode(_witness_path(state_folder, tenant).read_bytes(), type=_Witness)
-                tokens.append(witness.checkpoint.encode())
-                self._read_heads(map(str.encode, witness.seals.values()), keys)
+                witness = msgspec.json.decode(self._witness.read_bytes(), type=_Witness)
+                checkpoints.append(witness.checkpoint.encode())
+                seals = {one: signing.parse_trusted(one, Seal, keys) for one in map(str.encode, witness.seals.values())}
+                heads = newest_heads((seal.writer, Head.of(token, seal)) for token, seal in seals.items() if seal)
+                self.checkpoints.append(Checkpoint(self._tenant, verified=bool(keys), heads=heads))
                 self.witnessed = True
-        for token in tokens:
-            with suppress(SigningError):
-                self._read_checkpoint(token, keys)
-        self._file(self._newest.values())
-        for name, blob in self._blobs.items():  # whatever the index says of them
+        for token in checkpoints:
+            self._read_checkpoint(token, keys, blobs)
+
+        tokens = list(self._newest.values())
+        for name, blob in blobs.items():  # every blob of tokens, whatever the index says of it
             if (content := unpack(blob)).lstrip().startswith(b"ey"):
-                self._file(content.split())
+                tokens += content.split()
                 self.vouched.update(map(sha256, content.split()) if name in self.vouched else ())
+        for token in tokens:
+            if (seal := signing.parse(token, Seal)) and seal.is_of(self._tenant):  # else the gap in its chain will show
+                for hour in seal.hours:
+                    self.seals[hour].add(token)
 
         scored = client.zrange(minutes_key, 0, -1, withscores=True) if client.type(minutes_key) == b"zset" else []
-        self._minutes = {int(minute): score for minute, score in scored if minute.isdigit() and len(minute) < 9}
-        self._expiring = sorted(minute for minute, score in self._minutes.items() if score < _ARRIVED)
-        self.losses: dict[bytes, int] = {}
-        for counts in store.execute_reads(client, (("HGETALL", self._lost_key(one)) for one in self._expiring), {}):
-            self.losses |= {name: int(count) for name, count in counts.items() if is_field(name) and count.isdigit()}
-        if not tokens and not self.seals:
-            self.checkpoints.append(Checkpoint(tenant, expiry=Expiry(before=self._expired_without_trace())))
+        minutes = {int(minute): score for minute, score in scored if minute.isdigit() and len(minute) < 9}
+        for minute, score in minutes.items():
+            self.arrivals[minute // 60] = max(self.arrivals.get(minute // 60, 0), 60 * (minute + 1), score - _ARRIVED)
+        self._expiring = [minute for minute, score in minutes.items() if score < _ARRIVED]
+        self._lost_keys = [f"{store.lost_key(self._tenant)}:{minute}" for minute in self._expiring]
+        self.losses = store.read_losses(client, *self._lost_keys)
+        if not checkpoints and not self.seals:
+            self.checkpoints.append(Checkpoint(self._tenant, expiry=Expiry(before=self._expired_before(minutes))))
 
-    def _lost_key(self, minute: int) -> str:
-        return f"{store.lost_key(self._tenant)}:{minute}"
-
-    def _file(self, tokens: Iterable[bytes]) -> None:
-        for token in tokens:
-            with suppress(SigningError):  # the gap that it leaves in its chain will show
-                seal = signing.read_unverified(token, Seal)
-                for hour in seal.hours if seal.is_of(self._tenant) else ():
-                    self.seals[hour][token] = seal
-
-    def _read_heads(self, tokens: Iterable[bytes], keys: PublicKeys) -> None:
-        heads = []
-        for token in tokens:
-            with suppress(SigningError):
-                seal = read_signed(token, Seal, keys)
-                heads.append((seal.writer, Head(seal.number, sha256(token), seal.time, seal.began, seal.open)))
-        self.checkpoints.append(Checkpoint(self._tenant, verified=bool(keys), heads=newest_heads(heads)))
-
-    def _read_checkpoint(self, token: bytes, keys: PublicKeys) -> None:
+    def _read_checkpoint(self, token: bytes, keys: PublicKeys, blobs: dict[str, bytes]) -> None:
         signed = signing.is_signed(token)
-        old = read_signed(token, _Checkpoint, keys) if signed else signing.read_unverified(token, _Checkpoint)
-        if old.tenant != self._tenant:
+        old = signing.parse_trusted(token, _Checkpoint, keys) if signed else signing.parse(token, _Checkpoint)
+        if not old or old.tenant != self._tenant:
             return
-        days = (msgspec.json.decode(unpack(self._blobs.get(name)) or "{}") for name in old.days.values())
+        days = (msgspec.json.decode(unpack(blobs.get(name)) or "{}") for name in old.days.values())
         hours = {int(number): hour for day in days for number, hour in day.get("hours", {}).items()} if signed else {}
         for hour in hours.values():
             self.vouched.update([hour.get("seals", ""), *(file["seals"] for file in hour.get("files", ()))])
         archived_until = max((3600 * (number + 1) for number, hour in hours.items() if hour.get("files")), default=0)
-        policies = [(since, unpack(self._blobs[name]).decode()) for since, name in old.policies if name in self._blobs]
         checkpoint = Checkpoint(
             old.tenant,
             old.time,
@@ -151,29 +128,23 @@ class Legacy:
             heads=old.heads,
             sealed_since=old.sealed_since if signed else None,
             retention=old.retention,
-            policies=policies,
+            policies=[(since, unpack(blobs[name]).decode()) for since, name in old.policies if name in blobs],
             expiry=Expiry(old.expired_before, old.expired_before, old.expired),
             archive=(archived_until, ""),
             inherited=old.heads if old.expired_before else {},
         )
         self.checkpoints.append(checkpoint)
 
-    def _expired_without_trace(self) -> float:
-        """The time before which version 0.1 let records expire, of which only the dates of what was served tell."""
+    def _expired_before(self, minutes: Iterable[int]) -> float:
+        """The time before which version 0.1 let records expire. Only the dates of what was served tell of that."""
         served = [use for use in store.read_served(self._client) if use.tenant == self._tenant]
-        alive = (one for one in sorted(self._minutes) if self._client.exists(store.records_key(self._tenant, one)))
+        alive = (one for one in sorted(minutes) if self._client.exists(store.records_key(self._tenant, one)))
         kept_from = 60 * next(alive, 0) or max((use.last + 1 for use in served), default=0)
         return kept_from if any(use.first < min(kept_from, time.time() - 1) for use in served) else 0
 
-    @property
-    def arrivals(self) -> dict[int, float]:
-        """By hour, the time of its last arrival."""
-        times = sorted((max(60 * (minute + 1), score - _ARRIVED), minute) for minute, score in self._minutes.items())
-        return {minute // 60: when for when, minute in times}
-
     def rewrite(self) -> None:
         """Store the evidence in today's form. The checkpoint is published like any other."""
-        commands: list[tuple[Any, ...]] = [("PERSIST", store.records_key(self._tenant, one)) for one in self._expiring]
+        commands: list[store.Command] = [("PERSIST", store.records_key(self._tenant, one)) for one in self._expiring]
         commands += [store.hset(store.lost_key(self._tenant), self.losses)] if self.losses else []
         for hour, seals in self.seals.items():
             commands.append(store.hset(store.seals_key(self._tenant, hour), {sha256(token): token for token in seals}))
@@ -182,16 +153,16 @@ class Legacy:
 
     def delete(self) -> None:
         """Delete what has been rewritten. A replica of version 0.2 may have added more meanwhile, which stays."""
-        minutes_key, seals_key, checkpoints_key = _keys(self._tenant)
-        gone = (*self._blob_keys, *map(self._lost_key, self._expiring), minutes_key, checkpoints_key)
+        minutes_key, seals_key, checkpoints_key = self._keys
+        gone = *self._blob_keys, *self._lost_keys, minutes_key, checkpoints_key
         commands = [("HDEL", seals_key, name) for name in self._newest] + [("UNLINK", key) for key in gone]
-        store.execute_reads(self._client, commands, 0)
+        store.execute_reads(self._client, commands)
         stop = store.hset(checkpoints_key, {_STOP: b""}), ("EXPIRE", checkpoints_key, _STOP_SECONDS)
         store.execute_writes(self._client, stop)
         if self._client.type(seals_key) != b"hash":
             self._client.unlink(seals_key)
-        if self._state_folder:
-            _witness_path(self._state_folder, self._tenant).unlink(missing_ok=True)
+        if self._witness:
+            self._witness.unlink(missing_ok=True)
 
 
 def spooled_seals(packed: bytes) -> list[bytes]:

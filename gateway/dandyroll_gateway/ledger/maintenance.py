@@ -8,7 +8,6 @@ import logging
 import random
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -20,34 +19,23 @@ from redis.exceptions import OutOfMemoryError, ResponseError
 
 from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.ledger import fingerprints, key_history, signing, store
-from dandyroll_gateway.ledger.archive import (
-    ID_FOLDER,
-    Archive,
-    ArchiveError,
-    Listing,
-)
+from dandyroll_gateway.ledger.archive import Archive, ArchiveError, Listing, not_mounted
 from dandyroll_gateway.ledger.checkpoint import (
     Acknowledgement,
     Checkpoint,
-    Signer,
-    Witness,
     count_seals,
     merge_known,
     publish,
     read_published,
+    read_witness,
+    witnessed_tenants,
+    write_witness,
 )
 from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect
-from dandyroll_gateway.ledger.reader import Found, Progress, Reader, Reading, no_progress
+from dandyroll_gateway.ledger.reader import Found, MovedError, Reader, Reading
 from dandyroll_gateway.ledger.retention import Archiver, expire
-from dandyroll_gateway.ledger.seals import NO_STAMP, newest_heads, stamp_of
-from dandyroll_gateway.ledger.signing import SigningError
-from dandyroll_gateway.ledger.snapshot import (
-    Catalog,
-    MovedError,
-    Site,
-    Snapshot,
-    changed_hours,
-)
+from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of
+from dandyroll_gateway.ledger.snapshot import Follower, Inventory, Site, Snapshot
 from dandyroll_gateway.ledger.summariser import Summariser, mend_indexes
 from dandyroll_policies.config import Config, ConfigWatcher
 from dandyroll_policies.files import ConfigError
@@ -60,6 +48,8 @@ _ROUNDS_A_SCAN = 30
 """One round in so many looks at every key of Redis, and at the content of some totals."""
 
 _HEADS_KEPT = 2 * 3600
+"""After this long without a seal, a writer's head leaves the checkpoint. The hours' counts of seals take over."""
+
 _STATUS_FILE = "maintenance.json"
 
 log = logging.getLogger(__name__)
@@ -71,7 +61,7 @@ class Status(msgspec.Struct):
     succeeded: float
     """When every task of a round last worked. Before the first such round, when the replica started."""
     findings: dict[str, int] = {}
-    """By tenant, those that nobody has acknowledged."""
+    """For each tenant, the number of findings that nobody has acknowledged."""
     redis_fill: float | None = None
 
 
@@ -83,7 +73,7 @@ def read_status(state_folder: Path) -> Status | None:
 
 @contextmanager
 def maintenance(config: Config, redis_url: str) -> Iterator[None]:
-    """Maintain the ledger in a thread for as long as the block runs. The keys are committed to first."""
+    """Commit to the watermark keys, and then maintain the ledger in a thread for as long as the block runs."""
     maintainer, stopping = Maintainer(config, redis_url), threading.Event()
     key_history.commit_keys(config, redis_url)
 
@@ -106,6 +96,8 @@ def maintenance(config: Config, redis_url: str) -> Iterator[None]:
 
 
 class Maintainer:
+    """One replica's maintenance. A round does every task for every tenant; between rounds it only witnesses."""
+
     def __init__(self, config: Config, redis_url: str) -> None:
         self.config, self._url, self._watcher = config, redis_url, ConfigWatcher(config)
         self.status = Status(time.time())
@@ -115,7 +107,7 @@ class Maintainer:
         self._rounds = 0
         self._tasks_run: set[str] = set()
         self._lease = random.randbytes(8)
-        self._arrivals: dict[str, dict[int, float | None]] = defaultdict(dict)
+        self._followers: dict[str, Follower] = {}
         self._policies: dict[str, str] = {}
         self._time_at_start: dict[str, float] = {}
         self._witnessing = threading.Lock()
@@ -129,7 +121,7 @@ class Maintainer:
         return max(0.2, min(2 * settings.seals.every, *(age / 2 for age in ages)))
 
     def follow_config(self) -> bool:
-        """Returns whether the config has changed. Like the workers, it keeps the last good one."""
+        """Adopt a changed config unless it is invalid, as the workers do. Returns whether there was one."""
         with suppress(ConfigError, OSError):
             if config := self._watcher.poll():
                 self.config = config
@@ -138,7 +130,7 @@ class Maintainer:
 
     @contextmanager
     def task(self, name: str) -> Iterator[None]:
-        """Contain a failure, unless Redis cannot be reached. One line is logged for each change of state."""
+        """Contain a task's failure, and log each change of state. Only the unnamed outer task contains a lost Redis."""
         self._tasks_run.add(name)
         try:
             yield
@@ -147,7 +139,7 @@ class Maintainer:
         except Exception as error:
             if isinstance(error, REDIS_FAILURES) and not isinstance(error, ResponseError) and name:
                 raise
-            expected = isinstance(error, (ArchiveError, SigningError, OSError, *REDIS_FAILURES))
+            expected = isinstance(error, (ArchiveError, signing.SigningError, OSError, *REDIS_FAILURES))
             cause = type(error).__name__ if isinstance(error, REDIS_FAILURES) or not expected else str(error)
             if self.problems.get(name) != cause:
                 fields = {"cause": cause} | ({"task": name} if name else {})
@@ -163,22 +155,20 @@ class Maintainer:
             site, hour = Site.of(self.config.folder, self.config.settings), int(time.time() // 3600)
             for tenant in site.tenants if site.keys else ():
                 with self.task(f"witnessing {tenant}"):
-                    hours = changed_hours(client, tenant, site.keys, self._arrivals[tenant], (hour - 1, hour))
-                    counts = count_seals((number, len(verified.seals)) for number, verified in hours.items())
-                    heads = newest_heads((run.writer, run.head) for one in hours.values() for run in one.runs)
-                    self.keep(site, Checkpoint(tenant, verified=True, seals=counts, heads=heads))
+                    follower = self._followers.setdefault(tenant, Follower(tenant))
+                    self.update_witness(site, follower.news(client, site.keys, (hour - 1, hour)))
 
-    def keep(self, site: Site, checkpoint: Checkpoint, retired: Iterable[str] = ()) -> None:
+    def update_witness(self, site: Site, checkpoint: Checkpoint, retired: Iterable[str] = ()) -> None:
         """Merge a checkpoint into the witness, less the heads of the `retired` writers."""
-        witness = Witness(self.config.state_folder)
         with self._witnessing:
-            known = witness.read(checkpoint.tenant)
+            known = read_witness(self.config.state_folder, checkpoint.tenant)
             if site.keys or not (known and known.verified):
                 merged = merge_known(checkpoint.tenant, site.keys, known, [checkpoint])
                 for writer in retired:
                     if writer in merged.heads and merged.heads[writer].time < checkpoint.time - _HEADS_KEPT:
                         del merged.heads[writer]
-                witness.write(merged)
+                if merged != known:
+                    write_witness(self.config.state_folder, merged)
 
     def round(self, *, leased: bool = True) -> bool:
         """Do each task for each tenant. Returns whether there is more to do at once."""
@@ -186,19 +176,19 @@ class Maintainer:
         self._tasks_run = set()
         with self.task(""), connect(self._url, timeout=10) as client:
             site = Site.of(self.config.folder, self.config.settings)
-            catalog = Catalog(client, site, scan=thorough)
-            self.status.findings = {name: self.status.findings.get(name, 0) for name in catalog.tenants}
-            self.status.redis_fill, archive_id = store.memory_fill(client), self._archive_id(catalog.listing)
-            for name in catalog.tenants:
+            inventory = Inventory(client, site, scan=thorough)
+            self.status.findings = {name: self.status.findings.get(name, 0) for name in inventory.tenants}
+            self.status.redis_fill, archive_id = store.memory_fill(client), self._archive_id(inventory.listing)
+            for name in inventory.tenants:
                 with self.task(f"reading {name}"):
-                    snapshot = catalog.snapshot(name)
-                    self._arrivals[name] = {number: hour.arrival for number, hour in snapshot.hours.items()}
-                    if store.is_tenant(name):
-                        work = _Work(self, snapshot, self._now(client))
+                    snapshot = inventory.snapshot(name)
+                    self._followers[name] = Follower(name, snapshot.hours.values())
+                    if store.is_tenant(name):  # a folder in the archive may have any name
+                        work = _TenantRound(self, snapshot, self._now(client))
                         behind |= work.run(archive_id, thorough=thorough, leased=leased)
                     self._count_findings(snapshot)
             with self.task("opening the archive"):
-                behind |= bool(site.archive and self._open_archive(site.archive, catalog.listing, archive_id))
+                behind |= bool(site.archive and self._open_archive(site.archive, inventory.listing, archive_id))
             self._rounds += 1
         with self.task("committing to the keys"):
             key_history.commit_keys(self.config, self._url)
@@ -209,7 +199,7 @@ class Maintainer:
         return behind
 
     def take_lease(self, client: Client, name: str) -> bool:
-        """Returns False if another replica has done that work within an interval."""
+        """Claim some work for an interval. Returns False if another replica has claimed it."""
         key = f"dandyroll:lease:{name}"
         with suppress(ResponseError):  # a full Redis is the time to work
             if client.get(key) not in (None, self._lease) and 0 < client.pttl(key) <= 1000 * self.interval:
@@ -226,13 +216,13 @@ class Maintainer:
         return now
 
     def believed_time(self, checkpoint: Checkpoint, now: float) -> float:
-        """The time by which records may expire."""
+        """The time by which records may expire: `now`, unless that has leapt since the checkpoint before the start."""
         known = self._time_at_start.setdefault(checkpoint.tenant, checkpoint.time or now)
         running = time.monotonic() - self._started[1]
         return now if running > _PROBATION else min(now, known + running + _PROBATION)
 
     def changed_policy(self, name: str) -> str | None:
-        """A tenant's policy, if it is new to this replica. Replicas with different configs would else take turns."""
+        """A tenant's policy if it is new to this replica, and only then, or differing configs would log it by turns."""
         if not (tenant := self.config.tenants.get(name)):
             return None
         fields = {*Policy.model_fields, "models", "allowed_models", "retention", "served_match", "pseudonyms"}
@@ -241,9 +231,7 @@ class Maintainer:
         return policy if is_new else None
 
     def _count_findings(self, snapshot: Snapshot) -> None:
-        known = {one.subject: one for hour in snapshot.hours.values() if hour.summary for one in hour.summary.findings}
-        found = *known.values(), *snapshot.chain_findings(), *snapshot.strange_files()
-        alarms = [finding for finding in found if not snapshot.acknowledged(finding)]
+        alarms = [finding for finding in snapshot.findings() if not snapshot.acknowledgement_of(finding)]
         if alarms and not self.status.findings[snapshot.tenant]:
             fields = {"tenant": snapshot.tenant, "kind": alarms[0].kind}
             log.error("the ledger fails its seals", extra={"fields": fields})
@@ -251,9 +239,8 @@ class Maintainer:
 
     def _archives_used(self) -> set[str]:
         """The ids of the archives that hold records. One from version 0.2 has an empty id."""
-        witness = Witness(self.config.state_folder)
-        known = filter(None, map(witness.read, witness.tenants()))
-        return {one.archive[1] for one in known if one.archive[0]}
+        witnesses = (read_witness(self.config.state_folder, one) for one in witnessed_tenants(self.config.state_folder))
+        return {witness.archive[1] for witness in witnesses if witness and witness.archive[0]}
 
     def _archive_id(self, listing: Listing) -> str | None:
         """The id of the archive, if it is known to be ours."""
@@ -261,15 +248,14 @@ class Maintainer:
         return min(listing.ids & used if used else listing.ids, default=None)
 
     def _open_archive(self, archive: Archive, listing: Listing, archive_id: str | None) -> bool:
-        """Give a new archive its id, and return whether it was new. One that has lost its id is not mounted."""
+        """Give a new archive its id, and return whether it was new. A used one without its id is not mounted."""
         note, used = self.config.state_folder / "archive-url", self._archives_used()
         was_opened = note.exists() and note.read_text() == archive.url
         if listing.error:
             raise ArchiveError(listing.error)
         if not archive_id:
             if used - {""} or (not listing.files and (used or was_opened)):
-                lacking = f"{ID_FOLDER}/{max(used, default='') or 'ID'}"
-                raise ArchiveError(f"archive: it lacks {lacking}, so it is not mounted, or is another archive")
+                raise ArchiveError(not_mounted(max(used, default="") or "ID"))
             archive.create_id()
         if not was_opened:
             note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -277,51 +263,50 @@ class Maintainer:
         return not archive_id
 
 
-class _Work:
+class _TenantRound:
     """One round's work on one tenant."""
 
     def __init__(self, owner: Maintainer, snapshot: Snapshot, now: float) -> None:
         self._owner, self._snapshot, self._now = owner, snapshot, now
         self._client, self._tenant = snapshot.client, snapshot.tenant
         self._retired: set[str] = set()
-        self._replaceable = set(snapshot.published.replaceable)
-        self._is_published = False
-        self._signer = Signer(None, False, not (snapshot.published.signers or snapshot.heads))
+        self._replaceable, self._is_published = snapshot.published.replaceable, False
+        self._own = signing.OwnKey()
         with self._task("signing for"):
-            if key := signing.signing_key(keys_folder := owner.config.folder / "keys"):
-                self._signer = Signer(key, signing.key_id(key.public_key()) == signing.newest_key_id(keys_folder), True)
+            self._own = signing.OwnKey.read(owner.config.folder / "keys")
+        # On a sealed ledger, a replica without the key must not replace what another has signed.
+        self._may_write = bool(self._own.key) or not (snapshot.published.signers or snapshot.heads)
 
     def _task(self, name: str) -> AbstractContextManager[None]:
         return self._owner.task(f"{name} {self._tenant}")
 
     def run(self, archive_id: str | None, *, thorough: bool, leased: bool) -> bool:
-        """Returns whether there is more to do at once. Without the lease, it only keeps the checkpoint."""
-        owner, snapshot, now, signer = self._owner, self._snapshot, self._now, self._signer
+        """Do the tasks in order, and return whether there is more to do. Without the lease, only the first is done."""
+        owner, snapshot, now = self._owner, self._snapshot, self._now
         believed, retention = owner.believed_time(snapshot.checkpoint, now), self._retention()
         archive_id = None if snapshot.archive_problem else archive_id
-        self._observe(archive_id)
-        if leased and not owner.take_lease(self._client, f"{self._tenant}:{signer.key_id}"):
+        self._update_checkpoint(archive_id)
+        if leased and not owner.take_lease(self._client, f"{self._tenant}:{self._own.id}"):
             return False
         with self._task("indexing"):
             mend_indexes(snapshot)
         busy_hours = range(int(now - min(300, retention)) // 3600, int(now) // 3600 + (retention > 3600))
-        summariser = Summariser(snapshot, signer, busy_hours)
+        summariser = Summariser(snapshot, self._own, busy_hours, may_write=self._may_write)
         with self._task("summarising"):
             summariser.run(thorough=thorough)
         with self._task("upgrading"):
             fingerprints.upgrade(self._client, self._tenant)
-            if snapshot.legacy and signer.may_write:
+            if snapshot.legacy.exists and self._may_write:
                 snapshot.legacy.rewrite()
-                if self._is_published and not summariser.is_behind and not snapshot.needs_absent_archive(0):
+                if self._is_published and not summariser.is_behind and not snapshot.needs_absent_archive():
                     snapshot.legacy.delete()
                     return True
         expired: set[int] = set()
         with self._task("expiring"):
-            # A replica that cannot sign an expiry leaves the others an hour to do it first.
-            horizon = min(believed - retention - 3600 * (not signer.may_write), summariser.done_until)
-            expired = expire(snapshot, horizon, now, self._save)
+            grace = 0 if self._may_write else 3600  # a replica that cannot sign an expiry lets the others go first
+            expired = expire(snapshot, min(believed - retention - grace, summariser.done_until), now, self._save)
         with self._task("archiving"):
-            if snapshot.needs_absent_archive(0):
+            if snapshot.needs_absent_archive():
                 raise ArchiveError(snapshot.archive_problem)
             if archive_id and (settings := owner.config.settings.archive):
                 archiver = Archiver(snapshot, archive_id, expired, self._save)
@@ -329,14 +314,14 @@ class _Work:
         return summariser.is_behind
 
     def _retention(self) -> float:
-        """A tenant whose file was removed keeps its last retention. One that was never known gets the longest."""
+        """The tenant's retention. If its file was removed, the last known one, or else the longest of any."""
         tenants = self._owner.config.tenants
         if self._tenant in tenants:
             return tenants[self._tenant].retention
         longest = max([Tenant.model_fields["retention"].default, *(tenant.retention for tenant in tenants.values())])
         return self._snapshot.checkpoint.retention or float(longest)
 
-    def _observe(self, archive_id: str | None) -> None:
+    def _update_checkpoint(self, archive_id: str | None) -> None:
         """Bring the checkpoint up to date with the seals, the archive and the config."""
         snapshot, now = self._snapshot, self._now
         checkpoint, hours = snapshot.checkpoint, snapshot.hours.values()
@@ -344,7 +329,7 @@ class _Work:
         news = Checkpoint(self._tenant, now, seals=counts, heads=snapshot.heads)
         if policy := self._owner.changed_policy(self._tenant):
             news = replace(news, retention=self._retention(), policies=[(now, policy)])
-        if self._signer.key and checkpoint.sealed_since is None:
+        if self._own.key and checkpoint.sealed_since is None:
             pages = store.read_records(self._client, self._tenant, [one for hour in hours for one in hour.minutes])
             has_unstamped = snapshot.is_known and any(NO_STAMP in map(stamp_of, values) for (_, values), _ in pages)
             news = replace(news, sealed_since=now if has_unstamped else 0)
@@ -352,38 +337,35 @@ class _Work:
             news = replace(news, archive=(max(checkpoint.archive[0], *ends), archive_id))
         merged = news.merge(replace(checkpoint, time=min(checkpoint.time, now)))
 
-        # The count of each hour's seals takes over from the head of a writer that has long been idle.
+        # An idle writer's head stays if records may wait for its next seal, or if its chain has a gap.
         needed = {writer for hour in hours if hour.summary for writer in hour.summary.waiting}
-        needed.update(finding.subject for finding in snapshot.chain_findings())
+        needed.update(finding.subject for finding in snapshot.missing_seals())
         if any(hour.minutes and not hour.summary for hour in hours):
             needed.update(writer for writer, head in merged.heads.items() if head.open)
         self._retired = {writer for writer, head in merged.heads.items() if head.time < now - _HEADS_KEPT} - needed
-        self._save(
-            replace(merged, heads={writer: merged.heads[writer] for writer in merged.heads.keys() - self._retired})
-        )
+        heads = {writer: head for writer, head in merged.heads.items() if writer not in self._retired}
+        self._save(replace(merged, heads=heads))
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        """Keep a checkpoint in the witness first, since a full Redis takes nothing."""
-        site, signer = self._snapshot.site, self._signer
+        """Make a checkpoint the snapshot's, and store it. The witness comes first, since a full Redis takes nothing."""
+        site, own = self._snapshot.site, self._own
         self._snapshot.checkpoint, self._is_published = checkpoint, False
         with self._task("witnessing"):
-            self._owner.keep(site, checkpoint, self._retired)
+            self._owner.update_witness(site, checkpoint, self._retired)
         with self._task("publishing the checkpoint of"):
-            if signer.may_write:
+            if self._may_write:
                 published = read_published(self._client, self._tenant, site.keys)
-                own = replace(checkpoint, time=0, verified=bool(signer.key))
-                is_known = [replace(one, time=0) for one in published.checkpoints] == [own]
-                if not is_known or len(published.replaceable) > 1 or signer.supersedes(published.signers):
-                    self._replaceable = {publish(self._client, checkpoint, signer.key, self._replaceable)}
+                timeless = replace(checkpoint, time=0, verified=bool(own.key))
+                is_known = [replace(one, time=0) for one in published.checkpoints] == [timeless]
+                if not is_known or len(published.replaceable) > 1 or own.supersedes(published.signers):
+                    self._replaceable = [publish(self._client, checkpoint, own.key, self._replaceable)]
                 self._is_published = True
 
 
-def acknowledge(
-    reader: Reader, key: Ed25519PrivateKey, by: str, reason: str, progress: Progress = no_progress
-) -> list[Found]:
+def acknowledge(reader: Reader, key: Ed25519PrivateKey, by: str, reason: str) -> list[Found]:
     """Check every selected record, and sign what differs from the seals as known. Returns what it signed."""
     reading, now = Reading(reader), time.time()
-    for _ in reading.pages(progress):
+    for _ in reading.pages():
         pass
     found = [one for one in reading.findings() if not one.acknowledgement]
     for tenant, snapshot in reader.snapshots.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dandyroll_engine.summary import PARTS, TESTS
-from dandyroll_gateway.ledger.record import COLUMNS, FIELD, ROW, Page, Stored, field_of, is_field, page_of, read_labels
+from dandyroll_gateway.ledger.record import FIELD, NAMES, ROW, Page, Stored, field_of, is_field, page_of, read_labels
 from dandyroll_gateway.ledger.record_json import request_ids
 
 _LABELS = ("model", "workload", "backend", "key", "caller")
@@ -18,7 +19,7 @@ _BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats
 
 
 def _cell_names(name: str) -> list[str]:
-    """An array has a column for each cell where queries want them, or where that compresses much better."""
+    """The Parquet columns of a row's column. An array is split into its cells if queries want them."""
     prefixes = [f"{part}_".removeprefix("all_") for part in PARTS]
     if name in _BY_PART:
         return [prefix + _BY_PART[name] for prefix in prefixes]
@@ -28,7 +29,7 @@ def _cell_names(name: str) -> list[str]:
 
 
 def _names(page: Page) -> dict[str, pa.Array]:
-    """The columns that say whose a record is. A query reads them, but the sealed bytes do not come from them all."""
+    """The columns that say whose a record is. Most serve only queries, so `read` checks them against the records."""
     columns = {
         "id": pa.array(request_ids(page)).cast(pa.string()),
         "choice": pa.array(page.fields["choice"].astype(np.uint16)),
@@ -45,10 +46,10 @@ def _names(page: Page) -> dict[str, pa.Array]:
 
 def _table(page: Page) -> pa.Table:
     columns = _names(page)
-    for name, column in COLUMNS.items():
+    for name in ROW.names or ():
         cells, names = np.ascontiguousarray(page.rows[name]).reshape(len(page.rows), -1), _cell_names(name)
-        if column.names:
-            columns[name] = pa.array(column.names).take(cells[:, 0])
+        if name in NAMES:
+            columns[name] = pa.array(NAMES[name]).take(cells[:, 0])
         elif len(names) == cells.shape[1]:
             columns |= {cell: pa.array(np.ascontiguousarray(cells[:, index])) for index, cell in enumerate(names)}
         else:
@@ -59,31 +60,21 @@ def _table(page: Page) -> pa.Table:
 
 def write(file: IO[bytes], pages: Iterable[Page]) -> None:
     """Write a row group for each page, or nothing at all if there are no records."""
-    writer = None
-    for page in pages:
-        if len(page.rows):
-            table = _table(page.in_order())
-            encodings = {"id": "DELTA_BYTE_ARRAY", "time": "DELTA_BINARY_PACKED"}
-            paths = {
-                f"{field.name}.list.element" if pa.types.is_fixed_size_list(field.type) else field.name: field.type
-                for field in table.schema
-            }
-            for path, kind in paths.items():
-                if pa.types.is_floating(getattr(kind, "value_type", kind)):
-                    encodings[path] = "BYTE_STREAM_SPLIT"
-            writer = writer or pq.ParquetWriter(
-                file,
-                table.schema,
-                compression="zstd",
-                compression_level=6,
-                use_dictionary=[path for path in paths if path not in encodings],
-                column_encoding=encodings,
-                write_statistics=["time"],
-                store_schema=False,
-            )
+    tables = (_table(page.in_order()) for page in pages if len(page.rows))
+    if (first := next(tables, None)) is None:
+        return
+    encodings, others = {"id": "DELTA_BYTE_ARRAY", "time": "DELTA_BINARY_PACKED"}, []
+    for column in first.schema:
+        is_list = pa.types.is_fixed_size_list(column.type)
+        path, kind = (f"{column.name}.list.element", column.type.value_type) if is_list else (column.name, column.type)
+        if pa.types.is_floating(kind):
+            encodings[path] = "BYTE_STREAM_SPLIT"
+        elif path not in encodings:
+            others.append(path)
+    options = {"compression": "zstd", "compression_level": 6, "write_statistics": ["time"], "store_schema": False}
+    with pq.ParquetWriter(file, first.schema, use_dictionary=others, column_encoding=encodings, **options) as writer:
+        for table in chain([first], tables):
             writer.write_table(table)
-    if writer:
-        writer.close()
 
 
 def read(file: Any, tenant: str, hours: range, since: float, until: float) -> Iterator[Stored]:
@@ -111,17 +102,15 @@ def read(file: Any, tenant: str, hours: range, since: float, until: float) -> It
 
 def _stored(table: pa.Table) -> Stored:
     rows = np.zeros(len(table), ROW)
-    for name, column in COLUMNS.items():
-        names, size = _cell_names(name), math.prod(column.shape)
-        if names[0] not in table.column_names and column.since > 2:
-            continue
-        if column.names:
-            cells = pc.index_in(table[name], pa.array(column.names)).fill_null(255).to_numpy()
-        elif len(names) == size:
+    for name in ROW.names or ():
+        names, shape = _cell_names(name), ROW[name].shape
+        if name in NAMES:
+            cells = pc.index_in(table[name], pa.array(NAMES[name])).fill_null(255).to_numpy()
+        elif len(names) == math.prod(shape):
             cells = np.stack([table[cell].to_numpy() for cell in names], axis=1)
         else:
             cells = pc.list_flatten(table[name]).to_numpy()
-        rows[name] = cells.reshape(len(rows), *column.shape)
+        rows[name] = cells.reshape(len(rows), *shape)
     fields = list(map(field_of, table["id"].to_pylist(), table["choice"].to_pylist()))
     if not all(map(is_field, fields)):
         raise ValueError("an id is not a request's")

@@ -1,30 +1,50 @@
-"""A selection of records, from Redis and the archive as one, together with what the seals say of them."""
+"""Reads records from Redis and the archive as one, and always checks them against their seals.
 
+A Reader holds the selected tenants' snapshots. A Reading goes through them, with a DayCheck for each day.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.aggregate import Totals
-from dandyroll_gateway.ledger.archive import ArchiveError
-from dandyroll_gateway.ledger.checkpoint import Acknowledgement
+from dandyroll_gateway.ledger.archive import ArchiveError, DamagedFileError, day_folder
+from dandyroll_gateway.ledger.checkpoint import Acknowledgement, read_horizon
 from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import VERSION, Page, Stored, UnknownVersionError, page_of, time_of
-from dandyroll_gateway.ledger.seals import Finding, VerifiedSeals
+from dandyroll_gateway.ledger.record import (
+    VERSION,
+    Page,
+    Stored,
+    UnknownVersionError,
+    field_of,
+    in_hours,
+    minute_of,
+    page_of,
+    subset,
+    time_of,
+)
+from dandyroll_gateway.ledger.seals import Checker, Finding, Stamp, VerifiedSeals, sha256
 from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
-from dandyroll_gateway.ledger.snapshot import Catalog, Check, Hour, Site, Snapshot, by_day, subset
+from dandyroll_gateway.ledger.snapshot import Hour, Inventory, Site, Snapshot, by_day, files_of
 
 Progress = Callable[[float], None]
-"""Is told the share that has been read."""
+"""Called with the share that has been read."""
 
 TakeTotals = Callable[[str, Totals, int, int], bool]
-"""Is offered a tenant's totals, with their start and length in seconds. Returns whether they replace the records."""
+"""Called with a tenant's totals, their start and their length in seconds. Returns whether they replace the records."""
 
 REDIS_ALONE = Site()
 
 
 def no_progress(share: float) -> None:
     pass
+
+
+class MovedError(Exception):
+    def __init__(self) -> None:
+        super().__init__("records were archived or expired while they were being read; try again")
 
 
 class Found(NamedTuple):
@@ -41,17 +61,16 @@ class Reader:
     ) -> None:
         """With `scan` it looks at every key of Redis, however many there are."""
         self.client, self.selection, self.site = client, selection, site
-        catalog = Catalog(client, site, selection.tenants, scan=scan)
-        self.snapshots = {tenant: catalog.snapshot(tenant) for tenant in catalog.tenants}
+        inventory = Inventory(client, site, selection.tenants, scan=scan)
+        self.snapshots = {tenant: inventory.snapshot(tenant) for tenant in inventory.tenants}
         for snapshot in self.snapshots.values():
             if snapshot.needs_absent_archive(selection.since):
                 raise ArchiveError(snapshot.archive_problem)
 
     def hours(self, tenant: str, selection: Selection) -> list[Hour]:
-        """Those that the selection's time touches."""
+        """The tenant's hours that the selection's time touches."""
         snapshot, first, end = self.snapshots[tenant], selection.since // 3600, selection.until / 3600
-        hours = [hour for number, hour in snapshot.hours.items() if first <= number < end]
-        return [hour for hour in hours if not hour.files] if snapshot.archive_problem else hours
+        return [hour for number, hour in snapshot.hours.items() if first <= number < end and snapshot.can_read(hour)]
 
     def spans(self) -> Iterator[tuple[float, float]]:
         """For each hour that may have selected records, times between which they lie."""
@@ -59,16 +78,15 @@ class Reader:
         for hour in (hour for tenant in self.snapshots for hour in self.hours(tenant, self.selection)):
             if hour.summary:
                 span = hour.summary.span
-            elif hour.files:
-                span = 3600 * hour.number, 3600 * hour.number + 3599.999
             else:
-                span = (60 * min(hour.minutes), 60 * max(hour.minutes) + 59.999) if hour.minutes else None
+                minutes = hour.all_minutes if hour.files else hour.minutes
+                span = (60 * min(minutes), 60 * max(minutes) + 59.999) if minutes else None
             if span and span[0] < until and span[1] >= since:
                 yield max(span[0], since), min(span[1], until)
 
     @property
     def seconds(self) -> float:
-        """No two of the records are further apart."""
+        """The length of the whole minutes that the selected records may span."""
         firsts, lasts = zip(*list(self.spans()) or [(0, 0)], strict=True)
         return float(60 * (max(lasts) // 60 - min(firsts) // 60 + 1))
 
@@ -76,20 +94,34 @@ class Reader:
     def summarised(self) -> int:
         """About how many records of the range have been summarised."""
         hours = (hour for tenant in self.snapshots for hour in self.hours(tenant, self.selection))
-        return sum(sum(hour.summary.statuses.values()) for hour in hours if hour.summary)
+        return sum(hour.summary.records for hour in hours if hour.summary)
 
     def lost(self) -> Iterator[tuple[str, float, int]]:
         """The tenant, time and number of the records that the gateway reported as lost."""
-        unknown = store.read_losses(self.client, store.lost_key(store.UNKNOWN_TENANT))
         losses = {tenant: snapshot.losses for tenant, snapshot in self.snapshots.items()}
-        for tenant, counts in (losses | {store.UNKNOWN_TENANT: unknown}).items():
+        losses[store.UNKNOWN_TENANT] = store.read_losses(self.client, store.lost_key(store.UNKNOWN_TENANT))
+        for tenant, counts in losses.items():
             for name, count in counts.items():
                 if self.selection.since <= time_of(name) < self.selection.until:
                     yield tenant, time_of(name), count
 
+    def request(self, request_id: str) -> tuple[Page, list[str]] | None:
+        """The records of one request in the selection's time, and what the seals say of each."""
+        first = field_of(request_id, 0)
+        for tenant, snapshot in self.snapshots.items():
+            if hours := self.hours(tenant, self.selection):
+                check = DayCheck(snapshot, hours, time_of(first), time_of(first) + 0.0005)
+                records = (record for chunk in check.chunks() for record in chunk.page.stored())
+                found = dict(sorted((field, value) for field, value in records if field[:-2] == first[:-2]))
+                check.findings()  # which raises if maintenance has moved them
+                if found:
+                    page, _ = page_of(tenant, list(found), list(found.values()))
+                    return page, [check.checker.state_of(*record) for record in found.items()]
+        return None
+
 
 class Reading:
-    """Reads records, always checking them, and keeps what it found. Its counts are of whole minutes, unfiltered."""
+    """One pass over a reader's records, and what it found. Its counts are of whole minutes, before any filter."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
@@ -98,16 +130,13 @@ class Reading:
         """The tenant and time of each record that is damaged."""
         self.on_seals: Callable[[VerifiedSeals], None] = lambda verified: None
         self.on_repeats: Callable[[str, Stored], None] = lambda tenant, stored: None
-        """Is given the records that have the id of an earlier one, which a copied state folder can cause."""
+        """Called with the records that have the id of an earlier one, which a copied state folder can cause."""
         self._later_version: int | None = None
         self._found: dict[str, dict[str, Finding]] = defaultdict(dict)
-        self._hours_read: set[tuple[str, int]] = set()
+        self._hours_read: dict[str, set[int]] = defaultdict(set)
 
     def pages(
-        self,
-        progress: Progress = no_progress,
-        take_totals: TakeTotals | None = None,
-        window: Selection | None = None,
+        self, progress: Progress = no_progress, take_totals: TakeTotals | None = None, window: Selection | None = None
     ) -> Iterator[Page]:
         """The selected records, tenant by tenant and roughly oldest first.
 
@@ -117,88 +146,80 @@ class Reading:
         work = [(tenant, *day) for tenant in reader.snapshots for day in by_day(reader.hours(tenant, selection))]
         for done, (tenant, day, hours) in enumerate(work):
             if take_totals:
-                taken = self._offer_totals(
-                    reader.snapshots[tenant], day, hours, EVERYTHING if window else selection, take_totals
-                )
-                hours = [hour for hour in hours if hour.number not in taken]
-            if check := self._begin_check(tenant, hours, selection):
-                for page, share in self._read(reader.snapshots[tenant], check, selection):
-                    if len(page.rows):
-                        yield page
-                    progress((done + share) / len(work))
-
-    def _begin_check(self, tenant: str, hours: list[Hour], selection: Selection) -> Check | None:
-        """If maintenance has moved the hours since the snapshot, as during a long export, it takes a new one."""
-        reader, check = self.reader, None
-        for is_last_try in (False, True):
-            snapshot = reader.snapshots[tenant]
-            if not (hours := [snapshot.hours[hour.number] for hour in hours if hour.number in snapshot.hours]):
-                return None
-            check = Check(snapshot, hours, selection.since, selection.until)
-            if is_last_try or not (check.shrunk and check.has_moved()):
-                break
-            reader.snapshots[tenant] = Catalog(reader.client, reader.site, [tenant]).snapshot(tenant)
-        return check
+                hours = self._offer_totals(tenant, day, hours, EVERYTHING if window else selection, take_totals)
+            check = self._check_of(tenant, hours, selection)
+            if check and check.shrunk and check.has_moved():  # as happens during a long export
+                reader.snapshots[tenant] = Inventory(reader.client, reader.site, [tenant]).snapshot(tenant)
+                check = self._check_of(tenant, hours, selection)
+            for page, share in self._read(tenant, check, selection) if check else ():
+                if len(page.rows):
+                    yield page
+                progress((done + share) / len(work))
 
     def _offer_totals(
-        self, snapshot: Snapshot, day: int, hours: list[Hour], selection: Selection, take: TakeTotals
-    ) -> set[int]:
-        """Returns the hours that need not be read. One with an acknowledged finding must be, so that it shows."""
-        acknowledged = snapshot.acknowledged.hours
+        self, tenant: str, day: int, hours: list[Hour], within: Selection, take: TakeTotals
+    ) -> list[Hour]:
+        """Offer the day's totals, or else each hour's, and return the hours that must still be read."""
+        snapshot = self.reader.snapshots[tenant]
+        shown = snapshot.acknowledged_hours  # these are read, so that their findings show
         whole = {
             hour.number: hour.summary
             for hour in hours
-            if hour.summary and selection.includes(3600 * hour.number, 3600) and hour.number not in acknowledged
+            if hour.summary and within.includes(3600 * hour.number, 3600) and hour.number not in shown
         }
         taken = {number for number, summary in whole.items() if not summary.statuses and not summary.findings}
-        summary, tenant = snapshot.summaries.get(day), snapshot.tenant
-        if summary and summary.totals and whole.keys() == summary.hours.keys():
+        if (summary := snapshot.summaries.get(day)) and summary.totals and whole.keys() == summary.hours.keys():
             [totals] = snapshot.read_totals(day, [summary.totals])
-            taken = set(whole) if totals and take(tenant, totals, 86_400 * day, 86_400) else taken
+            if totals and take(tenant, totals, 86_400 * day, 86_400):
+                taken = set(whole)
         digests = {number: one.totals for number, one in whole.items() if one.totals and number not in taken}
         for number, totals in zip(digests, snapshot.read_totals(day, list(digests.values())), strict=True):
             if totals and take(tenant, totals, 3600 * number, 3600):
                 taken.add(number)
-        self.in_totals += sum(sum(whole[number].statuses.values()) for number in taken)
-        return taken
+        self.in_totals += sum(whole[number].records for number in taken)
+        return [hour for hour in hours if hour.number not in taken]
 
-    def _read(self, snapshot: Snapshot, check: Check, selection: Selection) -> Iterator[tuple[Page, float]]:
-        tenant = snapshot.tenant
+    def _check_of(self, tenant: str, hours: list[Hour], selection: Selection) -> "DayCheck | None":
+        """A check of these hours as the latest snapshot has them, or None if it has none of them."""
+        snapshot = self.reader.snapshots[tenant]
+        hours = [snapshot.hours[hour.number] for hour in hours if hour.number in snapshot.hours]
+        return DayCheck(snapshot, hours, selection.since, selection.until) if hours else None
+
+    def _read(self, tenant: str, check: "DayCheck", selection: Selection) -> Iterator[tuple[Page, float]]:
         for verified in check.seals.values():
             self.on_seals(verified)
-        for batch in check.batches():
-            if batch.first_seen and not all(batch.first_seen):
-                self.on_repeats(tenant, subset(batch.stored, [not first for first in batch.first_seen]))
-            page, unreadable = page_of(tenant, *subset(batch.stored, batch.first_seen))
-            for name, value in unreadable:
+        for chunk in check.chunks():
+            if chunk.repeats[0]:
+                self.on_repeats(tenant, chunk.repeats)
+            for name, value in chunk.unreadable:
                 if selection.since <= time_of(name) < selection.until:
                     self.unreadable.append((tenant, time_of(name)))
-                    self._later_version = value[0] if value and value[0] > VERSION else self._later_version
-            yield page.where(selection.among(page)), batch.progress
+                    if value and value[0] > VERSION:
+                        self._later_version = value[0]
+            yield chunk.page.where(selection.among(chunk.page)), chunk.progress
         self._found[tenant] |= {finding.subject: finding for finding in check.findings()}
-        self._hours_read.update((tenant, number) for number in check.seals if selection.includes(3600 * number, 3600))
+        self._hours_read[tenant].update(number for number in check.seals if selection.includes(3600 * number, 3600))
         sealed, unsealed = check.checker.counts()
-        self.seals += len(check.bearing)
+        self.seals += len(check.seals_in_range)
         self.sealed += sealed
         self.unsealed += unsealed
 
     def findings(self) -> list[Found]:
         """All that is known to differ from the seals in the selection's time, whether it was read now or earlier."""
-        result: list[Found] = []
         selection = self.reader.selection
-        for tenant, snapshot in self.reader.snapshots.items():
-            unread = (hour for hour in snapshot.hours.values() if (tenant, hour.number) not in self._hours_read)
-            known = {one.subject: one for hour in unread if hour.summary for one in hour.summary.findings}
-            found = [*(known | self._found[tenant]).values(), *snapshot.chain_findings(), *snapshot.strange_files()]
-            result += (Found(tenant, finding, snapshot.acknowledged(finding)) for finding in found)
-        result = [one for one in result if one.finding.last >= selection.since and one.finding.first < selection.until]
-        if self._later_version and not result:
+        found = [
+            Found(tenant, finding, snapshot.acknowledgement_of(finding))
+            for tenant, snapshot in self.reader.snapshots.items()
+            for finding in snapshot.findings(self._found[tenant], self._hours_read[tenant])
+            if finding.last >= selection.since and finding.first < selection.until
+        ]
+        if self._later_version and not found:
             raise UnknownVersionError(self._later_version)
-        return result
+        return found
 
 
 def without_echoes(findings: Iterable[Found]) -> list[Found]:
-    """Leaves out an hour's shortfall of seals where a gap in a chain tells the same more exactly."""
+    """Leave out an hour's shortfall of seals where a gap in a chain tells the same more exactly."""
     findings = list(findings)
     gaps = [one for one in findings if one.finding.kind == "seals_removed" and one.finding.detail]
 
@@ -211,3 +232,109 @@ def without_echoes(findings: Iterable[Found]) -> list[Found]:
         )
 
     return [found for found in findings if not is_echo(found)]
+
+
+class Chunk(NamedTuple):
+    """Some records as a DayCheck read them."""
+
+    page: Page
+    unreadable: list[tuple[bytes, bytes]]
+    repeats: Stored
+    """The records that have the id and choice of an earlier one. They are checked, but left out of the page."""
+    fields: list[bytes]
+    sealed: list[bool]
+    """For each of the `fields`, which are those of all three kinds, whether a seal names its stamp and minute."""
+    in_redis: bool
+    progress: float
+
+
+class DayCheck:
+    """Reads some hours of one day, from the archive and then from Redis, and compares them with their seals."""
+
+    def __init__(self, snapshot: Snapshot, hours: Sequence[Hour], since: float = 0, until: float = math.inf) -> None:
+        """It reads the whole minutes that the time touches."""
+        self._snapshot, self._day, self._files = snapshot, hours[0].number // 24, files_of(hours)
+        if not all(map(snapshot.can_read, hours)):
+            raise ArchiveError(snapshot.archive_problem)
+        self._first = max(60 * hours[0].number, int(since // 60))
+        self._end = math.ceil(min(60 * (hours[-1].number + 1), until / 60))
+        self._damage: dict[str, str | None] = {}
+        self._scattered = {one.number for one in hours if sum(bool(f.size) for f in one.files) + bool(one.minutes) > 1}
+        self._seen: dict[bytes, set[int]] = defaultdict(set)
+        """In the scattered hours, which lie in more than one place: under each field, the hashes of its values."""
+        self.copies: set[tuple[int, bool]] = set()
+        """The hours in which an exact copy of a record was met, each with whether that was in Redis."""
+        self.seals = snapshot.read_seals(hours)
+        self.shrunk = [hour for hour in hours if len(self.seals[hour.number].seals) < hour.seals]
+        """The hours that have fewer seals than in the snapshot."""
+        self.checker = Checker(snapshot.may_lack_seal, snapshot.checkpoint.expiry.horizon)
+        self.seals_in_range: set[Stamp] = set()
+        self._minutes = {minute for hour in hours for minute in hour.minutes if self._first <= minute < self._end}
+        for hour in hours:
+            minutes = range(max(self._first, 60 * hour.number), min(self._end, 60 * (hour.number + 1)))
+            for seal in self.seals[hour.number].seals.values():
+                if self.checker.expect(seal, minutes.__contains__) or (not seal.parts and seal.time // 60 in minutes):
+                    self.seals_in_range.add(seal.stamp)
+                if not hour.files:  # its records may have come after the keys were scanned
+                    self._minutes.update(part.minute for part in seal.parts if part.minute in minutes)
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Each record once, though a move that was cut short may have left it in two places."""
+        snapshot = self._snapshot
+        for file in self._files:
+            self._damage[file.stem] = snapshot.archive.damage(file)
+            try:
+                for stored in snapshot.archive.records(file, 60 * self._first, 60 * self._end):
+                    yield self._chunk(in_hours(stored, self.seals), in_redis=False, progress=0)
+            except DamagedFileError:
+                self._damage[file.stem] = self._damage[file.stem] or "unsound"
+        for stored, progress in store.read_records(snapshot.client, snapshot.tenant, sorted(self._minutes)):
+            yield self._chunk(stored, in_redis=True, progress=progress)
+
+    def _chunk(self, stored: Stored, *, in_redis: bool, progress: float) -> Chunk:
+        firsts, repeats = stored, (list[bytes](), list[bytes]())
+        # A file holds a field twice if two writers sealed the record.
+        if self._scattered or (not in_redis and len(set(stored[0])) < len(stored[0])):
+            distinct, is_first, seen_here = [], [], defaultdict[bytes, set[int]](set)
+            for name, value in zip(*stored, strict=True):
+                hour = minute_of(name) // 60
+                known = (self._seen if hour in self._scattered else seen_here)[name]
+                distinct.append(hour not in self._scattered or hash(value) not in known)
+                if distinct[-1]:
+                    is_first.append(not known)
+                else:
+                    self.copies.add((hour, in_redis))
+                known.add(hash(value))
+            stored = subset(stored, distinct)
+            firsts, repeats = subset(stored, is_first), subset(stored, [not first for first in is_first])
+        page, unreadable = page_of(self._snapshot.tenant, *firsts)
+        return Chunk(page, unreadable, repeats, stored[0], self.checker.see(*stored), in_redis, progress)
+
+    def findings(self) -> list[Finding]:
+        """What differs from the seals, once all was read. Raises MovedError if maintenance is the cause."""
+        found = list(self.checker.findings(self._snapshot.lost_by_minute))
+        lacking = {finding.first // 3600 for finding in found if finding.kind == "removed"}
+        for file in self._files:  # a pair is written seals first, so seals alone may be a write cut short
+            if (damage := self._damage.get(file.stem)) and (file.size is not None or lacking.intersection(file.hours)):
+                times = 3600 * file.hours[0], 3600 * file.hours[-1] + 3599
+                found.append(Finding("file_changed", *times, 1, f"{file.name} {damage}", file.name))
+        for number, verified in self.seals.items():
+            start = 3600 * number
+            found += (Finding("seal_forged", start, start + 3599, 1, sha256(token)) for token in verified.forged)
+        if (found or self.shrunk) and self.has_moved():
+            raise MovedError
+        for hour in self.shrunk:
+            hour.runs = self.seals[hour.number].runs
+        return found
+
+    def has_moved(self) -> bool:
+        """Whether some of the day has been archived or has expired since the snapshot."""
+        snapshot, site = self._snapshot, self._snapshot.site
+        horizon = read_horizon(snapshot.client, snapshot.tenant, site.keys, site.state_folder)
+        if horizon > max(snapshot.checkpoint.expiry.horizon, 60 * self._first):
+            return True
+        if not site.archive or snapshot.archive_problem:
+            return False
+        folder = day_folder(snapshot.tenant, self._day)
+        before = {file.version for file in snapshot.files if file.stem.startswith(folder)}
+        return before != {file.version for file in site.archive.files(folder)}

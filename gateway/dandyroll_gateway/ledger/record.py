@@ -1,23 +1,25 @@
-"""The record of one choice: a row of fixed size, then its labels in MessagePack.
+"""The record of one choice, as it is stored: an 18-byte field that names it, and a value.
 
-The fixed row lets a report read a million records as arrays. Each version only adds columns at the row's end, so an
-earlier record is a later one whose new columns are zero. Names are stored by position: append to them, never reorder.
+The value is a row of fixed size, which lets a report read a million records as arrays, and then the labels in
+MessagePack. Each version only adds columns at the row's end, so an earlier record is a later one whose new columns are
+zero. Names such as statuses are stored by position: append to them, never reorder.
 """
 
 import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
-from itertools import count
+from itertools import compress, count
 from operator import itemgetter
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Literal, NamedTuple, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from dandyroll_engine import ExplainedError
 from dandyroll_engine.arrays import Ints, Mask
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, PARTS, SURPRISAL_EDGES, TESTS, Summary
@@ -38,10 +40,54 @@ ENTROPIES: tuple[Entropy, ...] = get_args(Entropy)
 SCHEMES: tuple[SchemeName, ...] = get_args(SchemeName)
 DEDUPS: tuple[Dedup, ...] = get_args(Dedup)
 
+NAMES: dict[str, tuple[str, ...]] = {
+    "status": STATUSES,
+    "ending": ENDINGS,
+    "api": get_args(Api),
+    "entropy": ENTROPIES,
+    "unmarkable": get_args(Unmarkable),
+}
+"""The columns that store a name by its position."""
+
 MAX_MODEL_BYTES, MAX_WORKLOAD_BYTES, MAX_BACKEND_BYTES = 80, 128, 48
 
+_PARTS = len(PARTS)
+_FORECAST_VIEWS = np.array([0, 1, *range(_PARTS, _PARTS + len(CHECKPOINTS))])
+"""Forecasts are kept for all tokens, for the answer, and at each checkpoint."""
+
 FIELD = np.dtype([("milliseconds", ">u8"), ("nonce", ">u8"), ("choice", ">u2")])
-"""A record's name in Redis: the request's id, then the choice."""
+"""A record's name in its Redis hash: the request's id, then the choice."""
+
+ROW = np.dtype(
+    [
+        ("version", "u1"),
+        *((name, "u1") for name in NAMES),
+        ("complete", "?"),
+        ("warnings", "<u2"),
+        ("choices", "<u2"),
+        ("prompt_tokens", "<i4"),
+        ("completion_tokens", "<i4"),
+        ("sampling", "<f4", (4,)),
+        ("tokens", "<u4", (_PARTS,)),
+        ("scored", "<u4", (_PARTS,)),
+        ("nats", "<f4", (_PARTS,)),
+        ("evidence", "<f4", (_PARTS, len(TESTS))),  # -log10 of the p-value
+        ("checkpoint_evidence", "<f2", (len(CHECKPOINTS), len(TESTS))),
+        ("forecasts", "u1", (len(_FORECAST_VIEWS), len(TESTS), len(CANDIDATES))),  # in 255ths
+        ("fates", "<u4", (len(FATES),)),
+        ("repeated", "<u4"),
+        ("histogram", "<u2", (len(SURPRISAL_EDGES) + 1,)),
+        ("user", "<u8"),  # version 2 added the columns from here on
+        ("fingerprinted", "?"),
+        ("missing_nats", "u1"),
+        ("writer", "<u8"),  # these two are the stamp, which the shipper fills in; zero without a signing key
+        ("seal", "<u4"),
+    ]
+)
+
+_OFFSETS = {name: field[1] for name, field in (ROW.fields or {}).items()}
+_ROW_SIZES = {1: _OFFSETS["user"], 2: ROW.itemsize}
+STATUS_BYTE, STAMP_BYTES = _OFFSETS["status"], slice(_OFFSETS["writer"], _ROW_SIZES[2])
 
 
 def new_request_id() -> str:
@@ -56,7 +102,7 @@ def request_id_in(text: str) -> str | None:
 
 
 def field_at(seconds: float) -> bytes:
-    """The field of a new request's first choice."""
+    """The field of the first choice of a new request at that time."""
     return int(seconds * 1000).to_bytes(8) + random.randbytes(8) + bytes(2)
 
 
@@ -89,99 +135,46 @@ def is_field(name: bytes) -> bool:
     return len(name) == FIELD.itemsize and minute_of(name) < 10**8
 
 
-class Column(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...] = ()
-    since: int = 1
-    """The version that added it."""
-    stored: Callable[[Any], Any] = lambda value: value
-    """Turns the fact, or the summary, into what is stored."""
-    names: tuple[str, ...] = ()
-    """What its numbers stand for, if they stand for names."""
-
-
 class Facts(NamedTuple):
     """What a record says beside the engine's summary."""
 
-    status: Annotated[Status, Column("u1")]
-    ending: Annotated[Ending, Column("u1")]
-    api: Annotated[Api, Column("u1")]
-    entropy: Annotated[Entropy, Column("u1")]
-    unmarkable: Annotated[Unmarkable, Column("u1")]
-    complete: Annotated[bool, Column("?")]
+    status: Status
+    ending: Ending
+    api: Api
+    entropy: Entropy
+    unmarkable: Unmarkable
+    complete: bool
     """The reply ended, and every token in its usage was seen with a log-probability."""
-    warnings: Annotated[Warnings, Column("<u2")]
-    choices: Annotated[int, Column("<u2")]
-    prompt_tokens: Annotated[int, Column("<i4")]
-    completion_tokens: Annotated[int, Column("<i4")]
+    warnings: Warnings
+    choices: int
+    prompt_tokens: int
+    completion_tokens: int
     """The usage of the whole request; -1 where none arrived."""
-    sampling: Annotated[Sampling, Column("<f4", (4,))]
-    user: Annotated[str | None, Column("<u8", since=2, stored=lambda digits: int(digits or "0", 16))] = None
+    sampling: Sampling
+    user: str | None = None
     """A pseudonym of sixteen hex digits."""
-    fingerprinted: Annotated[bool, Column("?", since=2)] = False
-    """Whether served match stored fingerprints of it."""
-    missing_nats: Annotated[float, Column("u1", since=2, stored=lambda nats: int(min(nats, 255)))] = 0
+    fingerprinted: bool = False
+    """Whether served match stored fingerprints of the text."""
+    missing_nats: float = 0
     """Of a `missing` choice: the log of how many times likelier its tokens are without the mark."""
 
 
-def _column_of(hint: Any) -> Column:
-    kind, column = get_args(hint)
-    names = get_args(kind) if get_origin(kind) is Literal else ()
-    return column._replace(names=names, stored=names.index) if names else column  # type: ignore[no-any-return]
-
-
-def _evidence(p_values: Any) -> Any:
-    return -np.log10(p_values + 1e-300)
-
-
-_PARTS = len(PARTS)
-_FORECAST_VIEWS = np.array([0, 1, *range(_PARTS, _PARTS + len(CHECKPOINTS))])
-"""Forecasts are kept for all tokens, for the answer, and at each checkpoint."""
-
-_FACTS = {name: _column_of(hint) for name, hint in get_type_hints(Facts, include_extras=True).items()}
-_FIGURES = {
-    "tokens": Column("<u4", (_PARTS,), stored=lambda summary: summary.tokens[:_PARTS]),
-    "scored": Column("<u4", (_PARTS,), stored=lambda summary: summary.scored[:_PARTS]),
-    "nats": Column("<f4", (_PARTS,), stored=lambda summary: summary.nats[:_PARTS]),
-    "evidence": Column("<f4", (_PARTS, len(TESTS)), stored=lambda summary: _evidence(summary.p_values[:_PARTS])),
-    "checkpoint_evidence": Column(
-        "<f2", (len(CHECKPOINTS), len(TESTS)), stored=lambda summary: _evidence(summary.p_values[_PARTS:])
-    ),
-    "forecasts": Column(
-        "u1",
-        (len(_FORECAST_VIEWS), len(TESTS), len(CANDIDATES)),
-        stored=lambda summary: summary.forecasts.take(_FORECAST_VIEWS, axis=0) * 255 + 0.5,
-    ),
-    "fates": Column("<u4", (len(FATES),), stored=lambda summary: summary.fates),
-    "repeated": Column("<u4", stored=lambda summary: summary.repeated),
-    "histogram": Column(
-        "<u2", (len(SURPRISAL_EDGES) + 1,), stored=lambda summary: np.minimum(summary.histogram, 2**16 - 1)
-    ),
-}
-_STAMP = {
-    "writer": Column("<u8", since=2, stored=lambda _: 0),
-    "seal": Column("<u4", since=2, stored=lambda _: 0),
-}
-"""Which seal covers the record. Filled in on its way to Redis; zero where there is no signing key."""
-
-COLUMNS = {"version": Column("u1", stored=lambda _: VERSION)} | dict(
-    sorted((_FACTS | _FIGURES | _STAMP).items(), key=lambda item: item[1].since)
-)
-ROW = np.dtype([(name, column.dtype, column.shape) for name, column in COLUMNS.items()])
-
-
-def _offset(name: str) -> int:
-    return ROW.fields[name][1]  # type: ignore[index]
-
-
-_ROW_SIZES = {
-    version: sum(ROW[name].itemsize for name, column in COLUMNS.items() if column.since <= version)
-    for version in range(1, VERSION + 1)
-}
-STATUS_BYTE, STAMP_BYTES = _offset("status"), slice(_offset("writer"), _offset("seal") + ROW["seal"].itemsize)
+def encode(facts: Facts, summary: Summary, labels: bytes) -> bytes:
+    """A record's value, with no stamp yet. `labels` come from `encode_labels`."""
+    names = [known.index(getattr(facts, column)) for column, known in NAMES.items()]
+    request = facts.warnings, facts.choices, facts.prompt_tokens, facts.completion_tokens, facts.sampling
+    evidence = -np.log10(summary.p_values + 1e-300)
+    by_part = summary.tokens[:_PARTS], summary.scored[:_PARTS], summary.nats[:_PARTS], evidence[:_PARTS]
+    forecasts = summary.forecasts.take(_FORECAST_VIEWS, axis=0) * 255 + 0.5
+    counts = summary.fates, summary.repeated, np.minimum(summary.histogram, 2**16 - 1)
+    version_2 = int(facts.user or "0", 16), facts.fingerprinted, int(min(facts.missing_nats, 255)), 0, 0
+    row = VERSION, *names, facts.complete, *request, *by_part, evidence[_PARTS:], forecasts, *counts, *version_2
+    return np.array(row, ROW).tobytes() + labels
 
 
 class Labels(msgspec.Struct, array_like=True, frozen=True):
+    """The part of a record whose size varies: its names, and its watermark's settings."""
+
     model: str
     workload: str
     backend: str
@@ -191,20 +184,10 @@ class Labels(msgspec.Struct, array_like=True, frozen=True):
     dedup: int = 0
     parameters: tuple[float, ...] = ()
     caller: str = ""
-    """The name of the token."""
+    """The name of the caller's token."""
 
-    @property
-    def watermark(self) -> Watermark | None:
-        if self.key is None:
-            return None
-        scheme = SCHEMES[self.scheme]
-        fields = {
-            "key": self.key,
-            "scheme": scheme,
-            "context_width": self.context_width,
-            "dedup": DEDUPS[self.dedup],
-        }
-        return Watermark.model_validate(fields | dict(zip(PARAMETERS[scheme], self.parameters, strict=True)))
+
+decode_labels = msgspec.msgpack.Decoder(Labels).decode
 
 
 @lru_cache(maxsize=4096)
@@ -212,10 +195,20 @@ def encode_labels(model: str, workload: str, backend: str, mark: Watermark | Non
     names = stored_model(model), stored_workload(workload), stored_backend(backend)
     if mark is None:
         return msgspec.msgpack.encode(Labels(*names, caller=caller))
-    scheme, dedup, parameters = SCHEMES.index(mark.scheme), DEDUPS.index(mark.dedup), mark.parameters.values()
-    return msgspec.msgpack.encode(
-        Labels(*names, mark.key, scheme, mark.context_width, dedup, tuple(map(float, parameters)), caller)
-    )
+    scheme, dedup = SCHEMES.index(mark.scheme), DEDUPS.index(mark.dedup)
+    parameters = tuple(map(float, mark.parameters.values()))
+    return msgspec.msgpack.encode(Labels(*names, mark.key, scheme, mark.context_width, dedup, parameters, caller))
+
+
+@lru_cache(maxsize=4096)
+def read_labels(packed: bytes) -> tuple[Labels, Watermark | None]:
+    """The labels, and the watermark that they describe."""
+    labels = decode_labels(packed)
+    if labels.key is None:
+        return labels, None
+    scheme, dedup = SCHEMES[labels.scheme], DEDUPS[labels.dedup]
+    fields = {"key": labels.key, "scheme": scheme, "context_width": labels.context_width, "dedup": dedup}
+    return labels, Watermark.model_validate(fields | dict(zip(PARAMETERS[scheme], labels.parameters, strict=True)))
 
 
 def stored_model(name: str) -> str:
@@ -230,24 +223,7 @@ def stored_workload(label: str, version: int = VERSION) -> str:
     return label.encode()[: 32 if version == 1 else MAX_WORKLOAD_BYTES].decode(errors="ignore")
 
 
-decode_labels = msgspec.msgpack.Decoder(Labels).decode
-
-
-@lru_cache(maxsize=4096)
-def read_labels(packed: bytes) -> tuple[Labels, Watermark | None]:
-    labels = decode_labels(packed)
-    return labels, labels.watermark
-
-
-_SOURCES = [(column.stored, Facts._fields.index(name) if name in _FACTS else -1) for name, column in COLUMNS.items()]
-
-
-def encode(facts: Facts, summary: Summary, labels: bytes) -> bytes:
-    sources = (*facts, summary)
-    return np.array(tuple([stored(sources[index]) for stored, index in _SOURCES]), ROW).tobytes() + labels
-
-
-class UnknownVersionError(ValueError):
+class UnknownVersionError(ExplainedError, ValueError):
     def __init__(self, version: int) -> None:
         super().__init__(f"a record has format version {version}; this Dandyroll reads up to {VERSION}")
 
@@ -259,15 +235,16 @@ def padded(value: bytes) -> bytes:
     return value[:size] + bytes(ROW.itemsize - size) + value[size:]
 
 
-def unpadded(row: bytes, labels: bytes) -> bytes:
-    """The record as it was stored."""
-    return row[: _ROW_SIZES.get(row[0])] + labels
-
-
 Stored = tuple[list[bytes], list[bytes]]
 """The fields and the values of some records, as Redis has them."""
 
-_EARLIER = {bytes([version]) for version in range(1, VERSION)}
+
+def subset(stored: Stored, wanted: Sequence[bool]) -> Stored:
+    return stored if all(wanted) else (list(compress(stored[0], wanted)), list(compress(stored[1], wanted)))
+
+
+def in_hours(stored: Stored, hours: Container[int]) -> Stored:
+    return subset(stored, [minute // 60 in hours for minute in minutes_of(stored[0]).tolist()])
 
 
 class Page(NamedTuple):
@@ -281,9 +258,8 @@ class Page(NamedTuple):
     """Each distinct value once; `label_ids` points here."""
 
     def take(self, positions: Ints) -> "Page":
-        return self._replace(
-            fields=self.fields.take(positions), rows=self.rows.take(positions), label_ids=self.label_ids[positions]
-        )
+        fields, rows = self.fields.take(positions), self.rows.take(positions)
+        return Page(self.tenant, fields, rows, self.label_ids[positions], self.labels)
 
     def where(self, wanted: Mask) -> "Page":
         return self if wanted.all() else self.take(np.flatnonzero(wanted))
@@ -292,14 +268,16 @@ class Page(NamedTuple):
         return self.take(np.argsort(self.fields.view(f"S{FIELD.itemsize}")))
 
     def stored(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each record's field and value, byte for byte as they were stored."""
         fields, rows = (array.view(f"V{array.itemsize}").tolist() for array in (self.fields, self.rows))
         for field, row, index in zip(fields, rows, self.label_ids.tolist(), strict=True):
-            yield field, unpadded(row, self.labels[index])
+            yield field, row[: _ROW_SIZES.get(row[0])] + self.labels[index]
 
 
 def page_of(tenant: str, fields: list[bytes], values: list[bytes]) -> tuple[Page, list[tuple[bytes, bytes]]]:
     """The records as a page, and the field and value of each one that cannot be read."""
-    latest = [padded(value) if value[:1] in _EARLIER else value for value in values]
+    earlier = {bytes([version]) for version in range(1, VERSION)}
+    latest = [padded(value) if value[:1] in earlier else value for value in values]
     ids: dict[bytes, int] = defaultdict(count().__next__)
     tails = map(itemgetter(slice(ROW.itemsize, None)), latest)
     label_ids = np.fromiter(map(ids.__getitem__, tails), np.int64, len(latest))
@@ -307,9 +285,8 @@ def page_of(tenant: str, fields: list[bytes], values: list[bytes]) -> tuple[Page
 
     readable = np.fromiter(map(_are_labels, ids), bool, len(ids))[label_ids]
     readable &= (rows["version"] > 0) & (rows["version"] <= VERSION) & np.isfinite(rows["nats"][:, 0])
-    for name, column in COLUMNS.items():
-        if column.names:
-            readable &= rows[name] < len(column.names)
+    for column, names in NAMES.items():
+        readable &= rows[column] < len(names)
     page = Page(tenant, np.frombuffer(b"".join(fields), FIELD), rows, label_ids, list(ids))
     return page.where(readable), [(fields[index], values[index]) for index in np.flatnonzero(~readable)]
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES, TESTS
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.record import COLUMNS, STATUSES, Page, read_labels
+from dandyroll_gateway.ledger.record import NAMES, STATUSES, Page, read_labels
 from dandyroll_policies.decision import Warnings
 
 Texts = NDArray[np.bytes_]
@@ -230,7 +230,7 @@ class Columns:
                 return _numbers((rows["repeated"] / np.maximum(1, rows["tokens"][:, 0])).round(4))
             case ["cause"]:
                 return self._pick(OUTCOMES, outcomes_of(rows, self._alpha))
-        return self._pick(names, rows[name]) if (names := COLUMNS[name].names) else _numbers(rows[name])
+        return self._pick(NAMES[name], rows[name]) if name in NAMES else _numbers(rows[name])
 
     def _pick(self, values: Iterable[Any], positions: NDArray[Any]) -> Texts:
         return np.array(list(map(self._encode, values)), "S").take(positions)

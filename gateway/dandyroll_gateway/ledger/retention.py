@@ -4,17 +4,15 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from dandyroll_gateway.ledger import fingerprints, signing, store
 from dandyroll_gateway.ledger.archive import DamagedFileError, File, unpack_seals
 from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry
-from dandyroll_gateway.ledger.record import Page, Stored, minute_of, minutes_of, page_of
+from dandyroll_gateway.ledger.record import Page, Stored, in_hours, minute_of, page_of, subset
 from dandyroll_gateway.ledger.seals import Countersignature, Seal, leaf, sha256, stamp_of
-from dandyroll_gateway.ledger.signing import SigningError
-from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of, subset, summaries_key, totals_key
+from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of
 from dandyroll_gateway.ledger.summariser import step_deadline
 
 SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
@@ -25,7 +23,7 @@ Save = Callable[[Checkpoint], None]
 
 
 def last_arrival(hour: Hour, now: float) -> float:
-    """The time from which an hour ages. It is infinite for one that was not checked, or that may yet be sealed."""
+    """The time from which an hour ages. It is infinite if the hour was not checked, or may yet be sealed."""
     if not (summary := hour.summary):
         return math.inf
     times = [3600 * hour.number, *(run.head.time for run in hour.runs), *(summary.span or ())]
@@ -36,11 +34,14 @@ def last_arrival(hour: Hour, now: float) -> float:
 
 
 def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[int]:
-    """Delete from Redis the hours whose last arrival was before the horizon, and return them. Their counts stay."""
+    """Delete from Redis the hours whose last arrival was before the horizon, and return them.
+
+    The checkpoint first gets the new horizon and the hours' counts, so that no reader takes the deletion for tampering.
+    """
     client, tenant, earlier = snapshot.client, snapshot.tenant, snapshot.checkpoint.expiry
     due = [hour for hour in snapshot.hours.values() if last_arrival(hour, now) < horizon]
     filled = [hour for hour in due if not hour.is_empty]
-    if filled or any(finding.last < horizon for finding in snapshot.chain_findings()):
+    if filled or any(finding.last < horizon for finding in snapshot.missing_seals()):
         days = dict(earlier.days)
         for hour in filled:
             if hour.summary and hour.summary.statuses and last_arrival(hour, now) >= earlier.horizon:
@@ -55,9 +56,9 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
     arrivals = store.read_arrivals(client, tenant) if due else {}
     for hour in due:
         if arrivals.get(hour.number) in (hour.arrival, None):  # else more has just arrived
-            keys = [store.seals_key(tenant, hour.number), *(store.records_key(tenant, one) for one in hour.minutes)]
-            totals = "HDEL", totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
-            store.execute_reads(client, [*(("UNLINK", key) for key in reversed(keys)), totals], 0)
+            keys = *(store.records_key(tenant, one) for one in hour.minutes), store.seals_key(tenant, hour.number)
+            totals = "HDEL", store.totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
+            store.execute_reads(client, [*(("UNLINK", key) for key in keys), totals])
             fingerprints.delete_hour(client, tenant, hour.number)
             store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
     if filled:
@@ -88,15 +89,15 @@ class Archiver:
                     files.append(file)
             moving, records = [], 0
             for hour in living if self._snapshot.site.keys else ():
-                is_movable = hour.summary and (hour.summary.seals_to_move or hour.summary.records_to_move)
-                if hour.summary and is_movable and records < SMALL_FILE_RECORDS and last_arrival(hour, now) < before:
+                is_due = records < SMALL_FILE_RECORDS and last_arrival(hour, now) < before
+                if is_due and hour.summary and (hour.summary.seals_to_move or hour.summary.records_to_move):
                     moving.append(hour)
-                    records += sum(hour.summary.statuses.values()) * hour.summary.records_to_move
+                    records += hour.summary.records if hour.summary.records_to_move else 0
             try:
                 if (merged := self._to_merge(hours, files, moving)) or moving:
                     changed |= self._repack(merged, moving)
             except DamagedFileError:  # the day's next check will name the file, which is then left alone
-                self._client.hdel(summaries_key(self._tenant), day)
+                self._client.hdel(store.summaries_key(self._tenant), day)
         return changed
 
     def _to_merge(self, hours: list[Hour], files: list[File], moving: list[Hour]) -> list[File]:
@@ -110,7 +111,8 @@ class Archiver:
             is_repeated = summary.repeats and sum(number in file.hours for file in files if file.size) > 1
             # A damaged file keeps its expired records until all its hours have expired.
             has_expired = number in self._expired and summary.statuses and number not in in_damaged
-            touched.update([number] if is_repeated or has_expired else ())
+            if is_repeated or has_expired:
+                touched.add(number)
         merged = []
         for file in files:
             if not touched.isdisjoint(file.hours) or (moving and (file.size or 0) < SMALL_FILE):
@@ -125,23 +127,24 @@ class Archiver:
     def _repack(self, merged: list[File], moving: list[Hour]) -> bool:
         """Write one file from these, read it back, and only then delete its sources. Returns whether that helped."""
         snapshot, client, tenant = self._snapshot, self._client, self._tenant
-        in_redis, verified = snapshot.seals_in_redis(moving), snapshot.read_seals(moving)
+        in_redis = store.read_seals(client, tenant, [hour.number for hour in moving])
+        verified = snapshot.read_seals(moving).values()
         hours = {*in_redis, *(number for file in merged for number in file.hours)} - self._expired
+        archived = [token for file in merged for token in unpack_seals(self._archive.seals(file))]
         tokens = dict.fromkeys(token for one in verified for token in (*one.seals, *one.countersignatures))
-        tokens |= _seals_of(hours, (token for file in merged for token in unpack_seals(self._archive.seals(file))))
-        seals = [seal for one in verified for seal in one.seals.values()]
-        parts = {(seal.stamp.packed(), part.minute) for seal in seals for part in seal.parts}
+        tokens |= dict.fromkeys(_seals_of(hours, archived))
+        seals = (seal for one in verified for seal in one.seals.values())
+        sealed = {(seal.stamp.packed(), part.minute) for seal in seals for part in seal.parts}
         moved: dict[int, list[bytes]] = defaultdict(list)
 
         def sources() -> Iterator[Stored]:
             for file in merged:
-                for stored in self._archive.records(file, 0, math.inf) if file.size else ():
-                    yield subset(stored, [minute // 60 in hours for minute in minutes_of(stored[0]).tolist()])
+                yield from (in_hours(stored, hours) for stored in self._archive.records(file, 0, math.inf))
             minutes = [minute for hour in moving for minute in sorted(hour.minutes)]
             for stored, _ in store.read_records(client, tenant, minutes):
                 unreadable = {name for name, _ in page_of(tenant, *stored)[1]}
-                groups = zip(stored[0], map(stamp_of, stored[1]), minutes_of(stored[0]).tolist(), strict=True)
-                stored = subset(stored, [(stamp, at) in parts and name not in unreadable for name, stamp, at in groups])
+                groups = ((name, (stamp_of(value), minute_of(name))) for name, value in zip(*stored, strict=True))
+                stored = subset(stored, [group in sealed and name not in unreadable for name, group in groups])
                 yield stored
                 for name in stored[0]:
                     moved[minute_of(name)].append(name)
@@ -159,24 +162,18 @@ class Archiver:
         for number, stored_seals in in_redis.items():
             names = [name for name, token in stored_seals.items() if token in tokens]
             commands += [("HDEL", store.seals_key(tenant, number), *names)] if names else []
-        store.execute_reads(client, commands, 0)
+        store.execute_reads(client, commands)
         for file in merged:
             self._archive.remove(file)
         store.unlist_hours(client, tenant, in_redis)
         return bool(commands) or len(merged) > 1 or not self._expired.isdisjoint(merged[0].hours if merged else ())
 
 
-def _seals_of(hours: set[int], tokens: Iterable[bytes]) -> dict[bytes, None]:
-    """Those of the tokens that are seals of these hours, or that countersign one."""
-    seals, countersignatures = {}, {}
-    for token in tokens:
-        with suppress(SigningError):
-            countersignatures[token] = signing.read_unverified(token, Countersignature).seals
-        with suppress(SigningError):
-            if not hours.isdisjoint(signing.read_unverified(token, Seal).hours):
-                seals[sha256(token)] = token
-    kept = (token for token, names in countersignatures.items() if not seals.keys().isdisjoint(names))
-    return dict.fromkeys((*seals.values(), *kept))
+def _seals_of(hours: set[int], tokens: list[bytes]) -> list[bytes]:
+    """The tokens that are seals of these hours, or that countersign one."""
+    seals = {sha256(one): one for one in tokens if (seal := signing.parse(one, Seal)) and seal.hours & hours}
+    countersigned = {token: signing.parse(token, Countersignature) for token in tokens}
+    return [*seals.values(), *(token for token, one in countersigned.items() if one and seals.keys() & one.seals)]
 
 
 def _full_pages(tenant: str, sources: Iterable[Stored], *, may_repeat: bool) -> Iterator[Page]:
@@ -186,8 +183,9 @@ def _full_pages(tenant: str, sources: Iterable[Stored], *, may_repeat: bool) -> 
     values: list[bytes] = []
     for stored in sources:
         if may_repeat:
-            leaves = list(map(leaf, *stored))
-            stored = subset(stored, [not (one in seen or seen.add(one)) for one in leaves])  # type: ignore[func-returns-value]
+            fresh = {one: record for record in zip(*stored, strict=True) if (one := leaf(*record)) not in seen}
+            seen.update(fresh)
+            stored = [field for field, _ in fresh.values()], [value for _, value in fresh.values()]
         fields += stored[0]
         values += stored[1]
         if len(fields) >= store.PAGE:

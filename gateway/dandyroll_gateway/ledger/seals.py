@@ -10,17 +10,15 @@ import re
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import attrgetter
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from msgspec import Struct
 
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.record import STAMP_BYTES, STATUS_BYTE, STATUSES, VERSION, minute_of, minutes_of, padded
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.signing import PublicKeys
 
 _STAMP = struct.Struct("<QI")
 NO_STAMP = bytes(_STAMP.size)
@@ -29,6 +27,8 @@ RECORD_FINDINGS = ("removed", "added", "changed")
 
 
 class Stamp(NamedTuple):
+    """The name of a seal, which each of its records bears."""
+
     writer: str
     """Sixteen hex digits."""
     number: int
@@ -43,7 +43,7 @@ class Stamp(NamedTuple):
 
 
 def stamped(value: bytes, stamp: bytes) -> bytes:
-    """A record with this stamp. One from the spool of an earlier version is given the present layout."""
+    """The record with this stamp. A record from the spool of an earlier version gets the present layout."""
     if value[0] < VERSION:
         value = bytes([VERSION]) + padded(value)[1:]
     return value[: STAMP_BYTES.start] + stamp + value[STAMP_BYTES.stop :]
@@ -62,7 +62,7 @@ def leaf(field: bytes, value: bytes) -> bytes:
 
 
 def digest(leaves: Iterable[bytes]) -> str:
-    """The digest of some records, from their leaves in any order."""
+    """The digest of some records, from the `leaf` of each, in any order."""
     return sha256(b"".join(sorted(leaves)))
 
 
@@ -98,6 +98,7 @@ class Seal(Struct, frozen=True):
     began: int
     """The time of the chain's first seal."""
     open: bool
+    """Whether records may follow it."""
     parts: tuple[Part, ...] = ()
     version: int = 1
 
@@ -111,14 +112,14 @@ class Seal(Struct, frozen=True):
         return {part.minute // 60 for part in self.parts} or {self.time // 3600}
 
     def is_of(self, tenant: str) -> bool:
-        """Whether it is that tenant's, with numbers that make sense. Its signature may not have been checked."""
-        minutes = self.time // 60, self.began // 60, *map(attrgetter("minute"), self.parts)
+        """Whether the seal is that tenant's, with numbers that make sense. This checks no signature."""
+        minutes = self.time // 60, self.began // 60, *[part.minute for part in self.parts]
         sound = 0 <= self.number < 2**32 and 0 <= min(minutes) <= max(minutes) < 10**8
         return sound and self.tenant == tenant and bool(re.fullmatch("[0-9a-f]{16}", self.writer))
 
 
 class Countersignature(Struct, frozen=True):
-    """A newer key's word for seals that an earlier key signed, and so for the seals before them in their chains."""
+    """A newer key vouches for seals that an earlier key signed, and so for the seals before them in their chains."""
 
     TYP: ClassVar[str] = "dandyroll-countersignature"
 
@@ -127,13 +128,17 @@ class Countersignature(Struct, frozen=True):
 
 
 class Head(Struct, frozen=True, array_like=True):
-    """How far a chain has come."""
+    """The latest seal of a chain."""
 
     number: int = 0
     sha256: str = ""
     time: int = 0
     began: int = 0
     open: bool = False
+
+    @classmethod
+    def of(cls, token: bytes, seal: Seal) -> Self:
+        return cls(seal.number, sha256(token), seal.time, seal.began, seal.open)
 
 
 class Run(Struct, frozen=True, array_like=True):
@@ -143,10 +148,6 @@ class Run(Struct, frozen=True, array_like=True):
     first: int
     first_time: int
     head: Head
-
-    @property
-    def seals(self) -> int:
-        return self.head.number - self.first + 1
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
@@ -166,88 +167,72 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     """The first and last of the seals that are lacking."""
 
 
-def _in_hour(hour: int) -> tuple[int, int]:
-    return 3600 * hour, 3600 * hour + 3599
-
-
 @dataclass(slots=True)
 class VerifiedSeals:
+    """Some tokens of one tenant, sorted into good and forged."""
+
     seals: dict[bytes, Seal] = field(default_factory=dict)
-    """Under their tokens, in the order of their chains."""
+    """The good seals under their tokens, in the order of their chains."""
     countersignatures: list[bytes] = field(default_factory=list)
     forged: list[bytes] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     vouched_by: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For the digest of each run's last seal, the ids of the keys that have signed or countersigned it."""
 
-    def findings(self, hour: int) -> list[Finding]:
-        return [Finding("seal_forged", *_in_hour(hour), 1, sha256(token)) for token in self.forged]
-
 
 def verify_seals(
     tokens: Iterable[bytes], belongs: Callable[[Seal], bool], keys: PublicKeys, vouched: Collection[str] = ()
 ) -> VerifiedSeals:
-    """Sort one tenant's tokens into good and forged. With no keys, no signature is checked.
+    """Sort one tenant's tokens into good and forged. Where there are no keys, no signature is checked.
 
-    A good seal vouches for the one before it, so only the last of each run has its signature checked. The seals with
-    the `vouched` digests are known to be good.
+    A good seal vouches for the one before it, so chains are walked backwards, and only the last seal of each run has
+    its signature checked. The seals with the `vouched` digests are known to be good.
     """
     result, parsed = VerifiedSeals(), []
     for token in set(tokens):
-        with suppress(SigningError):
-            seal = signing.read_unverified(token, Seal)
-            parsed.append((seal.writer, seal.number, token, seal))
-            continue
-        try:
-            signing.read_unverified(token, Countersignature)
-        except SigningError:
-            result.forged.append(token)
-            continue
-        with suppress(SigningError):  # one by a key that is no longer trusted says nothing
-            for name in read_signed(token, Countersignature, keys).seals:
-                result.vouched_by[name].add(signing.signer(token))
+        if seal := signing.parse(token, Seal):
+            parsed.append((seal.stamp, token, seal))
+        elif countersignature := signing.parse_trusted(token, Countersignature, keys):
             result.countersignatures.append(token)
-
-    good: list[tuple[bytes, Seal, str]] = []
-    for *_, token, seal in sorted(parsed, key=lambda item: item[:3], reverse=True):
-        own, later = sha256(token), good[-1][1] if good and good[-1][1].writer == seal.writer else None
-        try:
-            if later and later.number - seal.number <= 1:
-                if later.previous != own:
-                    raise SigningError("the chain forks")
-            elif not result.vouched_by[own] and own not in vouched:
-                read_signed(token, Seal, keys)
-                result.vouched_by[own].add(signing.signer(token))
-            if not belongs(seal):
-                raise SigningError("it belongs elsewhere")
-            good.append((token, seal, own))
-        except SigningError:
+            for name in countersignature.seals:
+                result.vouched_by[name].add(signing.signer(token))
+        elif not signing.parse(token, Countersignature):  # one by a key that is no longer trusted says nothing
             result.forged.append(token)
 
-    good.reverse()
-    result.seals = {token: seal for token, seal, _ in good}
-    for _, group in groupby(enumerate(good), key=lambda item: (item[1][1].writer, item[1][1].number - item[0])):
-        run = [item for _, item in group]
-        (_, first, _), (_, last, own) = run[0], run[-1]
-        head = Head(last.number, own, last.time, last.began, last.open)
-        result.runs.append(Run(first.writer, first.number, first.time, head))
+    def is_vouched_for(token: bytes) -> bool:
+        own = sha256(token)
+        if not result.vouched_by[own] and own not in vouched and signing.parse_trusted(token, Seal, keys):
+            result.vouched_by[own].add(signing.signer(token))
+        return bool(result.vouched_by[own]) or own in vouched
+
+    previous = ""
+    for _, token, seal in sorted(parsed, reverse=True):
+        later = result.runs[-1] if result.runs else None
+        in_run = later and later.writer == seal.writer and later.first - seal.number <= 1
+        if (sha256(token) == previous if in_run else is_vouched_for(token)) and belongs(seal):
+            head = result.runs.pop().head if in_run else Head.of(token, seal)
+            result.runs.append(Run(seal.writer, seal.number, seal.time, head))
+            result.seals[token], previous = seal, seal.previous
+        else:
+            result.forged.append(token)
+    result.seals, result.runs = dict(reversed(result.seals.items())), result.runs[::-1]
     return result
 
 
-def read_signed(token: bytes, kind: type[signing.Statement], keys: PublicKeys) -> signing.Statement:
-    """A statement that one of the keys has signed. With no keys, its signature is taken on trust."""
-    if not signing.is_signed(token):
-        raise SigningError("it is not signed")
-    return signing.read_verified(token, kind, keys) if keys else signing.read_unverified(token, kind)
+def verify_hour(
+    tenant: str, hour: int, tokens: Iterable[bytes], keys: PublicKeys, vouched: Collection[str] = ()
+) -> VerifiedSeals:
+    """Verify the tokens that are stored under an hour. A seal of another tenant or hour counts as forged."""
+    return verify_seals(tokens, lambda seal: seal.is_of(tenant) and hour in seal.hours, keys, vouched)
 
 
 def newest_heads(heads: Iterable[tuple[str, Head]]) -> dict[str, Head]:
-    """The furthest that each writer's chain is known to have come."""
+    """For each writer, the furthest of its heads."""
     return dict(sorted(heads, key=lambda item: item[1].number))
 
 
 def find_gaps(runs: Iterable[Run], heads: Mapping[str, Head], horizon: float) -> Iterator[Finding]:
-    """Seals that are lacking from the chains, up to their known heads. Those before `horizon` may have expired."""
+    """Find the seals that the chains lack, up to their known heads. Seals from before `horizon` may have expired."""
     ends = (Run(writer, head.number + 1, head.time, head) for writer, head in heads.items())
     ordered = sorted((*runs, *ends), key=lambda run: (run.writer, run.first))
     for writer, chain in groupby(ordered, key=lambda run: run.writer):
@@ -263,28 +248,23 @@ def find_gaps(runs: Iterable[Run], heads: Mapping[str, Head], horizon: float) ->
                 reached, time = run.head.number, run.head.time
 
 
-def find_shortfall(hour: int, known: int, present: int) -> Finding:
-    """The finding for an hour that has fewer seals than it once had."""
-    lacking = known - present
-    return Finding("seals_removed", *_in_hour(hour), lacking, f"{hour} had {known}", numbers=(1, lacking))
-
-
 @dataclass(slots=True)
 class _Group:
     """The records that share a stamp and a minute."""
 
     part: Part | None = None
     """What their seal says of them, if they have one."""
-    is_overdue: bool = False
+    may_have_expired: bool = False
     found: int = 0
     leaves: list[bytes] = field(default_factory=list)
     statuses: bytearray = field(default_factory=bytearray)
     agrees: bool = False
-    """Whether the first of them matched the part. Their leaves were then dropped, to save memory."""
+    """Whether the part's number of records were seen and matched it. Their leaves were then dropped, to save memory."""
 
     def finding(self, stamp: bytes, minute: int) -> Finding | None:
         expected = self.part.records if self.part else 0
-        if (self.found == expected and (self.agrees or not expected)) or (self.is_overdue and self.found < expected):
+        is_whole = self.found == expected and (self.agrees or not expected)
+        if is_whole or (self.may_have_expired and self.found < expected):
             return None
         seen = Counter[str](STATUSES[status] for status in self.statuses if status < len(STATUSES))
         gone = dict(Counter(self.part.statuses) - seen) if self.part and not self.agrees else {}
@@ -324,7 +304,7 @@ class Checker:
             if name not in self._groups and (name in self.waiting or self._may_lack_seal(*name)):
                 self.waiting[name] += len(indexes)
             else:
-                group = self._groups.get(name) or self._groups.setdefault(name, _Group())
+                group = self._groups.setdefault(name, _Group())
                 group.found += len(indexes)
                 group.leaves += [hashed(fields[index] + values[index]).digest() for index in indexes]  # `leaf`, inlined
                 if part := group.part:
@@ -353,5 +333,5 @@ class Checker:
     def counts(self) -> tuple[int, int]:
         """How many records were checked against a seal, and how many could not be."""
         groups = self._groups.values()
-        sealed = sum(group.found for group in groups if group.part and (group.agrees or not group.is_overdue))
+        sealed = sum(group.found for group in groups if group.part and (group.agrees or not group.may_have_expired))
         return sealed, sum(group.found for group in groups) - sealed + self.waiting.total()

@@ -4,11 +4,13 @@ Evidence                                Each hash belongs to one tenant. Minutes
 dandyroll:r:TENANT:MINUTE               the records of the requests that began in that minute
 dandyroll:s:TENANT:HOUR                 the seals of that hour's records, by stamp
 dandyroll:lost:TENANT                   counts of records that were lost; the tenant is empty where it is unknown
-dandyroll:served:first, :last           every configuration that was ever served, scored by time
+dandyroll:served:first, :last           every configuration that was ever served, scored by its first and last use
 
-Indexes                                 `scan_keys` finds the evidence without them, and maintenance mends them.
+Indexes and caches                      `scan_keys` finds the evidence without them, and maintenance rebuilds them.
 dandyroll:tenants                       a set of names
 dandyroll:hours:TENANT                  for each hour that has evidence in Redis, the time of the last write
+dandyroll:summaries:TENANT              for each day, a signed summary of what maintenance found in its hours
+dandyroll:totals:TENANT:DAY             the totals that the summary names, by digest
 
 Records have no time to live, since a wrong clock would end it. Maintenance deletes them.
 """
@@ -16,8 +18,8 @@ Records have no time to live, since a wrong clock would end it. Maintenance dele
 import re
 import secrets
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,8 +27,6 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from dandyroll_engine.watermark import Watermark
@@ -42,7 +42,7 @@ FIRST_USED, LAST_USED = "dandyroll:keys:first", "dandyroll:keys:last"
 UNKNOWN_TENANT = ""
 
 PAGE = 24_000
-"""Records that are held in memory at a time, give or take a round."""
+"""Records that are held in memory at a time, give or take a ROUND."""
 
 ROUND = 8192
 """Records asked for in one round trip. Redis serves nobody else for the few milliseconds that it takes."""
@@ -51,6 +51,7 @@ _MAX_MINUTES_AT_ONCE = 512
 _CLOCK = "dandyroll:clock"
 _KEY = re.compile(rb"dandyroll:(r|s|p|blob):(%b):(\d{1,8}|[0-9a-f]{64})" % TENANT_NAME_PATTERN.encode())
 
+Command = tuple[Any, ...]
 Item = TypeVar("Item")
 
 
@@ -68,6 +69,14 @@ def lost_key(tenant: str) -> str:
 
 def hours_key(tenant: str) -> str:
     return f"dandyroll:hours:{tenant}"
+
+
+def summaries_key(tenant: str) -> str:
+    return f"dandyroll:summaries:{tenant}"
+
+
+def totals_key(tenant: str, day: int) -> str:
+    return f"dandyroll:totals:{tenant}:{day}"
 
 
 def is_tenant(name: str) -> bool:
@@ -95,17 +104,27 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
 
 
 def loss(tenant: str, count: int) -> Entry:
+    """An entry which says that so many of the tenant's records were lost."""
     return Entry(tenant, field_at(time.time()), b"%d" % count, 0, lost=True)
 
 
+def count_records(entries: Iterable[Entry]) -> Counter[str]:
+    """How many records these entries hold, or report as lost, for each tenant."""
+    counts = Counter[str]()
+    for entry in entries:
+        counts[entry.tenant] += int(entry.value) if entry.lost else 1
+    return counts
+
+
 class Served(NamedTuple):
+    """A configuration that marked text, and the Unix times of its first and last use."""
+
     tenant: str
     model: str
     tokenizer: str
     watermark: Watermark
     first: float
     last: float
-    """Unix times."""
 
 
 def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> str:
@@ -114,12 +133,17 @@ def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> s
 
 def read_served(client: Client) -> list[Served]:
     """Every configuration that was served, oldest first."""
-    last = dict(client.zrange(LAST_SERVED, 0, -1, withscores=True))
     served = []
-    for member, first in client.zrange(FIRST_SERVED, 0, -1, withscores=True):
+    for member, first, last in read_uses(client, FIRST_SERVED, LAST_SERVED):
         tenant, model, tokenizer, mark = msgspec.json.decode(member)
-        served.append(Served(tenant, model, tokenizer, Watermark(**mark), first, last.get(member, first)))
+        served.append(Served(tenant, model, tokenizer, Watermark(**mark), first, last))
     return served
+
+
+def read_uses(client: Client, first_key: str, last_key: str) -> list[tuple[str, float, float]]:
+    """The members of a pair of sorted sets, oldest first, each with the times of its first and last use."""
+    last, first = (dict(client.zrange(key, 0, -1, withscores=True)) for key in (last_key, first_key))
+    return [(member.decode(), when, last.get(member, when)) for member, when in first.items()]
 
 
 def redis_time(client: Client) -> float:
@@ -130,7 +154,7 @@ def redis_time(client: Client) -> float:
     return float(pipeline.execute()[1] / 1000 - 60)
 
 
-def execute_writes(client: Client, commands: Sequence[tuple[Any, ...]]) -> None:
+def execute_writes(client: Client, commands: Sequence[Command]) -> None:
     """Run commands whose first argument is a key. A key of the wrong type holds nothing of ours, and is replaced."""
     for command, reply in zip(commands, _pipelined(client, commands), strict=True):
         if isinstance(reply, Exception):
@@ -141,12 +165,12 @@ def execute_writes(client: Client, commands: Sequence[tuple[Any, ...]]) -> None:
                 client.execute_command(*command)
 
 
-def execute_reads(client: Client, commands: Iterable[tuple[Any, ...]], instead: Any) -> list[Any]:
+def execute_reads(client: Client, commands: Iterable[Command], instead: Any = None) -> list[Any]:
     """Run commands that read or delete. A key of the wrong type counts as removed, and gives `instead`."""
     return [instead if isinstance(reply, Exception) else reply for reply in _pipelined(client, commands)]
 
 
-def _pipelined(client: Client, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
+def _pipelined(client: Client, commands: Iterable[Command]) -> list[Any]:
     if not (commands := list(commands)):
         return []
     pipeline = client.pipeline(transaction=False)
@@ -163,7 +187,7 @@ def read_hash(client: Client, key: str) -> dict[bytes, bytes]:
     return dict(*execute_reads(client, [("HGETALL", key)], {}))
 
 
-def hset(key: str, fields: Mapping[Any, Any]) -> tuple[Any, ...]:
+def hset(key: str, fields: Mapping[Any, Any]) -> Command:
     return "HSET", key, *chain.from_iterable(fields.items())
 
 
@@ -171,18 +195,17 @@ def write(client: Client, entries: Sequence[Entry], now: float = 0, seals: Mappi
     """Store records, and then seals. Retention runs from `now`, by Redis's clock, or from a record's own later time."""
     hashes: dict[str, dict[bytes, bytes]] = defaultdict(dict)
     arrivals: dict[str, dict[int, float]] = defaultdict(dict)
-    served: dict[str, list[float]] = defaultdict(list)
-    keys: dict[str, list[float]] = defaultdict(list)
-    commands: list[tuple[Any, ...]] = []
+    uses: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    commands: list[Command] = []
     for entry in entries:
         hashes[entry.key][entry.field], start = entry.value, time_of(entry.field)
         if not entry.lost:
             hours, hour = arrivals[entry.tenant], int(start // 3600)
             hours[hour] = max(hours.get(hour, now), start)
         if entry.served:
-            served[entry.served].append(start)
+            uses[FIRST_SERVED, LAST_SERVED, entry.served].append(start)
         if entry.key_fingerprint:
-            keys[entry.key_fingerprint].append(start)
+            uses[FIRST_USED, LAST_USED, entry.key_fingerprint].append(start)
         if entry.fingerprints:
             commands += fingerprints.write_commands(entry.tenant, entry.field, entry.fingerprints)
     for token, seal in seals.items():
@@ -190,9 +213,8 @@ def write(client: Client, entries: Sequence[Entry], now: float = 0, seals: Mappi
             hashes[seals_key(seal.tenant, hour)][seal.stamp.packed()] = token
             arrivals[seal.tenant].setdefault(hour, max(now, seal.time))
 
-    for times, first, last in ((served, FIRST_SERVED, LAST_SERVED), (keys, FIRST_USED, LAST_USED)):
-        for member, seen in times.items():
-            commands += ("ZADD", first, "LT", min(seen), member), ("ZADD", last, "GT", max(seen), member)
+    for (first, last, member), times in uses.items():
+        commands += ("ZADD", first, "LT", min(times), member), ("ZADD", last, "GT", max(times), member)
     commands += (hset(key, fields) for key, fields in hashes.items())
     # The index comes last, so that its time changes after the evidence has.
     commands += (hset(hours_key(tenant), hours) for tenant, hours in arrivals.items())
@@ -209,7 +231,7 @@ def try_write(client: Client) -> None:
         execute_writes(client, [hset(key, {0: 0}), ("SADD", f"{key}:s", 0), ("ZADD", f"{key}:z", "GT", 0, 0)])
         client.hget(key, 0)
     finally:
-        execute_reads(client, [("UNLINK", key + ending) for ending in ("", ":s", ":z")], 0)
+        execute_reads(client, [("UNLINK", key + ending) for ending in ("", ":s", ":z")])
 
 
 def read_tenants(client: Client) -> set[str]:
@@ -228,22 +250,27 @@ def read_arrivals(client: Client, tenant: str) -> dict[int, float]:
 
 
 def unlist_hours(client: Client, tenant: str, hours: Iterable[int]) -> None:
-    """Drop from the index those of the hours that Redis has nothing of. One that is written meanwhile is put back."""
+    """Drop these hours from the index, and put back any of which Redis still has something."""
     index = hours_key(tenant)
     for hour in hours:
         keys = seals_key(tenant, hour), *(records_key(tenant, 60 * hour + minute) for minute in range(60))
         commands = ("HGET", index, hour), ("HDEL", index, hour), *(("EXISTS", key) for key in keys)
-        arrival, _, *left = execute_reads(client, commands, None)
+        arrival, _, *left = execute_reads(client, commands)
         if any(left):
             with suppress(OutOfMemoryError):  # the next scan finds it
                 execute_writes(client, [("HSETNX", index, hour, arrival or 3600 * hour)])
 
 
-def read_losses(client: Client, key: str) -> dict[bytes, int]:
+def read_losses(client: Client, *keys: str) -> dict[bytes, int]:
     """Counts of lost records, each under a field that tells its time."""
-    return {
-        name: int(n) for name, n in read_hash(client, key).items() if is_field(name) and n.isdigit() and len(n) < 19
-    }
+    counts = (item for found in execute_reads(client, (("HGETALL", key) for key in keys), {}) for item in found.items())
+    return {name: int(count) for name, count in counts if is_field(name) and count.isdigit() and len(count) < 19}
+
+
+def read_seals(client: Client, tenant: str, hours: Collection[int]) -> dict[int, dict[bytes, bytes]]:
+    """Each hour's hash of tokens, unverified."""
+    found = execute_reads(client, (("HGETALL", seals_key(tenant, hour)) for hour in hours), {})
+    return dict(zip(hours, found, strict=True))
 
 
 def memory_fill(client: Client) -> float | None:
@@ -258,6 +285,8 @@ def memory_fill(client: Client) -> float | None:
 
 @dataclass(slots=True)
 class TenantKeys:
+    """What a scan found of one tenant."""
+
     minutes: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
     """For each hour that has records, seals or fingerprints, the minutes that have records."""
     blobs: list[bytes] = field(default_factory=list)
@@ -294,27 +323,19 @@ def read_records(client: Client, tenant: str, minutes: Sequence[int]) -> Iterato
 
 @dataclass(slots=True)
 class _Walk:
-    """A walk through one minute's hash."""
+    """An HSCAN through one minute's hash."""
 
     key: str
     cursor: int = 0
-    seen: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))
+    seen: set[bytes] = field(default_factory=set)
 
     def advance(self, cursor: int, found: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        """The new ones among `found`: a walk of several steps may be given a field twice."""
-        whole, self.cursor = self.cursor == cursor == 0, cursor
-        if found and (set(map(len, found)) != {FIELD.itemsize} or not is_field(max(found))):
-            found = {name: value for name, value in found.items() if is_field(name)}
-        if whole or not found:
-            return found
-        names = np.frombuffer(b"".join(found), FIELD)
-        digests = names["nonce"] + (names["milliseconds"] << 16 | names["choice"]) * np.uint64(0x9E3779B97F4A7C15)
-        merged = np.sort(np.concatenate((self.seen, np.sort(digests))), kind="stable")
-        if (merged[1:] == merged[:-1]).any():
-            fresh = ~np.isin(digests, self.seen)
-            found = {name: value for (name, value), keep in zip(found.items(), fresh, strict=True) if keep}
-            merged = np.unique(merged)
-        self.seen = merged
+        """Take the answer to one HSCAN, and return its new records. Redis may give a field in two answers."""
+        self.cursor = cursor
+        has_junk = found and (set(map(len, found)) != {FIELD.itemsize} or not is_field(max(found)))
+        if has_junk or (self.seen and not self.seen.isdisjoint(found)):
+            found = {name: value for name, value in found.items() if is_field(name) and name not in self.seen}
+        self.seen.update(found if cursor else ())
         return found
 
     @property
@@ -324,7 +345,7 @@ class _Walk:
 
 
 def _rounds(client: Client, tenant: str, minutes: Sequence[int]) -> Iterator[tuple[list[dict[bytes, bytes]], float]]:
-    """What each round trip brought, and the minutes read so far. A round takes many quiet minutes or a busy one."""
+    """Yield each round trip's records, and the minutes read so far. A trip takes many quiet minutes or a busy one."""
     untouched = (_Walk(records_key(tenant, minute)) for minute in minutes)
     begun: list[_Walk] = []
     width, finished = 4, 0

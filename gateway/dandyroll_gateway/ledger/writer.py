@@ -9,15 +9,15 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dandyroll_gateway.ledger import store
 from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe
 from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.spool import DamagedBatchError, Spool, SpoolError
-from dandyroll_gateway.ledger.store import Entry, loss
+from dandyroll_gateway.ledger.spool import DamagedRowError, MemorySpool, Spool, SpoolError
+from dandyroll_gateway.ledger.store import Entry
 from dandyroll_policies.settings import Settings
 
 TICK = 0.05
@@ -31,31 +31,25 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
+    """One worker's way into the ledger. Its public attributes are for metrics and readiness."""
+
     def __init__(self, url: str, config_folder: Path, settings: Settings) -> None:
-        self.full = False
-        self.redis_up = True
-        self.depth = 0
-        self.fill = 0.0
-        self.seconds_unsealed = 0.0
-        """The age of the oldest record that was delivered and has no seal yet."""
+        self.full, self.redis_up = False, True
+        self.depth, self.fill, self.seconds_unsealed = 0, 0.0, 0.0
         self._url, self._settings = url, settings
         self._client: Client = None
         self._redis_time = (0.0, -1.0)
         """A reading of Redis's clock, and of the monotonic one beside it."""
         self._queue: deque[list[Entry]] = deque()
-        self._losses: deque[tuple[str, int]] = deque()
-        self._unreported: Counter[str] = Counter()
+        self._losses: deque[Counter[str]] = deque()
         self._dropped = 0
-        self._disk_works = True
         self._faults: set[str] = set()
         self._stopping, self._appended = threading.Event(), threading.Event()
-        self._disk, self._memory = Spool(config_folder / settings.state), Spool(None)
+        self._disk, self._memory = Spool(config_folder / settings.state), MemorySpool()
         self._shippers = [Shipper(spool, config_folder, settings) for spool in (self._disk, self._memory)]
-        self._memory_used = False
+        self._disk_works, self._memory_used = True, False
         self._spool_queue(slow_chores=True)  # it may be full from the start
-        self._threads = [
-            threading.Thread(target=loop, daemon=True) for loop in (self._keep_spooling, self._keep_sending)
-        ]
+        self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._spool_loop, self._send_loop)]
         for thread in self._threads:
             thread.start()
 
@@ -69,7 +63,7 @@ class Writer:
 
     @property
     def problem(self) -> str | None:
-        """Why this replica should get no traffic. A shared Redis that is away is no reason: none is better off."""
+        """Why this replica should get no traffic. A shared Redis that is away is no reason: all replicas lack it."""
         if self._faults:
             return "Records cannot be written; the log has the cause."
         if not self.redis_up and not self._settings.redis:
@@ -82,7 +76,7 @@ class Writer:
 
     def lose(self, tenant: str, count: int) -> None:
         """Count records that could not be built."""
-        self._losses.append((tenant, count))
+        self._losses.append(Counter({tenant: count}))
 
     def close(self) -> None:
         """Spool everything, and try to deliver and seal it. What Redis does not take waits for the next start."""
@@ -92,8 +86,9 @@ class Writer:
             thread.join()
         self._spool_queue(slow_chores=True)
         deadline = time.monotonic() + 10
-        while self._guarded("sending", self._deliver) and time.monotonic() < deadline:
-            pass
+        with self._guarded("sending"):
+            while self._deliver() and time.monotonic() < deadline:
+                pass
         self._save_memory()
         with suppress(SpoolError):
             if unsent := self._disk.unsent:
@@ -104,42 +99,37 @@ class Writer:
         self._disk.close(lost)
         self._memory.close()
 
-    def _guarded(self, name: str, step: Callable[[], bool]) -> bool:
-        """Run a step. A bug in it ends no thread: it is logged once, and readiness fails for as long as it lasts."""
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        """Keep a bug from ending a thread. It is logged once, and readiness fails for as long as it lasts."""
         try:
-            more = step()
+            yield
+            self._faults.discard(name)
         except Exception:
             if name not in self._faults:
                 log.exception("the record writer failed", extra={"fields": {"while": name}})
             self._faults.add(name)
-            return False
-        self._faults.discard(name)
-        return more
 
-    def _keep_spooling(self) -> None:
+    def _spool_loop(self) -> None:
         for tick in itertools.count():
             if self._stopping.wait(TICK):
                 return
-            if (slow_chores := tick % 20 == 0) or self._queue or self._losses or self.full:
-                self._guarded("spooling", lambda: self._spool_queue(slow_chores=slow_chores))
+            if (slow_chores := tick % 20 == 0) or self._queue or self.full:
+                with self._guarded("spooling"):
+                    self._spool_queue(slow_chores=slow_chores)
 
-    def _spool_queue(self, *, slow_chores: bool) -> bool:
+    def _spool_queue(self, *, slow_chores: bool) -> None:
+        """Append the queue to the spool as one batch. The slow chores are to report losses and to count the spool."""
         entries = [entry for _ in range(len(self._queue)) for entry in self._queue.popleft()]
-        for tenant, count in (self._losses.popleft() for _ in range(len(self._losses))):
-            self._count_lost(Counter({tenant: count}))
         if self.full and not self.refusing and not self._stopping.is_set():
-            self._count_lost(Counter(entry.tenant for entry in entries))
-            entries = []
-        self._append(entries)
+            self._losses.append(store.count_records(entries))
+        else:
+            self._append(entries)
         if slow_chores:
-            self._append([loss(*item) for item in self._unreported.items()])
-            self._unreported.clear()
+            losses = sum((self._losses.popleft() for _ in range(len(self._losses))), Counter[str]())
+            self._dropped += losses.total()
+            self._append([store.loss(*item) for item in losses.items()])
         self._measure(slow_chores)
-        return False
-
-    def _count_lost(self, counts: Counter[str]) -> None:
-        self._unreported += counts
-        self._dropped += counts.total()
 
     def _append(self, entries: list[Entry]) -> None:
         if not entries:
@@ -155,12 +145,12 @@ class Writer:
             self._disk_works, self._memory_used = False, True
             self._memory.append(entries)
         except Exception:
-            self._count_lost(Counter(entry.tenant for entry in entries))
+            self._losses.append(store.count_records(entries))
             raise
         self._appended.set()
 
     def _measure(self, with_depth: bool) -> None:
-        settings, on_disk = self._settings.spool, 0
+        settings, on_disk = self._settings.spool, 0.0
         in_memory, waiting = (self._memory.size, self._memory.unsent) if self._memory_used else (0, 0)
         with suppress(SpoolError):
             on_disk = self._disk.size
@@ -169,23 +159,23 @@ class Writer:
                 self.seconds_unsealed = max(shipper.seconds_unsealed for shipper in self._shippers)
         self.fill = max(on_disk / settings.size, in_memory / min(settings.size, MOST_IN_MEMORY))
         at_risk = waiting > 0 and not self.redis_up and settings.when_full == "refuse"
-        if (full := self.fill >= 1 or at_risk) != self.full:
-            self.full = full
-            if full:
-                cause = "it has reached spool.size" if on_disk >= settings.size else "the disk takes nothing"
-                log.error("the spool is full", extra={"fields": {"cause": cause, "action": settings.when_full}})
-            else:
-                log.info("the spool has room again")
+        was_full, self.full = self.full, self.fill >= 1 or at_risk
+        if self.full and not was_full:
+            cause = "it has reached spool.size" if on_disk >= settings.size else "the disk takes nothing"
+            log.error("the spool is full", extra={"fields": {"cause": cause, "action": settings.when_full}})
+        elif was_full and not self.full:
+            log.info("the spool has room again")
 
-    def _keep_sending(self) -> None:
+    def _send_loop(self) -> None:
         while not self._stopping.is_set():
-            had_news = self._appended.is_set()
+            had_news, busy = self._appended.is_set(), False
             self._appended.clear()
-            busy = self._guarded("sending", self._deliver)
+            with self._guarded("sending"):
+                busy = self._deliver()
             if not self.redis_up or self._faults:
                 self._stopping.wait(0.25)
             elif not busy:
-                self._stopping.wait(BETWEEN_DELIVERIES * had_news)
+                self._stopping.wait(BETWEEN_DELIVERIES if had_news else 0)
                 self._appended.wait(0.5)
 
     def _deliver(self) -> bool:
@@ -193,11 +183,11 @@ class Writer:
         busy = False
         try:
             now = self._now()
-            for shipper in self._shippers[: 1 + self._memory_used]:
+            for shipper in self._shippers if self._memory_used else self._shippers[:1]:
                 try:
                     busy |= shipper.step(self._client, now, stopping=self._stopping.is_set())
-                except SpoolError as error:  # the next append reports one that lasts
-                    busy |= isinstance(error, DamagedBatchError)
+                except SpoolError as error:  # if it lasts, the next append reports it
+                    busy |= isinstance(error, DamagedRowError)
         except FAILURES as error:
             if self.redis_up:
                 log.error("records are not reaching Redis; spooling", extra={"fields": {"cause": describe(error)}})
@@ -218,7 +208,7 @@ class Writer:
         return self._redis_time[0] + time.monotonic() - self._redis_time[1]
 
     def _save_memory(self) -> None:
-        """Move to the disk what waits in memory, if it has room again."""
+        """Move to the disk what waits in memory, if the disk has room again."""
         with suppress(SpoolError):
             while batches := self._memory.unsent_batches():
                 for batch in batches:
