@@ -34,7 +34,7 @@ from dandyroll_policies.config import Config
 from dandyroll_policies.review import Line
 
 
-def check(config: Config) -> Iterator[Line]:
+def try_everything(config: Config) -> Iterator[Line]:
     """Yield a line for each thing that was tried."""
     yield from _signing(config)
     yield from _redis(config)

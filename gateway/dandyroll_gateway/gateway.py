@@ -2,16 +2,13 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from functools import partial
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp import web
-from aiohttp.web import RequestHandler
 
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.identity import identify
@@ -26,30 +23,6 @@ from dandyroll_policies.config import Caller, Config
 log = logging.getLogger(__name__)
 
 
-class Connections:
-    """Finds idle connections on which nobody has authenticated, since those could be opened without limit."""
-
-    def __init__(self) -> None:
-        self._trusted: set[RequestHandler] = set()
-        self._silent_since: dict[RequestHandler, float] = {}
-
-    def trust(self, connection: RequestHandler) -> None:
-        self._trusted.add(connection)
-
-    def note(self, connection: RequestHandler, *, busy: bool) -> None:
-        self._silent_since[connection] = math.inf if busy else time.monotonic()
-
-    def close_silent(self, connections: Iterable[RequestHandler], patience: float) -> int:
-        """Close the untrusted connections that have been idle for `patience` seconds, and return how many."""
-        now, still_open = time.monotonic(), set(connections)
-        self._trusted &= still_open
-        self._silent_since = {each: self._silent_since.get(each, now) for each in still_open - self._trusted}
-        overdue = [each.transport for each, since in self._silent_since.items() if now - since > patience]
-        for transport in filter(None, overdue):
-            transport.abort()
-        return len(overdue)
-
-
 class Gateway:
     """The state of one worker. Every route reaches it as `request.app[GATEWAY]`."""
 
@@ -60,8 +33,9 @@ class Gateway:
         self.in_flight = 0
         self.held_bytes: Counter[str] = Counter()
         """The memory that each tenant's open requests have reserved."""
-        self.connections, self.fleet, self.limiter = Connections(), Fleet(), Limiter(redis_url)
-        self.jobs = Jobs()
+        self.trusted: WeakSet[web.RequestHandler] = WeakSet()
+        """The connections on which someone has authenticated. They may stay idle."""
+        self.fleet, self.limiter, self.jobs = Fleet(), Limiter(redis_url), Jobs()
         self.writer = Writer(redis_url, config.folder, settings)
         self.metrics = Metrics(self.fleet, self.writer, config)
         self.session = aiohttp.ClientSession(
@@ -73,12 +47,9 @@ class Gateway:
         self.recorder = Recorder(self.writer, self.metrics, self.session)
         self.traces = Traces(self.fleet, stopped=lambda: self.session.closed)
         self._tasks: list[asyncio.Task[None]] = []
-        self.adopt(config)
-
-    def adopt(self, config: Config) -> None:
-        """Switch to a reloaded config. Requests in flight finish under the one that they began with."""
         self.fleet.adopt(config)
-        self.config = config
+        self.keep_running("limits", self.limiter.run)
+        self.keep_running("token counts", partial(self.fleet.store_token_counts, redis_url))
 
     def keep_running(self, name: str, loop: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Run a background task until the gateway closes. A failure is logged and counted, and the task restarts."""
@@ -95,7 +66,7 @@ class Gateway:
         self._tasks.append(asyncio.create_task(restarting()))
         return self._tasks[-1]
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self.recorder.close()
         await self.limiter.exchange()
         for task in self._tasks:
@@ -112,20 +83,9 @@ ERROR_PAGE: web.AppKey[Callable[[web.Request, ApiError], Awaitable[web.Response 
 """Optional: renders an error for a browser, or returns None to leave it as JSON."""
 
 
-@asynccontextmanager
-async def open_gateway(config: Config, redis_url: str) -> AsyncIterator[Gateway]:
-    gateway = Gateway(config, redis_url)
-    gateway.keep_running("limits", gateway.limiter.run)
-    gateway.keep_running("token counts", partial(gateway.fleet.store_token_counts, redis_url))
-    try:
-        yield gateway
-    finally:
-        await gateway.close()
-
-
 async def authenticate(http: web.Request, *, for_verdict: bool = False) -> Caller:
     """Return the request's caller, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
     gateway = http.app[GATEWAY]
     caller = await identify(gateway.config, http.headers, for_verdict=for_verdict)
-    gateway.connections.trust(http.protocol)
+    gateway.trusted.add(http.protocol)
     return caller

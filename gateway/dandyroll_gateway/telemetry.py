@@ -1,24 +1,23 @@
-"""Logs, metrics and traces. None of them is ever given a key, a token or a user's text."""
+"""A worker's metrics and traces, named by OpenTelemetry's GenAI conventions, with our own under `dandyroll.`.
+
+Neither is ever given a key, a token or a user's text, and no label takes a value that a caller chose.
+"""
 
 import asyncio
 import importlib
-import logging
 import os
 import time
-import traceback
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, Literal
 
-import msgspec
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import CallbackT, Meter, Observation
+from opentelemetry.metrics import CallbackT, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.metrics.view import View
@@ -26,7 +25,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from prometheus_client import Metric
+from prometheus_client import CollectorRegistry
 from yarl import URL
 
 from dandyroll_engine.summary import Summary
@@ -38,98 +37,63 @@ from dandyroll_gateway.ledger.writer import Writer
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 
-_OURS = "dandyroll"
-
-
-class _JsonFormatter(logging.Formatter):
-    """An exception's message, and the arguments of a library's, can quote a request. Both are left out."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        ours = record.name.startswith(_OURS)
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
-            "logger": record.name,
-            "pid": record.process,
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info and record.exc_info[0]:
-            frames = traceback.extract_tb(record.exc_info[2])
-            line["exception"] = record.exc_info[0].__name__
-            line["traceback"] = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames]
-        return msgspec.json.encode(line).decode()
-
-
-def configure_logs(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("dandyroll_gateway").setLevel(level.upper())
-    logging.captureWarnings(True)
-
-
-_CLASSES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
-
-
-def otlp_exporter(signal: Literal["traces", "metrics"]) -> Any:
-    def setting(name: str) -> str:
-        return _variable(f"EXPORTER_OTLP_{signal}_{name}") or _variable(f"EXPORTER_OTLP_{name}")
-
-    chosen = _variable(f"{signal}_EXPORTER")
-    wanted = "otlp" in chosen if chosen else setting("ENDPOINT")
-    if not wanted or _variable("SDK_DISABLED") == "true":
-        return None
-    module, name = _CLASSES[signal]
-    transport = "grpc" if setting("PROTOCOL") == "grpc" else "http"
-    return getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}"), name)()
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
-
-
-@cache
-def resource() -> Resource:
-    own = Resource.create({"service.instance.id": str(uuid.uuid4())})  # each worker counts on its own
-    unnamed = str(own.attributes["service.name"]).startswith("unknown_service")
-    return own.merge(Resource({"service.name": "dandyroll"})) if unnamed else own
-
-
 Labels = tuple[str, ...]
 Read = Callable[[], Mapping[Labels, float]]
+"""Returns a metric's present values, by the values of its labels."""
 
 _SECONDS = [0.01 * 2**power for power in range(17)]
 _NATS = [1, 2, 5, 10, 20, 50, 100, 200, 500, 1000]
 _TENANT, _MODEL, _BACKEND, _ERROR = "dandyroll.tenant", "gen_ai.request.model", "dandyroll.backend", "error.type"
 _CALL = "gen_ai.operation.name", "gen_ai.provider.name", _MODEL, _TENANT
 _INFERENCE = "gen_ai.client.inference"
-
 _ALL_SERIES = View(instrument_name="*", aggregation_cardinality_limit=10**6)
 """The config bounds our labels. The SDK's limit of 2,000 series would lump tenants together."""
-_SUMMED_GAUGES = ("dandyroll_backend_in_flight",)
-"""The other gauges describe something that the workers share, so the worst reading stands."""
+_PROPAGATOR = TraceContextTextMapPropagator()
 
 
-class Instruments:
-    """Makes instruments whose labels are given as a tuple of values."""
+class Metrics:
+    """The metrics of one worker. They go out over OTLP, and through `registry` to the supervisor for a scrape."""
 
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+    def __init__(self, fleet: Fleet, writer: Writer, config: Config) -> None:
+        registry = self.registry = CollectorRegistry()
+        readers: list[MetricReader] = []
+        if config.settings.metrics_listen:
+            readers = [PrometheusMetricReader(disable_target_info=True, scope_info_enabled=False, registry=registry)]
+        if exporter := otlp_exporter("metrics"):
+            readers.append(PeriodicExportingMetricReader(exporter))
+        self._enabled = bool(readers)
+        self._provider = MeterProvider(
+            readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False, views=[_ALL_SERIES]
+        )
+        self._meter = self._provider.get_meter("dandyroll")
+        counter, histogram = self._counter, self._histogram
 
-    def counter(self, name: str, unit: str, about: str, *labels: str) -> Counter[Labels]:
-        """A plain dictionary that the SDK reads when it collects, so that a request makes no SDK call."""
+        self._duration = histogram(f"{_INFERENCE}.duration", "s", "To the last byte", _SECONDS, *_CALL, _ERROR)
+        self._first_chunk = histogram(f"{_INFERENCE}.time_to_first_chunk", "s", "For streams", _SECONDS, *_CALL)
+        self._input = counter(f"{_INFERENCE}.usage.input_tokens", "{token}", "Prompt tokens", *_CALL)
+        self._output = counter(f"{_INFERENCE}.usage.output_tokens", "{token}", "Generated tokens", *_CALL)
+
+        by_status = _TENANT, _MODEL, _BACKEND, "dandyroll.status"
+        by_result = _TENANT, "dandyroll.workload", "dandyroll.traceable"
+        self._choices = counter("dandyroll.choices", "{choice}", "By status", *by_status)
+        self._bypasses = counter("dandyroll.bypasses", "{choice}", "By reason", _TENANT, "dandyroll.reason")
+        self._attribution = counter("dandyroll.attribution", "{choice}", "By whether it can be traced", *by_result)
+        self._carrier = histogram("dandyroll.carrier.entropy", "{nat}", "Of a choice", _NATS, _TENANT, _MODEL)
+
+        self._errors = counter("dandyroll.errors", "{request}", "Answered with an error status", _ERROR)
+        self._reloads = counter("dandyroll.config.reloads", "{reload}", "By result", "dandyroll.result")
+        self._reloads.update({("applied",): 0, ("failed",): 0})  # a rate cannot see the step that starts a series
+        self._rejected = 0
+        self._watch(fleet, writer, config)
+
+    def _counter(self, name: str, unit: str, about: str, *labels: str) -> Counter[Labels]:
+        """Return a plain dictionary that the SDK reads when it collects, so that a request makes no SDK call."""
         counts: Counter[Labels] = Counter()
-        self.total(name, unit, about, counts.copy, *labels)  # copied, as another thread collects
+        # Copied, as another thread collects.
+        self._meter.create_observable_counter(name, _callbacks(counts.copy, labels), unit, about)
         return counts
 
-    def total(self, name: str, unit: str, about: str, read: Read, *labels: str) -> None:
-        self._meter.create_observable_counter(name, [_callback(read, labels)], unit, about)
-
-    def gauge(self, name: str, unit: str, about: str, read: Read, *labels: str) -> None:
-        self._meter.create_observable_gauge(name, [_callback(read, labels)], unit, about)
-
-    def histogram(
+    def _histogram(
         self, name: str, unit: str, about: str, bounds: Sequence[float], *labels: str
     ) -> Callable[[float, Labels], None]:
         """Return a function that records a value. Labels at the end may be left out."""
@@ -137,51 +101,40 @@ class Instruments:
         attributes = cache(lambda key: dict(zip(labels, key, strict=False)))
         return lambda value, key: histogram.record(value, attributes(key))
 
+    def _watch(self, fleet: Fleet, writer: Writer, config: Config) -> None:
+        """Declare the metrics that are read from other objects when they are collected."""
+        meter, never_ran = self._meter, Status(time.time())
 
-def _callback(read: Read, labels: Labels) -> CallbackT:
-    return lambda _: [Observation(value, dict(zip(labels, key, strict=True))) for key, value in read().items()]
+        def gauge(name: str, unit: str, about: str, read: Read, *labels: str) -> None:
+            meter.create_observable_gauge(f"dandyroll.{name}", _callbacks(read, labels), unit, about)
 
+        def status() -> Status:  # the supervisor maintains the ledger, and leaves this in a file
+            return read_status(config.state_folder) or never_ran
 
-class Metrics:
-    """The metrics of one worker."""
+        def age() -> dict[Labels, float]:
+            return {(): max(time.time() - status().succeeded, 0)}
 
-    def __init__(self, fleet: Fleet, writer: Writer, config: Config) -> None:
-        scraped = config.settings.metrics_listen is not None
-        readers: list[MetricReader] = [PrometheusMetricReader(disable_target_info=True)] if scraped else []
-        if exporter := otlp_exporter("metrics"):
-            readers.append(PeriodicExportingMetricReader(exporter))
-        self._enabled = bool(readers)
-        self._provider = MeterProvider(
-            readers, resource(), AlwaysOffExemplarFilter(), shutdown_on_exit=False, views=[_ALL_SERIES]
-        )
-        make = Instruments(self._provider.get_meter("dandyroll"))
-        self._declare_inference(make)
-        self._declare_marks(make)
-        self._declare_faults(make)
-        _declare_writer(make, writer)
-        _declare_maintenance(make, config)
-        _declare_fleet(make, fleet)
+        def findings() -> dict[Labels, float]:
+            return {(name,): count for name, count in (dict.fromkeys(config.tenants, 0) | status().findings).items()}
 
-    def _declare_inference(self, make: Instruments) -> None:
-        self._duration = make.histogram(f"{_INFERENCE}.duration", "s", "To the last byte", _SECONDS, *_CALL, _ERROR)
-        self._first_chunk = make.histogram(f"{_INFERENCE}.time_to_first_chunk", "s", "For streams", _SECONDS, *_CALL)
-        self._input = make.counter(f"{_INFERENCE}.usage.input_tokens", "{token}", "Prompt tokens", *_CALL)
-        self._output = make.counter(f"{_INFERENCE}.usage.output_tokens", "{token}", "Generated tokens", *_CALL)
+        def failing() -> dict[Labels, float]:
+            return {(backend.name,): int(bool(backend.problems)) for backend in fleet.backends}
 
-    def _declare_marks(self, make: Instruments) -> None:
-        by_status = _TENANT, _MODEL, _BACKEND, "dandyroll.status"
-        self._choices = make.counter("dandyroll.choices", "{choice}", "By status", *by_status)
-        self._bypasses = make.counter("dandyroll.bypasses", "{choice}", "By reason", _TENANT, "dandyroll.reason")
-        by_result = _TENANT, "dandyroll.workload", "dandyroll.traceable"
-        self._attribution = make.counter("dandyroll.attribution", "{choice}", "By whether it can be traced", *by_result)
-        self._carrier = make.histogram("dandyroll.carrier.entropy", "{nat}", "Of a choice", _NATS, _TENANT, _MODEL)
+        def in_flight() -> dict[Labels, float]:
+            return {(backend.name,): backend.in_flight for backend in fleet.backends}
 
-    def _declare_faults(self, make: Instruments) -> None:
-        self._errors = make.counter("dandyroll.errors", "{request}", "Answered with an error status", _ERROR)
-        self._reloads = make.counter("dandyroll.config.reloads", "{reload}", "By result", "dandyroll.result")
-        self._reloads.update({("applied",): 0, ("failed",): 0})  # a rate cannot see the step that starts a series
-        self._rejected = 0
-        make.gauge("dandyroll.config.rejected", "", "1 while the files are invalid", lambda: {(): self._rejected})
+        lost = _callbacks(lambda: {(): writer.lost}, ())
+        meter.create_observable_counter("dandyroll.records.lost", lost, "{record}", "That could not be made or kept")
+        gauge("config.rejected", "", "1 while the files are invalid", lambda: {(): self._rejected})
+        gauge("spool.depth", "{record}", "Not yet in Redis", lambda: {(): writer.depth})
+        gauge("spool.fill", "{share}", "Share of spool.size in use", lambda: {(): writer.fill})
+        gauge("redis.down", "", "1 while records do not reach Redis", lambda: {(): int(not writer.redis_up)})
+        gauge("redis.fill", "{share}", "Share of maxmemory in use", lambda: {(): status().redis_fill or 0})
+        gauge("seals.lag", "s", "Of the oldest unsealed record", lambda: {(): writer.seconds_unsealed})
+        gauge("maintenance.age", "s", "Since every task of a round last worked", age)
+        gauge("ledger.findings", "{finding}", "Not acknowledged", findings, _TENANT)
+        gauge("backend.failing", "", "1 while it fails a probe", failing, _BACKEND)
+        gauge("backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
 
     def count_outcome(self, outcome: Outcome, records: list[Record]) -> None:
         if not self._enabled:
@@ -213,8 +166,8 @@ class Metrics:
         if error.code != "not_ready":
             self.count_error(error.code)
 
-    def count_error(self, kind: str, count: int = 1) -> None:
-        self._errors[kind,] += count
+    def count_error(self, kind: str) -> None:
+        self._errors[kind,] += 1
 
     def count_reload(self, *, applied: bool) -> None:
         self._reloads["applied" if applied else "failed",] += 1
@@ -224,103 +177,42 @@ class Metrics:
         self._provider.shutdown()
 
 
-def _declare_writer(make: Instruments, writer: Writer) -> None:
-    make.total("dandyroll.records.lost", "{record}", "That could not be made or kept", lambda: {(): writer.lost})
-    make.gauge("dandyroll.spool.depth", "{record}", "Not yet in Redis", lambda: {(): writer.depth})
-    make.gauge("dandyroll.spool.fill", "{share}", "Share of spool.size in use", lambda: {(): writer.fill})
-    make.gauge("dandyroll.redis.down", "", "1 while records do not reach Redis", lambda: {(): int(not writer.redis_up)})
-    make.gauge("dandyroll.seals.lag", "s", "Of the oldest unsealed record", lambda: {(): writer.seconds_unsealed})
-
-
-def _declare_maintenance(make: Instruments, config: Config) -> None:
-    """The supervisor maintains the ledger, and leaves its status in a file."""
-    never_ran = Status(time.time())
-
-    def status() -> Status:
-        return read_status(config.state_folder) or never_ran
-
-    def age() -> dict[Labels, float]:
-        return {(): max(time.time() - status().succeeded, 0)}
-
-    def findings() -> dict[Labels, float]:
-        return {(name,): count for name, count in (dict.fromkeys(config.tenants, 0) | status().findings).items()}
-
-    make.gauge("dandyroll.maintenance.age", "s", "Since every task of a round last worked", age)
-    make.gauge("dandyroll.ledger.findings", "{finding}", "Not acknowledged", findings, _TENANT)
-    make.gauge("dandyroll.redis.fill", "{share}", "Share of maxmemory in use", lambda: {(): status().redis_fill or 0})
-
-
-def _declare_fleet(make: Instruments, fleet: Fleet) -> None:
-    def failing() -> dict[Labels, float]:
-        return {(backend.name,): int(bool(backend.problems)) for backend in fleet.backends}
-
-    def in_flight() -> dict[Labels, float]:
-        return {(backend.name,): backend.in_flight for backend in fleet.backends}
-
-    make.gauge("dandyroll.backend.failing", "", "1 while it fails a probe", failing, _BACKEND)
-    make.gauge("dandyroll.backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
-
-
-def merged(reports: Iterable[list[Metric]], *, gauges: bool) -> list[Metric]:
-    """Combine the workers' Prometheus metrics into those of one gateway."""
-    families: dict[str, Metric] = {}
-    values: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
-    for family in (family for report in reports for family in report if gauges or family.type != "gauge"):
-        families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-        summed = family.type != "gauge" or family.name in _SUMMED_GAUGES
-        for sample in family.samples:
-            labels = tuple((name, value) for name, value in sample.labels.items() if not name.startswith("otel_scope"))
-            key = family.name, sample.name, labels
-            values[key] = values.get(key, 0) + sample.value if summed else max(values.get(key, 0), sample.value)
-    for (family_name, name, labels), value in values.items():
-        families[family_name].add_sample(name, dict(labels), value)
-    return list(families.values())
-
-
-_PROPAGATOR = TraceContextTextMapPropagator()
+def _callbacks(read: Read, labels: Labels) -> list[CallbackT]:
+    return [lambda _: [Observation(value, dict(zip(labels, key, strict=True))) for key, value in read().items()]]
 
 
 class Traces:
+    """One span for each request to a model, if there is an exporter."""
+
     def __init__(self, fleet: Fleet, stopped: Callable[[], bool]) -> None:
         self._fleet, self._stopped = fleet, stopped
-        self._provider: TracerProvider | None = None
+        self._provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
         self._tracer: trace.Tracer | None = None
         if exporter := otlp_exporter("traces"):
-            self._provider = TracerProvider(resource=resource(), shutdown_on_exit=False)
             self._provider.add_span_processor(BatchSpanProcessor(exporter))
             self._tracer = self._provider.get_tracer("dandyroll")
 
+    @contextmanager
     def span(
         self, operation: str, model: str, tenant: str, request_id: str, headers: Mapping[str, str]
-    ) -> AbstractContextManager[dict[str, str]]:
-        """Yields the headers for the backend. With or without spans of our own, the caller's trace goes on there."""
-        if self._tracer:
-            return self._span(self._tracer, operation, model, tenant, request_id, headers)
-        return nullcontext(_carried(_PROPAGATOR.extract(headers)) if "traceparent" in headers else {})
-
-    @contextmanager
-    def _span(
-        self, tracer: trace.Tracer, operation: str, model: str, tenant: str, request_id: str, headers: Mapping[str, str]
     ) -> Iterator[dict[str, str]]:
+        """Yield the headers for the backend. With or without spans of our own, the caller's trace goes on there."""
+        if not self._tracer:
+            yield _trace_headers(_PROPAGATOR.extract(headers)) if "traceparent" in headers else {}
+            return
         # Until a backend is found for it, the model's name is the caller's text.
         model = model if model in self._fleet.models else "unknown"
-        attributes = {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": "vllm",
-            "gen_ai.request.model": model,
-            "dandyroll.tenant": tenant,
-            "dandyroll.request.id": request_id,
-        }
-        with tracer.start_as_current_span(
+        call = dict(zip(_CALL, (operation, "vllm", model, tenant), strict=True))
+        with self._tracer.start_as_current_span(
             f"{operation} {model}",
             _PROPAGATOR.extract(headers),
             trace.SpanKind.CLIENT,
-            attributes,
+            call | {"dandyroll.request.id": request_id},
             record_exception=False,  # its message could quote the request
             set_status_on_exception=False,
         ):
             try:
-                yield _carried(None)
+                yield _trace_headers()
             except asyncio.CancelledError:
                 self.fail("gateway_stopped" if self._stopped() else "client_left")
                 raise
@@ -361,12 +253,37 @@ class Traces:
         span.set_status(trace.StatusCode.ERROR)
 
     def close(self) -> None:
-        if self._provider:
-            self._provider.shutdown()
+        self._provider.shutdown()
 
 
-def _carried(context: Context | None) -> dict[str, str]:
-    """As headers. None is the current context."""
+def _trace_headers(context: Context | None = None) -> dict[str, str]:
+    """Return the headers that carry this trace, or by default the current one."""
     headers: dict[str, str] = {}
     _PROPAGATOR.inject(headers, context)
     return headers
+
+
+def otlp_exporter(signal: Literal["traces", "metrics"]) -> Any:
+    """Return the exporter that OpenTelemetry's standard variables choose. Without an endpoint there is none."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(f"OTEL_{name.upper()}", "").strip().lower()
+
+    def setting(name: str) -> str:
+        return variable(f"EXPORTER_OTLP_{signal}_{name}") or variable(f"EXPORTER_OTLP_{name}")
+
+    chosen = variable(f"{signal}_EXPORTER")
+    wanted = "otlp" in chosen if chosen else setting("ENDPOINT")
+    if not wanted or variable("SDK_DISABLED") == "true":
+        return None
+    package = f"opentelemetry.exporter.otlp.proto.{'grpc' if setting('PROTOCOL') == 'grpc' else 'http'}"
+    if signal == "traces":
+        return importlib.import_module(f"{package}.trace_exporter").OTLPSpanExporter()
+    return importlib.import_module(f"{package}.metric_exporter").OTLPMetricExporter()
+
+
+@cache
+def resource() -> Resource:
+    own = Resource.create({"service.instance.id": str(uuid.uuid4())})  # each worker counts on its own
+    unnamed = str(own.attributes["service.name"]).startswith("unknown_service")
+    return own.merge(Resource({"service.name": "dandyroll"})) if unnamed else own

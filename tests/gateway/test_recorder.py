@@ -4,8 +4,9 @@ import asyncio
 import json
 import os
 import textwrap
+from contextlib import aclosing
 
-from dandyroll_gateway.gateway import open_gateway
+from dandyroll_gateway.gateway import Gateway
 from dandyroll_harness.calls import chat, metric, receipt
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import dandyroll, free_port, wait_until
@@ -47,7 +48,7 @@ async def test_a_background_task_that_fails_is_logged_and_started_again(tmp_path
         await asyncio.Event().wait()
 
     config = load_config(write_config(tmp_path, [], {"acme": {"watermark": "off"}}))
-    async with open_gateway(config, redis_url) as gateway:
+    async with aclosing(Gateway(config, redis_url)) as gateway:
         gateway.keep_running("fragile", fragile)
         await restarted.wait()
     assert caplog.messages.count("a background task failed") == 1

@@ -8,7 +8,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import httpx
-import prometheus_client
 import psutil
 import pytest
 
@@ -239,7 +238,7 @@ def test_each_of_thousands_of_tenants_keeps_its_own_series(tmp_path):
     with closing(metrics):
         for number in range(2500):
             metrics.count_choice(f"t{number}", MODEL, "gpu", SimpleNamespace(status="weak"), SimpleNamespace(nats=[1]))
-        samples = [sample for family in prometheus_client.REGISTRY.collect() for sample in family.samples]
+        samples = [sample for family in metrics.registry.collect() for sample in family.samples]
     for name in ("dandyroll_choices_total", "dandyroll_carrier_entropy_count"):
         assert len({sample.labels.get("dandyroll_tenant") for sample in samples if sample.name == name}) == 2500
 

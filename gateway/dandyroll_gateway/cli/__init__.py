@@ -19,7 +19,7 @@ TRACEBACK_VARIABLE = "DANDYROLL_TRACEBACK"
 _COMMANDS = {
     "audit": (".audit:command", "Report how much output can be attributed, and why not the rest."),
     "calibrate": (".detect:calibrate", "Measure each key's false-positive rate on your own text."),
-    "check": (".check:command", "Validate the config, then try everything that it names."),
+    "check": (".serving:check", "Validate the config, then try everything that it names."),
     "compare": (".compare:command", "Recommend a policy by trying each on your own prompts."),
     "demo": (".demo:command", "Run a small model, Redis and the gateway on this CPU."),
     "detect": (".detect:detect", "Look for a watermark in files, folders or a git history."),
@@ -27,7 +27,7 @@ _COMMANDS = {
     "keys": (".admin:keys", "Make, list, rotate and retire watermark keys."),
     "ledger": (".ledger:command", "Bring the ledger back to health."),
     "schemas": (".admin:schemas", "Write the JSON Schemas of the config's files."),
-    "serve": (".serve:command", "Run the gateway."),
+    "serve": (".serving:serve", "Run the gateway."),
     "tenants": (".admin:tenants", "Add, list and retire tenants, and turn on their marks."),
     "token": (".admin:token", "Make a bearer token, or list or revoke them."),
     "verify": (".verify:command", "Check an audit bundle or signed detection results."),

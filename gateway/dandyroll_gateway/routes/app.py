@@ -1,7 +1,10 @@
 """The table of routes, the status routes, and what every reply has in common. Any other path is a 404."""
 
 import asyncio
+import math
+import time
 from functools import partial
+from typing import cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
@@ -14,7 +17,6 @@ from dandyroll_gateway.proxy import pipeline
 from dandyroll_gateway.proxy.admission import model_not_found
 from dandyroll_gateway.proxy.transport import Downstream, send_large
 from dandyroll_gateway.routes import audit, detect, discovery
-from dandyroll_gateway.wire.body import PIECE
 from dandyroll_gateway.wire.errors import ApiError
 
 MAX_HEADER_BYTES = 65_536
@@ -58,6 +60,8 @@ class ClientConnection(web.RequestHandler):
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
+        self.idle_since = time.monotonic()
+        """Infinite while a request is being answered."""
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
@@ -75,21 +79,18 @@ class ClientConnection(web.RequestHandler):
 @web.middleware
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Count the request as open, answer CORS preflights, and turn a route's exception into an error reply."""
-    gateway = request.app[GATEWAY]
+    gateway, connection = request.app[GATEWAY], cast(ClientConnection, request.protocol)
     gateway.in_flight += 1
-    gateway.connections.note(request.protocol, busy=True)
+    connection.idle_since = math.inf
     try:
         if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in _cors_headers(gateway, request):
             return web.Response(status=204, headers=_PREFLIGHT)
-        response = await handler(request)
-        if type(response) is web.Response and isinstance(response.body, bytes) and len(response.body) > PIECE:
-            return await send_large(request, response)
-        return response
+        return await send_large(request, await handler(request))
     except Exception as error:
         return await Downstream(gateway, request).fail(error)
     finally:
         gateway.in_flight -= 1
-        gateway.connections.note(request.protocol, busy=False)
+        connection.idle_since = time.monotonic()
 
 
 async def _add_headers(gateway: Gateway, request: web.Request, response: web.StreamResponse) -> None:
