@@ -79,9 +79,11 @@ def list_records(reader: Reader, paging: Paging, most_read: float | None = None)
         fields, _, values = map(list, zip(*(one for one in found[:limit] if one[1] == tenant), strict=True))
         records += as_json(page_of(tenant, fields, values)[0], selection.alpha)
     records.sort(key=itemgetter("id", "choice", "tenant"), reverse=newest_first)
-    total = None if most_read is None else _count(reading, most_read)
-    if most_read is not None and total is None and not after and len(found) <= limit:
-        total = len(found)
+    total = None
+    if most_read is not None:
+        total = _count(reading, most_read)
+        if total is None and not after and len(found) <= limit:  # this page holds them all
+            total = len(found)
     return Listing(records, len(found) > limit, after is not None, total, published(reading.findings()))
 
 
@@ -152,7 +154,7 @@ def contents_of(reader: Reader) -> Contents:
 def receipt_in_redis(
     client: Client, keys: PublicKeys, tenant: str, request_id: str, *, scores: bool
 ) -> list[Record] | None:
-    """The records of one request that Redis has. None if its minute is too busy to be checked here."""
+    """A shortcut for `Reader.request` that needs no snapshot. None if the minute is too busy to be checked here."""
     first = field_of(request_id, 0)
     minute, key = minute_of(first), store.records_key(tenant, minute_of(first))
     [value] = store.execute_reads(client, [("HGET", key, first)], None)
@@ -169,16 +171,11 @@ def receipt_in_redis(
     fields = [field_of(request_id, choice) for choice in range(max(1, page.rows["choices"][0]))]
     values = client.hmget(key, fields)
     page, _ = page_of(tenant, list(compress(fields, values)), list(filter(None, values)))
-    return _receipt(page, [checker.state_of(*record) for record in page.stored()], scores)
+    return as_receipt(page, [checker.state_of(*record) for record in page.stored()], scores)
 
 
-def receipt_anywhere(reader: Reader, request_id: str, *, scores: bool) -> list[Record]:
-    """The records of one request, from a reader of its moment."""
-    found = reader.request(request_id)
-    return _receipt(*found, scores) if found else []
-
-
-def _receipt(page: Page, seal_states: list[str], scores: bool) -> list[Record]:
+def as_receipt(page: Page, seal_states: list[str], scores: bool) -> list[Record]:
+    """Return a request's records as its receipt shows them. Without `scores` they have no p-values."""
     return [
         record | {"traceable": record["cause"] == "detectable", "seal": state}
         for record, state in zip(as_json(page, scores=scores), seal_states, strict=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self, TypeVar
+from typing import IO, NamedTuple, Self, TypeVar
 
 from dandyroll_engine import ExplainedError
 from dandyroll_gateway.audit import listing
@@ -102,11 +102,12 @@ def contents(source: Source, tenants: Sequence[str]) -> listing.Contents:
     return _read(source, Selection(tuple(tenants)), listing.contents_of)
 
 
-def receipt(source: Source, tenants: Sequence[str], request_id: str, scores: bool) -> list[dict[str, Any]]:
+def receipt(source: Source, tenants: Sequence[str], request_id: str, scores: bool) -> list[listing.Record]:
     """Return the records of one request, if there are any. With no `tenants` it looks among all."""
     start = time_of(field_of(request_id, 0))
     moment = Selection(tuple(tenants), since=start, until=math.nextafter(start, math.inf))
-    return _read(source, moment, lambda reader: listing.receipt_anywhere(reader, request_id, scores=scores))
+    found = _read(source, moment, lambda reader: reader.request(request_id))
+    return listing.as_receipt(*found, scores) if found else []
 
 
 def export(
