@@ -65,11 +65,11 @@ class Outcome(Struct, frozen=True):
     has_ids: bool
     """False if the backend sent no token ids, and the choices' tokens are stand-ins."""
     usage: Usage
+    failed: bool
     interruption: Ending
     """The ending of a choice that did not finish."""
     seconds: float
-    failed: bool = False
-    seconds_to_first_chunk: float | None = None
+    seconds_to_first_chunk: float | None
 
     @property
     def tokens_seen(self) -> int:
@@ -81,20 +81,14 @@ class Outcome(Struct, frozen=True):
 
 
 def outcome_of(
-    call: Call,
-    plan: Plan,
-    backend: Backend,
-    filter: ResponseFilter,
-    interruption: Ending,
-    first_chunk_at: float | None = None,
-    failed: bool = False,
+    call: Call, plan: Plan, backend: Backend, filter: ResponseFilter, interruption: Ending, first_chunk_at: float = 0
 ) -> Outcome:
     """Sum up a call whose filter has been closed."""
     count = max(call.choices, min(max(filter.choices, default=0) + 1, call.config.settings.limits.choices))
     choices = [filter.choices[index] for index in range(count)]
-    call, plan, seconds = replace(call, fields={}), replace(plan, fields={}), time.monotonic() - call.started
-    to_first = first_chunk_at and first_chunk_at - call.started
-    return Outcome(call, plan, backend, choices, filter.has_ids, filter.usage, interruption, seconds, failed, to_first)
+    seconds = time.monotonic() - call.started, first_chunk_at - call.started if first_chunk_at else None
+    call, plan = replace(call, fields={}), replace(plan, fields={})
+    return Outcome(call, plan, backend, choices, filter.has_ids, filter.usage, filter.failed, interruption, *seconds)
 
 
 class Record(Struct, frozen=True):

@@ -28,6 +28,8 @@ _decode = msgspec.msgpack.Decoder(Usage).decode
 
 
 class Limiter:
+    """One worker's share of every tenant's limits. `run` must be running."""
+
     def __init__(self, url: str) -> None:
         self._url, self._worker = url, secrets.token_hex(8).encode()
         self._client: Client = None
@@ -50,6 +52,7 @@ class Limiter:
             raise
 
     def release(self, name: str, reserved: int, used: int) -> None:
+        """End a request, and replace its reserved tokens with those that it used."""
         self._add(name, tokens=used, in_flight=-1, reserved_tokens=-reserved)
 
     async def take(self, name: str, per_minute: int) -> None:
@@ -74,6 +77,7 @@ class Limiter:
         self._wake.set()
 
     async def run(self) -> None:
+        """Exchange usage whenever it changes, and often enough that open requests keep counting for the others."""
         next_heartbeat = 0.0
         try:
             while True:
@@ -95,6 +99,7 @@ class Limiter:
                 await client.aclose()
 
     async def exchange(self) -> None:
+        """Make one round trip to Redis, and then wake the requests that wait for it."""
         names, self._changed = list(self._changed), set()
         finished, self._next_exchange = self._next_exchange, asyncio.Event()
         try:

@@ -1,6 +1,5 @@
 """The APIs that clients speak. Each is a class of request, which brings its own filter and error shape. No I/O."""
 
-from dandyroll_gateway.apis import request
 from dandyroll_gateway.apis.completions import BatchRequest, ChatRequest, CompletionsRequest
 from dandyroll_gateway.apis.messages import CountTokensRequest, MessagesRequest
 from dandyroll_gateway.apis.request import ModelRequest
@@ -13,10 +12,6 @@ APIS: dict[str, type[ModelRequest]] = {
     "/v1/responses": ResponsesRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": CountTokensRequest,
-    "/v1/embeddings": request.EmbeddingsRequest,
-    "/classify": request.ClassifyRequest,
-    "/tokenize": request.TokenizeRequest,
-    "/detokenize": request.DetokenizeRequest,
-    **dict.fromkeys(("/score", "/v1/score"), request.ScoreRequest),
-    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), request.RerankRequest),
+    **dict.fromkeys(("/v1/embeddings", "/classify", "/tokenize", "/detokenize"), ModelRequest),
+    **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), ModelRequest),
 }

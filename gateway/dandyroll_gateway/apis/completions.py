@@ -188,7 +188,7 @@ class CompletionsRequest(_ChoicesRequest):
         return _EchoFilter(self, capture, capture.prelude) if capture.prelude else _RestoringFilter(self, capture)
 
 
-# A reply, or a chunk of one, as far as it is read.
+# A reply, or a chunk of one, as far as it is read. `Logprobs` says how its log-probabilities are decoded.
 
 
 class Function(Struct, gc=False):
@@ -217,6 +217,7 @@ class ReplyChoice(Struct, Generic[Logprobs], gc=False):
     logprobs: Logprobs | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: Raw = Raw()
+    prompt_logprobs: Raw = NULL
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 
@@ -226,7 +227,7 @@ class Reply(Struct, Generic[Logprobs], gc=False):
     model: Raw = Raw(b'""')
     choices: list[ReplyChoice[Logprobs]] = []
     usage: Usage | None = None
-    prompt_token_ids: Raw = Raw()
+    prompt_token_ids: Raw = NULL
     error: Any = None
 
 
@@ -303,27 +304,17 @@ class ChoicesFilter(ResponseFilter):
         for reply in replies:
             self.usage = reply.usage or self.usage
             for part in reply.choices:
-                choice, tokens, message = self.choices[part.index], part.token_ids, part.delta or part.message
-                prompt = part.prompt_token_ids or reply.prompt_token_ids
-                if capture.keeps_prompt and prompt and (ids := _decode_ids(prompt)):
+                choice, message = self.choices[part.index], part.delta or part.message
+                if capture.keeps_prompt and (ids := _decode_ids(part.prompt_token_ids or reply.prompt_token_ids)):
                     choice.prompt = ids[-_PROMPT_TAIL:]
-                if tokens:
+                if part.token_ids:
                     scores = part.logprobs or _NO_SCORES
                     sampled = [entry.logprob for entry in scores.content or ()] or scores.token_logprobs or []
-                    choice.add(tokens, sampled, scores.alternatives() if capture.keeps_alternatives else None)
+                    choice.add(part.token_ids, sampled, scores.alternatives() if capture.keeps_alternatives else None)
                 if text := message.content if message else part.text:
                     choice.add_text(text)
-
-                reasoning = message and (message.reasoning or message.reasoning_content)
-                calls = message and message.tool_calls
-                if capture.keeps_text and (reasoning or calls):
-                    choice.reasoning_texts.append(reasoning or "")
-                    choice.tool_texts += (call.function.arguments or "" for call in calls or () if call.function)
-                if part.delta:
-                    _follow_parts(choice, part.delta, len(tokens or ()))
-                elif reasoning or calls:
-                    choice.find_parts(token_texts.of(part.index), reasoning or "", text or "", called_tool=bool(calls))
-
+                if message:
+                    _read_parts(choice, part, message, token_texts)
                 if part.finish_reason:
                     choice.finish_reason = part.finish_reason
                     choice.closing_tokens = int(part.finish_reason in ("stop", "tool_calls"))
@@ -335,19 +326,6 @@ class ChoicesFilter(ResponseFilter):
         if not self.capture.keeps_prompt and (start := data.rfind(_PROMPT_IDS)) > 0:
             return _nulled(data, _PROMPT_IDS, data.find(b"]", start), start)
         return data
-
-
-def _follow_parts(choice: Choice, delta: Message, count: int) -> None:
-    """Update where the answer starts and ends. A parser holds back the tokens that open and close a part."""
-    seen = len(choice.tokens)
-    if delta.reasoning or delta.reasoning_content:
-        choice.answer_start = seen
-    if delta.tool_calls and choice.answer_end is None:
-        choice.answer_end = max(choice.answer_start, choice.visible_end)
-    if delta.content and count:
-        if choice.visible_end < choice.answer_start:
-            choice.answer_start = max(choice.answer_start, seen - count)
-        choice.visible_end = seen
 
 
 class _TokenTexts:
@@ -363,6 +341,28 @@ class _TokenTexts:
                 if spellings := part.logprobs:
                     self._texts[part.index] += spellings.tokens or [entry.text for entry in spellings.content or ()]
         return self._texts[index]
+
+
+def _read_parts(choice: Choice, part: ReplyChoice[Scores], message: Message, token_texts: _TokenTexts) -> None:
+    """Keep the reasoning and the tools' arguments, and note where the answer starts and ends among the tokens."""
+    reasoning, calls = message.reasoning or message.reasoning_content or "", message.tool_calls or ()
+    if choice.keeps_all_text and (reasoning or calls):
+        choice.reasoning_texts.append(reasoning)
+        choice.tool_texts += (call.function.arguments or "" for call in calls if call.function)
+    if not part.delta:
+        if reasoning or calls:
+            choice.find_parts(token_texts.of(part.index), reasoning, message.content or "", called_tool=bool(calls))
+        return
+    # In a stream, a parser holds back the tokens that open and close a part.
+    seen = len(choice.tokens)
+    if reasoning:
+        choice.answer_start = seen
+    if calls and choice.answer_end is None:
+        choice.answer_end = max(choice.answer_start, choice.visible_end)
+    if message.content and part.token_ids:
+        if choice.visible_end < choice.answer_start:
+            choice.answer_start = max(choice.answer_start, seen - len(part.token_ids))
+        choice.visible_end = seen
 
 
 def _tokens_that_spell(stop: str, texts: list[str]) -> int:
@@ -383,6 +383,7 @@ class _RestoringFilter(ChoicesFilter):
         # Ids and log-probabilities would spell out hidden reasoning.
         self._shows_ids = self._shows_prompt_ids = bool(request.return_token_ids) and not hides_reasoning
         self._own_alternatives = None if hides_reasoning else request.own_alternatives
+        self._has_extra_alternatives = self._own_alternatives != capture.alternatives and not request.logprob_token_ids
         self._shows_tokens = self._shows_ids or self._own_alternatives is not None
         self._shows_text_only = not (self._shows_tokens or hides_reasoning or request.echo)
         """Then the shortcuts for vLLM's own spelling apply."""
@@ -437,8 +438,11 @@ class _RestoringFilter(ChoicesFilter):
             _blank(choice, "prompt_token_ids")
         if self._own_alternatives is None:
             _blank(choice, "logprobs")
-        elif self._own_alternatives != self.capture.alternatives and not self._request.logprob_token_ids:
-            _trim_alternatives(choice, self._own_alternatives)
+        elif self._has_extra_alternatives and choice.get("logprobs", NULL) != NULL:
+            logprobs = decode_fields(choice["logprobs"])
+            for name in logprobs.keys() & {"content", "top_logprobs"}:  # those of chat, and of completions
+                logprobs[name] = with_alternatives(logprobs[name], self._own_alternatives, by_token=name != "content")
+            choice["logprobs"] = raw(logprobs)
         if self._hides_reasoning:
             _hide_reasoning(choice)
 
@@ -459,16 +463,6 @@ def _hide_reasoning(choice: Fields) -> None:
         if "reasoning" in message or "role" not in message:
             message["reasoning"] = NULL
         choice[part] = raw(message if any(value not in (NULL, Raw(b"[]")) for value in message.values()) else {})
-
-
-def _trim_alternatives(choice: Fields, count: int) -> None:
-    """Leave each token no more alternatives than the client asked for."""
-    if choice.get("logprobs", NULL) == NULL:
-        return
-    logprobs = decode_fields(choice["logprobs"])
-    for name in logprobs.keys() & {"content", "top_logprobs"}:
-        logprobs[name] = with_alternatives(logprobs[name], count, by_token=name == "top_logprobs")
-    choice["logprobs"] = raw(logprobs)
 
 
 def _blanked_token_chunk(event: bytes) -> bytes | None:
@@ -492,22 +486,12 @@ def _nulled(data: bytes, opening: bytes, last: int, after: int = 0) -> bytes:
     return b"".join((view[:start], opening[:-1], b"null", view[last + 1 :])) if 0 < start < last else data
 
 
-class _Echo(Struct):
-    text: str
-    logprobs: Fields | None = None
-    prompt_logprobs: Raw = NULL
-
-
-class _Echoes(Struct):
-    choices: list[_Echo]
-
-
 class _EchoFilter(_RestoringFilter):
     """Also puts the echo of its prompt, from the prelude, in front of each choice."""
 
     def __init__(self, request: CompletionsRequest, capture: Capture, prelude: bytes) -> None:
         super().__init__(request, capture)
-        self._echoes = msgspec.json.decode(prelude, type=_Echoes).choices
+        self._echoes = msgspec.json.decode(prelude, type=Reply[Fields]).choices
         self._shows_prompt_ids = bool(request.stream)  # as vLLM does with an echo
         self._echo_lengths: dict[int, int] = {}
         """The length of the echo, for each choice that has begun."""
@@ -519,7 +503,7 @@ class _EchoFilter(_RestoringFilter):
         if begins:
             tokens = msgspec.json.decode(echo.logprobs["tokens"]) if echo.logprobs else ()
             self._echo_lengths[index] = sum(map(len, tokens))
-            choice["text"] = raw(echo.text + msgspec.json.decode(choice["text"]))
+            choice["text"] = raw((echo.text or "") + msgspec.json.decode(choice["text"]))
             if "prompt_logprobs" in choice:
                 choice["prompt_logprobs"] = echo.prompt_logprobs
         if echo.logprobs and choice.get("logprobs", NULL) != NULL:

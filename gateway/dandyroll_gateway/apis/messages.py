@@ -76,15 +76,12 @@ class MessagesRequest(_AnthropicRoute, ChatRequest):
         return Body(chat, msgspec.structs.replace(body.shape, uuids=0), tuple(sorted(ignored)))
 
     def capture_fields(self, alternatives: int | None) -> Json:
-        return super().capture_fields(alternatives) | self._usage_fields
+        return super().capture_fields(alternatives) | self.side_channel_fields(1)
 
-    def side_channel_fields(self, choices: int) -> Json | None:
-        return self._usage_fields | {"include_reasoning": True}
-
-    @property
-    def _usage_fields(self) -> Json:
-        """A streamed message has its usage in the first event as well as the last."""
-        return {"stream_options": {"include_usage": True, "continuous_usage_stats": True}} if self.stream else {}
+    def side_channel_fields(self, choices: int) -> Json:
+        # A streamed message has its usage in the first event as well as the last.
+        usage = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}} if self.stream else {}
+        return {"include_reasoning": True, **usage}
 
     def template_fields(self, fields: Json, template: ChatTemplate) -> Json:
         changes: Json = {}

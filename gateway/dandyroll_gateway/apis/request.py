@@ -1,10 +1,9 @@
-"""The base classes of every API's request, and the requests that generate nothing.
+"""The base classes of every API's request.
 
 Only the fields that bear on the mark or the record are read. They are read with pydantic's lax rules, as vLLM reads
 them, so that "0", "off" and false mean here what they would mean there. All other fields pass through unread.
 """
 
-from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
@@ -20,19 +19,24 @@ MAX_READ_BYTES = 64_000
 """The largest field that is read here. None of them holds a prompt."""
 
 _LOWEST_SAMPLED_TEMPERATURE = 0.01  # vLLM raises anything between 0 and this to it
+_INPUTS = ("input", "prompt", "messages", "tokens")
+_SCORED_PAIRS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
 _ONLY_WHETHER_SET = ("logit_bias", "allowed_token_ids", "bad_words")
 
 
 class Lax(BaseModel):
+    """Fields that are read as vLLM reads them."""
+
     model_config = ConfigDict(hide_input_in_errors=True, allow_inf_nan=False)
 
 
 class ModelRequest(Lax):
     """Any request for a model. One that generates nothing is passed through, with no mark and no record."""
 
-    operation: ClassVar[str]
-    """The operation's name in OpenTelemetry's GenAI conventions."""
-    prompt_fields: ClassVar[tuple[str, ...]]
+    operation: ClassVar[str] = ""
+    """The operation's name in OpenTelemetry's GenAI conventions. By default it is the last word of the route."""
+    prompt_fields: ClassVar[tuple[str, ...]] = (*_INPUTS, *_SCORED_PAIRS)
+    """The fields that may hold the prompt."""
     backend_path: ClassVar[str | None] = None
     """The backend's route, if the request is translated to another API."""
     id_headers: ClassVar[tuple[str, ...]] = ("x-request-id",)
@@ -53,7 +57,8 @@ class ModelRequest(Lax):
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
-        names = _field_names(cls)
+        """Read the fields that this class declares, or raise a 400."""
+        names = cls.model_fields
         try:
             return cls.model_validate({name: _value(name, fields[name]) for name in fields if name in names})
         except ValidationError as error:
@@ -192,45 +197,9 @@ class GenerationRequest(ModelRequest):
         raise NotImplementedError
 
 
-@cache
-def _field_names(kind: type[ModelRequest]) -> frozenset[str]:
-    return frozenset(kind.model_fields)
-
-
 def _value(name: str, json: msgspec.Raw) -> Any:
     if name in _ONLY_WHETHER_SET:
         return len(json) > 100 or bool(msgspec.json.decode(json))
     if len(json) > MAX_READ_BYTES:
         raise ApiError(400, "field_too_large", f"`{name}` is larger than {MAX_READ_BYTES:,} bytes.", param=name)
     return msgspec.json.decode(json)
-
-
-# The requests that generate nothing.
-
-
-class EmbeddingsRequest(ModelRequest):
-    operation = "embeddings"
-    prompt_fields = ("input", "messages")
-
-
-class ClassifyRequest(EmbeddingsRequest):
-    operation = "classify"
-
-
-class ScoreRequest(ModelRequest):
-    operation = "score"
-    prompt_fields = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
-
-
-class RerankRequest(ScoreRequest):
-    operation = "rerank"
-
-
-class TokenizeRequest(ModelRequest):
-    operation = "tokenize"
-    prompt_fields = ("prompt", "messages")
-
-
-class DetokenizeRequest(ModelRequest):
-    operation = "detokenize"
-    prompt_fields = ("tokens",)

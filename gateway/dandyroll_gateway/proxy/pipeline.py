@@ -11,7 +11,7 @@ from dandyroll_gateway.gateway import Gateway, authenticate
 from dandyroll_gateway.proxy.admission import Reservation, check, most_tokens, parse
 from dandyroll_gateway.proxy.relay import Relay
 from dandyroll_gateway.proxy.routing import Router, announcement_of, policy_for
-from dandyroll_gateway.proxy.transport import Downstream, Headers, NotTakenError, send_large
+from dandyroll_gateway.proxy.transport import Downstream, NotTakenError, send_large
 from dandyroll_gateway.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,13 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
         async with Reservation(http, caller, caller.tenant.limits) as reservation:
             client.headers |= reservation.limit_headers
             call = await parse(client, reservation)
-            with gateway.traces.span(api.operation, call.model, caller.name, call.id, http.headers) as trace_headers:
+            operation = api.operation or http.path.rpartition("/")[2]
+            with gateway.traces.span(operation, call.model, caller.name, call.id, http.headers) as client.trace_headers:
                 check(call, can_record=not gateway.writer.refusing)
                 if caller.tenant.limits:
                     client.headers |= await reservation.reserve_tokens(most_tokens(call))
 
-                response = await _route_and_relay(client, reservation, call, trace_headers)
+                response = await _route_and_relay(client, reservation, call)
 
                 if response.status >= 400:
                     gateway.traces.fail(f"backend_{response.status}")
@@ -45,9 +46,7 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
         client.stop_keep_alive()
 
 
-async def _route_and_relay(
-    client: Downstream, reservation: Reservation, call: Call, trace_headers: Headers
-) -> web.StreamResponse:
+async def _route_and_relay(client: Downstream, reservation: Reservation, call: Call) -> web.StreamResponse:
     """Try backends until one takes the request. This is the only retry loop."""
     gateway, generation = client.gateway, call.request.generation
     router = Router(gateway.fleet, call, await policy_for(gateway.fleet, call))
@@ -57,7 +56,7 @@ async def _route_and_relay(
         backend, plan = await router.route()
         if plan:
             client.announce(announcement_of(plan.decision))
-        relay = Relay(client, reservation, call, backend, plan, trace_headers)
+        relay = Relay(client, reservation, call, backend, plan)
         try:
             return await relay.run()
         except NotTakenError as not_taken:

@@ -16,7 +16,7 @@ from dandyroll_gateway.call import Call, Outcome, Plan, outcome_of
 from dandyroll_gateway.ledger.record import Ending
 from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
-from dandyroll_gateway.proxy.transport import Downstream, Headers, NotTakenError, Upstream, joined, post, write
+from dandyroll_gateway.proxy.transport import Downstream, NotTakenError, Upstream, joined, post, write
 from dandyroll_gateway.wire.body import PIECE, Json, encode_in_pieces
 from dandyroll_gateway.wire.errors import ApiError, backend_error
 from dandyroll_gateway.wire.filter import LARGE, UNREADABLE, LargeEventError, ResponseFilter
@@ -41,22 +41,16 @@ class Relay:
     """Used once: `run`, then `result`. Without a plan the request generates nothing, and is passed through."""
 
     def __init__(
-        self,
-        client: Downstream,
-        reservation: Reservation,
-        call: Call,
-        backend: Backend,
-        plan: Plan | None,
-        trace: Headers,
+        self, client: Downstream, reservation: Reservation, call: Call, backend: Backend, plan: Plan | None
     ) -> None:
         self._client, self._reservation, self._call, self._backend = client, reservation, call, backend
-        self._plan, self._headers = plan, trace | plan.headers if plan else trace
+        self._plan, self._headers = plan, client.trace_headers | (plan.headers if plan else {})
         self._session, self._idle = client.gateway.session, call.config.settings.timeouts.idle
         self._upstream: Upstream | None = None
         self._filter: ResponseFilter | None = None
         self._refused = self._failed = self._key_refused = False
         self._fault: str | None = None
-        self._first_chunk_at: float | None = None
+        self._first_chunk_at = 0.0
 
     async def run(self) -> web.StreamResponse:
         """Return the client's response; a stream has been written by then. Raises ApiError or NotTakenError."""
@@ -72,7 +66,7 @@ class Relay:
                 raise _stopped() from None
             raise
         except _BACKEND_FAILURES as failure:
-            raise self._backend_failed(failure) from None
+            raise self._backend_failed(isinstance(failure, TimeoutError)) from None
         finally:
             self._backend.in_flight -= 1
             if self._upstream:
@@ -86,14 +80,15 @@ class Relay:
         filter, mark = self._filter or ResponseFilter(plan.capture), plan.decision.mark
         with suppress(*UNREADABLE):  # then the record says that it is incomplete
             filter.close()
-        failed = self._failed or filter.failed
-        suspected_key = mark.key if mark and (failed or self._key_refused) else None
         # vLLM can also refuse a stream with status 200 and an error event.
-        if self._refused or (filter.ended and filter.failed and not filter.choices):
+        refused = self._refused or (filter.ended and filter.failed and not filter.choices)
+        filter.failed |= self._failed
+        suspected_key = mark.key if mark and (filter.failed or self._key_refused) else None
+        if refused:
             return Result(None, 0, self._fault, suspected_key)
-        ending: Ending = "backend_failed" if failed or filter.ended else "client_left"
+        ending: Ending = "backend_failed" if filter.failed or filter.ended else "client_left"
         ending = "gateway_stopped" if self._session.closed else ending
-        outcome = outcome_of(call, plan, self._backend, filter, ending, self._first_chunk_at, failed)
+        outcome = outcome_of(call, plan, self._backend, filter, ending, self._first_chunk_at)
         return Result(outcome, _tokens_to_charge(outcome), self._fault, suspected_key)
 
     async def _generate(self, plan: Plan) -> web.StreamResponse:
@@ -105,7 +100,9 @@ class Relay:
         if (upstream := await self._post(plan.fields)).status != 200:
             return await self._refusal(plan, upstream)
         self._filter = request.response_filter(capture)
-        return await (self._stream if request.stream else self._whole)(upstream, self._filter)
+        if request.stream:
+            return await self._stream(upstream, self._filter)
+        return await self._whole(upstream, self._filter)
 
     async def _whole(self, upstream: Upstream, filter: ResponseFilter) -> web.StreamResponse:
         try:
@@ -118,11 +115,11 @@ class Relay:
             self._failed = True
             raise
         if filter.failed:
-            raise self._backend_failed(None)
+            raise self._backend_failed()
         return self._client.response(200, body)
 
     async def _stream(self, upstream: Upstream, filter: ResponseFilter) -> web.StreamResponse:
-        client, cause = self._client, None
+        client, timed_out = self._client, False
         with suppress(ConnectionError):  # the client left
             stream = await client.begin_stream()
             try:
@@ -130,9 +127,9 @@ class Relay:
                     filter, events = await self._filter_in_a_process(filter, pieces, whole=False)
                     await write(client.http, stream, events)
             except (*_BACKEND_FAILURES, ApiError) as error:
-                cause = error
+                timed_out = isinstance(error, TimeoutError)
             if not filter.ended:  # a client would take a clean end for a complete reply
-                await stream.write(filter.error_event(client.api.error_event(self._backend_failed(cause))))
+                await stream.write(filter.error_event(client.api.error_event(self._backend_failed(timed_out))))
         assert client.stream is not None
         return client.stream
 
@@ -163,6 +160,7 @@ class Relay:
             return self._filter, await asyncio.to_thread(path.read_bytes)
 
     async def _refusal(self, plan: Plan, upstream: Upstream) -> web.StreamResponse:
+        """Pass on a backend's error, unless the gateway's own fields may have caused it."""
         self._refused = True
         status, body, mark = upstream.status, await self._read(upstream), plan.decision.mark
         # vLLM answers 500 when a log-probability is not finite, and refuses them for some models.
@@ -171,7 +169,7 @@ class Relay:
             raise NotTakenError("logprobs")
         self._key_refused = mark is not None and mark.key.encode() in body[:PIECE]
         self._client.stop_keep_alive()
-        if self._client.stream is not None:
+        if self._client.stream is not None:  # a keep-alive has sent status 200
             raise backend_error(status, body)
         if plan.request.backend_path:  # it is in the shape of another API
             body = plan.request.error_body(backend_error(status, body))
@@ -196,12 +194,12 @@ class Relay:
             raise ApiError(status, "backend_error", "The backend's answer was not JSON.")
         return self._client.response(upstream.status, body, content_type)
 
-    def _backend_failed(self, cause: Exception | None) -> ApiError:
+    def _backend_failed(self, timed_out: bool = False) -> ApiError:
         """Note that the reply broke off, and return the error for the client."""
         self._failed = True
         if self._session.closed:
             return _stopped()
-        if isinstance(cause, TimeoutError):
+        if timed_out:
             error = ApiError(504, "backend_timeout", "The backend was silent for longer than `timeouts.idle`.")
         else:
             error = ApiError(502, "backend_failed", "The backend's reply was cut off or unreadable.")

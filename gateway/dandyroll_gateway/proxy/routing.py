@@ -171,26 +171,12 @@ def _plan(
         warning = {"x-dandyroll-warning": ", ".join(error.warnings.labels)}
         raise ApiError(400, "unmarkable_request", str(error), headers=warning) from None
 
-    entropy, alternatives = _entropy(traits, request, decision), request.own_alternatives
-    keeps_alternatives = entropy != "exact" and needs_alternatives(decision.sampling)
-    keeps_prompt = mark is not None and mark.dedup == "all"
+    entropy = _entropy(traits, request, decision)
+    capture, capture_fields = _capture(call, request, traits, decision, entropy, no_logprobs)
     # vLLM puts this header's value in the reply's id, unless the client has named the reply itself.
     headers = {} if request.request_id else {"X-Request-Id": call.id}
-    capture_fields = request.side_channel_fields(call.choices) if traits.side_channel and entropy == "exact" else None
-    beside = capture_fields is not None
-    if capture_fields is not None:
-        headers[side_channel.HEADER] = side_channel.WITH_PROMPT if keeps_prompt else side_channel.TOKENS
-    else:
-        refused = traits.responses_refuses if request.api == "responses" else ()
-        if no_logprobs or "include" in refused:  # then the record still has the text-only test
-            alternatives = None
-        elif alternatives != -1:  # which means all
-            alternatives = max(alternatives or 0, ALTERNATIVES if keeps_alternatives else 0)
-        capture_fields = request.capture_fields(alternatives)
-        for field in refused:
-            capture_fields.pop(field, None)
-    keeps_text = tenant.served_match or beside
-    capture = Capture(alternatives, beside, keeps_alternatives, keeps_prompt, keeps_text, traits.fingerprint)
+    if capture.side_channel:
+        headers[side_channel.HEADER] = side_channel.WITH_PROMPT if capture.keeps_prompt else side_channel.TOKENS
     fields = {
         **call.fields,
         **request.template_fields(call.fields, traits.chat_template),
@@ -211,6 +197,26 @@ def _entropy(traits: Traits, request: GenerationRequest, decision: Decision) -> 
     unseen = set(traits.unseen_defaults) - decision.changes.keys()
     relies_on_unseen = any(getattr(request, name) is None for name in unseen)
     return "skewed" if relies_on_unseen or request.misleads_raw_logprobs else "estimated"
+
+
+def _capture(
+    call: Call, request: GenerationRequest, traits: Traits, decision: Decision, entropy: Entropy, no_logprobs: bool
+) -> tuple[Capture, Json]:
+    """Decide how the reply's tokens will reach the record. Also returns the fields that ask for them."""
+    keeps_alternatives = entropy != "exact" and needs_alternatives(decision.sampling)
+    keeps_prompt = decision.mark is not None and decision.mark.dedup == "all"
+    alternatives = request.own_alternatives
+    if traits.side_channel and entropy == "exact" and (fields := request.side_channel_fields(call.choices)) is not None:
+        return Capture(alternatives, side_channel=True, keeps_prompt=keeps_prompt, keeps_text=True), fields
+
+    refused = traits.responses_refuses if request.api == "responses" else ()
+    if no_logprobs or "include" in refused:  # then the record still has the text-only test
+        alternatives = None
+    elif alternatives != -1:  # which means all
+        alternatives = max(alternatives or 0, ALTERNATIVES if keeps_alternatives else 0)
+    fields = {name: value for name, value in request.capture_fields(alternatives).items() if name not in refused}
+    keeps_text = call.caller.tenant.served_match
+    return Capture(alternatives, False, keeps_alternatives, keeps_prompt, keeps_text, traits.fingerprint), fields
 
 
 def _policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *, plugin: bool) -> Json:

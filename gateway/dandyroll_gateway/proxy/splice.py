@@ -27,13 +27,15 @@ class Splice(asyncio.Protocol):
     def __init__(self, upstream: Upstream, request: web.Request, feed: Callable[[bytes], bytes]) -> None:
         if request.transport is None:
             raise ConnectionResetError
-        self.first_chunk_at: float | None = None
+        self.first_chunk_at = 0.0
         self._upstream, self._content, self._request, self._feed = upstream, upstream.content, request, feed
         self._client = request.transport
         self._chunked = request.version >= HttpVersion11
         plain = upstream.headers.get("Transfer-Encoding") == "chunked" and "Content-Encoding" not in upstream.headers
         self._chunk_end = (b"\n\n\r\n",) if plain else ()
-        self._between_chunks, self._reads, self._quiet_looks = False, 0, 0
+        self._between_chunks, self._reads = False, 0
+        self._seconds_unwritten = 0.0
+        """About how long the client has been sent nothing."""
         self._stopped: asyncio.Future[Exception | None]
         self._source: asyncio.Transport
         self._parser: asyncio.Protocol
@@ -56,22 +58,16 @@ class Splice(asyncio.Protocol):
         return keeps_up
 
     def _send(self, read: bytes) -> bool:
+        """Filter and write one read. Returns whether the client keeps up."""
         self._reads += 1
         if self._client.is_closing():
             raise ConnectionResetError
         if data := self._feed(read):
             self._client.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
-            self._quiet_looks = 0
-            if self.first_chunk_at is None:
+            self._seconds_unwritten = 0
+            if not self.first_chunk_at:
                 self.first_chunk_at = time.monotonic()
         return self._client.get_write_buffer_size() <= _CLIENT_BUFFER
-
-    def _keep_alive(self, look: float) -> None:
-        """Send a comment after a silence. The filter returns whole events, so one can go in at any time."""
-        self._quiet_looks += 1
-        if self._quiet_looks * look >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
-            self._client.write(b"%x\r\n%b\r\n" % (len(KEEP_ALIVE), KEEP_ALIVE) if self._chunked else KEEP_ALIVE)
-            self._quiet_looks = 0
 
     async def _wait_for_client(self, idle: float) -> None:
         try:
@@ -91,20 +87,28 @@ class Splice(asyncio.Protocol):
         self._between_chunks = False
         self._source.set_protocol(self)
         try:
-            look, silence = min(idle / 4, KEEP_ALIVE_SECONDS / 3), 0.0
-            while not self._stopped.done():  # a timer that each chunk had to reset would cost more than the chunk
-                seen = self._reads
-                await asyncio.wait([self._stopped], timeout=look)
-                if self._stopped.done():
-                    break
-                silence = silence + look if self._reads == seen else 0
-                if silence >= idle:
-                    raise TimeoutError
-                self._keep_alive(look)
-            if error := self._stopped.result():
-                raise error
+            await self._watch(idle)
         finally:
             self._stop()
+
+    async def _watch(self, idle: float) -> None:
+        """Wait for `_stop`, and poll for silence, since a timer that each chunk had to reset would cost too much."""
+        interval, silence = min(idle / 4, KEEP_ALIVE_SECONDS / 3), 0.0
+        while True:
+            reads = self._reads
+            await asyncio.wait([self._stopped], timeout=interval)
+            if self._stopped.done():
+                break
+            silence = silence + interval if self._reads == reads else 0
+            if silence >= idle:
+                raise TimeoutError
+            self._seconds_unwritten += interval
+            # The filter returns whole events, so a comment can go in at any time.
+            if self._seconds_unwritten >= KEEP_ALIVE_SECONDS and not self._client.is_closing():
+                self._client.write(b"%x\r\n%b\r\n" % (len(KEEP_ALIVE), KEEP_ALIVE) if self._chunked else KEEP_ALIVE)
+                self._seconds_unwritten = 0
+        if error := self._stopped.result():
+            raise error
 
     def data_received(self, data: bytes) -> None:
         size, _, rest = data.partition(b"\r\n")

@@ -40,6 +40,8 @@ class Downstream:
         self.gateway, self.http, self.api, self.id = gateway, http, api, new_request_id()
         self.headers: Headers = dict.fromkeys(api.id_headers, self.id)
         """Sent with any reply, including an error."""
+        self.trace_headers: Headers = {}
+        """Sent to the backend, so that the client's trace goes on there."""
         self.stream: web.StreamResponse | None = None
         """Set once the status and headers of an event stream have gone out."""
         self._announcement: Headers = {}

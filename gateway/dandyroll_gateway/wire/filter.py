@@ -62,8 +62,10 @@ class ResponseFilter:
 
     def feed(self, data: bytes) -> bytes:
         """Take the next bytes of a stream, and return the whole events for the client."""
-        events = self._framer.feed(data)
-        return self._filtered(events[0]) if len(events) == 1 else b"".join(map(self._filtered, events))
+        event, _, rest = data.partition(b"\n")
+        if rest == b"\n" and self._framer.between_events and event.startswith(DATA) and _CR not in event:
+            return self._event(event, event[6:])  # exactly one event, as nearly every read is
+        return b"".join(map(self._filtered, self._framer.feed(data)))
 
     def events(self, data: bytes) -> bytes:
         """Filter the bytes of a LargeEventError."""
@@ -99,7 +101,7 @@ class ResponseFilter:
 
     def _filtered(self, event: bytes) -> bytes:
         if event.startswith(DATA) and _LF not in event:
-            return self._event(event, event[len(DATA) :])
+            return self._event(event, event[6:])
         if event.startswith(COMMENT):
             self._add_piece(event)
             return b""
@@ -143,39 +145,32 @@ class Framer:
     """Cuts a stream into server-sent events. It works on bytes, so the result does not depend on where reads fall."""
 
     def __init__(self) -> None:
+        self.between_events = True
         self._partial: list[bytes] = []
         """The pieces of the event that has begun and not ended."""
         self._partial_bytes, self._after_cr = 0, False
 
     def feed(self, data: bytes) -> list[bytes]:
         """Return the events that `data` completes, with LF for line ends and without their blank line."""
-        if self._after_cr or _CR in data:
-            data = self._without_cr(data)
-        if not self._partial and data.endswith(END):
-            return data[:-2].split(END)
-        return self._cut(data) if data else []
-
-    def _cut(self, data: bytes) -> list[bytes]:
-        blank_line_spans_reads = self._partial and self._partial[-1].endswith(b"\n") and data.startswith(b"\n")
-        if END not in data and not blank_line_spans_reads:
+        self.between_events = False
+        if data and (self._after_cr or _CR in data):
+            start, self._after_cr = self._after_cr and data.startswith(b"\n"), data.endswith(b"\r")
+            data = data[start:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not data:
+            return []
+        end = data.rfind(END) + 2  # 1 if `data` holds no blank line, though it may complete one
+        if end == 1 and not (self._partial and self._partial[-1].endswith(b"\n") and data.startswith(b"\n")):
             self._partial.append(data)
             self._partial_bytes += len(data)
             if self._partial_bytes > MAX_EVENT_BYTES:
                 raise OverflowError("an event does not end")
             return []
-        end = data.rfind(END) + 2  # 1 if the only blank line spans the reads
         pieces, is_large, rest = [*self._partial, data[:end]], self._partial_bytes > LARGE, data[end:]
         self._partial, self._partial_bytes = [rest] if rest else [], len(rest)
+        self.between_events = not (rest or self._after_cr)
         if is_large:
             raise LargeEventError(pieces)
         return b"".join(pieces).split(END)[:-1]
-
-    def _without_cr(self, data: bytes) -> bytes:
-        if not data:
-            return data
-        start = self._after_cr and data.startswith(b"\n")
-        self._after_cr = data.endswith(b"\r")
-        return data[start:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def payload(event: bytes) -> bytes | None:
