@@ -177,3 +177,10 @@ def test_a_streamed_response_pairs_logprobs_with_ids_only_where_it_is_sure(delta
     generation = streaming.choices[0].generation()
     assert list(generation.tokens) == ids[0]["tokens"]
     assert list(generation.logprobs == -1) == [True] * known + [False] * (count - known)
+
+
+def test_a_completions_alternatives_are_cut_also_where_one_has_no_value():
+    tops = [{"a": float("-inf"), "b": -1.0, "c": -2.0}, {"a": -1.0, "b": float("nan"), "c": -2.0}]
+    reply = {"choices": [{"text": "aa", "logprobs": {"top_logprobs": tops}, "token_ids": [1, 1]}]}
+    passed = CompletionsRequest(logprobs=1).response_filter(Capture(alternatives=2)).whole(compact(reply))
+    assert json.loads(passed)["choices"][0]["logprobs"]["top_logprobs"] == [{"a": None, "b": -1.0}, {"a": -1.0}]

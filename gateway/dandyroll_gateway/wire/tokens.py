@@ -227,8 +227,8 @@ def with_alternatives(entries: Raw, count: int, *, by_token: bool = False) -> Ra
     return raw(items)
 
 
-def _first_ranks(entry: dict[str, float], count: int) -> dict[str, float]:
+def _first_ranks(entry: dict[str, float | None], count: int) -> dict[str, float | None]:
     """Keep the sampled token, which comes first, and the top `count` alternatives, which may include it."""
-    values = list(entry.values())
+    values = [NO_VALUE if value is None else value for value in entry.values()]
     among_them = count > 0 and (len(values) <= count or values[0] >= values[count])
     return dict(islice(entry.items(), count if among_them else count + 1))
