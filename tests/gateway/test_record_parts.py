@@ -69,3 +69,10 @@ def test_a_workload_label_is_kept_whole_or_refused(gateway):
     label = "support/emea/" + "x" * 115
     assert receipt(gateway, chat(gateway, extra_headers={"x-dandyroll-workload": label}))["workload"] == label
     assert chat(gateway, extra_headers={"x-dandyroll-workload": label + "x"}).status_code == 400
+
+
+def test_a_cut_response_from_a_front_end_without_logprobs_is_recorded_from_its_text(plugin_gateway):
+    with plugin_gateway(backend_flags=["--responses"]) as running:
+        running.backend.change(tokenizes=True, force={"include": None})
+        record = receipt(running, respond(running, True, events=53))
+    assert (record["status"], record["ending"], record["tokens"]) == ("marked", "backend_failed", 50)

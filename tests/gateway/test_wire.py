@@ -184,3 +184,13 @@ def test_a_completions_alternatives_are_cut_also_where_one_has_no_value():
     reply = {"choices": [{"text": "aa", "logprobs": {"top_logprobs": tops}, "token_ids": [1, 1]}]}
     passed = CompletionsRequest(logprobs=1).response_filter(Capture(alternatives=2)).whole(compact(reply))
     assert json.loads(passed)["choices"][0]["logprobs"]["top_logprobs"] == [{"a": None, "b": -1.0}, {"a": -1.0}]
+
+
+@pytest.mark.parametrize("side_channel", [False, True])
+def test_a_cut_response_without_logprobs_keeps_its_text_for_the_record(side_channel):
+    streaming = ResponsesRequest(stream=True).response_filter(Capture(side_channel=side_channel))
+    for text in ("Once", " upon"):
+        streaming.feed(b"data: %b\n\n" % compact({"type": "response.output_text.delta", "delta": text, "logprobs": []}))
+    streaming.close()
+    assert streaming.choices[0].text == "Once upon"
+    assert streaming.has_ids == side_channel  # else the recorder has the backend tokenize the text

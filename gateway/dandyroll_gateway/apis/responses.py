@@ -125,7 +125,7 @@ class _ResponsesFilter(ResponseFilter):
         return self._filtered(event.removesuffix(END))  # for its place in the sequence
 
     def _settle(self) -> None:
-        if not self.choices and self._seen.tokens:
+        if not self.choices and (self._seen.tokens or self._seen.text):  # the stream was cut
             self.choices[0], self.has_ids = self._seen, False
 
     def _read_delta(self, event: Json) -> None:
