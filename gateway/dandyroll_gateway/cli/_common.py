@@ -27,14 +27,10 @@ def open_ledger(folder: Path) -> Iterator[Any]:
     from redis.exceptions import RedisClusterException, RedisError
 
     from dandyroll_gateway.ledger.connection import connect, describe, redis_url
-    from dandyroll_gateway.ledger.embedded import EmbeddedServerError
-    from dandyroll_gateway.ledger.record import UnknownVersionError
     from dandyroll_policies.config import load_config
 
     try:
         with redis_url(folder, load_config(folder, need="settings").settings) as url, connect(url) as client:
             yield client
-    except (EmbeddedServerError, UnknownVersionError) as error:
-        raise click.ClickException(str(error)) from None
     except (RedisError, RedisClusterException) as error:
         raise click.ClickException(f"Redis: {describe(error)}") from None

@@ -343,15 +343,12 @@ def compromise_key(key_id: str, since: datetime, folder: Path) -> None:
 @config_option
 def rotate_signing(folder: Path) -> None:
     """Replace the key that signs seals and results, or make the first. What the old one signed stays good."""
-    from dandyroll_gateway.ledger.signing import PRIVATE_FILE, PUBLIC_FILE, SigningError, rotate_signing_key
+    from dandyroll_gateway.ledger.signing import PRIVATE_FILE, PUBLIC_FILE, rotate_signing_key
 
     with _changing(folder):
         admin.ignore_secrets(folder)
         (folder / "keys").mkdir(mode=0o700, exist_ok=True)
-        try:
-            rotate_signing_key(folder / "keys")
-        except SigningError as error:
-            raise click.ClickException(str(error)) from None
+        rotate_signing_key(folder / "keys")
     click.echo(f"Wrote {folder / 'keys' / PRIVATE_FILE}. Give it and {PUBLIC_FILE} to every replica.")
     click.echo(f"Whoever verifies needs the new {PUBLIC_FILE}, which holds the earlier public keys too.")
 
