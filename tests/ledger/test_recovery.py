@@ -14,7 +14,7 @@ from zipfile import ZipFile
 import pytest
 
 from dandyroll_gateway.audit import reading
-from dandyroll_gateway.ledger import signing, snapshot, store
+from dandyroll_gateway.ledger import maintenance, signing, snapshot, store
 from dandyroll_gateway.ledger.checkpoint import checkpoint_key
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.maintenance import Maintainer, read_status
@@ -127,6 +127,25 @@ def test_a_full_redis_frees_itself(folder, client, requests, remedy):
     keep_up(folder)
     assert in_redis(client) == 5 and outcome(folder) == (0, 45 if remedy == "an archive" else 5)
     assert read_status(folder / "state").redis_fill > 1
+
+
+def test_an_hour_that_gets_a_record_while_it_expires_is_counted_once(folder, client, requests, monkeypatch):
+    *early, late = requests(4, age=2 * DAY + time.time() % 3600 - 60)
+    deliver(folder, early)
+    spool, waiting, expire = Spool(folder / "state"), [late], maintenance.expire
+
+    def expire_after_a_delivery(*arguments):
+        if waiting:
+            spool.append([waiting.pop()])
+            ship(spool, folder, client)
+        return expire(*arguments)
+
+    monkeypatch.setattr(maintenance, "expire", expire_after_a_delivery)
+    for retention, kept in (("1d", 1), ("0.001s", 0)):
+        write_tenant(folder, "acme", watermark="off", retention=retention)
+        keep_up(folder)
+        status, report = audited(folder)
+        assert (status, report["total"]["responses"], report["expired"][0]["responses"]) == (0, kept, 4 - kept)
 
 
 def test_nothing_is_written_onto_the_bare_mount_point_of_the_archive(folder, client, requests):

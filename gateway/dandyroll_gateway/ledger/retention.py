@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from dandyroll_gateway.ledger import fingerprints, signing, store
 from dandyroll_gateway.ledger.archive import DamagedFileError, File, unpack_seals
 from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry
 from dandyroll_gateway.ledger.record import Page, Stored, in_hours, minute_of, page_of, subset
-from dandyroll_gateway.ledger.seals import Countersignature, Seal, leaf, sha256, stamp_of
+from dandyroll_gateway.ledger.seals import Countersignature, Seal, Stamp, leaf, sha256, stamp_of
 from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of
 from dandyroll_gateway.ledger.summariser import step_deadline
 
@@ -55,12 +56,17 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
 
     arrivals = store.read_arrivals(client, tenant) if due else {}
     for hour in due:
-        if arrivals.get(hour.number) in (hour.arrival, None):  # else more has just arrived
+        if arrivals.get(hour.number) in (hour.arrival, None):
             keys = *(store.records_key(tenant, one) for one in hour.minutes), store.seals_key(tenant, hour.number)
             totals = "HDEL", store.totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
             store.execute_reads(client, [*(("UNLINK", key) for key in keys), totals])
             fingerprints.delete_hour(client, tenant, hour.number)
             store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
+        else:  # more has just arrived, which stays; what was counted must go, or it would be counted again
+            runs = ((run.writer, range(run.first, run.head.number + 1)) for run in hour.runs)
+            counted = {Stamp(writer, number).packed() for writer, numbers in runs for number in numbers}
+            for (fields, values), _ in store.read_records(client, tenant, sorted(hour.minutes)):
+                store.delete_records(client, tenant, compress(fields, (stamp_of(one) in counted for one in values)))
     if filled:
         save(snapshot.checkpoint)  # a Redis that was full may have room for it now
     return {hour.number for hour in due}
@@ -135,7 +141,7 @@ class Archiver:
         tokens |= dict.fromkeys(_seals_of(hours, archived))
         seals = (seal for one in verified for seal in one.seals.values())
         sealed = {(seal.stamp.packed(), part.minute) for seal in seals for part in seal.parts}
-        moved: dict[int, list[bytes]] = defaultdict(list)
+        moved: list[bytes] = []
 
         def sources() -> Iterator[Stored]:
             for file in merged:
@@ -146,19 +152,15 @@ class Archiver:
                 groups = ((name, (stamp_of(value), minute_of(name))) for name, value in zip(*stored, strict=True))
                 stored = subset(stored, [group in sealed and name not in unreadable for name, group in groups])
                 yield stored
-                for name in stored[0]:
-                    moved[minute_of(name)].append(name)
+                moved.extend(stored[0])
 
         if hours:
             span = range(min(hours), max(hours) + 1)
             self._archive.add(tenant, span, _full_pages(tenant, sources(), may_repeat=bool(merged)), tokens)
             until = max(3600.0 * span.stop, snapshot.checkpoint.archive[0])
             self._save(replace(snapshot.checkpoint, archive=(until, self._archive_id)))
-        commands = [
-            ("HDEL", store.records_key(tenant, minute), *names[start : start + store.ROUND])
-            for minute, names in moved.items()
-            for start in range(0, len(names), store.ROUND)
-        ]
+        store.delete_records(client, tenant, moved)
+        commands = []
         for number, stored_seals in in_redis.items():
             names = [name for name, token in stored_seals.items() if token in tokens]
             commands += [("HDEL", store.seals_key(tenant, number), *names)] if names else []
@@ -166,7 +168,11 @@ class Archiver:
         for file in merged:
             self._archive.remove(file)
         store.unlist_hours(client, tenant, in_redis)
-        return bool(commands) or len(merged) > 1 or not self._expired.isdisjoint(merged[0].hours if merged else ())
+        return (
+            bool(moved or commands)
+            or len(merged) > 1
+            or not self._expired.isdisjoint(merged[0].hours if merged else ())
+        )
 
 
 def _seals_of(hours: set[int], tokens: list[bytes]) -> list[bytes]:

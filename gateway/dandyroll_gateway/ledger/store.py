@@ -23,7 +23,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -271,6 +271,14 @@ def read_seals(client: Client, tenant: str, hours: Collection[int]) -> dict[int,
     """Each hour's hash of tokens, unverified."""
     found = execute_reads(client, (("HGETALL", seals_key(tenant, hour)) for hour in hours), {})
     return dict(zip(hours, found, strict=True))
+
+
+def delete_records(client: Client, tenant: str, fields: Iterable[bytes]) -> None:
+    commands = []
+    for minute, same in groupby(sorted(fields), minute_of):
+        while part := list(islice(same, ROUND)):
+            commands.append(("HDEL", records_key(tenant, minute), *part))
+    execute_reads(client, commands)
 
 
 def memory_fill(client: Client) -> float | None:
