@@ -26,11 +26,10 @@ from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, utc
 from dandyroll_gateway.ledger import signing, store
 from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate
-from dandyroll_gateway.ledger.causes import ALPHA
 from dandyroll_gateway.ledger.key_history import Commitment, read_commitments
 from dandyroll_gateway.ledger.reader import Progress, Reader, Reading
 from dandyroll_gateway.ledger.record import FIELD, Page, Stored, page_of, request_id_of
-from dandyroll_gateway.ledger.record_json import Columns
+from dandyroll_gateway.ledger.record_json import json_lines
 from dandyroll_gateway.ledger.seals import Checker, Seal, VerifiedSeals, verify_seals
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PUBLIC_FILE, PublicKeys, SigningError
@@ -129,7 +128,7 @@ def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], prog
 
 
 def _lines(page: Page) -> bytes:
-    return Columns(page, ALPHA).lines(stored=True) if len(page.rows) else b""
+    return json_lines(page, stored=True)
 
 
 def _token_lines(tokens: Iterable[bytes]) -> bytes:

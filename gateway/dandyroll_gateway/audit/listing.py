@@ -21,7 +21,7 @@ from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.reader import Reader, Reading
 from dandyroll_gateway.ledger.record import FIELD, Labels, Page, decode_labels, field_of, minute_of, page_of, time_of
-from dandyroll_gateway.ledger.record_json import Columns, as_bytes, as_json, join
+from dandyroll_gateway.ledger.record_json import as_json, csv_rows, json_lines
 from dandyroll_gateway.ledger.seals import Checker, stamp_of, verify_hour
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PublicKeys
@@ -196,13 +196,11 @@ def write_records(pages: Iterable[Page], shape: str, stream: IO[bytes], alpha: f
     for page in chain.from_iterable(map(in_parts, pages)):
         causes += Counter(dict(zip(OUTCOMES, np.bincount(outcomes_of(page.rows, alpha)).tolist(), strict=False)))
         if shape == "csv":
-            columns = Columns(page, alpha, _cell)
-            pieces = [piece for name in CSV_COLUMNS for piece in (b",", columns[name])]
-            stream.write(as_bytes(join([*pieces[1:], b"\r\n"], len(page.rows))))
+            stream.write(csv_rows(page, alpha, CSV_COLUMNS, _cell))
         elif shape == "json":
-            stream.write(Columns(page, alpha).lines())
+            stream.write(json_lines(page, alpha))
         else:
-            stream.write(separator + Columns(page, alpha).lines()[:-1].replace(b"\n", b",\n"))
+            stream.write(separator + json_lines(page, alpha)[:-1].replace(b"\n", b",\n"))
             separator = b",\n"
     if shape == "array":
         stream.write(b"\n]\n")

@@ -25,7 +25,7 @@ class Count(NamedTuple):
 
 
 def queue_reading(pipeline: Any, backend: str, generated: int, started: float | None, probes: int, now: float) -> None:
-    """Adds the commands that store one reading of a backend's counter to a pipeline, which may be asynchronous.
+    """Add the commands that store one reading of a backend's counter to a pipeline, which may be asynchronous.
 
     `started` is when the engine started, if it says so, and tells apart the engines behind one address. `probes` are
     the tokens that this process's probes have asked for since its last reading.
@@ -38,7 +38,7 @@ def queue_reading(pipeline: Any, backend: str, generated: int, started: float | 
 
 
 def read_counts(client: Client, since: float, until: float) -> dict[str, Count]:
-    """By backend, between its earliest and its latest reading in the range."""
+    """What each backend generated between its earliest and its latest reading in the range."""
     today, pipeline = int(time.time() // 86_400), client.pipeline(transaction=False)
     for day in range(max(int(since // 86_400), today - KEPT_DAYS), int(min(until / 86_400, today)) + 1):
         pipeline.hgetall(_key(day))
@@ -55,11 +55,10 @@ def read_counts(client: Client, since: float, until: float) -> dict[str, Count]:
     for backend, own in sorted(engines.items()):
         steps = [later[1] - earlier[1] for readings in own.values() for earlier, later in pairwise(sorted(readings))]
         moments = [moment for readings in own.values() for moment, _ in readings]
-        # A fall is a restart. Several are engines that share an address and cannot be told apart.
-        if min(moments) < max(moments) and not ("-" in own and sum(step < 0 for step in steps) > 1):
-            counts[backend] = Count(
-                min(moments), max(moments), sum(step for step in steps if step > 0), probes[backend]
-            )
+        first, last = min(moments), max(moments)
+        # One fall is a restart. Several mean engines that share an address and cannot be told apart.
+        if first < last and not ("-" in own and sum(step < 0 for step in steps) > 1):
+            counts[backend] = Count(first, last, sum(step for step in steps if step > 0), probes[backend])
     return counts
 
 

@@ -35,19 +35,21 @@ from dandyroll_policies.config import Config
 VERSION = 2
 BLOCK_TOKENS, BLOCK_WORDS, SLOTS = 12, 8, 4
 LEAST_BLOCKS = 2
-"""A single block is a phrase that anyone might write."""
+"""A match needs this many, since a single block is a phrase that anyone might write."""
 
 _DIGEST = 5
 """The bytes of a digest that Redis keeps. A match takes two blocks, and so 80 bits."""
 
 _LISTED = (0, 2)
-"""Of every five blocks, those that a look-up can start from. Any 50 words hold two of them."""
+"""Which of every five blocks are listed, so that a look-up can start from them. Any 50 words hold two."""
 
 _AT_ONCE = 500
-"""Redis serves nobody else during one command."""
+"""Choices to a command, since Redis serves nobody else while it runs."""
 
 
 class Fingerprints(msgspec.Struct, array_like=True, frozen=True):
+    """The blocks of one choice, as the spool holds them."""
+
     version: int
     key: str
     """The id of the watermark key from which the secret derives. Rotation keeps the file."""
@@ -89,7 +91,7 @@ def _digests(secret: int, tenant: str, version: int, blocks: Iterable[bytes]) ->
 
 
 def fingerprint_words(config: Config, tenant_name: str, text: str, logprobs: Floats, tokenizer: str) -> bytes:
-    """Empty for a choice that is too short to match. A tenant without a key borrows the folder's first."""
+    """A choice's packed Fingerprints, or nothing if it is too short. A tenant without a key uses the folder's first."""
     words = words_of(text)
     if (blocks := len(words) // BLOCK_WORDS) < LEAST_BLOCKS:
         return b""
@@ -130,24 +132,22 @@ def _hour_of(handle: bytes) -> int:
 
 
 def _slots(field: bytes, version: int, digests: Sequence[bytes]) -> list[bytes]:
+    """Where a choice is listed: each listed block's digest, with one of SLOTS slots that the choice's field picks."""
     listed = digests[::2] if version == 1 else [one for index, one in enumerate(digests) if index % 5 in _LISTED]
     return [digest + bytes([hashlib.blake2s(digest + field).digest()[0] % SLOTS]) for digest in listed]
 
 
 def write_commands(tenant: str, field: bytes, packed: bytes) -> list[tuple[Any, ...]]:
-    """The commands that store what `fingerprint_words` gave."""
+    """The commands that store a choice's packed Fingerprints."""
     stored, handle, hour = decode(packed), _handle(field), minute_of(field) // 60
     digests = [digest[:_DIGEST] for digest in stored.digests]
     blocks = np.array([(one, min(n, 2**16 - 1)) for one, n in zip(digests, stored.centinats, strict=True)], _BLOCK)
     choice = msgspec.msgpack.encode(_Packed(field, stored.version, blocks.tobytes(), stored.tokens_a_word))
+    slots = chain.from_iterable((slot, handle) for slot in _slots(field, stored.version, digests))
     return [
         ("ZADD", _kinds_key(tenant), "GT", hour, msgspec.json.encode([stored.version, stored.key, stored.tokenizer])),
         ("HSET", _choices_key(tenant, hour), handle, choice),
-        (
-            "HSET",
-            _blocks_key(tenant),
-            *chain.from_iterable((slot, handle) for slot in _slots(field, stored.version, digests)),
-        ),
+        ("HSET", _blocks_key(tenant), *slots),
     ]
 
 
@@ -177,7 +177,7 @@ def find(
         found.add(choice.field)
         yield choice.field, Fingerprints(choice.version, "", "", *columns, choice.tokens_a_word)
 
-    if any(client.exists(_earlier_kinds_key(tenant, version)) for version in (1, 2)):
+    if any(client.exists(_earlier_kinds_key(tenant, version)) for version in (1, 2)):  # not yet upgraded
         get = getattr(client, "mget_nonatomic", client.mget)  # a cluster spreads the keys over its nodes
         prefix = f"dandyroll:i:{tenant}:".encode()
         names = _in_parts(b"%b%b%d" % (prefix, digest, slot) for digest in digests for slot in range(SLOTS))

@@ -1,12 +1,13 @@
-"""Records as users see them: JSON Lines, the cells of a CSV, and the type that a line decodes to.
+"""Records as users see them: JSON Lines, the rows of a CSV, and the type that a line decodes to.
 
 A page is written a column at a time, which is what makes exports quick. Each column is an array of texts of one width,
 padded with zero bytes. Setting them side by side and dropping the zeros gives the lines.
 """
 
 import base64
+import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from itertools import repeat
 from typing import Any
@@ -17,14 +18,18 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from dandyroll_engine.sampling import Sampling
-from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES, TESTS
+from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES
 from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.record import NAMES, STATUSES, Page, read_labels
 from dandyroll_policies.decision import Warnings
 
 Texts = NDArray[np.bytes_]
-Piece = bytes | Texts
-"""A part of each line: the same for all records, or one for each."""
+"""One text for each record of a page."""
+
+_SCORES = ("p_value", "p_value_informed", "missing_nats")
+"""The fields that would help someone to forge or strip a mark."""
+
+_SHARES = np.array([msgspec.json.encode(round(step / 255, 3)) for step in range(256)])
 
 
 class Forecast(Struct):
@@ -107,7 +112,67 @@ class Record(Struct):
     reasoning: Scores
     tool: Scores
     cause: str
-    """Under which a report counts it."""
+    """The cause under which a report counts it."""
+
+
+_RECORDS = msgspec.json.Decoder(Record)
+
+
+def records_of(page: Page, alpha: float = ALPHA) -> list[Record]:
+    return _RECORDS.decode_lines(json_lines(page, alpha))
+
+
+def as_json(page: Page, alpha: float = ALPHA, *, scores: bool = True) -> list[dict[str, Any]]:
+    """A page's records as plain values, with or without their scores."""
+    if scores:
+        return msgspec.json.Decoder().decode_lines(json_lines(page, alpha))
+    return [json.loads(line, object_hook=_without_scores) for line in json_lines(page, alpha).splitlines()]
+
+
+def _without_scores(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _SCORES}
+
+
+def json_lines(page: Page, alpha: float = ALPHA, *, stored: bool = False) -> bytes:
+    """A page as JSON Lines. With `stored`, each has the record's bytes in base64 in place of its cause.
+
+    It builds a single record whose values are whole columns, and takes that record's JSON as the template of a line.
+    """
+    if not len(rows := page.rows):
+        return b""
+    columns, shares = _Columns(page, alpha, msgspec.json.encode), _SHARES.take(np.moveaxis(rows["forecasts"], 0, -1))
+    forecasts = [Forecast(*map(list, view)) for view in shares]
+    _, answer, reasoning, tool = (list[Any](part) for part in zip(*columns.scores.values(), strict=True))
+    p_values: Any = columns.p_values(rows["checkpoint_evidence"].T.astype(np.float32))
+    prefixes: list[Any] = []
+    for index, length in enumerate(CHECKPOINTS):
+        prefix = Prefix(length, p_values[0, index], p_values[1, index], forecasts[2 + index])
+        prefixes.append(_side_by_side([b"," if index else b"", *_template(prefix)], len(rows)))
+        prefixes[-1][rows["scored"][:, 1] < length] = b""  # the answer did not get that far
+    answer += forecasts[1], [_side_by_side(prefixes, len(rows))]
+    nested = {
+        "id": _quoted(columns["id"]),
+        "time": _quoted(columns["time"]),
+        "usage": {name: columns[f"usage.{name}"] for name in Usage.__struct_fields__},
+        "forecast": forecasts[0],
+        "token_fates": dict(zip(FATES, _numbers(rows["fates"].T), strict=True)),
+        "surprisal_histogram": Histogram(SURPRISAL_EDGES, list(_numbers(rows["histogram"].T))),
+        "answer": Answer(*answer),
+        "reasoning": Scores(*reasoning),
+        "tool": Scores(*tool),
+    }
+    fields = {name: nested[name] if name in nested else columns[name] for name in Record.__struct_fields__}
+    if stored:
+        del fields["cause"]
+        fields["stored"] = _quoted(np.array([base64.b64encode(field + value) for field, value in page.stored()]))
+    return _joined([*_template(fields), b"\n"], len(rows))
+
+
+def csv_rows(page: Page, alpha: float, names: Iterable[str], encode_cell: Callable[[Any], bytes]) -> bytes:
+    """These fields of a page that is not empty, as the rows of a CSV."""
+    columns = _Columns(page, alpha, encode_cell)
+    pieces = [piece for name in names for piece in (b",", columns[name])]
+    return _joined([*pieces[1:], b"\r\n"], len(page.rows))
 
 
 def request_ids(page: Page) -> Texts:
@@ -115,84 +180,18 @@ def request_ids(page: Page) -> Texts:
     return np.char.add(b"req_", np.frombuffer(digits.encode(), "S32"))
 
 
-def join(pieces: Iterable[Piece], size: int) -> Texts:
-    """For each of `size` records, the pieces side by side. The zeros between them are still there."""
-    arrays = [np.asarray(piece) for piece in pieces]
-    layout = np.dtype([("", array.dtype) for array in arrays])
-    constant = b"".join(bytes(array.itemsize) if array.ndim else array.tobytes() for array in arrays)
-    joined = np.frombuffer(bytearray(constant) * size, layout)
-    for name, array in zip(layout.names or (), arrays, strict=True):
-        if array.ndim:
-            joined[name] = array
-    return joined.view(f"S{layout.itemsize}")
+class _Columns:
+    """The fields of a page's records, each as an array of texts."""
 
-
-def as_bytes(texts: Texts) -> bytes:
-    return texts.tobytes().translate(None, b"\0")
-
-
-def _listed(items: Iterable[Iterable[Piece]], brackets: bytes = b"[]") -> Iterator[Piece]:
-    for index, item in enumerate(items):
-        yield from (b"," if index else brackets[:1], *item)
-    yield brackets[1:]
-
-
-def _object(fields: dict[str, Piece | Iterable[Piece]]) -> Iterator[Piece]:
-    values = ([value] if isinstance(value, bytes | np.ndarray) else value for value in fields.values())
-    return _listed(([b'"%b":' % name.encode(), *value] for name, value in zip(fields, values, strict=True)), b"{}")
-
-
-def _rounded(single_precision: NDArray[Any]) -> list[float]:
-    """To six digits, which is all that they hold."""
-    values = single_precision.astype(np.float64)
-    with np.errstate(all="ignore"):
-        scale = 10.0 ** np.clip(5 - np.floor(np.log10(np.abs(values))), 0, 22)
-    return list((np.round(values * scale) / scale).tolist())
-
-
-def _p_values(evidence: NDArray[Any]) -> list[float]:
-    exponents = (-np.fmax(evidence.astype(np.float64), 0)).tolist()
-    return list(map(math.pow, repeat(10.0), exponents))  # the last digit of numpy's depends on the processor
-
-
-def _numbers(values: NDArray[Any], convert: Callable[[NDArray[Any]], list[Any]] = np.ndarray.tolist) -> Texts:
-    """Each distinct number is converted and written once. Small whole ones come from a table."""
-    if (
-        values.dtype.kind in "iu"
-        and convert is np.ndarray.tolist
-        and 0 <= values.min() <= (most := values.max()) < 10**4
-    ):
-        return _small_numbers(len(str(most))).take(values)
-    distinct, positions = np.unique(values, return_inverse=True)
-    return np.array(msgspec.json.encode(convert(distinct))[1:-1].split(b",")).take(positions.reshape(values.shape))
-
-
-@cache
-def _small_numbers(digits: int) -> Texts:
-    return np.arange(10**digits).astype(f"S{digits}")
-
-
-_SHARES = np.array([msgspec.json.encode(round(step / 255, 3)) for step in range(256)])
-
-
-def _sampling(packed: bytes) -> dict[str, Any]:
-    temperature, top_p, top_k, min_p = _rounded(np.frombuffer(packed, "<f4"))
-    return Sampling(temperature, top_p, int(min(2**63, max(0, top_k))), min_p)._asdict()
-
-
-class Columns:
-    """The fields of a page's records, each as an array of texts. The page is not empty."""
-
-    def __init__(self, page: Page, alpha: float, encode: Callable[[Any], bytes] = msgspec.json.encode) -> None:
+    def __init__(self, page: Page, alpha: float, encode: Callable[[Any], bytes]) -> None:
         """`encode` writes any value but a number, an id or a time."""
-        self._page, self._rows, self._alpha, self._encode = page, page.rows, alpha, encode
+        self._page, self._alpha, self._encode = page, alpha, encode
         used, self._label_ids = np.unique(page.label_ids, return_inverse=True)
         self._labels = [read_labels(page.labels[index]) for index in used.tolist()]
-        self._unmarked = np.array([mark is None for _, mark in self._labels])[self._label_ids]
 
     def __getitem__(self, name: str) -> Texts:
-        """A field that is no object, or with a dot, a field of `usage`, `sampling` or `answer`."""
-        rows, page = self._rows, self._page
+        """A field by its name. A dot gives a field of `usage`, `sampling` or `answer`."""
+        page, rows = self._page, self._page.rows
         match name.split("."):
             case ["id"]:
                 return request_ids(page)
@@ -225,7 +224,7 @@ class Columns:
             case ["usage", part]:  # the first choice has the whole request's, so that records add up
                 return self._unless(rows[part] < 0, _numbers(rows[part].clip(0) * (page.fields["choice"] == 0)))
             case [*within, field] if field in Scores.__struct_fields__:
-                return self._scores[field][len(within)]  # type: ignore[no-any-return]
+                return self.scores[field][len(within)]  # type: ignore[no-any-return]
             case ["dedup_share"]:
                 return _numbers((rows["repeated"] / np.maximum(1, rows["tokens"][:, 0])).round(4))
             case ["cause"]:
@@ -242,68 +241,78 @@ class Columns:
     def _unless(self, absent: NDArray[np.bool_], texts: Texts) -> Texts:
         return np.where(absent, self._encode(None), texts) if absent.any() else texts
 
+    def p_values(self, evidence: NDArray[Any]) -> Texts:
+        """The p-values of evidence whose last axis is the records. A record without a watermark has none."""
+        unmarked = np.array([mark is None for _, mark in self._labels])[self._label_ids]
+        return self._unless(unmarked, _numbers(evidence, _p_values))
+
     @cached_property
-    def _scores(self) -> dict[str, Texts]:
+    def scores(self) -> dict[str, Texts]:
         """The fields of Scores, each by part and then by record."""
-        rows = self._rows
-        p_values = self._unless(self._unmarked, _numbers(rows["evidence"].T, _p_values))
-        columns = (
-            *(_numbers(rows[name].T) for name in ("tokens", "scored")),
-            _numbers(rows["nats"].T, _rounded),
-            *p_values,
-        )
-        return dict(zip(Scores.__struct_fields__, columns, strict=True))
-
-    def lines(self, *, scores: bool = True, stored: bool = False) -> bytes:
-        """JSON Lines. Without `scores` they lack what helps to forge or strip a mark. `stored` replaces `cause`."""
-        rows, size = self._rows, len(self._rows)
-        hidden = () if scores else ("p_value", "p_value_informed", "missing_nats")
-        shares = _SHARES.take(np.moveaxis(rows["forecasts"], 0, -1))
-        at_lengths = self._unless(self._unmarked, _numbers(rows["checkpoint_evidence"].T.astype(np.float32), _p_values))
-
-        def object_of(fields: dict[str, Any]) -> Iterator[Piece]:
-            return _object({name: value for name, value in fields.items() if name not in hidden})
-
-        def part(index: int) -> dict[str, Any]:
-            return {name: texts[index] for name, texts in self._scores.items()}
-
-        def forecast(view: int) -> Iterator[Piece]:
-            return _object({test: _listed(zip(own)) for test, own in zip(TESTS, shares[view], strict=True)})
-
-        def prefix(index: int, length: int) -> Texts:
-            values = b"%d" % length, *at_lengths[:, index], forecast(2 + index)
-            fields = object_of(dict(zip(Prefix.__struct_fields__, values, strict=True)))
-            texts = join([b"," if index else b"\0", *fields], size)
-            texts[rows["scored"][:, 1] < length] = b""
-            return texts
-
-        prefixes = [b"[", *(prefix(*item) for item in enumerate(CHECKPOINTS)), b"]"]
-        counts = _listed(zip(_numbers(rows["histogram"].T)))
-        composite = {
-            "id": [b'"', self["id"], b'"'],
-            "time": [b'"', self["time"], b'"'],
-            "usage": _object({name: self[f"usage.{name}"] for name in Usage.__struct_fields__}),
-            "forecast": forecast(0),
-            "token_fates": _object(dict(zip(FATES, _numbers(rows["fates"].T), strict=True))),
-            "surprisal_histogram": _object({"edges": msgspec.json.encode(SURPRISAL_EDGES), "counts": counts}),
-            "answer": object_of(part(1) | {"forecast": forecast(1), "checkpoints": prefixes}),
-            "reasoning": object_of(part(2)),
-            "tool": object_of(part(3)),
-        }
-        fields: dict[str, Any] = {name: composite.get(name) or self[name] for name in Record.__struct_fields__}
-        if stored:
-            del fields["cause"]
-            fields["stored"] = [b'"', np.array([base64.b64encode(b"".join(one)) for one in self._page.stored()]), b'"']
-        return as_bytes(join([*object_of(fields), b"\n"], size))
+        rows = self._page.rows
+        counts = _numbers(rows["tokens"].T), _numbers(rows["scored"].T), _numbers(rows["nats"].T, _rounded)
+        return dict(zip(Scores.__struct_fields__, (*counts, *self.p_values(rows["evidence"].T)), strict=True))
 
 
-def records_of(page: Page, alpha: float = ALPHA) -> list[Record]:
-    return _RECORDS.decode_lines(Columns(page, alpha).lines()) if len(page.rows) else []
+def _template(shape: Any) -> list[bytes | Texts]:
+    """The JSON of a value with arrays of texts among its leaves: those arrays, and the constant text around them."""
+    arrays: list[Texts] = []
+
+    def leave_gap(array: Texts) -> msgspec.Raw:
+        arrays.append(array)
+        return msgspec.Raw(b"\0")
+
+    first, *others = msgspec.json.encode(shape, enc_hook=leave_gap).split(b"\0")
+    return [first, *(piece for pair in zip(arrays, others, strict=True) for piece in pair)]
 
 
-def as_json(page: Page, alpha: float = ALPHA, *, scores: bool = True) -> list[dict[str, Any]]:
-    """A page's records as plain values."""
-    return msgspec.json.Decoder().decode_lines(Columns(page, alpha).lines(scores=scores)) if len(page.rows) else []
+def _side_by_side(pieces: Iterable[bytes | Texts], size: int) -> Texts:
+    """For each of `size` records, the pieces in a row. The zeros that pad them are still there."""
+    arrays = [np.asarray(piece) for piece in pieces]
+    layout = np.dtype([("", array.dtype) for array in arrays])
+    constant = b"".join(bytes(array.itemsize) if array.ndim else array.tobytes() for array in arrays)
+    joined = np.frombuffer(bytearray(constant) * size, layout)
+    for name, array in zip(layout.names or (), arrays, strict=True):
+        if array.ndim:
+            joined[name] = array
+    return joined.view(f"S{layout.itemsize}")
 
 
-_RECORDS = msgspec.json.Decoder(Record)
+def _joined(pieces: Iterable[bytes | Texts], size: int) -> bytes:
+    return _side_by_side(pieces, size).tobytes().translate(None, b"\0")
+
+
+def _quoted(texts: Texts) -> Texts:
+    return _side_by_side([b'"', texts, b'"'], len(texts))
+
+
+def _numbers(values: NDArray[Any], convert: Callable[[NDArray[Any]], list[Any]] | None = None) -> Texts:
+    """Numbers as texts. Each distinct one is converted and written once, and small whole ones come from a table."""
+    if not convert and values.dtype.kind in "iu" and 0 <= values.min() <= (most := values.max()) < 10**4:
+        return _small_numbers(len(str(most))).take(values)
+    distinct, positions = np.unique(values, return_inverse=True)
+    texts = msgspec.json.encode(convert(distinct) if convert else distinct.tolist())[1:-1].split(b",")
+    return np.array(texts).take(positions.reshape(values.shape))
+
+
+@cache
+def _small_numbers(digits: int) -> Texts:
+    return np.arange(10**digits).astype(f"S{digits}")
+
+
+def _rounded(single_precision: NDArray[Any]) -> list[float]:
+    """Round to six digits, which is all that single precision holds."""
+    values = single_precision.astype(np.float64)
+    with np.errstate(all="ignore"):
+        scale = 10.0 ** np.clip(5 - np.floor(np.log10(np.abs(values))), 0, 22)
+    return list((np.round(values * scale) / scale).tolist())
+
+
+def _p_values(evidence: NDArray[Any]) -> list[float]:
+    exponents = (-np.fmax(evidence.astype(np.float64), 0)).tolist()
+    return list(map(math.pow, repeat(10.0), exponents))  # numpy's last digit would depend on the processor
+
+
+def _sampling(packed: bytes) -> dict[str, Any]:
+    temperature, top_p, top_k, min_p = _rounded(np.frombuffer(packed, "<f4"))
+    return Sampling(temperature, top_p, int(min(2**63, max(0, top_k))), min_p)._asdict()
