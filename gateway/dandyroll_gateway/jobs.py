@@ -55,7 +55,8 @@ class Jobs:
             job = asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
             return await asyncio.shield(job)
         except BrokenProcessPool:
-            self._pool = None if self._pool is pool else self._pool
+            if self._pool is pool:  # or another job has replaced it already
+                self._pool = None
             raise ApiError(503, "job_failed", "The process that ran this job died. Try again.") from None
         except asyncio.CancelledError:  # the process works on, so a client that hangs up gets no extra turn
             with suppress(Exception):
@@ -70,7 +71,7 @@ class Jobs:
 
 
 def process_pool(processes: int, initializer: Callable[..., object], *arguments: Any) -> ProcessPoolExecutor:
-    """A pool of spawned processes that ignore Ctrl-C and end with their parent."""
+    """Return a pool of spawned processes that ignore Ctrl-C and end with their parent."""
     return ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _begin, (initializer, arguments))
 
 

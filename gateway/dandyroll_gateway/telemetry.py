@@ -30,7 +30,7 @@ from yarl import URL
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.call import Outcome, Record
+from dandyroll_gateway.call import Call, Outcome, Record
 from dandyroll_gateway.ledger.maintenance import Status, read_status
 from dandyroll_gateway.ledger.record import Facts
 from dandyroll_gateway.ledger.writer import Writer
@@ -137,6 +137,7 @@ class Metrics:
         gauge("backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
 
     def count_outcome(self, outcome: Outcome, records: list[Record]) -> None:
+        """Count a request that a backend began to generate for, and each of its choices."""
         if not self._enabled:
             return
         call = outcome.call
@@ -151,8 +152,7 @@ class Metrics:
             self.count_choice(tenant, model, backend, record.facts, record.summary)
             is_declared = not call.workload or call.workload in call.caller.tenant.metric_workloads
             workload, traceable = record.workload if is_declared else "other", record.is_traceable
-            if (tenant, workload, "true") not in self._attribution:  # so that a share of 0 shows as 0
-                self._attribution[tenant, workload, "true"] = 0
+            self._attribution.setdefault((tenant, workload, "true"), 0)  # so that a share of 0 shows as 0
             self._attribution[tenant, workload, "true" if traceable else "false"] += 1
 
     def count_choice(self, tenant: str, model: str, backend: str, facts: Facts, summary: Summary) -> None:
@@ -193,21 +193,19 @@ class Traces:
             self._tracer = self._provider.get_tracer("dandyroll")
 
     @contextmanager
-    def span(
-        self, operation: str, model: str, tenant: str, request_id: str, headers: Mapping[str, str]
-    ) -> Iterator[dict[str, str]]:
+    def span(self, operation: str, call: Call, headers: Mapping[str, str]) -> Iterator[dict[str, str]]:
         """Yield the headers for the backend. With or without spans of our own, the caller's trace goes on there."""
         if not self._tracer:
             yield _trace_headers(_PROPAGATOR.extract(headers)) if "traceparent" in headers else {}
             return
         # Until a backend is found for it, the model's name is the caller's text.
-        model = model if model in self._fleet.models else "unknown"
-        call = dict(zip(_CALL, (operation, "vllm", model, tenant), strict=True))
+        model = call.model if call.model in self._fleet.models else "unknown"
+        attributes = dict(zip(_CALL, (operation, "vllm", model, call.caller.name), strict=True))
         with self._tracer.start_as_current_span(
             f"{operation} {model}",
             _PROPAGATOR.extract(headers),
             trace.SpanKind.CLIENT,
-            call | {"dandyroll.request.id": request_id},
+            attributes | {"dandyroll.request.id": call.id},
             record_exception=False,  # its message could quote the request
             set_status_on_exception=False,
         ):
@@ -221,6 +219,7 @@ class Traces:
                 raise
 
     def describe(self, outcome: Outcome) -> None:
+        """Add what was asked and answered to this request's span."""
         if not self._tracer or not (span := trace.get_current_span()).is_recording():
             return
         decision, usage, url = outcome.plan.decision, outcome.usage, URL(outcome.backend.settings.url)
@@ -247,7 +246,7 @@ class Traces:
             self.fail("backend_failed")
 
     def fail(self, kind: str) -> None:
-        """Mark this request's span, if it has one."""
+        """Mark this request's span as failed, if it has one."""
         span = trace.get_current_span()
         span.set_attribute("error.type", kind)
         span.set_status(trace.StatusCode.ERROR)

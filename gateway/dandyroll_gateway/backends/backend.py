@@ -26,7 +26,7 @@ PROOF_LASTS = 55.0
 
 _SLOW_SECONDS = 1.0
 
-# In nats of likelihood ratio. A sound backend's traffic falls by x with a chance of at most e^-x from each start.
+# In nats of likelihood ratio. From any start, a sound backend's traffic loses x nats with a chance of at most e^-x.
 _SUSPICIOUS, _ALARMING, _CONVINCING = 7.0, 14.0, 20.0
 _UNKNOWN, _SUSPICIOUS_UNKNOWNS = FATES.index("unknown"), 100
 
@@ -44,7 +44,7 @@ class Backend:
         """The model cards as last seen, by name."""
         self.up = False
         self.probed = False
-        """Each of its keys has been probed since it came up, with whatever result."""
+        """Whether each of its keys has been probed since it came up, with whatever result."""
         self.changed = asyncio.Event()
         """Set when the health monitor has something new to do."""
         self.keys: dict[str, int] = {}
@@ -52,26 +52,19 @@ class Backend:
         self.forget()
         self.adopt(config)
 
-    def _target(self, path: str) -> ClientRequest:
-        """The address, headers and TLS settings of a POST to this path."""
-        headers = self.access.headers | {"Accept-Encoding": "identity", "Content-Type": "application/json"}
-        url, omitted = URL(self.settings.url + path), ("Accept", "User-Agent")
-        loop = asyncio.get_running_loop()
-        return ClientRequest("POST", url, headers=headers, skip_auto_headers=omitted, ssl=self.access.tls, loop=loop)
-
     def forget(self) -> None:
         """Drop all that was learnt, since a backend that went down may come back with other flags."""
         self.traits: Traits | None = None
         self.embeds_only = False
         self.leaves_unmarked = False
-        """It does not force its own mark on a request that is to have none."""
+        """False if it forces its own mark on a request that is to have none."""
         self.dedup_confirmed = self.side_channel_in_doubt = False
         self.verified: set[str] = set()
         """Ids of the keys that it was seen to mark with."""
         self.failed: dict[str, str] = {}
         """Why each other key that was tried is not verified, in the order in which to try them again."""
         self.needs_sweep: set[str] = set()
-        """Ids of the keys that failed among many samples. One good sample does not clear them."""
+        """Ids of the keys that some samples lacked. One good sample does not clear them."""
         self.quickest_sample = math.inf
         """The fewest seconds that a probe of the mark has taken."""
         self.faults: dict[str, str] = {}
@@ -82,7 +75,7 @@ class Backend:
         self.proved_at = self.trusted_until = 0.0
 
     def adopt(self, config: Config) -> None:
-        """Follow a config in which this backend's own settings are the same."""
+        """Take the keys of a config in which this backend's settings are the same. New or changed keys are untried."""
         if self.settings.plugin:
             policies = (policy for tenant in config.active_tenants.values() for policy in tenant.policies)
             names = {mark.key for policy in policies for mark in policy.marks}
@@ -96,16 +89,32 @@ class Backend:
         self.keys = keys
         self.changed.set()
 
-    def settle(self, key_id: str, problem: str | None) -> None:
-        """Take in a probe's verdict on a key."""
-        self.evidence.clear(key_id)
-        self.failed.pop(key_id, None)
-        if problem:
-            self.verified.discard(key_id)
-            self.failed[key_id] = problem
-        else:
-            self.verified.add(key_id)
-            self.proved_at = time.monotonic()
+    def was_seen_to_apply(self, mark: Watermark | None) -> bool:
+        """Whether the probes showed that it applies this mark or, given None, that it leaves text unmarked."""
+        if self.traits is None:
+            return False
+        if mark is None:
+            return self.leaves_unmarked
+        return mark.key in self.verified and (self.settings.plugin or mark == self.settings.watermark)
+
+    def can_apply(self, mark: Watermark | None) -> bool:
+        """Whether it may be given a request for this mark now."""
+        return self.up and self.was_seen_to_apply(mark) and not (mark and self.overdue)
+
+    @property
+    def overdue(self) -> bool:
+        """Whether the last proof of its mark has run out."""
+        return bool(self.verified) and time.monotonic() > self.proved_at + PROOF_LASTS
+
+    @property
+    def awaits_probe(self) -> bool:
+        """Whether all that holds it back is a probe, the first or a later one, that has not been answered yet."""
+        return self.up and (self.overdue or not self.probed) and not self.faults
+
+    @property
+    def doubted(self) -> bool:
+        """Whether its traffic all but shows that it has stopped marking, and no probe has just said otherwise."""
+        return self.evidence.alarming and time.monotonic() >= self.trusted_until
 
     @property
     def untried(self) -> set[str]:
@@ -121,29 +130,12 @@ class Backend:
         overdue = [f"no probe has shown its mark for {PROOF_LASTS:.0f} s"] if self.overdue else []
         return [*self.faults.values(), *overdue, *sorted(self.failed.values())]
 
-    @property
-    def overdue(self) -> bool:
-        return bool(self.verified) and time.monotonic() > self.proved_at + PROOF_LASTS
-
-    @property
-    def awaits_probe(self) -> bool:
-        """Whether all that holds it back is a probe, the first or a later one, that has not been answered yet."""
-        return self.up and (self.overdue or not self.probed) and not self.faults
-
-    @property
-    def doubted(self) -> bool:
-        """Whether its traffic all but shows that it has stopped marking, and no probe has just said otherwise."""
-        return self.evidence.alarming and time.monotonic() >= self.trusted_until
-
-    def was_seen_to_apply(self, mark: Watermark | None) -> bool:
-        if self.traits is None:
-            return False
-        if mark is None:
-            return self.leaves_unmarked
-        return mark.key in self.verified and (self.settings.plugin or mark == self.settings.watermark)
-
-    def can_apply(self, mark: Watermark | None) -> bool:
-        return self.up and self.was_seen_to_apply(mark) and not (mark and self.overdue)
+    def _target(self, path: str) -> ClientRequest:
+        """Return the address, headers and TLS settings of a POST to this path."""
+        headers = self.access.headers | {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        url, omitted = URL(self.settings.url + path), ("Accept", "User-Agent")
+        loop = asyncio.get_running_loop()
+        return ClientRequest("POST", url, headers=headers, skip_auto_headers=omitted, ssl=self.access.tls, loop=loop)
 
     def tokenizer(self, model: str) -> str:
         return self.settings.tokenizer or tokenizer_of(model, self.models)
@@ -152,6 +144,17 @@ class Backend:
         """Name the weights behind a model's name. A path gets the backend's name, as it may differ between machines."""
         root: str = self.models[model].get("root") or model
         return f"{self.name}:{root}" if root.startswith(("/", ".")) else root
+
+    def settle(self, key_id: str, problem: str | None) -> None:
+        """Take in a probe's verdict on a key."""
+        self.evidence.clear(key_id)
+        self.failed.pop(key_id, None)
+        if problem:
+            self.verified.discard(key_id)
+            self.failed[key_id] = problem
+        else:
+            self.verified.add(key_id)
+            self.proved_at = time.monotonic()
 
     def observe(self, mark: Watermark, summary: Summary, *, skewed: bool = False) -> None:
         """Add a served choice, which was to bear this mark, to the evidence."""
@@ -190,6 +193,7 @@ class Evidence:
         self.suspects: dict[str, None] = {}
         """Ids of the keys to probe, the oldest suspicion first."""
         self.alarming = False
+        """Whether the case is so strong that marked requests should go elsewhere until a probe decides."""
         self._against: dict[str | None, float] = {}
         self._in_favour = 0.0
         self._recent: deque[float] = deque(maxlen=64)

@@ -16,7 +16,7 @@ from dandyroll_gateway.ledger.connection import REDIS_FAILURES, connect
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0
-"""Seconds for which a request, or readiness, waits for a backend's probe."""
+"""Seconds for which readiness, or a request that some backend might yet take, waits for all to be probed."""
 TOKEN_COUNT_INTERVAL = 60.0
 
 # A prompt stays with its backend, where its prefix is cached, until that one is this much busier than the idlest.
@@ -52,33 +52,13 @@ class Fleet:
             monitor.cancel()
         await asyncio.gather(*self._monitors.values(), return_exceptions=True)
 
-    async def store_token_counts(self, redis_url: str) -> None:
-        """Every minute, store each backend's own count of generated tokens, for the report to set beside ours."""
-
-        async def store(backend: Backend) -> None:
-            client = backend.client
-            with suppress(ProbeError, *REDIS_FAILURES):
-                (generated, started), probes = await client.token_counter(), client.generated_tokens
-                if started or (backend.settings.engines or 1) == 1:  # else the engines cannot be told apart
-                    pipeline = redis.pipeline(transaction=False)
-                    queue_reading(pipeline, backend.name, generated, started, probes, time.time())
-                    await pipeline.execute()
-                    client.generated_tokens -= probes
-
-        async with connect(redis_url, timeout=5, asynchronous=True) as redis:
-            while not self.started:
-                await asyncio.sleep(0.2)
-            while True:
-                await asyncio.gather(*(store(backend) for backend in self.backends if backend.up))
-                await asyncio.sleep(TOKEN_COUNT_INTERVAL)
-
     @property
     def probed(self) -> bool:
         return all(backend.probed for backend in self.backends)
 
     @property
     def started(self) -> bool:
-        """Whether the first probes are over, for good: a reload's new backend does not undo it.
+        """Whether the first probes are over. It stays true while a reload's new backend is probed.
 
         One slow backend must not keep the others from serving, so after PATIENCE the probes of any one will do.
         """
@@ -102,6 +82,7 @@ class Fleet:
         return self.models
 
     def serving(self, model: str, but: Collection[Backend] = ()) -> list[Backend]:
+        """Return the backends that are up and list this model, whatever their marks."""
         return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]
 
     def awaits_probe(self, model: str) -> bool:
@@ -123,6 +104,26 @@ class Fleet:
                 for backend in serving:
                     backend.want(mark.key)
         return last_resort
+
+    async def store_token_counts(self, redis_url: str) -> None:
+        """Every minute, store each backend's own count of generated tokens, for the report to set beside ours."""
+
+        async def store(backend: Backend) -> None:
+            client = backend.client
+            with suppress(ProbeError, *REDIS_FAILURES):
+                (generated, started), probes = await client.token_counter(), client.generated_tokens
+                if started or (backend.settings.engines or 1) == 1:  # else the engines cannot be told apart
+                    pipeline = redis.pipeline(transaction=False)
+                    queue_reading(pipeline, backend.name, generated, started, probes, time.time())
+                    await pipeline.execute()
+                    client.generated_tokens -= probes
+
+        async with connect(redis_url, timeout=5, asynchronous=True) as redis:
+            while not self.started:
+                await asyncio.sleep(0.2)
+            while True:
+                await asyncio.gather(*(store(backend) for backend in self.backends if backend.up))
+                await asyncio.sleep(TOKEN_COUNT_INTERVAL)
 
 
 def balanced(backends: Sequence[Backend], affinity: bytes) -> Backend:

@@ -24,7 +24,9 @@ _LEAST_INTERVAL, _FIRST_RETRY, _LONGEST_RETRY = 0.25, 1.0, 30.0
 _MOST_UNANSWERED = 3
 """The most probes that may be waiting. A late one keeps its place, and another is sent in case it was lost."""
 
-_KEYS_AT_ONCE, _SECOND_OPINIONS = 8, 6
+_KEYS_AT_ONCE = 8
+_SECOND_OPINIONS = 6
+"""How many more samples tell one unmarked engine from all, after a key's first samples lack the mark."""
 _OTHER_KEYS = 2
 """How many other keys are tried after one fails, to tell a wrong key from a backend that marks nothing."""
 
@@ -110,7 +112,7 @@ class HealthMonitor:
         self._next_retry, self._retry_interval = 0, _FIRST_RETRY
 
     async def _run_job(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
-        """Run a job, and log any change in the backend's problems. A failure is one until that job next succeeds."""
+        """Run a job, and log any change in the backend's problems. A job's failure stands until it next succeeds."""
         backend, fields = self._backend, {"backend": self._backend.name}
         try:
             await job()

@@ -55,7 +55,7 @@ class Traits(NamedTuple):
     takes_min_p: bool
     """False for vLLM before 0.36 under speculative decoding."""
     side_channel: bool
-    """It has the plugin's side channel, and nothing on the way drops it."""
+    """Whether it has the plugin's side channel, and nothing on the way drops it."""
     chat_template: ChatTemplate
 
 
@@ -91,7 +91,7 @@ async def learn_traits(client: ProbeClient, declared: SamplingDefaults) -> Trait
         learn_chat_template(client),
     )
     known = await _rendered_defaults(client) | echoed | declared.model_dump(exclude_none=True)
-    defaults, unseen = await _complete_defaults(client, known, raw=mode == "raw_logprobs")
+    defaults, unseen = await _measure_defaults(client, known, raw=mode == "raw_logprobs")
     return Traits(mode, fingerprint, defaults, tuple(unseen), refused, takes_min_p, side_channel, template)
 
 
@@ -216,7 +216,7 @@ async def _rendered_defaults(client: ProbeClient) -> Defaults:
     return {}
 
 
-async def _complete_defaults(client: ProbeClient, known: Defaults, *, raw: bool) -> tuple[Sampling, list[str]]:
+async def _measure_defaults(client: ProbeClient, known: Defaults, *, raw: bool) -> tuple[Sampling, list[str]]:
     """Measure the defaults that were not stated. Also return the fields that would skew an estimate of entropy."""
     if "temperature" not in known and await _is_greedy(client, {"top_k": 0, "top_p": 1}):
         known["temperature"] = 0

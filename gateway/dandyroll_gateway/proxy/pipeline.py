@@ -29,7 +29,7 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
             client.headers |= reservation.limit_headers
             call = await parse(client, reservation)
             operation = api.operation or http.path.rpartition("/")[2]
-            with gateway.traces.span(operation, call.model, caller.name, call.id, http.headers) as client.trace_headers:
+            with gateway.traces.span(operation, call, http.headers) as client.trace_headers:
                 check(call, can_record=not gateway.writer.refusing)
                 if caller.tenant.limits:
                     client.headers |= await reservation.reserve_tokens(most_tokens(call))

@@ -21,7 +21,6 @@ from dandyroll_gateway.wire.errors import ApiError
 _CHECK, _OPENAPI = "/v1/watermark/check/{tenant}", "/v1/watermark/openapi.json"
 _PUBLIC_KEY, _COMMITMENTS = "/v1/watermark/public-key", "/v1/watermark/commitments"
 _FRESH_SECONDS = 5
-"""The commitments are read from Redis at most this often, however many ask."""
 
 routes = web.RouteTableDef()
 
@@ -56,7 +55,7 @@ async def public_key(request: web.Request) -> web.Response:
 @routes.get(_COMMITMENTS)
 async def commitments(request: web.Request) -> web.Response:
     period = time.monotonic() // _FRESH_SECONDS
-    if (lines := await asyncio.shield(_reading(request.app[GATEWAY].redis_url, period))) is None:
+    if (lines := await asyncio.shield(_shared_read(request.app[GATEWAY].redis_url, period))) is None:
         raise ApiError(503, "ledger_unavailable", "the commitments cannot be read; try again")
     return web.Response(body=lines, content_type="text/plain")
 
@@ -74,7 +73,9 @@ def _keys(request: web.Request) -> signing.PublicKeys:
 
 
 @lru_cache(maxsize=1)
-def _reading(redis_url: str, period: float) -> asyncio.Task[bytes | None]:
+def _shared_read(redis_url: str, period: float) -> asyncio.Task[bytes | None]:
+    """Start the one read of the commitments that all requests of this period share. It gives None if Redis fails."""
+
     def read() -> bytes | None:
         try:
             tokens = read_commitments(service.ledger_client(redis_url, timeout=5))
@@ -108,7 +109,7 @@ class Refusal(msgspec.Struct):
 
 @cache
 def _description() -> dict[str, Any]:
-    """The OpenAPI description. The result's schema is made from the type that the route returns."""
+    """Return the OpenAPI description. The result's schema is made from the type that the route returns."""
     kinds = PublicQuestion, PublicResult, Refusal
     (check, result, refusal), schemas = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"

@@ -48,9 +48,9 @@ def warm_at_start(config: Config) -> None:
 def warm(config: Config) -> None:
     """Prepare all that requests under this config need."""
     marks = [mark for tenant in config.tenants.values() for policy in tenant.policies for mark in policy.marks]
-    modes = {False, *(not backend.plugin and backend.speculative is not False for backend in config.settings.backends)}
+    may_speculate = any(not each.plugin and each.speculative is not False for each in config.settings.backends)
     for mark in {scheme_of(mark): mark for mark in (Watermark(key="any", scheme="gumbel"), *marks)}.values():
-        for speculative in modes:
+        for speculative in {False, may_speculate}:
             summarise(Generation(_TOKENS, _LOGPROBS, 0, len(_TOKENS), _TOKENS[:0]), mark, 0, speculative=speculative)
     sampled_logprobs(_LOGPROBS, np.full((40, 2), -1.0), Sampling(temperature=0.7))
     shape_of(b"{}")
