@@ -93,8 +93,6 @@ class _ResponsesFilter(ResponseFilter):
         super().__init__(capture)
         self._request = request
         self._own_alternatives = request.own_alternatives if request.include_reasoning else None
-        self._seen = Choice(capture.keeps_text)
-        """The text and log-probabilities so far, under stand-in ids."""
         self._first_gap: int | None = None
         """Where pairing becomes unsafe: a character of several tokens has only its last token's log-probability."""
         self._hidden_items: set[int] = set()
@@ -124,39 +122,38 @@ class _ResponsesFilter(ResponseFilter):
     def error_event(self, event: bytes) -> bytes:
         return self._filtered(event.removesuffix(END))  # for its place in the sequence
 
-    def _settle(self) -> None:
-        if not self.choices and (self._seen.tokens or self._seen.text):  # the stream was cut
-            self.choices[0], self.has_ids = self._seen, False
-
     def _read_delta(self, event: Json) -> None:
-        if self._first_gap is None and not event.get("delta", "").isascii():
-            self._first_gap = len(self._seen.tokens)
+        choice, text = self.choices[0], event.get("delta", "")
+        if self._first_gap is None and not text.isascii():
+            self._first_gap = len(choice.tokens)
         self._read_logprobs(event)
-        self._seen.add_text(event.get("delta", ""))
+        choice.add_text(text)
 
     def _read_logprobs(self, holder: Json) -> None:
-        entries, count = _decode_scored(holder.get("logprobs", NULL)) or [], len(self._seen.tokens)
+        """Keep log-probabilities under stand-in ids, since the real ones come only with the finished response."""
+        choice, self.has_ids = self.choices[0], False
+        entries, count = _decode_scored(holder.get("logprobs", NULL)) or [], len(choice.tokens)
         stand_ins, sampled = list(range(count, count + len(entries))), [entry.logprob for entry in entries]
-        self._seen.add(stand_ins, sampled, alternatives_of(entries) if self.capture.keeps_alternatives else None)
+        choice.add(stand_ins, sampled, alternatives_of(entries) if self.capture.keeps_alternatives else None)
 
     def _read_response(self, response: Json) -> None:
-        """Fill the one choice from the finished response. If that has no ids, the choice gets stand-ins."""
-        capture, choice, seen = self.capture, self.choices[0], self._seen
-        output, usage = _listed(response, "output"), response.get("usage") or {}
+        """Make the one choice anew from the finished response. If that has no ids, the choice gets stand-ins."""
+        capture, output, usage = self.capture, _listed(response, "output"), response.get("usage") or {}
         self.usage, self.ended = Usage(usage.get("input_tokens", -1), usage.get("output_tokens")), True
         parts, kinds = _text_parts(output), {item.get("type") for item in output}
         for part in () if self._request.stream else parts:
             self._read_logprobs(part)
+        seen, choice = self.choices[0], Choice(capture.keeps_text)
         messages = _decode_messages(response.get("output_messages", NULL)) or []
         ids = [token for message in messages for token in message.tokens or ()]
-        tokens, self.has_ids = ids or list(range(usage.get("output_tokens") or len(seen.tokens))), bool(ids)
+        tokens = ids or list(range(usage.get("output_tokens") or len(seen.tokens)))
         stopped = response.get("status") == "completed"
 
-        paired = self._paired(len(tokens), only_text=kinds == {"message"}, stopped=stopped)
+        paired = self._paired(len(seen.tokens), len(tokens), only_text=kinds == {"message"}, stopped=stopped)
         choice.tokens.fromlist(tokens[:paired])
         choice.logprobs, choice.alternatives = seen.logprobs[:paired], seen.alternatives[: paired * ALTERNATIVES]
         choice.add(tokens[paired:], [], [] if capture.keeps_alternatives else None)
-        choice.add_text(answer := "".join(part.get("text", "") for part in parts))
+        choice.add_text("".join(part.get("text", "") for part in parts))
         for item in output if capture.keeps_text else ():
             if item.get("type") == "reasoning":
                 choice.reasoning_texts += (part.get("text", "") for part in _listed(item, "content"))
@@ -168,12 +165,13 @@ class _ResponsesFilter(ResponseFilter):
         choice.answer_start = (usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0
         choice.finish_reason, choice.closing_tokens = "stop" if stopped else "length", int(stopped)
         if kinds - {"message", "reasoning"}:
-            choice.answer_end = choice.answer_start + self._answer_tokens(choice, parts, answer, messages)
+            streamed = len(seen.tokens) if self._request.stream else 0
+            choice.answer_end = choice.answer_start + _answer_tokens(choice, streamed, parts, messages)
             choice.finish_reason = "tool_calls" if stopped else "length"
+        self.choices[0], self.has_ids = choice, bool(ids)
 
-    def _paired(self, count: int, *, only_text: bool, stopped: bool) -> int:
-        """How many of the first log-probabilities surely belong to the first of `count` tokens."""
-        seen = len(self._seen.tokens)
+    def _paired(self, seen: int, count: int, *, only_text: bool, stopped: bool) -> int:
+        """How many of the first of `seen` log-probabilities surely belong to the first of `count` tokens."""
         if count == seen:
             return seen
         if count < seen or not only_text:
@@ -181,20 +179,6 @@ class _ResponsesFilter(ResponseFilter):
         if self._first_gap is not None:
             return self._first_gap
         return seen if stopped and count == seen + 1 else 0  # a stream says nothing of the end-of-text token
-
-    def _answer_tokens(self, choice: Choice, parts: list[Json], answer: str, messages: list[_RawMessage]) -> int:
-        """Count the tokens of the text before a tool call. Without log-probabilities, estimate from its length."""
-        if not answer:
-            return 0
-        if self._request.stream and self._seen.tokens:
-            return len(self._seen.tokens)
-        texts = [entry.text for part in parts for entry in _decode_spelt(part.get("logprobs", NULL)) or ()]
-        if len(texts) == len(choice.tokens):
-            located = Choice()
-            located.find_parts(texts[choice.answer_start :], "", answer, called_tool=True)
-            return located.answer_end or 0
-        characters = sum(len(message.message) for message in messages)
-        return len(choice.tokens) * len(answer) // characters if characters else len(texts)
 
     def _restore_event(self, fields: Json) -> bool:
         """Restore an event in place. Returns False if the client is not to see it."""
@@ -228,6 +212,21 @@ class _ResponsesFilter(ResponseFilter):
             holder["logprobs"] = [] if "delta" in holder else None
         elif self._own_alternatives >= 0:
             holder["logprobs"] = with_alternatives(holder["logprobs"], self._own_alternatives)
+
+
+def _answer_tokens(choice: Choice, streamed: int, parts: list[Json], messages: list[_RawMessage]) -> int:
+    """Count the tokens of the text before a tool call. Without log-probabilities, estimate from its length."""
+    if not choice.text:
+        return 0
+    if streamed:
+        return streamed
+    texts = [entry.text for part in parts for entry in _decode_spelt(part.get("logprobs", NULL)) or ()]
+    if len(texts) == len(choice.tokens):
+        located = Choice()
+        located.find_parts(texts[choice.answer_start :], "", choice.text, called_tool=True)
+        return located.answer_end or 0
+    characters = sum(len(message.message) for message in messages)
+    return len(choice.tokens) * len(choice.text) // characters if characters else len(texts)
 
 
 def _opened(data: bytes | Raw) -> Json:

@@ -45,10 +45,11 @@ class Downstream:
         self.stream: web.StreamResponse | None = None
         """Set once the status and headers of an event stream have gone out."""
         self._announcement: Headers = {}
+        """The headers that describe the watermark. They go out only with status 200."""
         self._keep_alive: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def announce(self, announcement: Headers) -> None:
-        """Set the headers that describe the watermark. Fails if a keep-alive has already sent different ones."""
+        """Set the announcement. Fails if a keep-alive has already sent a different one."""
         if self.stream is not None and announcement != self._announcement:
             message = "The backend changed after the watermark headers were sent. Send the request again."
             raise ApiError(503, "backend_changed", message)
