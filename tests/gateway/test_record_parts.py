@@ -76,3 +76,9 @@ def test_a_cut_response_from_a_front_end_without_logprobs_is_recorded_from_its_t
         running.backend.change(tokenizes=True, force={"include": None})
         record = receipt(running, respond(running, True, events=53))
     assert (record["status"], record["ending"], record["tokens"]) == ("marked", "backend_failed", 50)
+
+
+@pytest.mark.parametrize("item", ["reasoning", "function_call"])
+def test_a_response_that_is_cut_before_any_answer_has_a_record(gateway, item):
+    record = receipt(gateway, respond(gateway, True, output=[[item, 0]], events=30))
+    assert (record["status"], record["ending"]) == ("unchecked", "backend_failed")

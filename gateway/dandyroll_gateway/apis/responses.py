@@ -110,6 +110,8 @@ class _ResponsesFilter(ResponseFilter):
         kind = fields.get("type", "error")
         if kind == "response.output_text.delta":
             self._read_delta(fields)
+        elif "delta" in fields:  # reasoning or a tool call, which needs a record even if the stream is cut here
+            self._read_logprobs({})
         elif kind in _FINISHED:
             self._read_response(fields.get("response") or {})
         elif kind in _FAILED:
