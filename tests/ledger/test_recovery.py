@@ -14,11 +14,12 @@ from zipfile import ZipFile
 import pytest
 
 from dandyroll_gateway.audit import reading
-from dandyroll_gateway.ledger import maintenance, signing, snapshot, store
+from dandyroll_gateway.ledger import signing, snapshot, store
 from dandyroll_gateway.ledger.checkpoint import checkpoint_key
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.maintenance import Maintainer, read_status
 from dandyroll_gateway.ledger.record import STATUS_BYTE, STATUSES, request_id_of
+from dandyroll_gateway.ledger.retention import expire
 from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness.commands import invoke
@@ -132,7 +133,7 @@ def test_a_full_redis_frees_itself(folder, client, requests, remedy):
 def test_an_hour_that_gets_a_record_while_it_expires_is_counted_once(folder, client, requests, monkeypatch):
     *early, late = requests(4, age=2 * DAY + time.time() % 3600 - 60)
     deliver(folder, early)
-    spool, waiting, expire = Spool(folder / "state"), [late], maintenance.expire
+    spool, waiting = Spool(folder / "state"), [late]
 
     def expire_after_a_delivery(*arguments):
         if waiting:
@@ -140,7 +141,7 @@ def test_an_hour_that_gets_a_record_while_it_expires_is_counted_once(folder, cli
             ship(spool, folder, client)
         return expire(*arguments)
 
-    monkeypatch.setattr(maintenance, "expire", expire_after_a_delivery)
+    monkeypatch.setattr(f"{Maintainer.__module__}.expire", expire_after_a_delivery)
     for retention, kept in (("1d", 1), ("0.001s", 0)):
         write_tenant(folder, "acme", watermark="off", retention=retention)
         keep_up(folder)

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from dandyroll_gateway.cli._common import config_option
-from dandyroll_gateway.ledger import maintenance, signing
+from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.connection import redis_url
+from dandyroll_gateway.ledger.maintenance import Maintainer, acknowledge
 from dandyroll_gateway.ledger.reader import Reader
 from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_policies.config import load_config
@@ -24,12 +25,12 @@ def _text(context: click.Context, parameter: click.Parameter, text: str | None) 
     return text and text.strip()
 
 
-@command.command()
+@command.command("acknowledge")
 @config_option
 @click.option("--reason", required=True, callback=_text, metavar="TEXT", help="Why the ledger differs from its seals.")
 @click.option("--by", callback=_text, metavar="NAME", help="Who acknowledges it.  [default: your login name]")
 @click.option("--tenant", "tenants", multiple=True, metavar="NAME", help="Only this tenant. It can be repeated.")
-def acknowledge(folder: Path, reason: str, by: str | None, tenants: tuple[str, ...]) -> None:
+def acknowledge_findings(folder: Path, reason: str, by: str | None, tenants: tuple[str, ...]) -> None:
     """Check every record, and sign the present findings as known.
 
     The audit then exits with 0, and still shows them, with your name and reason. A later change is a new finding.
@@ -43,7 +44,7 @@ def acknowledge(folder: Path, reason: str, by: str | None, tenants: tuple[str, .
     config = load_config(folder, need="settings")
     with redis_url(folder, config.settings) as url, service.opened(service.Source.of(config, url)) as (client, site):
         key = signing.read_signing_key(folder / "keys")
-        found = maintenance.acknowledge(Reader(client, Selection(tenants), site, scan=True), key, by, reason)
+        found = acknowledge(Reader(client, Selection(tenants), site, scan=True), key, by, reason)
     for finding in reading.published(found):
         click.echo(words.printable(words.tampering(finding)))
     click.echo(f"Acknowledged by {by}." if found else "There is nothing to acknowledge.")
@@ -58,7 +59,7 @@ def maintain(folder: Path) -> None:
     """
     config = load_config(folder)
     with redis_url(folder, config.settings) as url:
-        maintainer = maintenance.Maintainer(config, url)
+        maintainer = Maintainer(config, url)
         while maintainer.round(leased=False):
             pass
     if problems := maintainer.problems:

@@ -130,7 +130,7 @@ class Maintainer:
 
     @contextmanager
     def task(self, name: str) -> Iterator[None]:
-        """Contain a task's failure, and log each change of state. Only the unnamed outer task contains a lost Redis."""
+        """Contain a task's failure, and log each change of state. A lost Redis passes up to the task without a name."""
         self._tasks_run.add(name)
         try:
             yield
@@ -201,7 +201,7 @@ class Maintainer:
     def take_lease(self, client: Client, name: str) -> bool:
         """Claim some work for an interval. Returns False if another replica has claimed it."""
         key = f"dandyroll:lease:{name}"
-        with suppress(ResponseError):  # a full Redis is the time to work
+        with suppress(ResponseError):  # a full Redis takes no lease, and needs the work most
             if client.get(key) not in (None, self._lease) and 0 < client.pttl(key) <= 1000 * self.interval:
                 return False
             client.set(key, self._lease, px=int(1000 * self.interval))
@@ -216,13 +216,13 @@ class Maintainer:
         return now
 
     def believed_time(self, checkpoint: Checkpoint, now: float) -> float:
-        """The time by which records may expire: `now`, unless that has leapt since the checkpoint before the start."""
+        """The time by which records may expire: `now`, held back on probation if the clock has leapt."""
         known = self._time_at_start.setdefault(checkpoint.tenant, checkpoint.time or now)
         running = time.monotonic() - self._started[1]
         return now if running > _PROBATION else min(now, known + running + _PROBATION)
 
     def changed_policy(self, name: str) -> str | None:
-        """A tenant's policy if it is new to this replica, and only then, or differing configs would log it by turns."""
+        """A tenant's policy, but only when it is new to this replica, so that two configs do not record it by turns."""
         if not (tenant := self.config.tenants.get(name)):
             return None
         fields = {*Policy.model_fields, "models", "allowed_models", "retention", "served_match", "pseudonyms"}

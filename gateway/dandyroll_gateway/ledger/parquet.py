@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from dandyroll_engine.summary import PARTS, TESTS
 from dandyroll_gateway.ledger.record import FIELD, NAMES, ROW, Page, Stored, field_of, is_field, page_of, read_labels
-from dandyroll_gateway.ledger.record_json import request_ids
 
 _LABELS = ("model", "workload", "backend", "key", "caller")
 _BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats"}
@@ -31,7 +30,7 @@ def _cell_names(name: str) -> list[str]:
 def _names(page: Page) -> dict[str, pa.Array]:
     """The columns that say whose a record is. Most serve only queries, so `read` checks them against the records."""
     columns = {
-        "id": pa.array(request_ids(page)).cast(pa.string()),
+        "id": pa.array(page.request_ids()).cast(pa.string()),
         "choice": pa.array(page.fields["choice"].astype(np.uint16)),
         "time": pa.array(page.fields["milliseconds"].astype(np.int64), pa.timestamp("ms", "UTC")),
         "tenant": pa.repeat(page.tenant, len(page.rows)),

@@ -267,6 +267,10 @@ class Page(NamedTuple):
     def in_order(self) -> "Page":
         return self.take(np.argsort(self.fields.view(f"S{FIELD.itemsize}")))
 
+    def request_ids(self) -> NDArray[np.bytes_]:
+        digits = self.fields.view(np.uint8).reshape(len(self.rows), -1)[:, :16].tobytes().hex()
+        return np.char.add(b"req_", np.frombuffer(digits.encode(), "S32"))
+
     def stored(self) -> Iterator[tuple[bytes, bytes]]:
         """Each record's field and value, byte for byte as they were stored."""
         fields, rows = (array.view(f"V{array.itemsize}").tolist() for array in (self.fields, self.rows))

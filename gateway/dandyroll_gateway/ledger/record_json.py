@@ -175,11 +175,6 @@ def csv_rows(page: Page, alpha: float, names: Iterable[str], encode_cell: Callab
     return _joined([*pieces[1:], b"\r\n"], len(page.rows))
 
 
-def request_ids(page: Page) -> Texts:
-    digits = page.fields.view(np.uint8).reshape(len(page.rows), -1)[:, :16].tobytes().hex()
-    return np.char.add(b"req_", np.frombuffer(digits.encode(), "S32"))
-
-
 class _Columns:
     """The fields of a page's records, each as an array of texts."""
 
@@ -194,7 +189,7 @@ class _Columns:
         page, rows = self._page, self._page.rows
         match name.split("."):
             case ["id"]:
-                return request_ids(page)
+                return page.request_ids()
             case ["choice"]:
                 return _numbers(page.fields["choice"])
             case ["time"]:

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from dandyroll_gateway.ledger import fingerprints, signing, store
 from dandyroll_gateway.ledger.archive import DamagedFileError, File, unpack_seals
 from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry
+from dandyroll_gateway.ledger.connection import Client
 from dandyroll_gateway.ledger.record import Page, Stored, in_hours, minute_of, page_of, subset
 from dandyroll_gateway.ledger.seals import Countersignature, Seal, Stamp, leaf, sha256, stamp_of
 from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of
 from dandyroll_gateway.ledger.summariser import step_deadline
 
 SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
-"""A file of fewer bytes is merged into the day's next one, which takes hours from Redis up to that many records."""
+"""A file of fewer bytes is merged into the day's next file. That takes hours from Redis up to so many records."""
 
 Save = Callable[[Checkpoint], None]
 """Makes a checkpoint the snapshot's, and keeps it in the witness and, if there is room, in Redis."""
@@ -39,37 +40,46 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
 
     The checkpoint first gets the new horizon and the hours' counts, so that no reader takes the deletion for tampering.
     """
-    client, tenant, earlier = snapshot.client, snapshot.tenant, snapshot.checkpoint.expiry
     due = [hour for hour in snapshot.hours.values() if last_arrival(hour, now) < horizon]
     filled = [hour for hour in due if not hour.is_empty]
     if filled or any(finding.last < horizon for finding in snapshot.missing_seals()):
-        days = dict(earlier.days)
-        for hour in filled:
-            if hour.summary and hour.summary.statuses and last_arrival(hour, now) >= earlier.horizon:
-                start, day = 3600 * hour.number, hour.number // 24
-                known = days.get(day, Expired({}, start, 0))
-                statuses = dict(Counter(known.statuses) + Counter(hour.summary.statuses))
-                days[day] = Expired(statuses, min(known.first, start), max(known.last, start + 3599))
-        ends = (min(horizon, 3600 * (hour.number + 1)) for hour in filled)
-        expiry = Expiry(max(horizon, earlier.horizon), max([earlier.before, *ends]), days)
-        save(snapshot.checkpoint.merge(Checkpoint(tenant, expiry=expiry)))
-
-    arrivals = store.read_arrivals(client, tenant) if due else {}
+        expiry = _expiry_after(snapshot.checkpoint.expiry, filled, horizon, now)
+        save(snapshot.checkpoint.merge(Checkpoint(snapshot.tenant, expiry=expiry)))
+    arrivals = store.read_arrivals(snapshot.client, snapshot.tenant) if due else {}
     for hour in due:
-        if arrivals.get(hour.number) in (hour.arrival, None):
-            keys = *(store.records_key(tenant, one) for one in hour.minutes), store.seals_key(tenant, hour.number)
-            totals = "HDEL", store.totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
-            store.execute_reads(client, [*(("UNLINK", key) for key in keys), totals])
-            fingerprints.delete_hour(client, tenant, hour.number)
-            store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
-        else:  # more has just arrived, which stays; what was counted must go, or it would be counted again
-            runs = ((run.writer, range(run.first, run.head.number + 1)) for run in hour.runs)
-            counted = {Stamp(writer, number).packed() for writer, numbers in runs for number in numbers}
-            for (fields, values), _ in store.read_records(client, tenant, sorted(hour.minutes)):
-                store.delete_records(client, tenant, compress(fields, (stamp_of(one) in counted for one in values)))
+        delete = _delete_hour if arrivals.get(hour.number) in (hour.arrival, None) else _delete_counted
+        delete(snapshot.client, snapshot.tenant, hour)
     if filled:
         save(snapshot.checkpoint)  # a Redis that was full may have room for it now
     return {hour.number for hour in due}
+
+
+def _expiry_after(earlier: Expiry, hours: list[Hour], horizon: float, now: float) -> Expiry:
+    """Add the hours' counts to an expiry. An hour from before the earlier horizon has been counted already."""
+    days = dict(earlier.days)
+    for hour in hours:
+        if hour.summary and hour.summary.statuses and last_arrival(hour, now) >= earlier.horizon:
+            start, day = 3600 * hour.number, hour.number // 24
+            known = days.get(day, Expired({}, start, 0))
+            statuses = dict(Counter(known.statuses) + Counter(hour.summary.statuses))
+            days[day] = Expired(statuses, min(known.first, start), max(known.last, start + 3599))
+    ends = (min(horizon, 3600 * (hour.number + 1)) for hour in hours)
+    return Expiry(max(horizon, earlier.horizon), max([earlier.before, *ends]), days)
+
+
+def _delete_hour(client: Client, tenant: str, hour: Hour) -> None:
+    keys = *(store.records_key(tenant, minute) for minute in hour.minutes), store.seals_key(tenant, hour.number)
+    totals = "HDEL", store.totals_key(tenant, hour.number // 24), hour.summary.totals if hour.summary else ""
+    store.execute_reads(client, [*(("UNLINK", key) for key in keys), totals])
+    fingerprints.delete_hour(client, tenant, hour.number)
+    store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
+
+
+def _delete_counted(client: Client, tenant: str, hour: Hour) -> None:
+    """In an hour that has just been written to, keep what is new, and delete the sealed records that were counted."""
+    stamps = {Stamp(run.writer, n).packed() for run in hour.runs for n in range(run.first, run.head.number + 1)}
+    for (fields, values), _ in store.read_records(client, tenant, sorted(hour.minutes)):
+        store.delete_records(client, tenant, compress(fields, (stamp_of(value) in stamps for value in values)))
 
 
 class Archiver:
@@ -131,7 +141,7 @@ class Archiver:
         return merged
 
     def _repack(self, merged: list[File], moving: list[Hour]) -> bool:
-        """Write one file from these, read it back, and only then delete its sources. Returns whether that helped."""
+        """Write these files and hours as one file, and only then delete them. Returns whether anything changed."""
         snapshot, client, tenant = self._snapshot, self._client, self._tenant
         in_redis = store.read_seals(client, tenant, [hour.number for hour in moving])
         verified = snapshot.read_seals(moving).values()
@@ -144,6 +154,7 @@ class Archiver:
         moved: list[bytes] = []
 
         def sources() -> Iterator[Stored]:
+            """The files' records that have not expired, and then Redis's that are sealed and readable."""
             for file in merged:
                 yield from (in_hours(stored, hours) for stored in self._archive.records(file, 0, math.inf))
             minutes = [minute for hour in moving for minute in sorted(hour.minutes)]
@@ -160,19 +171,14 @@ class Archiver:
             until = max(3600.0 * span.stop, snapshot.checkpoint.archive[0])
             self._save(replace(snapshot.checkpoint, archive=(until, self._archive_id)))
         store.delete_records(client, tenant, moved)
-        commands = []
-        for number, stored_seals in in_redis.items():
-            names = [name for name, token in stored_seals.items() if token in tokens]
-            commands += [("HDEL", store.seals_key(tenant, number), *names)] if names else []
+        names = {hour: [name for name, token in held.items() if token in tokens] for hour, held in in_redis.items()}
+        commands = [("HDEL", store.seals_key(tenant, hour), *names[hour]) for hour in names if names[hour]]
         store.execute_reads(client, commands)
         for file in merged:
             self._archive.remove(file)
         store.unlist_hours(client, tenant, in_redis)
-        return (
-            bool(moved or commands)
-            or len(merged) > 1
-            or not self._expired.isdisjoint(merged[0].hours if merged else ())
-        )
+        has_expired = any(self._expired.intersection(file.hours) for file in merged)
+        return bool(moved or commands) or len(merged) > 1 or has_expired
 
 
 def _seals_of(hours: set[int], tokens: list[bytes]) -> list[bytes]:
