@@ -143,7 +143,10 @@ class Examined(NamedTuple):
 def as_dict(answer: Answer) -> dict[str, Any]:
     """Return the fields of an answer's JSON, with its source first."""
     fields: dict[str, Any] = {"source": None} | msgspec.to_builtins(answer)
-    return {name: value for name, value in fields.items() if value is not None or name not in _OPTIONAL}
+    for name in _OPTIONAL:
+        if fields.get(name) is None:
+            fields.pop(name, None)
+    return fields
 
 
 def as_json(answer: Answer) -> bytes:

@@ -113,6 +113,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self._scopes: dict[object, Scope] = {}
+        self._given = [name for name in Question.__struct_fields__ if getattr(self.defaults, name) is not None]
         self.selection(self.defaults)  # a bad default is refused once, not for each row
 
     def examine_item(self, item: Row | TextGroup, screen: bool = False) -> Examined:
@@ -127,8 +128,9 @@ class Search:
 
         With `screen`, a text gets the full tests and served match only if a quick test passes it on.
         """
-        own = {name: value for name, value in asdict(question_of(row)).items() if value is not None}
-        question, form, unread = replace(self.defaults, **own), row.format, row.unread
+        question, form, unread = question_of(row), row.format, row.unread
+        missing = {name: getattr(self.defaults, name) for name in self._given if getattr(question, name) is None}
+        question = replace(question, **missing)
         if row.file:
             text, form, unread = read_document(*row.file)
             question = replace(question, text=text, token_ids=None)

@@ -33,7 +33,7 @@ from dandyroll_gateway.corpus import formats, run, storage
 from dandyroll_gateway.corpus.calibration import Calibrator
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
-from dandyroll_gateway.ledger.signing import SigningError, read_signing_key
+from dandyroll_gateway.ledger.signing import read_signing_key
 from dandyroll_gateway.ledger.store import Served
 from dandyroll_policies.config import Config, load_config
 
@@ -211,10 +211,7 @@ def _open_search(given: Given, **options: Any) -> Iterator[Search]:
         catalogue = Catalogue.of_config(config, client, scorers, given["tokenizer"]) if config else _all_keys(given)
         options["scorer"] = open_scorer(given["scorer"], given["scorer_model"], config)
         defaults = Question(**{name: given[name] for name in given.keys() & Question.__struct_fields__})
-        try:
-            signing_key = read_signing_key(catalogue.keys_folder) if given.get("sign") else None
-        except SigningError as error:
-            raise click.ClickException(str(error)) from None
+        signing_key = read_signing_key(catalogue.keys_folder) if given.get("sign") else None
         on_call = {} if given.get("use_backends") is False else scorers
         yield Search(catalogue, options, client, on_call, defaults, signing_key)
 

@@ -18,7 +18,7 @@ from dandyroll_gateway.audit.words import printable, verified
 from dandyroll_gateway.cli._detecting import open_scorer
 from dandyroll_gateway.cli.audit import TAMPERED
 from dandyroll_gateway.ledger.key_history import Commitment
-from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, read_public_keys, read_verified
+from dandyroll_gateway.ledger.signing import PublicKeys, read_public_keys, read_verified
 
 _FILE = click.File("rb")
 _KEY_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -73,7 +73,7 @@ def command(
     except BundleError as error:
         click.echo(f"Bad bundle: {error}.", err=True)
         sys.exit(TAMPERED)
-    except (SigningError, ExplainedError) as error:
+    except ExplainedError as error:
         raise click.ClickException(printable(str(error))) from None
     if not holds:
         raise click.ClickException("the signature is good, but the result is not confirmed")
