@@ -182,8 +182,8 @@ class _Advisor:
             yield Step(_OPERATOR, action, command=f"dandyroll tenants mark {unmarked[0]}", gains=gains)
         if marked := [name for name in tenants if name in self.marking]:
             action = (
-                f"The mark is on for {listed(marked)} now. If new responses still have none, remove `watermark: off` "
-                "from the policy of their model, under `models`."
+                f"The mark is on for {listed(marked)} now. If new responses still have none, their model's override "
+                "under `models` needs a `watermark` too."
             )
             yield Step(_OPERATOR, action, _files(marked), gains=() if unmarked else gains)
 
