@@ -11,12 +11,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
-from dandyroll_engine.arrays import Floats, Ints
+from dandyroll_engine.arrays import Floats, Ints, Words
 from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.jit import compiled
-from dandyroll_engine.prf import text_words
-from dandyroll_engine.schemes import Scheme, cumulants
+from dandyroll_engine.prf import text_words, uniform
+from dandyroll_engine.schemes import DualKeyGumbel, Gumbel, Scheme, cumulants
 
 _LEAST_SURPRISAL, _BIN_RATIO, BINS = 0.01, 1.2, 40
 
@@ -42,6 +43,34 @@ def text_test(tokens: Ints, scheme: Scheme, secret: int, width: int, *, padded: 
     score = scheme.scores(text_words(scheme.subkeys(secret), tokens, width)) @ scored
     count = np.count_nonzero(scored)
     return TextTest(float(score), int(count), float(scheme.p_value(score, np.asarray(count))))
+
+
+def text_p_values(scheme: Scheme, words: Words) -> Floats:
+    """Return a p-value for each key of `words`, (keys, subkeys, tokens). Every token is scored.
+
+    The Gumbel schemes take a shortcut, which shows in a corpus of short rows.
+    """
+    scored = words.shape[2]
+    if type(scheme) is Gumbel and scored:
+        return np.asarray(special.gammaincc(float(scored), _exponential_sums(words, 0.0)))
+    if type(scheme) is DualKeyGumbel:
+        return scheme.p_value(_exponential_sums(words, scheme.second_share), np.array([scored]))
+    return scheme.p_value(scheme.scores(words).sum(axis=1), np.array([scored]))
+
+
+@compiled
+def _exponential_sums(words: Words, second_share: float) -> Floats:
+    """The sum of -ln(1 - u), with one logarithm for each 32 tokens; their product cannot underflow."""
+    sums = np.zeros(len(words))
+    for key in range(len(words)):
+        for subkey in range(words.shape[1]):
+            row, share = words[key, subkey], second_share if subkey else 1 - second_share
+            for start in range(0, len(row), 32):
+                product = 1.0
+                for word in row[start : start + 32]:
+                    product *= 1 - np.float64(uniform(word))
+                sums[key] -= share * math.log(product)
+    return sums
 
 
 @compiled

@@ -9,6 +9,7 @@ import numpy as np
 
 from dandyroll_engine.arrays import Ints, Keys, Words
 from dandyroll_engine.detect.calibration import Calibration
+from dandyroll_engine.jit import compiled
 from dandyroll_engine.prf import text_words
 from dandyroll_engine.schemes import Scheme, scheme_of
 from dandyroll_engine.watermark import Watermark
@@ -52,8 +53,7 @@ class Family(NamedTuple):
 
     def words(self, subkeys: Keys, tokens: Ints, positions: Ints) -> Words:
         """The keyed words of the tokens at these positions under some rows of subkeys: (rows, subkeys, positions)."""
-        words = text_words(subkeys.ravel(), tokens, self.width).take(positions, axis=1)
-        return words.reshape(*subkeys.shape, len(positions))
+        return _words_at(subkeys, tokens, self.width, positions)
 
 
 def families_of(candidates: Iterable[Candidate]) -> list[Family]:
@@ -72,3 +72,13 @@ def families_of(candidates: Iterable[Candidate]) -> list[Family]:
         Family(tokenizer, scheme, width, margin, members, np.stack([scheme.subkeys(each.secret) for each in members]))
         for (tokenizer, scheme, width, margin), members in families.items()
     ]
+
+
+@compiled
+def _words_at(subkeys: Keys, tokens: Ints, width: int, positions: Ints) -> Words:
+    words = text_words(subkeys.ravel(), tokens, width)
+    chosen = np.empty((len(words), len(positions)), np.uint32)
+    for row in range(len(words)):
+        for column, position in enumerate(positions):
+            chosen[row, column] = words[row, np.uint64(position)]
+    return chosen.reshape((subkeys.shape[0], subkeys.shape[1], len(positions)))

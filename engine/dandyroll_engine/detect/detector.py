@@ -193,7 +193,7 @@ class Detector:
             return min(len(load_tokenizer(name).encode(words)) for name in self._tokenizers if name)
 
         untried, excluded = self._untried, self._excluded
-        if excluded and excluded._corrected(text.runs(excluded._families)).min() <= excluded.alpha:
+        if excluded and excluded._best(text.runs(excluded._families))[0] <= excluded.alpha:
             untried += (_EXCLUDED_KEY,)
         form = odd_form(text.content, count_tokens) if isinstance(text.content, str) else None
         power = power_of(runs, text.likeliest, hints.sampling, self._strictest_level, self._min_entropy)
@@ -202,7 +202,7 @@ class Detector:
     def _locate(self, runs: list[SingleRun]) -> list[Span]:
         """The spans of every candidate that was found."""
         spans = []
-        for index in np.flatnonzero(self._corrected(runs) <= self.alpha).tolist():
+        for index in np.flatnonzero(self._calibrated(runs) * len(self.candidates) <= self.alpha).tolist():
             (at, row), calibration = self._places[index], self._calibrations.get(index)
             for span in runs[at].locate(row, self._level(index)):
                 alone = calibration.adjusted(span.p_value) if calibration else span.p_value
@@ -210,19 +210,19 @@ class Detector:
                 spans.append(span)
         return _without_overlaps(spans)
 
-    def _corrected(self, runs: Sequence[TestRun]) -> Floats:
-        """The p-value of each of `candidates`, after its calibration and after paying for all of them."""
+    def _calibrated(self, runs: Sequence[TestRun]) -> Floats:
+        """The p-value that each of `candidates` gets by itself, after its calibration."""
         p_values = np.concatenate([run.p_values for run in runs])
         for index, calibration in self._calibrations.items():
             p_values[index] = calibration.adjusted(p_values[index])
-        return p_values * len(self.candidates)
+        return p_values
 
     def _best(self, runs: Sequence[Run]) -> tuple[float, Run, int, bool]:
-        """The least corrected p-value, the run and the row that have it, and whether it was calibrated."""
-        p_values = self._corrected(runs)
+        """The least p-value after paying for all candidates, its run and row, and whether it was calibrated."""
+        p_values = self._calibrated(runs)
         index = int(p_values.argmin())
         at, row = self._places[index]
-        return p_values.item(index), runs[at], row, index in self._calibrations
+        return p_values.item(index) * len(self.candidates), runs[at], row, index in self._calibrations
 
     def _level(self, index: int) -> float:
         """The p-value that one of `candidates` must reach by itself."""

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from dandyroll_engine.arrays import Floats, Keys
+from dandyroll_engine.carrier.p_values import text_p_values
 from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.detect import spans
 from dandyroll_engine.detect.candidates import Candidate, Family, families_of
@@ -112,12 +113,9 @@ class SingleRun(TestRun):
         scheme, weighted = family.scheme, WeightedTest(family, [text]) if self.restored else None
 
         def tests(subkeys: Keys) -> list[Floats]:
-            scores = scheme.scores(family.words(subkeys, text.ids, self._positions))
-            if weighted:
-                whole = weighted.p_values(subkeys)
-            else:
-                whole = scheme.p_value(scores.sum(axis=1), np.array([self.scored_tokens]))
-            return [whole, self.windows.p_values(scheme, scores)] if self.windows else [whole]
+            words = family.words(subkeys, text.ids, self._positions)
+            whole = weighted.p_values(subkeys) if weighted else text_p_values(scheme, words)
+            return [whole, self.windows.p_values(scheme, scheme.scores(words))] if self.windows else [whole]
 
         share = 1 - _SCORER_SHARE if to_be_rescored else 1
         self._run(tests, "text", "spans", share, self.windows.total if self.windows else 1)
