@@ -6,6 +6,7 @@ candidates gives a `TestRun` on it, the best candidate of all gives the p-value,
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -16,12 +17,13 @@ from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.candidates import Candidate, families_of
 from dandyroll_engine.detect.groups import Group, GroupDetection
 from dandyroll_engine.detect.power import least_nats, power_of
-from dandyroll_engine.detect.scorer import Hints, Scorer, reading_of
+from dandyroll_engine.detect.scorer import RIVALS, Hints, Reading, ReadVersion, Scorer, TextReading, reading_of
 from dandyroll_engine.detect.texts import SingleRun, TestRun, Text
 from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, quick_encoder
 from dandyroll_engine.detect.verdict import DEFAULT_ALPHA, Detection, Grounds, Span, check_alpha, decide
 from dandyroll_engine.normalization.form import odd_form
 from dandyroll_engine.normalization.versions import Version
+from dandyroll_engine.watermark import Watermark
 
 MOST_TOKENS_ON_CALL = 8192
 """A longer text is not given to a fallback scorer."""
@@ -228,6 +230,17 @@ class Detector:
         """The p-value that one of `candidates` must reach by itself."""
         level = self.alpha / len(self.candidates)
         return self._calibrations[index].threshold(level) if index in self._calibrations else level
+
+
+@cache
+def warm_detection() -> None:
+    """Compile detection's kernels into numba's cache, so that no later process waits for that."""
+    ids, candidates = np.arange(100), [Candidate(Watermark(key="any"), secret=0)]
+    Detector(candidates).detect(ids)
+    (run,) = Text(ids).runs(families_of(candidates), search=True)
+    reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
+    run.rescore(TextReading("any", _NO_HINTS, [ReadVersion(ids, 1, reading)]))
+    run.locate(0, level=0)
 
 
 def _as_it_is(content: Content) -> list[Version]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import reduce
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,14 +11,13 @@ from dandyroll_engine.arrays import Floats, Keys
 from dandyroll_engine.carrier.p_values import text_p_values
 from dandyroll_engine.contexts import scored_positions
 from dandyroll_engine.detect import spans
-from dandyroll_engine.detect.candidates import Candidate, Family, families_of
+from dandyroll_engine.detect.candidates import Family
 from dandyroll_engine.detect.rescoring import RescoredTest
-from dandyroll_engine.detect.scorer import RIVALS, Hints, Reading, ReadVersion, TextReading
+from dandyroll_engine.detect.scorer import TextReading
 from dandyroll_engine.detect.tokens import Content, Tokens, check_length
 from dandyroll_engine.detect.verdict import Span, Test
 from dandyroll_engine.detect.weighted import WeightedTest
 from dandyroll_engine.normalization.versions import Version, versions_of
-from dandyroll_engine.watermark import Watermark
 
 _SCORER_SHARE = 0.8
 """Re-scoring's share of the false-positive rate. The plain tests keep the rest, since the scorer may be far off."""
@@ -160,13 +159,3 @@ class SingleRun(TestRun):
         words, windows = family.words(subkeys, text.ids, positions)[0], spans.windows_over(len(positions))
         evidence = windows.evidence(family.scheme, words, positions, text.free_shares[positions])
         return spans.outline(evidence, text, mark, self.share("spans"), level)
-
-
-@cache
-def warm_detection() -> None:
-    """Compile detection's kernels into numba's cache, so that no later process waits for that."""
-    ids = np.arange(100)
-    (run,) = Text(ids).runs(families_of([Candidate(Watermark(key="any"), secret=0)]), search=True)
-    reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
-    run.rescore(TextReading("any", Hints(), [ReadVersion(ids, 1, reading)]))
-    run.locate(0, level=0)

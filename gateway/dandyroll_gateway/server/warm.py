@@ -61,6 +61,6 @@ def compile_second_half() -> None:
     compile_forecasts()
     shape_of(b"{}")
     os.nice(10)
-    from dandyroll_engine.detect.texts import warm_detection
+    from dandyroll_engine.detect.detector import warm_detection
 
     warm_detection()
