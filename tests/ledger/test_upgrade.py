@@ -5,7 +5,9 @@ import gzip
 import io
 import json
 import shutil
+import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -19,7 +21,7 @@ from dandyroll_gateway.ledger.selection import EVERYTHING
 from dandyroll_gateway.ledger.shipper import Shipper
 from dandyroll_gateway.ledger.spool import Spool
 from dandyroll_harness.commands import invoke
-from dandyroll_harness.traffic import keep_up
+from dandyroll_harness.traffic import deliver, keep_up, mixed_entries, sealing_folder
 from dandyroll_policies.config import load_config
 from tests.audit.tampering import audited
 
@@ -84,6 +86,19 @@ def test_its_spool_is_delivered_and_sealed(restore, client):
     records = by_id(map(json.loads, invoke("audit", "--config", folder, "--records").stdout.splitlines()))
     assert records.keys() >= set(json.loads((RELEASED / "spooled.json").read_text()))
     assert audited(folder)[1]["seals"]["records"] == 43 and not (folder / "state/spool-2.sqlite").exists()
+
+
+def test_a_spool_of_the_first_version_is_delivered_and_its_unreadable_batch_is_counted(tmp_path, redis_url, client):
+    folder, entries = sealing_folder(tmp_path / "config", redis_url), list(mixed_entries(6, 60))
+    (folder / "state").mkdir()
+    with closing(sqlite3.connect(folder / "state/spool-1.sqlite")) as spool, spool:
+        spool.execute("CREATE TABLE batches (id INTEGER PRIMARY KEY, sent, since, records, entries)")
+        batches = [(6, msgspec.msgpack.encode(entries)), (2, b"junk")]
+        spool.executemany("INSERT INTO batches VALUES (NULL, false, 0, ?, ?)", batches)
+    deliver(folder, [])
+    status, report = audited(folder)
+    assert (status, report["seals"]["records"], [loss["records"] for loss in report["lost"]]) == (0, 6, [2])
+    assert not (folder / "state/spool-1.sqlite").exists()
 
 
 def test_its_witness_still_shows_what_redis_has_lost(restore, client):

@@ -1,1 +1,1 @@
-"""The record, and its way into and out of Redis and the archive. docs/seals.md has the design."""
+"""Records and their seals: written, stored, read and maintained. docs/seals.md has the design."""

@@ -5,7 +5,6 @@ import hashlib
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, Self, TypeVar
 
@@ -47,7 +46,7 @@ def rotate_signing_key(keys_folder: Path) -> None:
 def read_signing_key(keys_folder: Path) -> Ed25519PrivateKey:
     path = keys_folder / PRIVATE_FILE
     try:
-        if isinstance(key := _load_private_key(path.read_bytes(), None), Ed25519PrivateKey):
+        if isinstance(key := serialization.load_pem_private_key(path.read_bytes(), None), Ed25519PrivateKey):
             return key
     except OSError as error:
         remedy = f"`openssl genpkey -algorithm ed25519 -out {path}` makes a signing key"
@@ -55,9 +54,6 @@ def read_signing_key(keys_folder: Path) -> Ed25519PrivateKey:
     except (ValueError, TypeError, UnsupportedAlgorithm):
         pass
     raise SigningError(f"{path}: expected an Ed25519 private key in PEM, without a password")
-
-
-_load_private_key = lru_cache(maxsize=2)(serialization.load_pem_private_key)
 
 
 def signing_key(keys_folder: Path) -> Ed25519PrivateKey | None:
