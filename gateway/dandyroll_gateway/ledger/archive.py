@@ -58,7 +58,7 @@ class File:
     has_seals: bool = False
     modified: float = 0
     hours: range = field(init=False)
-    """Counted from 1970. Empty if its name is not one of ours."""
+    """The hours that it covers, counted from 1970. Empty if its name is not one of ours."""
 
     def __post_init__(self) -> None:
         self.hours = range(0)
@@ -89,7 +89,7 @@ def unpack(blob: bytes | None) -> bytes:
 
 
 def _pack_seals(tokens: Iterable[bytes]) -> bytes:
-    """A token a line. Its payload is stored decoded, between tabs, since JSON compresses much better than base64."""
+    """Write a token on each line, with its payload decoded between tabs, since JSON compresses better than base64."""
 
     def line(token: bytes) -> bytes:
         with suppress(ValueError):
@@ -114,7 +114,7 @@ class Listing(NamedTuple):
     """What an archive held at one moment."""
 
     files: dict[str, list[File]]
-    """By tenant."""
+    """Each tenant's files."""
     ids: set[str]
     error: str | None = None
 
@@ -240,7 +240,7 @@ class Archive:
     def damage(self, file: File) -> str | None:
         """The digest that the pair has now, or None if that is the one in its name."""
         digest = hashlib.sha256()
-        if file.size is not None:  # else it was listed before its records were written, if it has any
+        if file.size is not None:  # a pair may hold only seals, or be listed before its records are written
             with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as own:
                 while part := own.read(2**23):
                     digest.update(part)

@@ -46,7 +46,7 @@ def server_binary() -> str:
 
 @contextmanager
 def embedded_server(folder: Path) -> Iterator[str]:
-    """Yields the URL of the server whose data is in `folder`."""
+    """Yield the URL of the server whose data is in `folder`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     keeper, leaving = None, threading.Event()
 
@@ -162,7 +162,7 @@ def _keep(folder: Path, binary: str, keeper_lock: int) -> None:
         users_gone.start()
         server, started = start(), time.monotonic()
         while users_gone.is_alive():
-            if not (folder / "socket").exists() and time.monotonic() > started + 5:  # cleaned away with /tmp
+            if not (folder / "socket").exists() and time.monotonic() > started + 5:  # something has cleaned /tmp
                 server.terminate()
                 server.wait()
             if server.poll() is not None:

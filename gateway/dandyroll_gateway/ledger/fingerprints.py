@@ -44,7 +44,7 @@ _LISTED = (0, 2)
 """Which of every five blocks are listed, so that a look-up can start from them. Any 50 words hold two."""
 
 _AT_ONCE = 500
-"""Choices to a command, since Redis serves nobody else while it runs."""
+"""The choices that one command handles, since Redis serves nobody else while it runs."""
 
 
 class Fingerprints(msgspec.Struct, array_like=True, frozen=True):
@@ -123,7 +123,7 @@ def _earlier_kinds_key(tenant: str, version: int) -> str:
 
 
 def _handle(field: bytes) -> bytes:
-    """A field less four bytes, which Redis stores in half the space. It begins with the time in milliseconds."""
+    """A choice's field less four bytes, which halves its space in Redis. It begins with the time in milliseconds."""
     return field[2:8] + field[10:]
 
 

@@ -26,7 +26,7 @@ _commitment_of = lru_cache(maxsize=4096)(commitment_of)
 
 
 class ChangedKey(NamedTuple):
-    """Between these Unix times the id marked text under a value that its file no longer has."""
+    """A key whose file no longer has the value under which it marked text between these Unix times."""
 
     key: str
     first: float

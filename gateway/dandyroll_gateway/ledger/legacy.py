@@ -29,10 +29,11 @@ from dandyroll_gateway.ledger.seals import Head, Seal, newest_heads, sha256
 from dandyroll_gateway.ledger.signing import PublicKeys
 from dandyroll_gateway.ledger.store import Entry
 
+_KINDS = "minutes", "seals", "checkpoints"
 _ARRIVED = 10**10
 
 _STOP, _STOP_SECONDS = b"upgraded", 30 * 86_400
-"""A checkpoint that version 0.2 cannot read. A replica that still runs it then delivers, but deletes nothing."""
+"""A checkpoint that 0.2 cannot read. A replica that still runs 0.2 then goes on delivering, but deletes nothing."""
 
 
 class _Checkpoint(Struct):
@@ -60,9 +61,9 @@ class Legacy:
 
     def __init__(self, client: Client, tenant: str, state_folder: Path | None) -> None:
         self._client, self._tenant = client, tenant
-        self._keys = [f"dandyroll:{name}:{tenant}" for name in ("minutes", "seals", "checkpoints")]
+        self._keys = minutes, seals, checkpoints = [f"dandyroll:{kind}:{tenant}" for kind in _KINDS]
         self._witness = state_folder and state_folder / "witness" / f"{tenant}.json"
-        commands = ("EXISTS", self._keys[0]), ("EXISTS", self._keys[1]), ("HKEYS", self._keys[2])
+        commands = ("EXISTS", minutes), ("EXISTS", seals), ("HKEYS", checkpoints)
         *others, names = store.execute_reads(client, commands, [])
         self.exists = bool(any(others) or set(names) - {_STOP} or (self._witness and self._witness.exists()))
         self.checkpoints: list[Checkpoint] = []
@@ -171,7 +172,7 @@ def spooled_seals(packed: bytes) -> list[bytes]:
 
 
 def spooled_entries(packed: Any) -> list[Entry] | None:
-    """A batch of spool 1, which had no checksums. None unless it is sound enough not to hold up those behind it."""
+    """Read a batch of spool 1, which had no checksums. None if it is so damaged that its delivery would fail."""
     with suppress(msgspec.DecodeError, ValueError, TypeError, IndexError):
         entries = msgspec.msgpack.decode(packed, type=list[Entry])
         for entry in entries:

@@ -77,7 +77,7 @@ def write(file: IO[bytes], pages: Iterable[Page]) -> None:
 
 
 def read(file: Any, tenant: str, hours: range, since: float, until: float) -> Iterator[Stored]:
-    """The records of that time. Raises ValueError if a query would see something else in the file than they say."""
+    """Yield the records of that time. Raises ValueError if the columns that a query reads disagree with them."""
     sound = True
     try:
         parquet = pq.ParquetFile(file)

@@ -108,7 +108,7 @@ class Seal(Struct, frozen=True):
 
     @property
     def hours(self) -> set[int]:
-        """The hours under which it is stored: those of its records, or else its own."""
+        """The hours under which the seal is stored: those of its records, or if it has none, that of its time."""
         return {part.minute // 60 for part in self.parts} or {self.time // 3600}
 
     def is_of(self, tenant: str) -> bool:
@@ -124,7 +124,7 @@ class Countersignature(Struct, frozen=True):
     TYP: ClassVar[str] = "dandyroll-countersignature"
 
     seals: list[str]
-    """The SHA-256 of each."""
+    """The SHA-256 of each seal."""
 
 
 class Head(Struct, frozen=True, array_like=True):
@@ -241,7 +241,8 @@ def find_gaps(runs: Iterable[Run], heads: Mapping[str, Head], horizon: float) ->
             time = run.head.began if time is None else time
             first, last = reached + 1, run.first - 1
             if first <= last and time >= horizon:
-                detail = f"number {first}{f' to {last}' * (last > first)} of writer {writer}"
+                numbers = f"{first} to {last}" if last > first else first
+                detail = f"number {numbers} of writer {writer}"
                 start, end = sorted((time, run.first_time))
                 yield Finding("seals_removed", start, end, last - first + 1, writer, detail, numbers=(first, last))
             if run.head.number > reached:
@@ -260,6 +261,16 @@ class _Group:
     statuses: bytearray = field(default_factory=bytearray)
     agrees: bool = False
     """Whether the part's number of records were seen and matched it. Their leaves were then dropped, to save memory."""
+
+    def add(self, fields: list[bytes], values: list[bytes], indexes: list[int]) -> None:
+        self.found += len(indexes)
+        self.leaves += [hashlib.sha256(fields[index] + values[index]).digest() for index in indexes]  # `leaf`, inlined
+        if not (part := self.part):
+            return
+        if not self.agrees and self.found == part.records and digest(self.leaves) == part.sha256:
+            self.agrees, self.leaves = True, []
+        else:
+            self.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
 
     def finding(self, stamp: bytes, minute: int) -> Finding | None:
         expected = self.part.records if self.part else 0
@@ -295,30 +306,23 @@ class Checker:
         return bool(parts)
 
     def see(self, fields: list[bytes], values: list[bytes]) -> list[bool]:
-        """Take in some records. Returns, for each, whether a seal names its stamp and minute."""
+        """Count and hash some records. Returns, for each, whether a seal names its stamp and minute."""
         members: dict[tuple[bytes, int], list[int]] = defaultdict(list)
         for index, name in enumerate(zip(map(stamp_of, values), minutes_of(fields).tolist(), strict=True)):
             members[name].append(index)
-        sealed, hashed = [True] * len(fields), hashlib.sha256
+        sealed = [True] * len(fields)
         for name, indexes in members.items():
             if name not in self._groups and (name in self.waiting or self._may_lack_seal(*name)):
                 self.waiting[name] += len(indexes)
             else:
-                group = self._groups.setdefault(name, _Group())
-                group.found += len(indexes)
-                group.leaves += [hashed(fields[index] + values[index]).digest() for index in indexes]  # `leaf`, inlined
-                if part := group.part:
-                    if not group.agrees and group.found == part.records and digest(group.leaves) == part.sha256:
-                        group.agrees, group.leaves = True, []
-                    else:
-                        group.statuses += bytes([values[index][STATUS_BYTE] for index in indexes])
-                    continue
-            for index in indexes:
-                sealed[index] = False
+                self._groups.setdefault(name, _Group()).add(fields, values, indexes)
+            if name in self.waiting or not self._groups[name].part:
+                for index in indexes:
+                    sealed[index] = False
         return sealed
 
     def findings(self, reported_losses: Mapping[int, int] | None = None) -> Iterator[Finding]:
-        """What differs from the seals. `reported_losses` are the lost records that Redis admits to, by minute."""
+        """What differs from the seals. `reported_losses` are Redis's counts of lost records, by minute."""
         yield from filter(None, (group.finding(*name) for name, group in self._groups.items()))
         hidden = self.losses - Counter(reported_losses) if reported_losses is not None else {}
         for minute, count in hidden.items():

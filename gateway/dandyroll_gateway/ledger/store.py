@@ -240,7 +240,7 @@ def read_tenants(client: Client) -> set[str]:
 
 
 def read_arrivals(client: Client, tenant: str) -> dict[int, float]:
-    """The index of hours. A time that is not a number reads as 0."""
+    """The time of the last write to each hour, from the index. A time that is not a number reads as 0."""
     listed = read_hash(client, hours_key(tenant)).items()
     return {
         int(hour): float(when) if re.fullmatch(rb"\d{1,11}(\.\d+)?", when) else 0

@@ -17,7 +17,7 @@ from dandyroll_gateway.ledger.seals import NO_STAMP, Countersignature, Stamp, sh
 from dandyroll_gateway.ledger.snapshot import Hour, HourSummary, Snapshot, Summary, by_day, files_of
 
 _BUSY_HOUR = 20_000
-"""An hour with more records is summarised only once it has ended."""
+"""An hour with more records than this is summarised only once it has ended."""
 
 _DOUBTED_AT_ONCE = 24
 """In a thorough round, the days whose totals are read back, and the alarming hours that are checked again."""
@@ -64,7 +64,7 @@ class Summariser:
                 self.done_until = min(self.done_until, 86_400 * day)
                 self.is_behind |= not self._full and bool(self._own.key or not snapshot.site.keys)
                 break
-            for hour in stale:  # its time in the index was read after the scan, and may be that of a new minute
+            for hour in stale:  # the index was read after the scan, so it may tell of a minute that the scan missed
                 if hour.arrival is not None:
                     hour.minutes = hour.all_minutes
             if self._countersign(check := DayCheck(snapshot, stale)):  # which changes the hours again
@@ -91,7 +91,7 @@ class Summariser:
         return True
 
     def _doubt(self, days: dict[int, list[Hour]], thorough: bool) -> None:
-        """Forget the summaries that an earlier key signed, whose totals are damaged, or whose alarm may be over."""
+        """Forget each summary that an earlier key signed or whose totals are damaged, and a few with an alarm."""
         snapshot, summaries = self._snapshot, self._snapshot.summaries
         commands = (("HKEYS", store.totals_key(self._tenant, day)) for day in summaries)
         sampled = random.sample(sorted(summaries), min(_DOUBTED_AT_ONCE, len(summaries))) if thorough else ()
