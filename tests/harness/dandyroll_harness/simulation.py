@@ -31,7 +31,7 @@ import pyarrow.parquet as pq
 from redis.exceptions import OutOfMemoryError
 
 from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.archive import Archive, ArchiveError, unpack_seals
+from dandyroll_gateway.ledger.archive import Archive, ArchiveError, File, unpack_seals
 from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.maintenance import Maintainer, acknowledge
 from dandyroll_gateway.ledger.reader import Reader, Reading
@@ -378,6 +378,16 @@ class World:
         tokens = {token for key in self.client.keys("dandyroll:s:*") for token in self.client.hvals(key)}
         return tokens.union(*(unpack_seals(path.read_bytes()) for path in self.archive.rglob("*.seals")))
 
+    def missing_copies(self, horizon):
+        """A seal is stored under each hour of its records. These are the tokens and hours that lack their copy."""
+        keys = self.client.keys("dandyroll:s:*")
+        held = {(token, int(key.rpartition(b":")[2])) for key in keys for token in self.client.hvals(key)}
+        for path in self.archive.rglob("*.seals"):
+            hours = File(str(path.relative_to(self.archive).with_suffix(""))).hours
+            held.update(itertools.product(unpack_seals(path.read_bytes()), hours))
+        living = {token: seal for token, seal in self.seals.items() if seal.time >= horizon}
+        return {(token, hour) for token, seal in living.items() for hour in seal.hours} - held
+
     def horizon(self, replica):
         snapshot = replica.reader().snapshots[TENANT]
         assert snapshot.checkpoint.expiry.horizon <= self.now - self.retention, "something expired early"
@@ -391,6 +401,7 @@ class World:
         living |= {stamp_of(value) for _, value, _ in records if value}
         return {
             *(token for token, seal in self.seals.items() if seal.stamp.packed() in living and token not in tokens),
+            *self.missing_copies(horizon),
             *(sealed - {field for field, *_ in records}),
             *(field for field, *_ in records if field not in self.served),
             *(
