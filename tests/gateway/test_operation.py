@@ -219,3 +219,28 @@ def test_only_the_first_start_says_that_it_compiles_also_after_check(tmp_path, r
             with gateway(tmp_path, env=env) as running:
                 said.append(any(line["message"].startswith("compiling") for line in running.logged()))
     assert said == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_a_first_start_leaves_no_compiler_running(tmp_path, redis_url, patched, number):
+    env = patched(
+        "import time",
+        "from dandyroll_engine.carrier import generation",
+        "generation.compile_forecasts = lambda: time.sleep(600)",  # which only the second process calls
+    )
+    write_config(tmp_path, [], {"acme": {"watermark": "off"}}, redis=redis_url)
+    with gateway(tmp_path, env=env | {"NUMBA_CACHE_DIR": str(tmp_path / "numba")}) as running:
+        children = psutil.Process(running.process.pid).children()
+        (worker,) = (child for child in children if child.children())
+        (compiler,) = worker.children()
+        assert compiler.status() != psutil.STATUS_ZOMBIE
+        worker.send_signal(number)
+        wait_until(lambda: has_ended(compiler))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,13 +1,12 @@
 """Compile and precompute before serving, so that no request waits for it.
 
 Only the first start on a machine has to compile. A second process then takes half of that work, and goes on to
-compile the detector while the gateway serves. The two meet in numba's cache.
+compile the detector while the gateway serves, but no longer. The two meet in numba's cache.
 """
 
 import logging
+import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -19,6 +18,7 @@ from dandyroll_engine.jit import compiled, was_cached
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.schemes import scheme_of
 from dandyroll_engine.watermark import Watermark
+from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.wire.body import shape_of
 from dandyroll_policies.config import Config
 
@@ -40,8 +40,9 @@ def is_first_start() -> bool:
 def warm_at_start(config: Config) -> None:
     if is_first_start():
         log.info("compiling the watermark's kernels for this CPU; later starts find them in the cache")
-        helper = subprocess.Popen([sys.executable, "-c", f"import {__name__} as warm; warm.compile_second_half()"])
-        threading.Thread(target=helper.wait, daemon=True).start()
+        helper = multiprocessing.get_context("spawn").Process(target=compile_second_half, daemon=True)
+        helper.start()
+        threading.Thread(target=helper.join, daemon=True).start()
     warm(config)
 
 
@@ -58,6 +59,7 @@ def warm(config: Config) -> None:
 
 def compile_second_half() -> None:
     """Compile the kernels that `warm` comes to last, and then those of the detector."""
+    end_with_parent()
     compile_forecasts()
     shape_of(b"{}")
     os.nice(10)
