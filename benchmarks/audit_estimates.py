@@ -21,10 +21,10 @@ from dandyroll_engine.detect import Candidate, Detector
 from dandyroll_engine.sampling import NEAR_TIES_MARGIN
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.inference import wilson
-from dandyroll_gateway.ledger import causes, record
-from dandyroll_gateway.ledger.aggregate import Aggregate
-from dandyroll_gateway.ledger.record import page_of
-from dandyroll_gateway.ledger.selection import EVERYTHING
+from dandyroll_gateway.ledger.records import causes, record
+from dandyroll_gateway.ledger.records.aggregate import Aggregate
+from dandyroll_gateway.ledger.records.record import page_of
+from dandyroll_gateway.ledger.records.selection import EVERYTHING
 from dandyroll_policies.decision import NO_WARNINGS
 
 
@@ -100,7 +100,7 @@ def print_estimates():
 
 
 def print_fit():
-    """The constants of ledger/causes.py, from the FITTED traffic alone."""
+    """The constants of ledger/records/causes.py, from the FITTED traffic alone."""
     pages = [page(traffic).rows for traffic in FITTED]
     rows, truth = np.concatenate(pages), np.concatenate([found(traffic) for traffic in FITTED])
 

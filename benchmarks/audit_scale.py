@@ -23,14 +23,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import fingerprint_words, write_commands
-from dandyroll_gateway.ledger.record import STATUS_BYTE, field_at, page_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.records.record import STATUS_BYTE, field_at, page_of
 from dandyroll_gateway.ledger.seals import Part, Seal, leaf, sha256
-from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.archive import Archive
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.fingerprints import fingerprint_words, write_commands
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import Spool
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import DANDYROLL, redis_server
 from dandyroll_harness.scripted_backend import MODEL, scripted_backend

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, deliver, keep_up, mixed_entries, sealing_folder

@@ -20,8 +20,8 @@ from benchmarks.detect_corpus import SMALL
 from benchmarks.detect_human import passages
 from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.local_scorer import LocalScorer
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness import copies
 from dandyroll_harness.bigram import Bigram
 from dandyroll_harness.browser import chromium

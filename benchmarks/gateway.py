@@ -29,8 +29,8 @@ import uvloop
 from benchmarks.gateway_peers import AUTHORIZATION, PEERS, TOKEN, peer
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.calls import CHAT, body, metric, session
 from dandyroll_harness.gateway import gateway, write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until

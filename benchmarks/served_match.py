@@ -15,11 +15,11 @@ from benchmarks.detect_copying import CHAT_COPIES, CODE_COPIES
 from benchmarks.detect_corpus import LARGE, chat_answers, python_answers
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.served_match import find_matches
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import fingerprint_words, write_commands
-from dandyroll_gateway.ledger.record import field_of, new_request_id
-from dandyroll_gateway.ledger.selection import EVERYTHING
-from dandyroll_gateway.ledger.store import execute_writes
+from dandyroll_gateway.ledger.records.record import field_of, new_request_id
+from dandyroll_gateway.ledger.records.selection import EVERYTHING
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.fingerprints import fingerprint_words, write_commands
+from dandyroll_gateway.ledger.storage.store import execute_writes
 from dandyroll_harness.gateway import ensure_key, write_config
 from dandyroll_harness.processes import redis_server
 from dandyroll_policies.config import load_config

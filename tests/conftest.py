@@ -4,7 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.processes import redis_server
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

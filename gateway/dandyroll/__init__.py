@@ -32,9 +32,9 @@ from dandyroll_gateway.audit.service import LedgerError, Records, Source, opened
 from dandyroll_gateway.backends.scorer import scorers_of
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.documents.rows import Row
-from dandyroll_gateway.ledger.connection import connect, redis_url
-from dandyroll_gateway.ledger.record_json import Record
+from dandyroll_gateway.ledger.records.record_json import Record
 from dandyroll_gateway.ledger.signing import SigningError, read_public_keys
+from dandyroll_gateway.ledger.storage.connection import connect, redis_url
 from dandyroll_policies.config import load_config
 from dandyroll_policies.files import ConfigError
 

@@ -9,9 +9,9 @@ from dandyroll_engine.summary import PARTS, Summary
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.apis.request import GenerationRequest, ModelRequest
 from dandyroll_gateway.backends.backend import Backend
-from dandyroll_gateway.ledger.causes import ALPHA
-from dandyroll_gateway.ledger.record import Ending, Entropy, Facts
-from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.ledger.records.causes import ALPHA
+from dandyroll_gateway.ledger.records.record import Ending, Entropy, Facts
+from dandyroll_gateway.ledger.storage.store import Entry
 from dandyroll_gateway.wire.body import Json
 from dandyroll_gateway.wire.filter import Capture, ResponseFilter
 from dandyroll_gateway.wire.tokens import Choice, Usage

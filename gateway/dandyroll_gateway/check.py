@@ -23,13 +23,13 @@ from dandyroll_gateway.backends.monitor import Prober, described
 from dandyroll_gateway.backends.traits import Traits
 from dandyroll_gateway.identity import FAILURES as ISSUER_FAILURES
 from dandyroll_gateway.identity import issuer_of
-from dandyroll_gateway.ledger import spool
-from dandyroll_gateway.ledger.archive import Archive, ArchiveError
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe, redis_url
-from dandyroll_gateway.ledger.embedded import EmbeddedServerError, embedded_server, server_binary
-from dandyroll_gateway.ledger.key_history import changed_keys
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, signing_key, trusted_keys
-from dandyroll_gateway.ledger.store import try_write
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError
+from dandyroll_gateway.ledger.storage.connection import FAILURES, Client, connect, describe, redis_url
+from dandyroll_gateway.ledger.storage.embedded import EmbeddedServerError, embedded_server, server_binary
+from dandyroll_gateway.ledger.storage.key_history import changed_keys
+from dandyroll_gateway.ledger.storage.store import try_write
+from dandyroll_gateway.ledger.writing import spool
 from dandyroll_policies.config import Config
 from dandyroll_policies.review import Line
 

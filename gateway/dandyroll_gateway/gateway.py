@@ -13,7 +13,7 @@ from aiohttp import web
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.identity import identify
 from dandyroll_gateway.jobs import Jobs
-from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.ledger.writing.writer import Writer
 from dandyroll_gateway.limiter import Limiter
 from dandyroll_gateway.recorder import Recorder
 from dandyroll_gateway.telemetry import Metrics, Traces

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import msgspec
 
-from dandyroll_gateway.ledger.connection import Client, connect
+from dandyroll_gateway.ledger.storage.connection import Client, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.tenant import Limits
 from dandyroll_policies.usage import SILENCE, Allowance, Usage, allowances, total

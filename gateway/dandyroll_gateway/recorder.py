@@ -15,11 +15,11 @@ from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.call import Call, Outcome, Record
 from dandyroll_gateway.identity import pseudonym
-from dandyroll_gateway.ledger.fingerprints import fingerprint_words
-from dandyroll_gateway.ledger.key_history import key_fingerprint
-from dandyroll_gateway.ledger.record import Api, Ending, Facts, Status, encode, encode_labels, field_of
-from dandyroll_gateway.ledger.store import Entry, served_member
-from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.ledger.records.record import Api, Ending, Facts, Status, encode, encode_labels, field_of
+from dandyroll_gateway.ledger.storage.fingerprints import fingerprint_words
+from dandyroll_gateway.ledger.storage.key_history import key_fingerprint
+from dandyroll_gateway.ledger.storage.store import Entry, served_member
+from dandyroll_gateway.ledger.writing.writer import Writer
 from dandyroll_gateway.telemetry import Metrics
 from dandyroll_gateway.wire.tokens import Choice
 from dandyroll_policies.decision import Decision, Warnings

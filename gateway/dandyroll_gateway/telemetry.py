@@ -31,9 +31,9 @@ from yarl import URL
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.call import Call, Outcome, Record
-from dandyroll_gateway.ledger.maintenance import Status, read_status
-from dandyroll_gateway.ledger.record import Facts
-from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.ledger.maintenance.maintainer import Status, read_status
+from dandyroll_gateway.ledger.records.record import Facts
+from dandyroll_gateway.ledger.writing.writer import Writer
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 

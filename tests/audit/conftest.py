@@ -1,7 +1,7 @@
 import pytest
 
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, config_folder, mixed_entries
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from dandyroll_gateway.audit.advice import advise
 from dandyroll_gateway.audit.build import build_report
-from dandyroll_gateway.ledger.aggregate import Aggregate
-from dandyroll_gateway.ledger.record import page_of
-from dandyroll_gateway.ledger.selection import EVERYTHING
+from dandyroll_gateway.ledger.records.aggregate import Aggregate
+from dandyroll_gateway.ledger.records.record import page_of
+from dandyroll_gateway.ledger.records.selection import EVERYTHING
 from dandyroll_harness.commands import invoke
 
 

@@ -4,9 +4,10 @@ import json
 
 import msgspec
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.record import STATUS_BYTE, STATUSES, field_at, time_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.records.record import STATUS_BYTE, STATUSES, field_at, time_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, Seal, Stamp, stamped
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness.commands import invoke
 
 

@@ -7,7 +7,7 @@ import time
 
 import yaml
 
-from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness import toy_model
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.traffic import deliver, entry, keep_up, marked, row, sealing_folder

@@ -13,10 +13,10 @@ from pyarrow import fs
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import Paging
-from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.reader import MovedError, Reader, Reading
-from dandyroll_gateway.ledger.record import request_id_of
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.reading.reader import MovedError, Reader, Reading
+from dandyroll_gateway.ledger.records.record import request_id_of
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.storage.archive import Archive
 from dandyroll_harness.gateway import write_config, write_tenant
 from dandyroll_harness.processes import dandyroll, free_port, running, wait_until
 from dandyroll_harness.tools import tool
@@ -202,7 +202,7 @@ def test_tampering_with_the_archive_is_located_to_its_file(sealed, deed):
 def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed, client):
     """A replica that finds the work done ends before its step, so more work is added until six have been killed."""
     context, killed = multiprocessing.get_context("forkserver"), 0
-    context.set_forkserver_preload(["dandyroll_harness.traffic", "dandyroll_gateway.ledger.parquet"])
+    context.set_forkserver_preload(["dandyroll_harness.traffic", "dandyroll_gateway.ledger.records.parquet"])
     archiving(sealed)
     for seed in range(2, 7):
         deliver(sealed, mixed_entries(100, 6 * 3600, seed, until=time.time() - seed * DAY), per_seal=30)

@@ -7,10 +7,10 @@ import pytest
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.inference import token_gap
 from dandyroll_gateway.audit.reading import read_report
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.backend_tokens import queue_reading, read_counts
-from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.reading.reader import Reader
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.backend_tokens import queue_reading, read_counts
 from dandyroll_harness.traffic import DAY, entry, marked, row
 from tests.audit.recount import advised, aggregate_of
 

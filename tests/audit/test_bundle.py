@@ -17,10 +17,10 @@ import pytest
 
 from dandyroll_gateway.audit.bundle import Bundle, BundleError, Member, verify_bundle
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.record import field_of, minute_of
+from dandyroll_gateway.ledger.records.record import field_of, minute_of
 from dandyroll_gateway.ledger.seals import sha256
-from dandyroll_gateway.ledger.store import records_key
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.store import records_key
 from dandyroll_harness.calls import many
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import dandyroll, redis_server, wait_until

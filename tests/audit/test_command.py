@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_gateway.audit.query import QueryError, parse_filters, range_before
-from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.processes import DANDYROLL, dandyroll, free_port
 from dandyroll_harness.traffic import (

@@ -15,10 +15,10 @@ from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.html import environment, report_values
 from dandyroll_gateway.audit.query import parse_filters
 from dandyroll_gateway.audit.report import utc
-from dandyroll_gateway.ledger.aggregate import Aggregate, Sum, Totals
-from dandyroll_gateway.ledger.causes import OUTCOMES
-from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.records.aggregate import Aggregate, Sum, Totals
+from dandyroll_gateway.ledger.records.causes import OUTCOMES
+from dandyroll_gateway.ledger.records.record import ENTROPIES, STATUSES
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_harness.traffic import DAY, FREEDOMS, entry, marked, mixed_entries, row
 from tests.audit.recount import advised, aggregate_of, pages_of
 

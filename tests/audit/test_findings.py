@@ -9,10 +9,10 @@ from scipy import stats
 from dandyroll_gateway.audit import inference, words
 from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.report import Need, Point
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.aggregate import MAX_WORKLOADS, OTHER
-from dandyroll_gateway.ledger.reader import Reader, Reading, Selection
-from dandyroll_gateway.ledger.record_json import as_json
+from dandyroll_gateway.ledger.reading.reader import Reader, Reading, Selection
+from dandyroll_gateway.ledger.records.aggregate import MAX_WORKLOADS, OTHER
+from dandyroll_gateway.ledger.records.record_json import as_json
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, FREEDOMS, RETENTION, entry, marked, name_at, row
 

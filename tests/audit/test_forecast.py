@@ -16,7 +16,7 @@ from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.inference import compare
 from dandyroll_gateway.audit.render import MEDIA_TYPES, render
 from dandyroll_gateway.audit.report import Acknowledgement, Tampering, utc
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_harness import toy_model
 from dandyroll_harness.traffic import DAY, KEY, entry, marked, row
 from tests.audit.recount import advised, aggregate_of

@@ -7,12 +7,12 @@ import pytest
 
 from dandyroll_gateway.audit.listing import list_records
 from dandyroll_gateway.audit.query import Paging
-from dandyroll_gateway.ledger import reader as reading
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.record_json import as_json
-from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.ledger.snapshot import Site
+from dandyroll_gateway.ledger.reading import reader as reading
+from dandyroll_gateway.ledger.reading.reader import Reader
+from dandyroll_gateway.ledger.reading.snapshot import Site
+from dandyroll_gateway.ledger.records.record_json import as_json
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, marked, row, sealing_folder
 from dandyroll_policies.config import load_config

@@ -6,8 +6,8 @@ import pytest
 from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.words import printable
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.reading.reader import Reader
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness import toy_model
 from dandyroll_harness.browser import DESKTOP, PHONE, barriers, chromium, open_page
 from dandyroll_harness.commands import invoke

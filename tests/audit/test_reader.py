@@ -6,11 +6,12 @@ import pytest
 import redis
 
 from dandyroll_gateway.audit.reading import read_report
-from dandyroll_gateway.ledger import record, store
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.embedded import server_binary
-from dandyroll_gateway.ledger.reader import Reader, Reading
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.ledger.records import record
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.embedded import server_binary
 from dandyroll_harness.processes import free_port, redis_server, running, wait_until
 from dandyroll_harness.traffic import DAY, RETENTION, entry, mixed_entries, mixed_rows, name_at
 

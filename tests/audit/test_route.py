@@ -8,9 +8,9 @@ import pytest
 
 from dandyroll_gateway.audit.query import as_options
 from dandyroll_gateway.audit.render import MEDIA_TYPES
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.record import minute_of, request_id_of
+from dandyroll_gateway.ledger.records.record import minute_of, request_id_of
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until

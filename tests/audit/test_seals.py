@@ -11,14 +11,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from dandyroll_gateway.audit import reading as audit_reading
 from dandyroll_gateway.audit.bundle import agrees
 from dandyroll_gateway.audit.reading import read_report
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.maintenance import Maintainer
-from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.record import field_at, time_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer
+from dandyroll_gateway.ledger.reading.reader import Reader
+from dandyroll_gateway.ledger.reading.snapshot import Site
+from dandyroll_gateway.ledger.records.record import field_at, time_of
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_gateway.ledger.seals import Stamp, stamped
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
-from dandyroll_gateway.ledger.snapshot import Site
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.gateway import write_tenant
 from dandyroll_harness.processes import dandyroll, redis_server
 from dandyroll_harness.traffic import DAY, deliver, entry, keep_up, mixed_entries, mixed_rows, sealing_folder

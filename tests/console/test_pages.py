@@ -23,9 +23,9 @@ from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.audit.service import Source, records
 from dandyroll_gateway.console.rendering import report_html
 from dandyroll_gateway.console.verifying import VISITORS_PER_MINUTE
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.record import field_of, minute_of
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.record import field_of, minute_of
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness.gateway import auditor_token
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.tools import unavailable

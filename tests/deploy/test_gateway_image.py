@@ -15,7 +15,7 @@ import redis
 import yaml
 
 from dandyroll_engine.watermark import PARAMETERS
-from dandyroll_gateway.ledger.embedded import server_binary
+from dandyroll_gateway.ledger.storage.embedded import server_binary
 from dandyroll_harness.calls import chat, receipt
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import RunningGateway, write_tenant

@@ -6,7 +6,7 @@ import pytest
 
 from dandyroll_engine.detect import Candidate, Watermark
 from dandyroll_engine.detect.tokens import Tokens
-from dandyroll_gateway.ledger import store
+from dandyroll_gateway.ledger.storage import store
 from dandyroll_harness.bigram import trained
 
 _OTHER_SCRIPTS = "Việt Nam có nhiều cà phê. 한국어 문장은 짧다. Ελληνικά κείμενα εδώ. 这是 一个 句子 🙂 déjà été.\n"

@@ -13,8 +13,8 @@ from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
 from dandyroll_gateway.cli import main
 from dandyroll_gateway.corpus import run as corpus_run
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.gateway import write_config
 
 GUMBEL = Watermark(key="k", scheme="gumbel")

@@ -17,8 +17,8 @@ import dandyroll
 from dandyroll_engine.keys import commitment_of, read_key
 from dandyroll_gateway.attribution.evidence import signature
 from dandyroll_gateway.attribution.result import as_json
-from dandyroll_gateway.ledger.key_history import commit_keys
 from dandyroll_gateway.ledger.signing import create_signing_key, read_signing_key
+from dandyroll_gateway.ledger.storage.key_history import commit_keys
 from dandyroll_harness.calls import CHAT, body
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config, write_tenant

@@ -13,8 +13,8 @@ from dandyroll_engine.detect import Watermark
 from dandyroll_engine.keys import read_key
 from dandyroll_gateway.attribution.evidence import read_signed
 from dandyroll_gateway.attribution.service import MAX_BODY_BYTES
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key, read_public_keys, trusted_keys
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness import copies
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.processes import redis_server

@@ -10,7 +10,7 @@ from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
 from dandyroll_engine.kernels.cpu import Row, draw, truncated
 from dandyroll_engine.sampling import near_ties_sampling
 from dandyroll_gateway.attribution.catalogue import Catalogue
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.gateway import write_config
 from dandyroll_policies.config import load_config
 

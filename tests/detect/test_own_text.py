@@ -19,9 +19,9 @@ from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.keys import read_key
 from dandyroll_gateway.backends.scorer import scorers_at
 from dandyroll_gateway.cli import main
-from dandyroll_gateway.ledger import key_history, store
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.storage import key_history, store
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.bigram import Bigram
 from dandyroll_harness.gateway import auditor_token, ensure_key, gateway, write_config
 from dandyroll_harness.processes import redis_server

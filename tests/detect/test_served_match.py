@@ -15,11 +15,11 @@ from dandyroll_gateway.attribution.search import Search
 from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.attribution.wording import explain
 from dandyroll_gateway.documents.rows import Row
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.fingerprints import delete_hour, fingerprint_words, in_use, write_commands
-from dandyroll_gateway.ledger.record import field_of, minute_of, new_request_id
-from dandyroll_gateway.ledger.selection import EVERYTHING
-from dandyroll_gateway.ledger.store import execute_writes
+from dandyroll_gateway.ledger.records.record import field_of, minute_of, new_request_id
+from dandyroll_gateway.ledger.records.selection import EVERYTHING
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.fingerprints import delete_hour, fingerprint_words, in_use, write_commands
+from dandyroll_gateway.ledger.storage.store import execute_writes
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import free_port, redis_server, wait_until
 from dandyroll_policies.config import load_config

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.clusters import S3_ENV, s3_server
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import write_config

@@ -10,11 +10,12 @@ import time
 import psutil
 import pytest
 
-from dandyroll_gateway.ledger import shipper, store
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.reader import Reader
+from dandyroll_gateway.ledger.reading.reader import Reader
 from dandyroll_gateway.ledger.signing import create_signing_key
-from dandyroll_gateway.ledger.writer import Writer
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.writing import shipper
+from dandyroll_gateway.ledger.writing.writer import Writer
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway, write_config, write_tenant
 from dandyroll_harness.havoc import Clock, limit_files, spoil_a_batch, spool_of

@@ -14,11 +14,12 @@ import trustme
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger import record, store
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.embedded import embedded_server
-from dandyroll_gateway.ledger.record_json import as_json
+from dandyroll_gateway.ledger.records import record
+from dandyroll_gateway.ledger.records.record_json import as_json
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.storage.embedded import embedded_server
 from dandyroll_harness import toy_model
 from dandyroll_harness.calls import chat, many, receipt
 from dandyroll_harness.gateway import gateway

@@ -19,8 +19,8 @@ from dandyroll_gateway.backends import fleet as fleet_module
 from dandyroll_gateway.backends import monitor
 from dandyroll_gateway.backends.client import ProbeClient
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.ledger.backend_tokens import read_counts
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.backend_tokens import read_counts
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.calls import CHAT, body, chat, receipt
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import api_token, ensure_key, gateway, write_config

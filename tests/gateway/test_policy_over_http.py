@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from dandyroll_gateway.ledger.record import new_request_id
+from dandyroll_gateway.ledger.records.record import new_request_id
 from dandyroll_harness.calls import CHAT, body, chat, headers, receipt
 from dandyroll_harness.gateway import api_token, auditor_token
 from dandyroll_harness.processes import dandyroll

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, models
 
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import rotate_signing_key
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.gateway import gateway
 from dandyroll_harness.processes import dandyroll, wait_until
 from dandyroll_harness.scripted_backend import scripted_backend

@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from dandyroll_gateway.ledger.connection import connect
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_harness.calls import CHAT, body
 from dandyroll_harness.gateway import api_token, auditor_token, gateway, write_config
 from dandyroll_harness.otlp import otlp_receiver

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.ledger.connection import connect
 from dandyroll_gateway.ledger.signing import create_signing_key
+from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_gateway.telemetry import Metrics, otlp_exporter, resource
 from dandyroll_harness.calls import CHAT, body, chat, headers, metric, receipt
 from dandyroll_harness.gateway import gateway as serving

@@ -8,8 +8,9 @@ import pytest
 from dandyroll_engine.keys import commitment_of
 from dandyroll_engine.watermark import Watermark
 from dandyroll_gateway.audit.bundle import public_keys, verify_bundle
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.key_history import COMMITMENTS, Commitment, commit_keys, read_commitments
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.key_history import COMMITMENTS, Commitment, commit_keys, read_commitments
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import gateway, write_tenant
 from dandyroll_harness.processes import free_port, wait_until

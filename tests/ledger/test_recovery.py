@@ -14,14 +14,16 @@ from zipfile import ZipFile
 import pytest
 
 from dandyroll_gateway.audit import reading
-from dandyroll_gateway.ledger import signing, snapshot, store
-from dandyroll_gateway.ledger.checkpoint import checkpoint_key
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.maintenance import Maintainer, read_status
-from dandyroll_gateway.ledger.record import STATUS_BYTE, STATUSES, request_id_of
-from dandyroll_gateway.ledger.retention import expire
-from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, read_status
+from dandyroll_gateway.ledger.maintenance.retention import expire
+from dandyroll_gateway.ledger.reading import snapshot
+from dandyroll_gateway.ledger.records.record import STATUS_BYTE, STATUSES, request_id_of
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.checkpoint import checkpoint_key
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import Spool
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.gateway import write_config, write_tenant
 from dandyroll_harness.processes import free_port, redis_server

@@ -17,9 +17,9 @@ import pytest
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.served_match import find_matches
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.selection import EVERYTHING
-from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger.records.selection import EVERYTHING
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import Spool
 from dandyroll_harness.commands import invoke
 from dandyroll_harness.traffic import deliver, keep_up, mixed_entries, sealing_folder
 from dandyroll_policies.config import load_config

@@ -18,11 +18,11 @@ from dandyroll_engine.detect.tokens import load_tokenizer
 from dandyroll_engine.keys import commitment_of
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.attribution.result import KeyHistory
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.key_history import ChangedKey, Commitment, changed_keys, read_commitments
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.ledger.signing import SigningError, read_verified, trusted_keys
-from dandyroll_gateway.ledger.store import Served, read_served, read_tenants
+from dandyroll_gateway.ledger.storage.connection import Client
+from dandyroll_gateway.ledger.storage.key_history import ChangedKey, Commitment, changed_keys, read_commitments
+from dandyroll_gateway.ledger.storage.store import Served, read_served, read_tenants
 from dandyroll_policies.config import Config
 
 _UNTRIED_OUTSIDE = "a key outside this search could not be tried; the operator's search of all keys names it"

@@ -21,8 +21,8 @@ from dandyroll_gateway.attribution.wording import chance
 from dandyroll_gateway.audit.words import counted
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.key_history import Commitment
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError
+from dandyroll_gateway.ledger.storage.key_history import Commitment
 
 VERSION = 2
 """Version 1 did not sign a result's `source`."""

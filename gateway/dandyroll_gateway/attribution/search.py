@@ -21,8 +21,8 @@ from dandyroll_gateway.attribution.wording import COMPROMISED, SHARED_KEY, publi
 from dandyroll_gateway.audit.query import QueryError, parse_filters
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.connection import Client
 
 Audience = Literal["auditor", "caller", "outsider"]
 """An auditor gets the whole result. A tenant's caller gets the verdict, and an outsider also the key's history."""

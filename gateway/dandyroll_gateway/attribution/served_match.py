@@ -11,10 +11,10 @@ from dandyroll_engine.detect.tokens import Content, Tokens, load_tokenizer, toke
 from dandyroll_engine.normalization.characters import places_of_words, words_of
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.attribution.result import Match
-from dandyroll_gateway.ledger import fingerprints
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import request_id_of, time_of
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.record import request_id_of, time_of
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage import fingerprints
+from dandyroll_gateway.ledger.storage.connection import Client
 
 MOST_MATCHES = 100
 _VERSIONS = 1, 2

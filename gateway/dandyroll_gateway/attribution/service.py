@@ -16,8 +16,8 @@ from dandyroll_gateway.backends.scorer import BackendScorer, ScorerError, scorer
 from dandyroll_gateway.documents import UnreadableError
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.documents.rows import Row, has_rows
-from dandyroll_gateway.ledger.connection import FAILURES, connect
 from dandyroll_gateway.ledger.signing import PRIVATE_FILE, SigningError, read_signing_key
+from dandyroll_gateway.ledger.storage.connection import FAILURES, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 

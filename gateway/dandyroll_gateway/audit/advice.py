@@ -9,8 +9,8 @@ from dandyroll_gateway.audit.inference import GOAL, differ
 from dandyroll_gateway.audit.query import as_options, filter_for
 from dandyroll_gateway.audit.report import Gain, Remedy, Report, Step
 from dandyroll_gateway.audit.words import TERMS, counted, listed, percent
-from dandyroll_gateway.ledger.aggregate import COOL, Aggregate, Sum
-from dandyroll_gateway.ledger.causes import OUTCOMES, UNMARKED, chances_if_marked
+from dandyroll_gateway.ledger.records.aggregate import COOL, Aggregate, Sum
+from dandyroll_gateway.ledger.records.causes import OUTCOMES, UNMARKED, chances_if_marked
 
 _OPERATOR, _DEVELOPERS, _AUDITOR = "The gateway's operator", "The application's developers", "Whoever checks a text"
 _TENANTS_NAMED = 3

@@ -10,9 +10,9 @@ from dandyroll_engine.summary import FATES, SURPRISAL_EDGES
 from dandyroll_gateway.audit import inference, report
 from dandyroll_gateway.audit.query import filter_for, scope_of
 from dandyroll_gateway.audit.report import Figures, Report, utc
-from dandyroll_gateway.ledger.aggregate import LONG, OBSTACLES, RESPONSE_NATS_EDGES, Aggregate, Sum
-from dandyroll_gateway.ledger.causes import OUTCOMES, UNMARKED
-from dandyroll_gateway.ledger.record import STATUSES, choice_of, request_id_of, time_of
+from dandyroll_gateway.ledger.records.aggregate import LONG, OBSTACLES, RESPONSE_NATS_EDGES, Aggregate, Sum
+from dandyroll_gateway.ledger.records.causes import OUTCOMES, UNMARKED
+from dandyroll_gateway.ledger.records.record import STATUSES, choice_of, request_id_of, time_of
 from dandyroll_policies.decision import WARNING_LABELS
 
 

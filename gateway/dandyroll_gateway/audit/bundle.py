@@ -24,15 +24,16 @@ from dandyroll_gateway.audit.listing import in_parts
 from dandyroll_gateway.audit.reading import period_for, report_of
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, utc
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.aggregate import OTHER, Aggregate
-from dandyroll_gateway.ledger.key_history import Commitment, read_commitments
-from dandyroll_gateway.ledger.reader import Progress, Reader, Reading
-from dandyroll_gateway.ledger.record import FIELD, Page, Stored, page_of, request_id_of
-from dandyroll_gateway.ledger.record_json import json_lines
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.reading.reader import Progress, Reader, Reading
+from dandyroll_gateway.ledger.records.aggregate import OTHER, Aggregate
+from dandyroll_gateway.ledger.records.record import FIELD, Page, Stored, page_of, request_id_of
+from dandyroll_gateway.ledger.records.record_json import json_lines
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.ledger.seals import Checker, Seal, VerifiedSeals, verify_seals
-from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PUBLIC_FILE, PublicKeys, SigningError
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.key_history import Commitment, read_commitments
 
 MANIFEST, RECORDS, SEALS, REPORT = "manifest.jws", "records.jsonl", "seals.jws", "report.json"
 COUNTERSIGNATURES, COMMITMENTS, REPEATS = "countersignatures.jws", "commitments.jws", "repeats.jsonl"

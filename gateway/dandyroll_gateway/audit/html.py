@@ -15,8 +15,8 @@ from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.inference import ENOUGH
 from dandyroll_gateway.audit.query import as_options, filter_for
 from dandyroll_gateway.audit.report import Point, Report, biggest_loss, utc
-from dandyroll_gateway.ledger.aggregate import LONG, OTHER
-from dandyroll_gateway.ledger.causes import UNMARKED
+from dandyroll_gateway.ledger.records.aggregate import LONG, OTHER
+from dandyroll_gateway.ledger.records.causes import UNMARKED
 
 MAX_CHARTED_WORKLOADS = 8
 MAX_ROWS = 200

@@ -10,9 +10,9 @@ from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, TESTS
 from dandyroll_gateway.audit import report
 from dandyroll_gateway.audit.query import filter_for
 from dandyroll_gateway.audit.report import Change, Curve, Figures, Incident, Need, Point, Report, utc
-from dandyroll_gateway.ledger.aggregate import Aggregate, Sum
-from dandyroll_gateway.ledger.backend_tokens import Count
-from dandyroll_gateway.ledger.record import STATUSES
+from dandyroll_gateway.ledger.records.aggregate import Aggregate, Sum
+from dandyroll_gateway.ledger.records.record import STATUSES
+from dandyroll_gateway.ledger.storage.backend_tokens import Count
 
 GOAL = 0.95
 """The detection rate for which the report gives the length needed."""

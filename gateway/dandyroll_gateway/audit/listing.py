@@ -15,16 +15,25 @@ from dandyroll_gateway.audit.query import Paging
 from dandyroll_gateway.audit.reading import published
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.report import Tampering
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.aggregate import Totals
-from dandyroll_gateway.ledger.causes import OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.reader import Reader, Reading
-from dandyroll_gateway.ledger.record import FIELD, Labels, Page, decode_labels, field_of, minute_of, page_of, time_of
-from dandyroll_gateway.ledger.record_json import as_json, csv_rows, json_lines
+from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.ledger.records.aggregate import Totals
+from dandyroll_gateway.ledger.records.causes import OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.records.record import (
+    FIELD,
+    Labels,
+    Page,
+    decode_labels,
+    field_of,
+    minute_of,
+    page_of,
+    time_of,
+)
+from dandyroll_gateway.ledger.records.record_json import as_json, csv_rows, json_lines
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.ledger.seals import Checker, stamp_of, verify_hour
-from dandyroll_gateway.ledger.selection import Selection
 from dandyroll_gateway.ledger.signing import PublicKeys
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import Client
 
 Record = dict[str, Any]
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from dandyroll_gateway.audit.report import Scope, utc
-from dandyroll_gateway.ledger.causes import OUTCOMES
-from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, field_of, request_id_in
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
+from dandyroll_gateway.ledger.records.causes import OUTCOMES
+from dandyroll_gateway.ledger.records.record import ENTROPIES, STATUSES, field_of, request_id_in
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.decision import WARNING_LABELS
 from dandyroll_policies.files import parse_duration

@@ -15,13 +15,13 @@ from dandyroll_gateway.audit.advice import advise
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.query import filter_for, range_before, scope_of
 from dandyroll_gateway.audit.report import Report, Tampering, utc
-from dandyroll_gateway.ledger.aggregate import ALL_TIME, Aggregate
-from dandyroll_gateway.ledger.archive import ArchiveError
-from dandyroll_gateway.ledger.backend_tokens import read_counts
-from dandyroll_gateway.ledger.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
-from dandyroll_gateway.ledger.record import STATUSES, UnknownVersionError, stored_backend
+from dandyroll_gateway.ledger.reading.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
+from dandyroll_gateway.ledger.records.aggregate import ALL_TIME, Aggregate
+from dandyroll_gateway.ledger.records.record import STATUSES, UnknownVersionError, stored_backend
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.ledger.seals import RECORD_FINDINGS
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.storage.archive import ArchiveError
+from dandyroll_gateway.ledger.storage.backend_tokens import read_counts
 
 ALWAYS_CHECKED = 100_000
 """A range with no more records than this is read whole, which takes about a second."""

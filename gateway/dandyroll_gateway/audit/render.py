@@ -18,8 +18,8 @@ from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.query import as_options
 from dandyroll_gateway.audit.report import Figures, Forecast, Report
 from dandyroll_gateway.audit.words import TERMS, percent, printable
-from dandyroll_gateway.ledger.aggregate import OBSTACLES
-from dandyroll_gateway.ledger.record import STATUSES
+from dandyroll_gateway.ledger.records.aggregate import OBSTACLES
+from dandyroll_gateway.ledger.records.record import STATUSES
 
 MEDIA_TYPES = {"table": "text/plain", "json": "application/json", "csv": "text/csv", "html": "text/html"}
 

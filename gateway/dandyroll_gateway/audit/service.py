@@ -16,13 +16,13 @@ from dandyroll_gateway.audit.reading import published, read_report
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, Tampering
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.archive import ArchiveError
-from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect, describe
-from dandyroll_gateway.ledger.reader import MovedError, Progress, Reader, Reading, no_progress
-from dandyroll_gateway.ledger.record import UnknownVersionError, field_of, time_of
-from dandyroll_gateway.ledger.record_json import Record, records_of
-from dandyroll_gateway.ledger.selection import Selection
-from dandyroll_gateway.ledger.snapshot import Site
+from dandyroll_gateway.ledger.reading.reader import MovedError, Progress, Reader, Reading, no_progress
+from dandyroll_gateway.ledger.reading.snapshot import Site
+from dandyroll_gateway.ledger.records.record import UnknownVersionError, field_of, time_of
+from dandyroll_gateway.ledger.records.record_json import Record, records_of
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.archive import ArchiveError
+from dandyroll_gateway.ledger.storage.connection import REDIS_FAILURES, Client, connect, describe
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Config
 from dandyroll_policies.settings import Settings

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dandyroll_gateway.audit.inference import ENOUGH
 from dandyroll_gateway.audit.report import BackendTokens, Change, Gain, Incident, Loss, Need, Report, Tampering
-from dandyroll_gateway.ledger.aggregate import LONG
-from dandyroll_gateway.ledger.causes import SHORT
+from dandyroll_gateway.ledger.records.aggregate import LONG
+from dandyroll_gateway.ledger.records.causes import SHORT
 
 
 class Term(NamedTuple):

@@ -11,8 +11,8 @@ from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.client import ProbeError
 from dandyroll_gateway.backends.monitor import HealthMonitor
 from dandyroll_gateway.backends.protocol import Access, Card
-from dandyroll_gateway.ledger.backend_tokens import queue_reading
-from dandyroll_gateway.ledger.connection import REDIS_FAILURES, connect
+from dandyroll_gateway.ledger.storage.backend_tokens import queue_reading
+from dandyroll_gateway.ledger.storage.connection import REDIS_FAILURES, connect
 from dandyroll_policies.config import Config
 
 PATIENCE = 30.0

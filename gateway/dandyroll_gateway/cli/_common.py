@@ -26,7 +26,7 @@ def open_ledger(folder: Path) -> Iterator[Any]:
     """Yield a client of the config folder's Redis."""
     from redis.exceptions import RedisClusterException, RedisError
 
-    from dandyroll_gateway.ledger.connection import connect, describe, redis_url
+    from dandyroll_gateway.ledger.storage.connection import connect, describe, redis_url
     from dandyroll_policies.config import load_config
 
     try:

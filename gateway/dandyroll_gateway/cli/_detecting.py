@@ -34,7 +34,7 @@ from dandyroll_gateway.corpus.calibration import Calibrator
 from dandyroll_gateway.documents.files import read_document
 from dandyroll_gateway.documents.rows import Row
 from dandyroll_gateway.ledger.signing import read_signing_key
-from dandyroll_gateway.ledger.store import Served
+from dandyroll_gateway.ledger.storage.store import Served
 from dandyroll_policies.config import Config, load_config
 
 Given = dict[str, Any]

@@ -216,8 +216,8 @@ def new_key(key_id: str, folder: Path, keys_folder: Path | None) -> None:
 @_format_option
 def list_keys(folder: Path, form: str) -> None:
     """Show each key's state and dates, and every configuration that was served under it. Never the secret."""
-    from dandyroll_gateway.ledger.key_history import read_commitments
-    from dandyroll_gateway.ledger.store import read_served
+    from dandyroll_gateway.ledger.storage.key_history import read_commitments
+    from dandyroll_gateway.ledger.storage.store import read_served
 
     config = load_config(folder, need="policies")
     with open_ledger(folder) as client:

@@ -22,9 +22,9 @@ from dandyroll_gateway.audit.query import QueryError, name_of_range, parse_filte
 from dandyroll_gateway.audit.render import MEDIA_TYPES, as_table, render
 from dandyroll_gateway.cli._common import config_option
 from dandyroll_gateway.identity import pseudonym
-from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.connection import redis_url
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.archive import Archive
+from dandyroll_gateway.ledger.storage.connection import redis_url
 from dandyroll_policies.config import load_config
 
 UNDER_THRESHOLD, TAMPERED = 3, 4

@@ -7,10 +7,10 @@ import click
 
 from dandyroll_gateway.cli._common import config_option
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.connection import redis_url
-from dandyroll_gateway.ledger.maintenance import Maintainer, acknowledge
-from dandyroll_gateway.ledger.reader import Reader
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, acknowledge
+from dandyroll_gateway.ledger.reading.reader import Reader
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.connection import redis_url
 from dandyroll_policies.config import load_config
 
 

@@ -17,8 +17,8 @@ from dandyroll_gateway.audit.render import as_table
 from dandyroll_gateway.audit.words import printable, verified
 from dandyroll_gateway.cli._detecting import open_scorer
 from dandyroll_gateway.cli.audit import TAMPERED
-from dandyroll_gateway.ledger.key_history import Commitment
 from dandyroll_gateway.ledger.signing import PublicKeys, read_public_keys, read_verified
+from dandyroll_gateway.ledger.storage.key_history import Commitment
 
 _FILE = click.File("rb")
 _KEY_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -18,7 +18,7 @@ from dandyroll_gateway.compare.inputs import UNMARKED, CompareError, Prompt, Var
 from dandyroll_gateway.compare.metrics import Scores
 from dandyroll_gateway.compare.statistics import Estimate, Recommendation, estimates, recommend
 from dandyroll_gateway.compare.trials import ModelClient, Options, RefusedError, TrialRunner
-from dandyroll_gateway.ledger.key_history import key_fingerprint
+from dandyroll_gateway.ledger.storage.key_history import key_fingerprint
 from dandyroll_policies.config import Config
 from dandyroll_policies.tenant import Policy, Tenant
 

@@ -20,7 +20,7 @@ from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.call import Plan, outcome_of
 from dandyroll_gateway.compare import metrics
 from dandyroll_gateway.compare.inputs import OFF, CompareError, Prompt, user_message
-from dandyroll_gateway.ledger.record import new_request_id
+from dandyroll_gateway.ledger.records.record import new_request_id
 from dandyroll_gateway.proxy.admission import check, read_call
 from dandyroll_gateway.proxy.routing import Router
 from dandyroll_gateway.recorder import records_of

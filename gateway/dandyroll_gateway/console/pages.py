@@ -18,7 +18,7 @@ from dandyroll_gateway.audit.query import FILTERS
 from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.connection import FAILURES
+from dandyroll_gateway.ledger.storage.connection import FAILURES
 from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller

@@ -22,9 +22,9 @@ from dandyroll_gateway.console.pages import HEADERS, Form, filter_in, for_anyone
 from dandyroll_gateway.console.rendering import LIST_PATH
 from dandyroll_gateway.console.sessions import for_auditors, session_ended, sign_in_page, signed_in
 from dandyroll_gateway.gateway import GATEWAY, Gateway
-from dandyroll_gateway.ledger.causes import OUTCOMES
-from dandyroll_gateway.ledger.record import request_id_in
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.causes import OUTCOMES
+from dandyroll_gateway.ledger.records.record import request_id_in
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.proxy.transport import write
 from dandyroll_gateway.routes.audit import ask_ledger, log_export, selection_of, tenants_of
 from dandyroll_gateway.routes.discovery import public_key

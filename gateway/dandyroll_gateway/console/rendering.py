@@ -11,7 +11,7 @@ from dandyroll_gateway.audit.html import environment, report_values, with_charts
 from dandyroll_gateway.audit.render import render as render_report
 from dandyroll_gateway.audit.report import Tampering
 from dandyroll_gateway.audit.service import Source
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.selection import Selection
 
 LIST_PATH = "/console/requests"
 

@@ -30,7 +30,7 @@ from dandyroll_gateway.console.pages import (
     redirect,
 )
 from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger.storage.connection import FAILURES, Client, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import Caller, Config
 from dandyroll_policies.settings import Claims

@@ -32,8 +32,8 @@ from dandyroll_gateway.console.rendering import render
 from dandyroll_gateway.console.sessions import session_ended, signed_in
 from dandyroll_gateway.documents.files import File
 from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.connection import FAILURES
 from dandyroll_gateway.ledger.signing import PublicKeys, SigningError, public_pem, read_public_keys, trusted_keys
+from dandyroll_gateway.ledger.storage.connection import FAILURES
 from dandyroll_gateway.wire.errors import ApiError
 
 MAX_BYTES, VISITORS_PER_MINUTE = 100 * 10**6, 30

@@ -17,7 +17,15 @@ from typing import ClassVar, Literal, NamedTuple, Self
 from msgspec import Struct
 
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.record import STAMP_BYTES, STATUS_BYTE, STATUSES, VERSION, minute_of, minutes_of, padded
+from dandyroll_gateway.ledger.records.record import (
+    STAMP_BYTES,
+    STATUS_BYTE,
+    STATUSES,
+    VERSION,
+    minute_of,
+    minutes_of,
+    padded,
+)
 from dandyroll_gateway.ledger.signing import PublicKeys
 
 _STAMP = struct.Struct("<QI")

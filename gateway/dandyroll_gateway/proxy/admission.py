@@ -14,7 +14,7 @@ from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.fleet import Fleet
 from dandyroll_gateway.call import Call
 from dandyroll_gateway.gateway import GATEWAY
-from dandyroll_gateway.ledger.record import MAX_WORKLOAD_BYTES
+from dandyroll_gateway.ledger.records.record import MAX_WORKLOAD_BYTES
 from dandyroll_gateway.proxy.transport import Downstream, Headers, Upstream, joined
 from dandyroll_gateway.wire.body import PIECE, Json, with_prefixed_uuids
 from dandyroll_gateway.wire.errors import ApiError

@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 from dandyroll_engine.side_channel import PIECE_TOKENS
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.call import Call, Outcome, Plan, outcome_of
-from dandyroll_gateway.ledger.record import Ending
+from dandyroll_gateway.ledger.records.record import Ending
 from dandyroll_gateway.proxy.admission import Reservation
 from dandyroll_gateway.proxy.splice import ClientStalledError, Splice
 from dandyroll_gateway.proxy.transport import Downstream, NotTakenError, Upstream, joined, post, write

@@ -15,7 +15,7 @@ from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.backends.fleet import PATIENCE, Fleet, balanced
 from dandyroll_gateway.backends.traits import Traits
 from dandyroll_gateway.call import Call, Plan
-from dandyroll_gateway.ledger.record import Entropy
+from dandyroll_gateway.ledger.records.record import Entropy
 from dandyroll_gateway.proxy.admission import FORBIDDEN_FIELDS, model_not_found
 from dandyroll_gateway.proxy.transport import Cause, Headers
 from dandyroll_gateway.wire.body import Json

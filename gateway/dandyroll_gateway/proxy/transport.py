@@ -16,7 +16,7 @@ from aiohttp.http import HttpProcessingError, StreamWriter
 
 from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.gateway import ERROR_PAGE, GATEWAY, Gateway
-from dandyroll_gateway.ledger.record import new_request_id
+from dandyroll_gateway.ledger.records.record import new_request_id
 from dandyroll_gateway.wire.body import PIECE, Pieces, in_pieces
 from dandyroll_gateway.wire.errors import ApiError
 

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from dandyroll_gateway.apis import APIS
 from dandyroll_gateway.gateway import GATEWAY, Gateway, authenticate
-from dandyroll_gateway.ledger.record import new_request_id
+from dandyroll_gateway.ledger.records.record import new_request_id
 from dandyroll_gateway.proxy import pipeline
 from dandyroll_gateway.proxy.admission import model_not_found
 from dandyroll_gateway.proxy.transport import Downstream, send_large

@@ -18,9 +18,9 @@ from dandyroll_gateway.audit.render import MEDIA_TYPES
 from dandyroll_gateway.gateway import GATEWAY, authenticate
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.connection import FAILURES, connect
-from dandyroll_gateway.ledger.record import field_of, request_id_in, time_of
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records.record import field_of, request_id_in, time_of
+from dandyroll_gateway.ledger.records.selection import Selection
+from dandyroll_gateway.ledger.storage.connection import FAILURES, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.config import TENANT_NAME_PATTERN, Caller
 

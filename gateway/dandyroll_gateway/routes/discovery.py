@@ -14,8 +14,8 @@ from dandyroll_gateway.attribution import service
 from dandyroll_gateway.attribution.result import PublicResult
 from dandyroll_gateway.gateway import GATEWAY
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.connection import FAILURES
-from dandyroll_gateway.ledger.key_history import read_commitments
+from dandyroll_gateway.ledger.storage.connection import FAILURES
+from dandyroll_gateway.ledger.storage.key_history import read_commitments
 from dandyroll_gateway.wire.errors import ApiError
 
 _CHECK, _OPENAPI = "/v1/watermark/check/{tenant}", "/v1/watermark/openapi.json"

@@ -16,8 +16,8 @@ from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
 from dandyroll_engine import ExplainedError
-from dandyroll_gateway.ledger.connection import redis_url
-from dandyroll_gateway.ledger.maintenance import maintenance
+from dandyroll_gateway.ledger.maintenance.maintainer import maintenance
+from dandyroll_gateway.ledger.storage.connection import redis_url
 from dandyroll_gateway.server.logs import configure_logs
 from dandyroll_policies.config import Config, load_config
 from dandyroll_policies.files import ConfigError

@@ -19,7 +19,7 @@ from aiohttp import web
 
 from dandyroll_gateway import console
 from dandyroll_gateway.gateway import Gateway
-from dandyroll_gateway.ledger.key_history import commit_keys
+from dandyroll_gateway.ledger.storage.key_history import commit_keys
 from dandyroll_gateway.routes.app import ClientConnection, build_app
 from dandyroll_gateway.server.warm import warm, warm_at_start
 from dandyroll_policies.config import Config, ConfigWatcher, policy_changes

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 import redis
 
-from dandyroll_gateway.ledger.embedded import server_binary
+from dandyroll_gateway.ledger.storage.embedded import server_binary
 
 DANDYROLL = shlex.split(os.environ.get("DANDYROLL_COMMAND", "")) or [sys.executable, "-m", "dandyroll_gateway.cli"]
 """Set DANDYROLL_COMMAND to test or time another install, such as an earlier release."""

@@ -30,16 +30,17 @@ import numpy as np
 import pyarrow.parquet as pq
 from redis.exceptions import OutOfMemoryError
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.archive import Archive, ArchiveError, File, unpack_seals
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.maintenance import Maintainer, acknowledge
-from dandyroll_gateway.ledger.reader import Reader, Reading
-from dandyroll_gateway.ledger.record import STATUS_BYTE, field_at, field_of, minute_of, time_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, acknowledge
+from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.ledger.reading.snapshot import Site
+from dandyroll_gateway.ledger.records.record import STATUS_BYTE, field_at, field_of, minute_of, time_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of, stamped
-from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.snapshot import Site
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, File, unpack_seals
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import Spool
 from dandyroll_harness.gateway import write_config
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.traffic import entry, mixed_rows

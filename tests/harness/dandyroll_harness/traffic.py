@@ -11,13 +11,14 @@ import numpy as np
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger import record, store
-from dandyroll_gateway.ledger.archive import Archive
-from dandyroll_gateway.ledger.connection import connect
-from dandyroll_gateway.ledger.maintenance import Maintainer
-from dandyroll_gateway.ledger.shipper import Shipper
+from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer
+from dandyroll_gateway.ledger.records import record
 from dandyroll_gateway.ledger.signing import create_signing_key
-from dandyroll_gateway.ledger.spool import Spool
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.archive import Archive
+from dandyroll_gateway.ledger.storage.connection import connect
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import Spool
 from dandyroll_harness import toy_model
 from dandyroll_harness.gateway import write_config
 from dandyroll_policies.config import load_config

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect, describe
-from dandyroll_gateway.ledger.shipper import Shipper
-from dandyroll_gateway.ledger.spool import DamagedRowError, MemorySpool, Spool, SpoolError
-from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import FAILURES, Client, connect, describe
+from dandyroll_gateway.ledger.storage.store import Entry
+from dandyroll_gateway.ledger.writing.shipper import Shipper
+from dandyroll_gateway.ledger.writing.spool import DamagedRowError, MemorySpool, Spool, SpoolError
 from dandyroll_policies.settings import Settings
 
 TICK = 0.05

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.summary import CHECKPOINTS, FATES, SURPRISAL_EDGES
-from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.record import NAMES, STATUSES, Page, read_labels
+from dandyroll_gateway.ledger.records.causes import ALPHA, OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.records.record import NAMES, STATUSES, Page, read_labels
 from dandyroll_policies.decision import Warnings
 
 Texts = NDArray[np.bytes_]

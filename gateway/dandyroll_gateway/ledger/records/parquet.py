@@ -11,7 +11,17 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dandyroll_engine.summary import PARTS, TESTS
-from dandyroll_gateway.ledger.record import FIELD, NAMES, ROW, Page, Stored, field_of, is_field, page_of, read_labels
+from dandyroll_gateway.ledger.records.record import (
+    FIELD,
+    NAMES,
+    ROW,
+    Page,
+    Stored,
+    field_of,
+    is_field,
+    page_of,
+    read_labels,
+)
 
 _LABELS = ("model", "workload", "backend", "key", "caller")
 _BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats"}

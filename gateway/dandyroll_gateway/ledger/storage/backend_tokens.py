@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import stored_backend
+from dandyroll_gateway.ledger.records.record import stored_backend
+from dandyroll_gateway.ledger.storage.connection import Client
 
 KEPT_DAYS = 100
 

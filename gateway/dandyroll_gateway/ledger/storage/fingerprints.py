@@ -28,8 +28,8 @@ from redis.exceptions import ResponseError
 
 from dandyroll_engine.arrays import Floats, Ints
 from dandyroll_engine.normalization.characters import words_of
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import minute_of, time_of
+from dandyroll_gateway.ledger.records.record import minute_of, time_of
+from dandyroll_gateway.ledger.storage.connection import Client
 from dandyroll_policies.config import Config
 
 VERSION = 2

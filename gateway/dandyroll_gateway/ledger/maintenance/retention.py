@@ -8,14 +8,15 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from dandyroll_gateway.ledger import fingerprints, signing, store
-from dandyroll_gateway.ledger.archive import DamagedFileError, File, unpack_seals
-from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import Page, Stored, in_hours, minute_of, page_of, subset
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance.summariser import step_deadline
+from dandyroll_gateway.ledger.reading.snapshot import Hour, Snapshot, by_day, files_of
+from dandyroll_gateway.ledger.records.record import Page, Stored, in_hours, minute_of, page_of, subset
 from dandyroll_gateway.ledger.seals import Countersignature, Seal, Stamp, leaf, sha256, stamp_of
-from dandyroll_gateway.ledger.snapshot import Hour, Snapshot, by_day, files_of
-from dandyroll_gateway.ledger.summariser import step_deadline
+from dandyroll_gateway.ledger.storage import fingerprints, store
+from dandyroll_gateway.ledger.storage.archive import DamagedFileError, File, unpack_seals
+from dandyroll_gateway.ledger.storage.checkpoint import Checkpoint, Expired, Expiry
+from dandyroll_gateway.ledger.storage.connection import Client
 
 SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
 """A file of fewer bytes is merged into the day's next file. That takes hours from Redis up to so many records."""

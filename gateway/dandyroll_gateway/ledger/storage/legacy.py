@@ -20,14 +20,15 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec import Struct
 
-from dandyroll_gateway.ledger import fingerprints, signing, store
-from dandyroll_gateway.ledger.archive import unpack
-from dandyroll_gateway.ledger.checkpoint import Checkpoint, Expired, Expiry, count_seals
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import is_field, padded
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.records.record import is_field, padded
 from dandyroll_gateway.ledger.seals import Head, Seal, newest_heads, sha256
 from dandyroll_gateway.ledger.signing import PublicKeys
-from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.ledger.storage import fingerprints, store
+from dandyroll_gateway.ledger.storage.archive import unpack
+from dandyroll_gateway.ledger.storage.checkpoint import Checkpoint, Expired, Expiry, count_seals
+from dandyroll_gateway.ledger.storage.connection import Client
+from dandyroll_gateway.ledger.storage.store import Entry
 
 _KINDS = "minutes", "seals", "checkpoints"
 _ARRIVED = 10**10

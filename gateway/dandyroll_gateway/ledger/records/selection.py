@@ -7,9 +7,9 @@ import numpy as np
 
 from dandyroll_engine.arrays import Mask
 from dandyroll_engine.summary import PARTS
-from dandyroll_gateway.ledger import record
-from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, outcomes_of
-from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES, VERSION, Labels, Page
+from dandyroll_gateway.ledger.records import record
+from dandyroll_gateway.ledger.records.causes import ALPHA, OUTCOMES, outcomes_of
+from dandyroll_gateway.ledger.records.record import ENTROPIES, STATUSES, VERSION, Labels, Page
 from dandyroll_policies.decision import Warnings
 
 _LABELS = {"models", "keys", "workloads", "backends", "callers"}

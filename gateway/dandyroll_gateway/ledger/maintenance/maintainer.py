@@ -18,9 +18,15 @@ from msgspec.structs import replace
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from dandyroll_engine.files import atomic_write
-from dandyroll_gateway.ledger import fingerprints, key_history, signing, store
-from dandyroll_gateway.ledger.archive import Archive, ArchiveError, Listing, not_mounted
-from dandyroll_gateway.ledger.checkpoint import (
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance.retention import Archiver, expire
+from dandyroll_gateway.ledger.maintenance.summariser import Summariser, mend_indexes
+from dandyroll_gateway.ledger.reading.reader import Found, MovedError, Reader, Reading
+from dandyroll_gateway.ledger.reading.snapshot import Follower, Inventory, Site, Snapshot
+from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of
+from dandyroll_gateway.ledger.storage import fingerprints, key_history, store
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, Listing, not_mounted
+from dandyroll_gateway.ledger.storage.checkpoint import (
     Acknowledgement,
     Checkpoint,
     count_seals,
@@ -31,12 +37,7 @@ from dandyroll_gateway.ledger.checkpoint import (
     witnessed_tenants,
     write_witness,
 )
-from dandyroll_gateway.ledger.connection import REDIS_FAILURES, Client, connect
-from dandyroll_gateway.ledger.reader import Found, MovedError, Reader, Reading
-from dandyroll_gateway.ledger.retention import Archiver, expire
-from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of
-from dandyroll_gateway.ledger.snapshot import Follower, Inventory, Site, Snapshot
-from dandyroll_gateway.ledger.summariser import Summariser, mend_indexes
+from dandyroll_gateway.ledger.storage.connection import REDIS_FAILURES, Client, connect
 from dandyroll_policies.config import Config, ConfigWatcher
 from dandyroll_policies.files import ConfigError
 from dandyroll_policies.tenant import Policy, Tenant

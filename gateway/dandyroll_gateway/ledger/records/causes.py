@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Floats, Ints, Mask
 from dandyroll_engine.summary import PARTS, TESTS
-from dandyroll_gateway.ledger.record import ENTROPIES, STATUSES
+from dandyroll_gateway.ledger.records.record import ENTROPIES, STATUSES
 from dandyroll_policies.decision import HIGHEST_MIN_P, LOWEST_TOP_P, Warnings
 from dandyroll_policies.tenant import Policy
 

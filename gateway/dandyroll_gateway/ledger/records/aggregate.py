@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from dandyroll_engine.arrays import Floats, Ints, Mask
 from dandyroll_engine.summary import CANDIDATES, CHECKPOINTS, FATES, LEVEL, PARTS, SURPRISAL_EDGES, TESTS
-from dandyroll_gateway.ledger import causes
-from dandyroll_gateway.ledger.causes import ALPHA, OUTCOMES, UNMARKED, visible
-from dandyroll_gateway.ledger.record import ENTROPIES, FIELD, SCHEMES, STATUSES, Labels, Page, decode_labels
-from dandyroll_gateway.ledger.selection import Selection
+from dandyroll_gateway.ledger.records import causes
+from dandyroll_gateway.ledger.records.causes import ALPHA, OUTCOMES, UNMARKED, visible
+from dandyroll_gateway.ledger.records.record import ENTROPIES, FIELD, SCHEMES, STATUSES, Labels, Page, decode_labels
+from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_policies.decision import WARNING_LABELS, Warnings
 
 LONG = 200

@@ -8,12 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from dandyroll_gateway.ledger import store
-from dandyroll_gateway.ledger.aggregate import Totals
-from dandyroll_gateway.ledger.archive import ArchiveError, DamagedFileError, day_folder
-from dandyroll_gateway.ledger.checkpoint import Acknowledgement, read_horizon
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import (
+from dandyroll_gateway.ledger.reading.snapshot import Hour, Inventory, Site, Snapshot, by_day, files_of
+from dandyroll_gateway.ledger.records.aggregate import Totals
+from dandyroll_gateway.ledger.records.record import (
     VERSION,
     Page,
     Stored,
@@ -25,9 +22,12 @@ from dandyroll_gateway.ledger.record import (
     subset,
     time_of,
 )
+from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_gateway.ledger.seals import Checker, Finding, Stamp, VerifiedSeals, sha256
-from dandyroll_gateway.ledger.selection import EVERYTHING, Selection
-from dandyroll_gateway.ledger.snapshot import Hour, Inventory, Site, Snapshot, by_day, files_of
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.archive import ArchiveError, DamagedFileError, day_folder
+from dandyroll_gateway.ledger.storage.checkpoint import Acknowledgement, read_horizon
+from dandyroll_gateway.ledger.storage.connection import Client
 
 Progress = Callable[[float], None]
 """Called with the share that has been read."""

@@ -10,13 +10,14 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.checkpoint import read_horizon, read_published
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import STATUS_BYTE, minute_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.records.record import STATUS_BYTE, minute_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, Part, Seal, Stamp, leaf, stamp_of, stamped
-from dandyroll_gateway.ledger.spool import BATCHES_AT_ONCE, BaseSpool, Batch, SpooledSeal
-from dandyroll_gateway.ledger.store import Entry
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.checkpoint import read_horizon, read_published
+from dandyroll_gateway.ledger.storage.connection import Client
+from dandyroll_gateway.ledger.storage.store import Entry
+from dandyroll_gateway.ledger.writing.spool import BATCHES_AT_ONCE, BaseSpool, Batch, SpooledSeal
 from dandyroll_policies.settings import Settings
 
 MOST_IN_A_SEAL = 20_000

@@ -21,10 +21,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dandyroll_engine.files import atomic_write
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.connection import Client
+from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.seals import Finding, Head, newest_heads, sha256
 from dandyroll_gateway.ledger.signing import PublicKeys
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import Client
 
 _WITNESS = "witness-2"
 

@@ -30,10 +30,10 @@ import msgspec
 from redis.exceptions import OutOfMemoryError, ResponseError
 
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.ledger import fingerprints
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.record import FIELD, Stored, field_at, is_field, minute_of, time_of
+from dandyroll_gateway.ledger.records.record import FIELD, Stored, field_at, is_field, minute_of, time_of
 from dandyroll_gateway.ledger.seals import Seal
+from dandyroll_gateway.ledger.storage import fingerprints
+from dandyroll_gateway.ledger.storage.connection import Client
 from dandyroll_policies.config import TENANT_NAME_PATTERN
 
 TENANTS = "dandyroll:tenants"

@@ -23,9 +23,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dandyroll_gateway.ledger import legacy, signing
+from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.seals import Head, Seal
-from dandyroll_gateway.ledger.store import UNKNOWN_TENANT, Entry, count_records, loss
+from dandyroll_gateway.ledger.storage import legacy
+from dandyroll_gateway.ledger.storage.store import UNKNOWN_TENANT, Entry, count_records, loss
 
 BATCHES_AT_ONCE = 20
 

@@ -15,7 +15,7 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.exceptions import RedisClusterException, RedisError
 
-from dandyroll_gateway.ledger.embedded import embedded_server
+from dandyroll_gateway.ledger.storage.embedded import embedded_server
 from dandyroll_policies.settings import Settings
 
 Client = Any

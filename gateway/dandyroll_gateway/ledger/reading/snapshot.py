@@ -16,21 +16,9 @@ from typing import ClassVar, Self
 
 from msgspec import Struct
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.aggregate import LAYOUT, Totals
-from dandyroll_gateway.ledger.archive import Archive, ArchiveError, File, Listing, not_mounted, unpack_seals
-from dandyroll_gateway.ledger.checkpoint import (
-    Acknowledgement,
-    Checkpoint,
-    count_seals,
-    merge_known,
-    read_published,
-    read_witness,
-    witnessed_tenants,
-)
-from dandyroll_gateway.ledger.connection import Client
-from dandyroll_gateway.ledger.legacy import Legacy
-from dandyroll_gateway.ledger.record import minute_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.records.aggregate import LAYOUT, Totals
+from dandyroll_gateway.ledger.records.record import minute_of
 from dandyroll_gateway.ledger.seals import (
     NO_STAMP,
     Finding,
@@ -44,6 +32,19 @@ from dandyroll_gateway.ledger.seals import (
     sha256,
     verify_hour,
 )
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, File, Listing, not_mounted, unpack_seals
+from dandyroll_gateway.ledger.storage.checkpoint import (
+    Acknowledgement,
+    Checkpoint,
+    count_seals,
+    merge_known,
+    read_published,
+    read_witness,
+    witnessed_tenants,
+)
+from dandyroll_gateway.ledger.storage.connection import Client
+from dandyroll_gateway.ledger.storage.legacy import Legacy
 from dandyroll_policies.config import tenant_files
 from dandyroll_policies.settings import Settings
 

@@ -15,9 +15,10 @@ import msgspec
 
 from dandyroll_engine.files import atomic_write
 from dandyroll_engine.keys import commitment_of
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.connection import FAILURES, Client, connect
+from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.signing import SigningError
+from dandyroll_gateway.ledger.storage import store
+from dandyroll_gateway.ledger.storage.connection import FAILURES, Client, connect
 from dandyroll_policies.config import Config
 
 COMMITMENTS = "dandyroll:commitments"

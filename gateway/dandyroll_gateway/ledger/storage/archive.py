@@ -25,7 +25,7 @@ from typing import IO, Any, NamedTuple
 
 from dandyroll_engine import ExplainedError
 from dandyroll_engine.files import atomic_write
-from dandyroll_gateway.ledger.record import Page, Stored
+from dandyroll_gateway.ledger.records.record import Page, Stored
 from dandyroll_gateway.ledger.seals import sha256
 
 _ID_FOLDER = "_id"
@@ -211,7 +211,7 @@ class Archive:
 
     def add(self, tenant: str, hours: range, pages: Iterable[Page], tokens: Iterable[bytes]) -> None:
         """Write a new pair for some hours of one day, and read it back."""
-        from dandyroll_gateway.ledger import parquet
+        from dandyroll_gateway.ledger.records import parquet
 
         seals = _pack_seals(tokens)
         with tempfile.TemporaryFile() as draft:
@@ -249,7 +249,7 @@ class Archive:
 
     def records(self, file: File, since: float, until: float) -> Iterator[Stored]:
         """The file's records of that time. Raises DamagedFileError, after all that can be read, if it is not sound."""
-        from dandyroll_gateway.ledger import parquet
+        from dandyroll_gateway.ledger.records import parquet
 
         if not file.size:
             return

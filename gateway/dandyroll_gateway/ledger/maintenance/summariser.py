@@ -9,12 +9,13 @@ from collections import Counter, defaultdict
 import numpy as np
 from redis.exceptions import OutOfMemoryError
 
-from dandyroll_gateway.ledger import signing, store
-from dandyroll_gateway.ledger.aggregate import LAYOUT, Totals
-from dandyroll_gateway.ledger.reader import DayCheck
-from dandyroll_gateway.ledger.record import minutes_of
+from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.reading.reader import DayCheck
+from dandyroll_gateway.ledger.reading.snapshot import Hour, HourSummary, Snapshot, Summary, by_day, files_of
+from dandyroll_gateway.ledger.records.aggregate import LAYOUT, Totals
+from dandyroll_gateway.ledger.records.record import minutes_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, Countersignature, Stamp, sha256
-from dandyroll_gateway.ledger.snapshot import Hour, HourSummary, Snapshot, Summary, by_day, files_of
+from dandyroll_gateway.ledger.storage import store
 
 _BUSY_HOUR = 20_000
 """An hour with more records than this is summarised only once it has ended."""

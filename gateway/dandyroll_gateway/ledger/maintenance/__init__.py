@@ -1,0 +1,1 @@
+"""The ledger's background work: checkpoints, cached totals, archiving and expiry."""

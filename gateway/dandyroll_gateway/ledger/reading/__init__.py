@@ -1,0 +1,1 @@
+"""Reads Redis and the archive as one ledger, checked against its seals."""
