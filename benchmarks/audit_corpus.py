@@ -10,7 +10,7 @@ from benchmarks.detect_corpus import CACHE, LARGE, SAMPLING, SMALL, secret_of
 from benchmarks.detect_prompts import CHAT, PYTHON, STORIES
 from dandyroll_engine.carrier.raw_logprobs import ALTERNATIVES
 from dandyroll_engine.detect.local_scorer import multiply_in_bfloat16
-from dandyroll_engine.local.choice import Request, logprobs_of
+from dandyroll_engine.local.choice import GenerationParams, logprobs_of
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.sampling import NEAR_TIES_MARGIN, near_ties_sampling
 from dandyroll_engine.watermark import Watermark
@@ -72,7 +72,7 @@ def _generate(traffic, asked):
     multiply_in_bfloat16(engine.model._network)
     for prompt in asked:
         secret = secret_of("audit", prompt)
-        request = Request(
+        request = GenerationParams(
             engine.chat_prompt(prompt), random.Random(prompt).randint(*LENGTHS[traffic.workload]), traffic.sampling,
             None if traffic.policy == "off" else MARK, secret, secret_of("seed", traffic.policy, prompt),
             near_ties=traffic.policy == "near_ties", alternatives=ALTERNATIVES,

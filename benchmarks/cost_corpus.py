@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.detect_corpus import CACHE, engine_for, secret_of
-from dandyroll_engine.local.choice import Request
+from dandyroll_engine.local.choice import GenerationParams
 from dandyroll_engine.sampling import Sampling
 from dandyroll_policies.decision import Intent, Warnings, decide
 from dandyroll_policies.tenant import Policy
@@ -42,7 +42,7 @@ def replies(corpus, model, jobs, *, chat=True, **limits):
         while waiting and len(running) < _BATCH:
             each, prompt = waiting.pop()
             decision, secret = each.decision, secret_of(corpus, prompt)
-            request = Request(
+            request = GenerationParams(
                 engine.chat_prompt(prompt) if chat else engine.tokenizer.encode(prompt),
                 sampling=decision.sampling, mark=decision.mark, key=secret,
                 seed=decision.changes.get("seed", secret_of("seed", each.name, prompt)),

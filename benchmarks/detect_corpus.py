@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.detect_prompts import ABROAD, CHAT, PYTHON
 from dandyroll_engine.detect import Reading, Sampling, Watermark
 from dandyroll_engine.detect.local_scorer import LocalScorer, multiply_in_bfloat16
-from dandyroll_engine.local.choice import Request
+from dandyroll_engine.local.choice import GenerationParams
 from dandyroll_engine.local.engine import Engine
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -73,7 +73,9 @@ def marked_texts(name, model, scheme, prompts, count, wanted=is_long):
         while len(running) < min(128, count - len(full())):
             prompt = waiting.pop()
             secret, mark = secret_of(name, scheme, prompt), Watermark(key="right", scheme=scheme)
-            request = Request(engine.chat_prompt(prompt), TOKENS, SAMPLING, mark, secret, secret_of("seed", prompt))
+            request = GenerationParams(
+                engine.chat_prompt(prompt), TOKENS, SAMPLING, mark, secret, secret_of("seed", prompt)
+            )
             running[engine.add(request)] = {"prompt": prompt, "secret": secret}
         for choice in engine.step():
             if choice.finish_reason:

@@ -19,7 +19,7 @@ from benchmarks.detect_corpus import LARGE, chat_answers, secret_of
 from benchmarks.detect_human import sentences, texts
 from dandyroll_engine.detect import Candidate, Detector, Watermark
 from dandyroll_engine.detect.candidates import families_of
-from dandyroll_engine.detect.groups import Group
+from dandyroll_engine.detect.groups import GroupTexts
 from dandyroll_engine.watermark import PARAMETERS
 from dandyroll_gateway.attribution.groups import collect
 from dandyroll_gateway.corpus.git import history_rows
@@ -77,7 +77,7 @@ def null_rates(keys, kinds):
         mark, p_values = Watermark(key="wrong", scheme=scheme), []
         for number in range(20):
             families = families_of(Candidate(mark, secret_of(name, number, key), LARGE) for key in range(keys))
-            p_values += [run.p_values for run in Group(accounts[name](random.Random(number))).runs(families)]
+            p_values += [run.p_values for run in GroupTexts(accounts[name](random.Random(number))).runs(families)]
         rates = (f"{np.mean(np.concatenate(p_values) <= rate):.3%}" for rate in (0.01, 0.001))
         print(f"| {name} | `{scheme}` | 20 x {keys:,} |", " | ".join(rates), "|", flush=True)
 
@@ -117,7 +117,7 @@ def history(repository):
     for row in history_rows(repository, "HEAD"):
         authors[row.field("author")].append(row)
     families = families_of(Candidate(group_texts.MARK, secret_of("history", key), LARGE) for key in range(100))
-    groups = (Group(collect(name, rows, 0).contents) for name, rows in authors.items())
+    groups = (GroupTexts(collect(name, rows, 0).contents) for name, rows in authors.items())
     p_values = np.array([run.p_values for group in groups for run in group.runs(families)])
     print(f"{len(authors):,} authors of {sum(map(len, authors.values())):,} hunks, under 100 keys")
     for rate in (0.01, 0.001):

@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from dandyroll_engine.kernels.cpu import Row, draw, truncated
+from dandyroll_engine.kernels.cpu import Draw, draw, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
 
@@ -44,7 +44,7 @@ def compare(rng, batch, sampling):
     cells = [f"{theirs * 1e3:,.0f} ms"]
     for scheme in PARAMETERS:
         mark = Watermark(key="bench", scheme=scheme)
-        job = partial(draw, logits, [Row(seed, 4, mark, KEY, context) for seed, context in enumerate(contexts)])
+        job = partial(draw, logits, [Draw(seed, 4, mark, KEY, context) for seed, context in enumerate(contexts)])
         job()
         ours, tokens = timed(job)
         assert scheme != "gumbel" or tokens.tolist() == expected, "vLLM drew other tokens"

@@ -6,7 +6,7 @@ import random
 
 from benchmarks.detect_corpus import CACHE, LARGE, SAMPLING, engine_for, secret_of
 from dandyroll_engine.detect import Watermark
-from dandyroll_engine.local.choice import Request
+from dandyroll_engine.local.choice import GenerationParams
 
 MARK = Watermark(key="right", scheme="gumbel")
 
@@ -75,7 +75,7 @@ def _written(kind, name, requests, subjects, opening, tokens, count):
     if not path.exists():
         engine, stop = engine_for(LARGE), ("```", "\n#", "\nprint(", "\nif __") if opening else ("\n",)
         asked = [
-            Request(
+            GenerationParams(
                 engine.chat_prompt(prompt) + engine.tokenizer.encode(opening),
                 tokens,
                 SAMPLING,

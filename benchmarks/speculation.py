@@ -83,7 +83,7 @@ def acceptance(rng, answers, rounds):
     picks = []
     for scheme in SCHEMES:
         mark = Watermark(key="key", scheme=scheme)
-        rows = [cpu.Row(seed, 0, mark, 1, rng.integers(50_000, size=4)) for seed in range(len(logits))]
+        rows = [cpu.Draw(seed, 0, mark, 1, rng.integers(50_000, size=4)) for seed in range(len(logits))]
         picks.append(cpu.draw(logits, rows))
     for name, drafts, unmarked in (
         ("greedy (vLLM's default)", draft_logits.argmax(1), p[np.arange(len(p)), q.argmax(1)].mean()),

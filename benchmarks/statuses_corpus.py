@@ -31,13 +31,13 @@ def _engine():
 
 def answers(name, mark, workload, count, length):
     """An answer that ends by itself is kept as it is."""
-    from dandyroll_engine.local.choice import Request
+    from dandyroll_engine.local.choice import GenerationParams
 
     path = CACHE / f"statuses-{name}-{workload}-{count}x{length}.npz"
     keys = [secret_of(name, workload, str(number)) for number in range(count)]
     if not path.exists():
         requests = [
-            Request(_engine().chat_prompt(prompt), length, SAMPLING, mark, key, seed, alternatives=KEPT)
+            GenerationParams(_engine().chat_prompt(prompt), length, SAMPLING, mark, key, seed, alternatives=KEPT)
             for seed, (prompt, key) in enumerate(zip(WORKLOADS[workload][:count], keys, strict=True))
         ]
         tables = [

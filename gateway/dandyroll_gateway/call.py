@@ -91,7 +91,7 @@ def outcome_of(
     return Outcome(call, plan, backend, choices, filter.has_ids, filter.usage, filter.failed, interruption, *seconds)
 
 
-class Record(Struct, frozen=True):
+class NewRecord(Struct, frozen=True):
     """One choice of an outcome, judged."""
 
     facts: Facts

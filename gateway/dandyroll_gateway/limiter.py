@@ -18,13 +18,13 @@ import msgspec
 from dandyroll_gateway.ledger.storage.connection import Client, connect
 from dandyroll_gateway.wire.errors import ApiError
 from dandyroll_policies.tenant import Limits
-from dandyroll_policies.usage import SILENCE, Allowance, Usage, allowances, total
+from dandyroll_policies.usage import SILENCE, Allowance, LimitUsage, allowances, total
 
 _PATIENCE = 0.25
 _FORGET_AFTER = 120
 
 log = logging.getLogger(__name__)
-_decode = msgspec.msgpack.Decoder(Usage).decode
+_decode = msgspec.msgpack.Decoder(LimitUsage).decode
 
 
 class Limiter:
@@ -33,8 +33,8 @@ class Limiter:
     def __init__(self, url: str) -> None:
         self._url, self._worker = url, secrets.token_hex(8).encode()
         self._client: Client = None
-        self._own: defaultdict[str, Usage] = defaultdict(Usage)
-        self._others: dict[str, list[Usage]] = {}
+        self._own: defaultdict[str, LimitUsage] = defaultdict(LimitUsage)
+        self._others: dict[str, list[LimitUsage]] = {}
         self._changed: set[str] = set()
         self._shared = True
         self._wake, self._next_exchange = asyncio.Event(), asyncio.Event()

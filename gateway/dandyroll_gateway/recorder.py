@@ -13,7 +13,7 @@ from dandyroll_engine.carrier import Generation, summarise
 from dandyroll_engine.carrier.raw_logprobs import sampled_logprobs
 from dandyroll_engine.summary import Summary
 from dandyroll_engine.watermark import Watermark
-from dandyroll_gateway.call import Call, Outcome, Record
+from dandyroll_gateway.call import Call, NewRecord, Outcome
 from dandyroll_gateway.identity import pseudonym
 from dandyroll_gateway.ledger.records.record import Api, Ending, Facts, Status, encode, encode_labels, field_of
 from dandyroll_gateway.ledger.storage.fingerprints import fingerprint_words
@@ -91,7 +91,7 @@ class Recorder:
         for outcome, records in made:
             self._publish(outcome, records)
 
-    def _publish(self, outcome: Outcome, records: list[Record]) -> None:
+    def _publish(self, outcome: Outcome, records: list[NewRecord]) -> None:
         self._writer.add([record.entry for record in records])
         try:
             _inform_monitor(outcome, records)
@@ -100,7 +100,7 @@ class Recorder:
             log.exception("a record could not be counted", extra={"fields": {"id": outcome.call.id}})
 
 
-def _inform_monitor(outcome: Outcome, records: list[Record]) -> None:
+def _inform_monitor(outcome: Outcome, records: list[NewRecord]) -> None:
     """Pass on what the records say about whether the backend still marks."""
     call, decision, backend = outcome.call, outcome.plan.decision, outcome.backend
     if not (mark := decision.mark) or decision.state != "on":
@@ -115,13 +115,13 @@ def _inform_monitor(outcome: Outcome, records: list[Record]) -> None:
             log.error("a response lacks its mark", extra={"fields": fields})
 
 
-def records_of(outcome: Outcome) -> list[Record]:
+def records_of(outcome: Outcome) -> list[NewRecord]:
     """Judge each choice and encode its record. No I/O."""
     all_seen = outcome.has_ids and outcome.usage.completion_tokens == outcome.tokens_seen
     return [_record(outcome, index, choice, all_seen) for index, choice in enumerate(outcome.choices)]
 
 
-def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Record:
+def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> NewRecord:
     call, plan, usage = outcome.call, outcome.plan, outcome.usage
     config, caller, name, tenant = call.config, call.caller, call.caller.name, call.caller.tenant
     generation = _as_sampled(choice, plan.decision)
@@ -158,7 +158,7 @@ def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> Rec
         fingerprints=fingerprints,
         key_fingerprint=key_fingerprint(applied.key, config.keys[applied.key]) if applied else None,
     )
-    return Record(facts, summary, mark, workload, entry)
+    return NewRecord(facts, summary, mark, workload, entry)
 
 
 def _as_sampled(choice: Choice, decision: Decision) -> Generation:

@@ -30,7 +30,7 @@ from yarl import URL
 
 from dandyroll_engine.summary import Summary
 from dandyroll_gateway.backends.fleet import Fleet
-from dandyroll_gateway.call import Call, Outcome, Record
+from dandyroll_gateway.call import Call, NewRecord, Outcome
 from dandyroll_gateway.ledger.maintenance.maintainer import Status, read_status
 from dandyroll_gateway.ledger.records.record import Facts
 from dandyroll_gateway.ledger.writing.writer import Writer
@@ -136,7 +136,7 @@ class Metrics:
         gauge("backend.failing", "", "1 while it fails a probe", failing, _BACKEND)
         gauge("backend.in_flight", "{request}", "Open requests", in_flight, _BACKEND)
 
-    def count_outcome(self, outcome: Outcome, records: list[Record]) -> None:
+    def count_outcome(self, outcome: Outcome, records: list[NewRecord]) -> None:
         """Count a request that a backend began to generate for, and each of its choices."""
         if not self._enabled:
             return

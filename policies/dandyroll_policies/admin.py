@@ -79,7 +79,7 @@ _KEYS_HEADER = """\
 """
 
 
-class Tokens(NamedTuple):
+class TenantTokens(NamedTuple):
     api: str
     auditor: str
 
@@ -105,7 +105,7 @@ def changing(folder: Path, command: str, need: Need = "policies") -> Iterator[Co
 
 def write_starter(
     folder: Path, tenant: str, backend_url: str, *, plugin: bool, listen: str, observe: bool = False
-) -> Tokens:
+) -> TenantTokens:
     """Write a config with one backend and one tenant. To `observe` is to audit with no key and no mark."""
     if (folder / SETTINGS_FILE).exists():
         raise ConfigError(f"{folder / SETTINGS_FILE} exists already; nothing was changed")
@@ -126,13 +126,13 @@ def write_starter(
     return tokens
 
 
-def write_tenant(config: Config, tenant: str, key_id: str | None) -> Tokens:
+def write_tenant(config: Config, tenant: str, key_id: str | None) -> TenantTokens:
     """Write a tenant's file with two new tokens, and its new key unless it is only observed."""
     _check_name(tenant)
     if (path := config.tenant_paths.get(tenant, config.folder / "tenants" / f"{tenant}.yaml")).exists():
         raise ConfigError(f"{path} exists already; nothing was changed")
     path.parent.mkdir(mode=0o700, exist_ok=True)
-    tokens = Tokens(new_token(), new_token())
+    tokens = TenantTokens(new_token(), new_token())
     digests = {"api_digest": token_digest(tokens.api), "auditor_digest": token_digest(tokens.auditor)}
     with ExitStack() as undo:
         if key_id:

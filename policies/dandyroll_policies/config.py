@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, RootModel
 
 from dandyroll_engine.keys import KeyFileError, read_key
 from dandyroll_engine.watermark import KeyId
-from dandyroll_policies.files import SHORT_DIGEST, ConfigError, Section, Time, Token, read_section
+from dandyroll_policies.files import SHORT_DIGEST, ConfigError, ConfigModel, Time, Token, read_section
 from dandyroll_policies.settings import Settings, TrustedProxy
 from dandyroll_policies.tenant import Tenant
 
@@ -34,7 +34,7 @@ Need = Literal["settings", "policies", "secrets"]
 Value = TypeVar("Value")
 
 
-class KeyInfo(Section):
+class KeyInfo(ConfigModel):
     """What may be known of a key without its value."""
 
     tenants: tuple[str, ...] = Field(default=(), description="Whose text it marks or marked.")

@@ -119,7 +119,7 @@ def _describe(detail: ErrorDetails, model: type[BaseModel]) -> str:
     return f"{where}: {cause}" if where else cause
 
 
-class Section(BaseModel):
+class ConfigModel(BaseModel):
     """Base of the config's models. A misspelt field is an error, and no error quotes a value, which may be a secret."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False)
@@ -187,7 +187,7 @@ Time = Annotated[datetime, BeforeValidator(parse_time), written_as(r"^\d{4}-\d\d
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-class Token(Section):
+class Token(ConfigModel):
     """A bearer token, of which only the digest is kept. One that is written as a bare digest has no name."""
 
     name: Annotated[str, AfterValidator(_token_name), written_as(_TOKEN_NAME)] = ""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
-from dandyroll_policies.files import Duration, Lowercase, Section, Size, TenantsOrAll, Token
+from dandyroll_policies.files import ConfigModel, Duration, Lowercase, Size, TenantsOrAll, Token
 from dandyroll_policies.tenant import none_if_off
 
 Claims = Mapping[str, Any]
@@ -96,7 +96,7 @@ _StockMark = Annotated[
 ]
 
 
-class SamplingDefaults(Section):
+class SamplingDefaults(ConfigModel):
     """The model's own sampling settings, where the probe cannot learn them."""
 
     temperature: float | None = Field(default=None, ge=0)
@@ -105,7 +105,7 @@ class SamplingDefaults(Section):
     min_p: float | None = Field(default=None, ge=0, le=1)
 
 
-class BackendSettings(Section):
+class BackendSettings(ConfigModel):
     """One vLLM, or a router in front of several."""
 
     url: Annotated[str, AfterValidator(backend_url)]
@@ -139,13 +139,13 @@ class BackendSettings(Section):
         return self.url.partition("://")[2]
 
 
-class RequestLimits(Section):
+class RequestLimits(ConfigModel):
     body: Size = 32 * 10**6
     choices: int = Field(default=128, ge=1, le=65_535)
     memory: Size = Field(default=512 * 10**6, description="What one tenant's open requests may hold in one worker.")
 
 
-class Timeouts(Section):
+class Timeouts(ConfigModel):
     connect: Duration = 5
     idle: Duration = Field(default=600, description="The longest silence from a backend, as before a whole reply.")
     client: Duration = 30
@@ -157,17 +157,17 @@ class Timeouts(Section):
         return min(self.client, self.idle)
 
 
-class SpoolSettings(Section):
+class SpoolSettings(ConfigModel):
     size: Size = Field(default=10**9, ge=10**5)
     confirm_after: Duration = Field(default=60, description="When a delivered record is looked for again in Redis.")
     when_full: Annotated[Literal["refuse", "serve"], Lowercase] = "refuse"
 
 
-class SealSettings(Section):
+class SealSettings(ConfigModel):
     every: Duration = Field(default=60, le=240)
 
 
-class ArchiveSettings(Section):
+class ArchiveSettings(ConfigModel):
     url: Annotated[str, AfterValidator(_archive_url)] = Field(
         min_length=1, description="A folder, or s3://BUCKET/PATH."
     )
@@ -206,7 +206,7 @@ def claim_values(claims: Claims, name: str) -> list[Any]:
     return []
 
 
-class Rule(Section):
+class Rule(ConfigModel):
     """Gives a role and tenants to the tokens whose claims match."""
 
     when: dict[str, str | bool | int] = Field(description="Each claim must be the value, or a list that holds it.")
@@ -231,7 +231,7 @@ class Rule(Section):
         return known if self.tenants is None else self.tenants
 
 
-class Oidc(Section):
+class Oidc(ConfigModel):
     """An issuer whose JWTs serve as tokens."""
 
     issuer: Annotated[str, AfterValidator(secure_url)]
@@ -258,7 +258,7 @@ class Oidc(Section):
         return sorted(name for name in read if not claim_values(claims, name))
 
 
-class ConsoleSettings(Section):
+class ConsoleSettings(ConfigModel):
     url: Annotated[str, AfterValidator(lambda url: secure_url(url).rstrip("/"))] | None = Field(
         default=None, description="Where browsers reach the gateway."
     )
@@ -281,7 +281,7 @@ def _archive_section(value: object) -> object:
     return {"url": value} if isinstance(value, str) else value
 
 
-class Settings(Section):
+class Settings(ConfigModel):
     """The file dandyroll.yaml."""
 
     listen: ListenAddress = Address("127.0.0.1", 8080)

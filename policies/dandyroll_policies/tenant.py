@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dandyroll_engine.sampling import NEAR_TIES_MARGIN
 from dandyroll_engine.watermark import PARAMETERS, KeyId, Watermark
-from dandyroll_policies.files import Duration, Lowercase, Section, Time, Token
+from dandyroll_policies.files import ConfigModel, Duration, Lowercase, Time, Token
 
 Unmarkable = Literal["warn", "reject", "raise_temperature", "near_ties"]
 
@@ -21,7 +21,7 @@ def none_if_off(value: object) -> object:
     return value
 
 
-class Policy(Section):
+class Policy(ConfigModel):
     """What a tenant can set for all models, and override for one."""
 
     watermark: Annotated[
@@ -41,7 +41,7 @@ class Policy(Section):
         return (mark, *(mark.model_copy(update={"key": key}) for key in self.previous_keys)) if mark else ()
 
 
-class Limits(Section):
+class Limits(ConfigModel):
     requests_per_minute: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1)
     concurrent_requests: int | None = Field(default=None, ge=1)

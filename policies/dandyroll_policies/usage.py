@@ -10,7 +10,7 @@ SILENCE = 15.0
 """Seconds after which a worker that has not reported is taken to hold no request."""
 
 
-class Usage(NamedTuple):
+class LimitUsage(NamedTuple):
     """What one worker has used of a tenant's limits. Each pair counts the previous clock minute and this one."""
 
     as_of: float = 0
@@ -19,7 +19,7 @@ class Usage(NamedTuple):
     in_flight: int = 0
     reserved_tokens: int = 0
 
-    def at(self, now: float) -> "Usage":
+    def at(self, now: float) -> "LimitUsage":
         """Return this usage as of `now`, with the counts moved on by the clock minutes that have begun since."""
         minutes = int(now // 60) - int(self.as_of // 60)
         if minutes <= 0:
@@ -27,8 +27,8 @@ class Usage(NamedTuple):
         requests, tokens = ((count[1] if minutes == 1 else 0, 0) for count in (self.requests, self.tokens))
         return self._replace(as_of=now, requests=requests, tokens=tokens)
 
-    def plus(self, *, requests: int = 0, tokens: int = 0, in_flight: int = 0, reserved_tokens: int = 0) -> "Usage":
-        return Usage(
+    def plus(self, *, requests: int = 0, tokens: int = 0, in_flight: int = 0, reserved_tokens: int = 0) -> "LimitUsage":
+        return LimitUsage(
             self.as_of,
             (self.requests[0], self.requests[1] + requests),
             (self.tokens[0], self.tokens[1] + tokens),
@@ -37,7 +37,7 @@ class Usage(NamedTuple):
         )
 
 
-def total(shares: Iterable[Usage], now: float) -> Usage:
+def total(shares: Iterable[LimitUsage], now: float) -> LimitUsage:
     """Add up all workers' usage as of `now`."""
     requests, tokens, in_flight, reserved = (0, 0), (0, 0), 0, 0
     for share in shares:
@@ -46,7 +46,7 @@ def total(shares: Iterable[Usage], now: float) -> Usage:
         share = share.at(now)
         requests = requests[0] + share.requests[0], requests[1] + share.requests[1]
         tokens = tokens[0] + share.tokens[0], tokens[1] + share.tokens[1]
-    return Usage(now, requests, tokens, in_flight, reserved)
+    return LimitUsage(now, requests, tokens, in_flight, reserved)
 
 
 class Allowance(NamedTuple):
@@ -62,7 +62,7 @@ class Allowance(NamedTuple):
     """Seconds until all of the limit is free."""
 
 
-def allowances(limits: Limits, used: Usage) -> list[Allowance]:
+def allowances(limits: Limits, used: LimitUsage) -> list[Allowance]:
     """Return how each limit that is set stands."""
     found = []
     second = used.as_of % 60

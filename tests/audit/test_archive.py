@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from dandyroll_gateway.audit import service
 from dandyroll_gateway.audit.query import Paging
-from dandyroll_gateway.ledger.reading.reader import MovedError, Reader, Reading
+from dandyroll_gateway.ledger.reading.reader import MovedError, Reader, ReadPass
 from dandyroll_gateway.ledger.records.record import request_id_of
 from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_gateway.ledger.storage.archive import Archive
@@ -226,7 +226,7 @@ def test_replicas_that_race_and_are_killed_half_way_move_each_record_once(sealed
 
 def test_a_reader_that_maintenance_overtakes_misses_no_record_or_says_so(sealed, client):
     with service.opened(source_of(archiving(sealed))) as (_, site):
-        between_days, within_a_day = Reading(Reader(client, site=site)), Reading(Reader(client, site=site))
+        between_days, within_a_day = ReadPass(Reader(client, site=site)), ReadPass(Reader(client, site=site))
     within_a_day.on_seals = lambda verified: keep_up(sealed)
     with pytest.raises(MovedError):
         list(within_a_day.pages())

@@ -5,8 +5,8 @@ import time
 import pytest
 
 from dandyroll_gateway.audit import words
+from dandyroll_gateway.audit.gather import read_report
 from dandyroll_gateway.audit.inference import token_gap
-from dandyroll_gateway.audit.reading import read_report
 from dandyroll_gateway.ledger.reading.reader import Reader
 from dandyroll_gateway.ledger.records.selection import Selection
 from dandyroll_gateway.ledger.storage import store

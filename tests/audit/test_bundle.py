@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from dandyroll_gateway.audit.bundle import Bundle, BundleError, Member, verify_bundle
+from dandyroll_gateway.audit.bundle import Bundle, BundledFile, BundleError, verify_bundle
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.records.record import field_of, minute_of
 from dandyroll_gateway.ledger.seals import sha256
@@ -147,7 +147,7 @@ def test_an_edited_bundle_fails_even_under_a_new_manifest(served, name, edit, sa
 
     assert problem() == f"{name} was changed after the bundle was signed"
     manifest = signing.read_unverified(files["manifest.jws"], Bundle)
-    manifest.files[name] = Member(len(files[name]), sha256(files[name]))
+    manifest.files[name] = BundledFile(len(files[name]), sha256(files[name]))
     files["manifest.jws"] = signing.sign(manifest, signing.read_signing_key(served.folder / "keys"))
     assert said in problem()
 

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from dandyroll_gateway.audit import inference, words
-from dandyroll_gateway.audit.reading import read_report
+from dandyroll_gateway.audit.gather import read_report
 from dandyroll_gateway.audit.report import Need, Point
-from dandyroll_gateway.ledger.reading.reader import Reader, Reading, Selection
+from dandyroll_gateway.ledger.reading.reader import Reader, ReadPass, Selection
 from dandyroll_gateway.ledger.records.aggregate import MAX_WORKLOADS, OTHER
 from dandyroll_gateway.ledger.records.record_json import as_json
 from dandyroll_gateway.ledger.storage import store
@@ -135,7 +135,7 @@ def test_answers_of_the_length_needed_are_detected_95_times_in_100(client, rng):
     store.write(client, entries)
     found = [
         record["answer"]["p_value"] <= 0.01
-        for page in Reading(Reader(client)).pages()
+        for page in ReadPass(Reader(client)).pages()
         for record in as_json(page, 0.01)
     ]
     assert np.mean(found) == pytest.approx(0.95, abs=0.025)

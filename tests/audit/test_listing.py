@@ -48,7 +48,7 @@ def reader_of(tmp_path_factory):
 def test_a_rare_record_is_found_without_reading_the_others(reader_of, kind, monkeypatch):
     selection, read, page_of = Selection(**RARE[kind][0]), [], reading.page_of
     expected = [
-        record for page in reading.Reading(reader_of(selection)).pages() for record in as_json(page, selection.alpha)
+        record for page in reading.ReadPass(reader_of(selection)).pages() for record in as_json(page, selection.alpha)
     ]
     monkeypatch.setattr(
         reading, "page_of", lambda tenant, fields, values: read.extend(fields) or page_of(tenant, fields, values)

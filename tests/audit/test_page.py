@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dandyroll_gateway.audit.reading import read_report
+from dandyroll_gateway.audit.gather import read_report
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.words import printable
 from dandyroll_gateway.ledger.reading.reader import Reader

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import pytest
 import redis
 
-from dandyroll_gateway.audit.reading import read_report
-from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.audit.gather import read_report
+from dandyroll_gateway.ledger.reading.reader import Reader, ReadPass
 from dandyroll_gateway.ledger.records import record
 from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
 from dandyroll_gateway.ledger.storage import store
@@ -24,9 +24,9 @@ def small_pages(monkeypatch):
 
 
 def read_back(client, selection=EVERYTHING):
-    reading = Reading(Reader(client, selection))
-    records = sorted((page.tenant, *one) for page in reading.pages() for one in page.stored())
-    assert not reading.findings()
+    read_pass = ReadPass(Reader(client, selection))
+    records = sorted((page.tenant, *one) for page in read_pass.pages() for one in page.stored())
+    assert not read_pass.findings()
     return records
 
 
@@ -46,7 +46,7 @@ def test_every_record_comes_back_once_from_busy_and_quiet_minutes(client, small_
 def test_progress_rises_to_one_even_within_a_minute(client, small_pages, rng):
     store.write(client, [entry(mixed_rows()[0][1], time.time() // 60 * 60, rng) for _ in range(1000)])
     shares = []
-    list(Reading(Reader(client)).pages(shares.append))
+    list(ReadPass(Reader(client)).pages(shares.append))
     assert shares == sorted(set(shares)) and len(shares) > 3 and shares[-1] == 1
 
 

@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dandyroll_gateway.audit import reading as audit_reading
+from dandyroll_gateway.audit import gather
 from dandyroll_gateway.audit.bundle import agrees
-from dandyroll_gateway.audit.reading import read_report
+from dandyroll_gateway.audit.gather import read_report
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer
 from dandyroll_gateway.ledger.reading.reader import Reader
@@ -218,7 +218,7 @@ def test_what_an_earlier_signing_key_sealed_stays_good(client, redis_url, tmp_pa
 
 
 def test_maintenance_remembers_what_it_found_for_the_quick_report(client, redis_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(audit_reading, "ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(gather, "ALWAYS_CHECKED", 0)
     folder = sealing_folder(tmp_path, redis_url, spool={"confirm_after": "0.01s"})
     deliver(folder, entries := list(mixed_entries(100, 3 * DAY)))
     client.hdel(entries[9].key, entries[9].field)
@@ -231,7 +231,7 @@ def test_maintenance_remembers_what_it_found_for_the_quick_report(client, redis_
 
 @pytest.mark.parametrize("days", [0.3, 5, 70])
 def test_a_quick_report_equals_a_full_one_and_reads_few_records(client, redis_url, tmp_path, monkeypatch, days):
-    monkeypatch.setattr(audit_reading, "ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(gather, "ALWAYS_CHECKED", 0)
     folder, entries = sealing_folder(tmp_path, redis_url), list(mixed_entries(2000, days * DAY))
     deliver(folder, entries[::2])
     keep_up(folder)

@@ -223,7 +223,7 @@ def test_an_interrupted_run_goes_on_unless_its_input_changed(keys, corpus, tmp_p
         *options,
     )
     run(*command, "-o", whole := tmp_path / "whole.parquet")
-    examine, output = corpus_run.Worker.examine, tmp_path / "results.parquet"
+    examine, output = corpus_run.BatchRunner.examine, tmp_path / "results.parquet"
 
     def batches_examined(most):
         seen = []
@@ -234,7 +234,7 @@ def test_an_interrupted_run_goes_on_unless_its_input_changed(keys, corpus, tmp_p
             seen.append(batch)
             return examine(worker, batch)
 
-        monkeypatch.setattr(corpus_run.Worker, "examine", counting)
+        monkeypatch.setattr(corpus_run.BatchRunner, "examine", counting)
         run(*command, "-o", output, status=0 if most is None else 1)
         return len(seen)
 

@@ -182,8 +182,10 @@ def test_a_long_run_is_spread_over_processes_and_says_what_chance_would_find(key
     alone = run("detect", folder, *keys, "--format", "json")
     assert "of 100 texts" in alone.stderr and "chance alone would find about 0.1." in alone.stderr
 
-    examined_here, one = [], corpus_run.Worker.examine
-    monkeypatch.setattr(corpus_run.Worker, "examine", lambda *arguments: examined_here.append(1) or one(*arguments))
+    examined_here, one = [], corpus_run.BatchRunner.examine
+    monkeypatch.setattr(
+        corpus_run.BatchRunner, "examine", lambda *arguments: examined_here.append(1) or one(*arguments)
+    )
     monkeypatch.setattr(corpus_run, "_ALONE_SECONDS", -1)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     assert run("detect", folder, *keys, "--format", "json").stdout == alone.stdout

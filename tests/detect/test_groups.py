@@ -6,7 +6,7 @@ from scipy import stats
 
 from dandyroll_engine.detect import DetectionError, Detector, Watermark
 from dandyroll_engine.detect.candidates import families_of
-from dandyroll_engine.detect.groups import Group
+from dandyroll_engine.detect.groups import GroupTexts
 
 GUMBEL = Watermark(key="k", scheme="gumbel")
 SIGNATURE = "Sent from the library of the interpreter, with the best wishes of every object in it."
@@ -31,7 +31,7 @@ def test_unmarked_groups_are_flagged_at_nearly_the_stated_rate(sentences, candid
         "repeats itself": [f"{sentences[number % 3]} {number}" for number in range(20)],
         "shares a template": [f"{SIGNATURE} {sentence[:40]} {SIGNATURE}" for sentence in sentences[:20]],
     }[account]
-    (run,) = Group(texts).runs(families_of(candidates(np.arange(3000), scheme)))
+    (run,) = GroupTexts(texts).runs(families_of(candidates(np.arange(3000), scheme)))
     assert (run.p_values <= 0.05).mean() > 0.4 * 0.05  # the two tests overlap, and green counts are discrete
     for rate in (0.05, 0.01, 0.001):
         assert (run.p_values <= rate).sum() <= stats.binom.isf(0.001, 3000, rate)

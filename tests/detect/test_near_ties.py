@@ -7,7 +7,7 @@ import pytest
 
 from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Detector, Hints, Sampling, Watermark
-from dandyroll_engine.kernels.cpu import Row, draw, truncated
+from dandyroll_engine.kernels.cpu import Draw, draw, truncated
 from dandyroll_engine.sampling import near_ties_sampling
 from dandyroll_gateway.attribution.catalogue import Catalogue
 from dandyroll_gateway.ledger.storage.connection import connect
@@ -28,7 +28,7 @@ def tied_text(model, key, length=24):
         )
         logits[reading.rivals[0]] = reading.rival_logprobs[0]
         keyed = is_keyed(output[:0], output, 4, MARK.dedup)
-        row = Row(0, len(tokens), MARK, key, output[-4:] if keyed else None, greedy=not keyed)
+        row = Draw(0, len(tokens), MARK, key, output[-4:] if keyed else None, greedy=not keyed)
         tokens.append(int(draw(truncated(logits, near_ties_sampling(MARGIN))[None], [row])[0]))
     return tokens
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dandyroll_engine.contexts import MAX_HISTORY, NEVER, is_keyed, repeat_distances, scored_positions
-from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.kernels.cpu import Draw, draw
 from dandyroll_engine.watermark import Watermark
 
 texts, widths = st.lists(st.integers(0, 2), max_size=40), st.integers(1, 5)
@@ -62,7 +62,7 @@ def test_dedup_breaks_a_loop():
         mark, tokens = Watermark(key="a", scheme="gumbel", dedup=dedup), [one, plus, one, plus]
         while len(tokens) < 300 and tokens[-1] != two:
             context = ints(tokens[-4:]) if is_keyed(ints([]), ints(tokens), 4, dedup) else None
-            tokens += draw(np.array([after[tokens[-1]]]), [Row(key + 1000, len(tokens), mark, key, context)]).tolist()
+            tokens += draw(np.array([after[tokens[-1]]]), [Draw(key + 1000, len(tokens), mark, key, context)]).tolist()
         return tokens[-1] != two
 
     assert sum(never_ends(key, "none") for key in range(50)) > 35

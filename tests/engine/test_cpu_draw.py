@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from dandyroll_engine.kernels.cpu import Row, draw, tournament, truncated
+from dandyroll_engine.kernels.cpu import Draw, draw, tournament, truncated
 from dandyroll_engine.prf import dual_keys, text_words, uniforms
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
@@ -34,7 +34,7 @@ def counts(logits, rows):
 
 
 def over_seeds(logits, mark, key=KEY, runs=4000):
-    return counts(logits, [Row(seed, 9, mark, key, CONTEXT) for seed in range(runs)])
+    return counts(logits, [Draw(seed, 9, mark, key, CONTEXT) for seed in range(runs)])
 
 
 def follows(observed, p):
@@ -53,7 +53,7 @@ def test_skipping_never_changes_the_gumbel_winner(vocabulary, spread, offset):
         logits = (offset + spread * rng.normal(size=vocabulary)).astype(np.float32)
         logits[rng.random(vocabulary) < masked] = -np.inf
         before = logits.copy()
-        assert draw(logits[None], [Row(1, 1, MARKS["gumbel"], key, CONTEXT)]) == gumbel_max(logits, key)
+        assert draw(logits[None], [Draw(1, 1, MARKS["gumbel"], key, CONTEXT)]) == gumbel_max(logits, key)
         assert np.array_equal(logits, before)
 
 
@@ -66,13 +66,13 @@ def test_the_second_key_draws_its_share():
 
 def test_unmarked_and_unkeyed_rows_follow_the_distribution():
     assert follows(over_seeds(LOGITS, None), P)
-    assert follows(counts(LOGITS, [Row(-1, position, HARD, KEY, None) for position in range(4000)]), P)
+    assert follows(counts(LOGITS, [Draw(-1, position, HARD, KEY, None) for position in range(4000)]), P)
 
 
 @pytest.mark.parametrize("mark", [*MARKS.values(), HARD], ids=[*MARKS, "hard"])
 def test_only_the_green_list_changes_the_distribution_over_keys(mark):
     keys = np.random.default_rng(0).integers(2**63, size=20_000).tolist()
-    rows = [Row(seed, 9, mark, key, CONTEXT) for seed, key in enumerate(keys)]
+    rows = [Draw(seed, 9, mark, key, CONTEXT) for seed, key in enumerate(keys)]
     assert follows(counts(LOGITS, rows), P) != mark.distorts
 
 
@@ -87,7 +87,7 @@ def test_a_hard_list_finds_a_green_token_however_unlikely():
     green = words_of(KEY, 2000) < 2**30
     logits = np.where(green, -np.inf, 0).astype(np.float32)
     logits[np.flatnonzero(green)[-1]] = -500
-    assert draw(logits[None], [Row(0, 0, HARD, KEY, CONTEXT)]) == np.flatnonzero(green)[-1]
+    assert draw(logits[None], [Draw(0, 0, HARD, KEY, CONTEXT)]) == np.flatnonzero(green)[-1]
 
 
 def closed_form(p, words, layers):
@@ -135,8 +135,8 @@ def test_synthid_draws_from_the_closed_form():
 
 def test_a_row_does_not_depend_on_its_batch():
     logits = np.random.default_rng(0).normal(size=(7, 900))
-    rows = [Row(seed, 3, mark, KEY + seed, CONTEXT) for seed, mark in enumerate([*MARKS.values(), HARD, None])]
-    rows.append(Row(0, 3, HARD, KEY, CONTEXT, greedy=True))
+    rows = [Draw(seed, 3, mark, KEY + seed, CONTEXT) for seed, mark in enumerate([*MARKS.values(), HARD, None])]
+    rows.append(Draw(0, 3, HARD, KEY, CONTEXT, greedy=True))
     together = draw(logits, rows).tolist()
     assert together == [draw(values[None], [row])[0] for values, row in zip(logits, rows, strict=True)]
     assert together[-1] == logits[-1].argmax()
@@ -146,7 +146,7 @@ def test_a_row_does_not_depend_on_its_batch():
 def test_broken_logits_still_give_a_token(mark):
     logits = np.full((5, 600), -np.inf, np.float32)
     logits[1], logits[2], logits[2, 400], logits[3], logits[3, 300], logits[4, 599] = np.nan, np.nan, 1, 0, np.inf, 0
-    tokens = draw(logits, [Row(0, 0, mark, KEY, CONTEXT)] * 5)
+    tokens = draw(logits, [Draw(0, 0, mark, KEY, CONTEXT)] * 5)
     assert tokens[[0, 1, 2, 4]].tolist() == [0, 0, 400, 599]
     assert tokens[3] == 300 or mark == HARD
 
@@ -154,11 +154,11 @@ def test_broken_logits_still_give_a_token(mark):
 def test_a_greedy_row_takes_the_first_of_the_likeliest_and_never_nan():
     logits = np.zeros((1, 900), np.float32)
     logits[0, [3, 300]], logits[0, [310, 311, 800]] = np.nan, 2
-    assert draw(logits, [Row(0, 0, greedy=True)]) == 310
+    assert draw(logits, [Draw(0, 0, greedy=True)]) == 310
 
 
 def test_a_row_prints_without_its_secrets():
-    assert not any(str(secret) in repr(Row(0, 0, HARD, KEY, CONTEXT)) for secret in (KEY, 150_000))
+    assert not any(str(secret) in repr(Draw(0, 0, HARD, KEY, CONTEXT)) for secret in (KEY, 150_000))
 
 
 @given(

@@ -13,13 +13,13 @@ def test_ragged_batches_give_the_raw_logprobs_of_a_plain_forward_pass():
     import torch
     from transformers import AutoModelForCausalLM
 
-    from dandyroll_engine.local.choice import Request
+    from dandyroll_engine.local.choice import GenerationParams
     from dandyroll_engine.local.engine import Engine
 
     engine = Engine(max_batch=2, raw_logprobs=True)
     prompts = [engine.chat_prompt("Name a colour."), [504], engine.tokenizer.encode("def add(a, b):")]
     requests = [
-        Request(prompt, length, Sampling(0.5, top_k=5), seed=0, ignore_eos=True)
+        GenerationParams(prompt, length, Sampling(0.5, top_k=5), seed=0, ignore_eos=True)
         for prompt, length in zip(prompts, (8, 3, 6), strict=True)
     ]
     plain = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)

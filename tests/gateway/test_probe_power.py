@@ -10,7 +10,7 @@ import pytest
 
 from dandyroll_engine.carrier import summarise
 from dandyroll_engine.watermark import STOCK_SCHEMES, Watermark
-from dandyroll_gateway.backends.backend import Evidence
+from dandyroll_gateway.backends.backend import TrafficEvidence
 from dandyroll_gateway.backends.marks import MarkProbe, applied_dedup, identify_mark
 from dandyroll_gateway.backends.protocol import Completion, Sample
 from dandyroll_gateway.backends.traits import roundest
@@ -93,7 +93,7 @@ async def test_the_dedup_scope_is_told_and_a_true_one_is_never_denied(scheme, wi
 
 
 def replies_until_suspected(rng, mark, true_key, most):
-    evidence = Evidence()
+    evidence = TrafficEvidence()
     for count in range(1, most):
         evidence.add("a", summarise(marked(rng, 8, 0.5, mark, true_key), mark, 1), skewed=False)
         if evidence.suspects:
@@ -109,7 +109,7 @@ def test_replies_too_short_to_accuse_a_backend_alone_do_so_together_and_only_if_
 
 
 def test_one_lucky_reply_repeated_proves_nothing():
-    rng, mark, evidence = np.random.default_rng(0), Watermark(key="a"), Evidence()
+    rng, mark, evidence = np.random.default_rng(0), Watermark(key="a"), TrafficEvidence()
     summaries = [summarise(marked(rng, 8, 0.5, mark, 1), mark, 1) for _ in range(60)]
     lucky = max(summaries, key=lambda summary: summary.log_ratio)
     assert not any(evidence.add("a", lucky, skewed=False) for _ in range(100))

@@ -13,7 +13,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from dandyroll_gateway.audit import reading
+from dandyroll_gateway.audit import gather
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, read_status
 from dandyroll_gateway.ledger.maintenance.retention import expire
@@ -54,7 +54,7 @@ def requests(rng):
 @pytest.fixture
 def quick(monkeypatch):
     """Reports take totals and indexes on trust, as on a large ledger."""
-    monkeypatch.setattr(reading, "ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(gather, "ALWAYS_CHECKED", 0)
     monkeypatch.setattr(snapshot, "CHEAP_SCAN", 0)
 
 

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import GpuDraw
-from dandyroll_engine.kernels.selftest import Request, random_logits, rows_of
+from dandyroll_engine.kernels.selftest import Case, random_logits, rows_of
 from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.vllm.compatibility import UnsupportedEngineError, check_config, check_runner
 from dandyroll_engine.vllm.frontend import objection
@@ -36,7 +36,7 @@ def test_gumbel_picks_the_token_that_vllms_watermarker_picks(width):
         rng.integers(150_000, size=(64, width)),
         random_logits(rng, 64, 4000).nan_to_num(-torch.inf, neginf=-torch.inf),
     )
-    requests = [Request(mark, KEY, 0, np.arange(2), context, np.arange(0)) for context in contexts]
+    requests = [Case(mark, KEY, 0, np.arange(2), context, np.arange(0)) for context in contexts]
     theirs = gumbel.GumbelWatermarker(KEY, width).sample(logits, torch.from_numpy(contexts)).token_ids.tolist()
     assert cpu.draw(logits.numpy(), list(rows_of(requests))).tolist() == theirs
 

@@ -66,4 +66,4 @@ def test_a_scheme_that_a_kernel_does_not_know_is_not_drawn_as_another():
     with pytest.raises(AssertionError, match="fifth"):
         gpu.table_row(fifth, 1, False)
     with pytest.raises(AssertionError, match="fifth"):
-        cpu.draw(np.zeros((1, 8), np.float32), [cpu.Row(0, 0, fifth, 1, np.arange(4))])
+        cpu.draw(np.zeros((1, 8), np.float32), [cpu.Draw(0, 0, fifth, 1, np.arange(4))])

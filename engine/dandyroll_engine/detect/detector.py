@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats
 from dandyroll_engine.detect.candidates import Candidate, families_of
-from dandyroll_engine.detect.groups import Group, GroupDetection
+from dandyroll_engine.detect.groups import GroupDetection, GroupTexts
 from dandyroll_engine.detect.power import least_nats, power_of
 from dandyroll_engine.detect.scorer import RIVALS, Hints, Reading, ReadVersion, Scorer, TextReading, reading_of
 from dandyroll_engine.detect.texts import SingleRun, TestRun, Text
@@ -99,7 +99,7 @@ class Detector:
         self, contents: Mapping[str, Content] | Sequence[Content], hints: Hints = _NO_HINTS, unread: Sequence[str] = ()
     ) -> GroupDetection:
         """Examine texts together, without a scorer. They are named by their keys, or by their places from 0."""
-        group = Group(contents)
+        group = GroupTexts(contents)
         runs, texts = group.runs(self._families), len(group.names)
         result = self._conclude(group, runs, hints, unread)
         nats = least_nats(runs, group.likeliest, hints.sampling, self._min_entropy)
@@ -171,7 +171,9 @@ class Detector:
         p_value, run, row, _ = self._best(runs)
         return p_value <= self.alpha and run.best_test(row)[0] == "text"
 
-    def _conclude(self, text: Text | Group, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]) -> Detection:
+    def _conclude(
+        self, text: Text | GroupTexts, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]
+    ) -> Detection:
         """Decide the verdict, and add the statistics behind it."""
         p_value, best, row, calibrated = self._best(runs)
         result = decide(p_value, self.alpha, lambda: self._grounds(text, runs, hints, unread))
@@ -188,7 +190,9 @@ class Detector:
             result.tenants, result.models, result.untested = found.tenants, found.models, [*unread, *self._untried]
         return result
 
-    def _grounds(self, text: Text | Group, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]) -> Grounds:
+    def _grounds(
+        self, text: Text | GroupTexts, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]
+    ) -> Grounds:
         """Gather what a denial would rest on."""
 
         def count_tokens(words: str) -> int:

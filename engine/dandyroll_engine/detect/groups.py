@@ -61,7 +61,7 @@ class GroupDetection(Detection, kw_only=True):
     """If a mark was found: the texts that added most."""
 
 
-class Group:
+class GroupTexts:
     """The different texts of a group, each with the versions that a model may have written."""
 
     def __init__(self, contents: Mapping[str, Content] | Sequence[Content]) -> None:

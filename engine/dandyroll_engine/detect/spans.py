@@ -42,7 +42,7 @@ _STARTS_APART = 16
 """The search with a scorer starts at every so many tokens."""
 
 
-class Evidence(NamedTuple):
+class SpanEvidence(NamedTuple):
     """What a search saw under one key."""
 
     positions: Ints
@@ -66,7 +66,7 @@ class Windows:
         """The p-value of the best window, corrected for them all, for each row of `scores`."""
         return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
-    def evidence(self, scheme: Scheme, words: Words, positions: Ints, free_shares: Floats) -> Evidence:
+    def evidence(self, scheme: Scheme, words: Words, positions: Ints, free_shares: Floats) -> SpanEvidence:
         """The evidence in one key's words. A window vouches for a stretch that covers two thirds of it."""
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
@@ -80,7 +80,7 @@ class Windows:
         ratios, unmarked_mean, free_mean = _free_token(scheme)
         share = 0.85 * (peaks[best] / self.sizes[best] - unmarked_mean) / (free_mean - unmarked_mean)
         shares = np.minimum(0.9, max(share, _LEAST_FREE_SHARE) * (free_shares / free_shares.mean()))
-        return Evidence(positions, np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), p_value)
+        return SpanEvidence(positions, np.log1p(shares * (ratios[scheme.outcomes(words)] - 1)), p_value)
 
 
 windows_over = lru_cache(maxsize=1024)(Windows)
@@ -99,17 +99,17 @@ def scan_p_values(log_ratios: Floats) -> Floats:
     return np.exp(-gains) * starts_tried(log_ratios.shape[1])
 
 
-def scan_evidence(log_ratios: Floats, positions: Ints) -> Evidence:
+def scan_evidence(log_ratios: Floats, positions: Ints) -> SpanEvidence:
     """The evidence that a scorer gives for one key."""
 
     def p_value(start: int, end: int) -> float:
         gain = _best_gain(log_ratios[start - start % _STARTS_APART : end])
         return math.exp(-gain) * starts_tried(len(log_ratios))
 
-    return Evidence(positions, log_ratios, p_value)
+    return SpanEvidence(positions, log_ratios, p_value)
 
 
-def outline(evidence: Evidence, tokens: Tokens, mark: Watermark, share: float, level: float) -> list[Span]:
+def outline(evidence: SpanEvidence, tokens: Tokens, mark: Watermark, share: float, level: float) -> list[Span]:
     """The spans of each passage whose p-value is under `level`, given the search's `share` of the rate.
 
     A passage is a run of tokens that are more likely marked than not, part of which is sure. A sentence slipped into

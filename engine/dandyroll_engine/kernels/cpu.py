@@ -30,7 +30,7 @@ _MOST_NOISE = 16.64
 _ROUNDING = 1e-3
 
 
-class Row(NamedTuple):
+class Draw(NamedTuple):
     """How to draw one token. The same row and logits always give the same token."""
 
     seed: int
@@ -43,23 +43,23 @@ class Row(NamedTuple):
     greedy: bool = False
 
     def __repr__(self) -> str:
-        return f"Row(position={self.position}, mark={self.mark!r})"  # neither the key nor the text
+        return f"Draw(position={self.position}, mark={self.mark!r})"  # neither the key nor the text
 
 
-def next_row(prompt: Ints, output: Ints, seed: int, mark: "Watermark | None", key: int, near_ties: bool) -> Row:
+def next_row(prompt: Ints, output: Ints, seed: int, mark: "Watermark | None", key: int, near_ties: bool) -> Draw:
     """Say how to draw the token after `output`. With `near_ties`, one that is not keyed is the likeliest."""
     keyed = mark is not None and is_keyed(prompt, output, mark.context_width, mark.dedup)
     context = output[-mark.context_width :] if mark and keyed else None
-    return Row(seed, len(prompt) + len(output) - 1, mark, key, context, greedy=near_ties and not keyed)
+    return Draw(seed, len(prompt) + len(output) - 1, mark, key, context, greedy=near_ties and not keyed)
 
 
-def draw(logits: Logits, rows: Sequence[Row]) -> Ints:
+def draw(logits: Logits, rows: Sequence[Draw]) -> Ints:
     """Draw a token from each row of `logits`, which has temperature and truncation applied and is not written to."""
     logits = np.ascontiguousarray(logits, f32)
     return np.array([_draw_row(values, row) for values, row in zip(logits, rows, strict=True)], np.int64)
 
 
-def _draw_row(logits: Logits, row: Row) -> int:
+def _draw_row(logits: Logits, row: Draw) -> int:
     mark, seed = row.mark, np.uint64(row.seed % 2**64)
     if row.greedy:
         return _likeliest(logits)

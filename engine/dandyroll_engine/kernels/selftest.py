@@ -13,7 +13,7 @@ import torch
 from dandyroll_engine import prf
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
 from dandyroll_engine.kernels.batch import Batch, Marker, Requests
-from dandyroll_engine.kernels.cpu import Row, next_row
+from dandyroll_engine.kernels.cpu import Draw, next_row
 
 if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
     from dandyroll_engine.watermark import Watermark
@@ -29,7 +29,7 @@ class WrongDrawError(RuntimeError):
     pass
 
 
-class Request(NamedTuple):
+class Case(NamedTuple):
     """A request in the middle of its reply. It has one row in a batch, and one more for each draft."""
 
     mark: "Watermark | None"
@@ -66,7 +66,7 @@ def self_test(new_marker: Callable[[int], Marker], device: torch.device, vocabul
     return checked
 
 
-def right_tokens(logits: Floats, row: Row) -> Mask:
+def right_tokens(logits: Floats, row: Draw) -> Mask:
     """Draw in float64 and with no shortcut. Several tokens are right only where rounding could decide."""
     assert row.mark
     mark, seed, count = row.mark, np.uint64(row.seed % 2**64), len(logits)
@@ -104,7 +104,7 @@ def _highest(values: Floats) -> Mask:
     return np.asarray(values >= values.max() - _ROUNDING)
 
 
-def random_request(rng: np.random.Generator, mark: "Watermark | None", drafts: int = 0) -> Request:
+def random_request(rng: np.random.Generator, mark: "Watermark | None", drafts: int = 0) -> Case:
     """Make a request with a random width and dedup scope. Some use few tokens, so that their contexts repeat."""
     if mark:
         width, dedup = rng.choice([1, 2, 3, 4, 5, 8, 9, 16]), rng.choice(["none", "single_turn", "all"])
@@ -112,7 +112,7 @@ def random_request(rng: np.random.Generator, mark: "Watermark | None", drafts: i
     alphabet = rng.integers(150_000, size=rng.choice([2, 3, 500]))
     prompt, output, drafted = (rng.choice(alphabet, size) for size in (rng.integers(1, 40), rng.integers(60), drafts))
     key, seed = int(rng.integers(2**64, dtype=np.uint64)), int(rng.integers(-(2**63), 2**63))
-    return Request(mark, key, seed, prompt, output, drafted, near_ties=seed % 3 == 0)
+    return Case(mark, key, seed, prompt, output, drafted, near_ties=seed % 3 == 0)
 
 
 def random_logits(rng: np.random.Generator, rows: int, vocabulary: int) -> torch.Tensor:
@@ -124,13 +124,13 @@ def random_logits(rng: np.random.Generator, rows: int, vocabulary: int) -> torch
     return torch.from_numpy(logits).float()
 
 
-def rows_of(requests: Sequence[Request]) -> Iterator[Row]:
+def rows_of(requests: Sequence[Case]) -> Iterator[Draw]:
     for mark, key, seed, prompt, output, drafts, near_ties in requests:
         for count in range(len(drafts) + 1):
             yield next_row(prompt, np.concatenate((output, drafts[:count])), seed, mark, key, near_ties)
 
 
-def as_tensors(requests: Sequence[Request], logits: torch.Tensor) -> tuple[Batch, Requests]:
+def as_tensors(requests: Sequence[Case], logits: torch.Tensor) -> tuple[Batch, Requests]:
     """Lay requests out as vLLM does. Slots run against the order of the rows, and junk follows each history."""
 
     def tensor(values: object, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from dandyroll_engine.local.choice import Choice, Logprob, Request, Step
+from dandyroll_engine.local.choice import Delta, GenerationParams, GrowingChoice, Logprob
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.sampling import NEAR_TIES_XARG, Sampling
 from dandyroll_engine.watermark import Watermark
@@ -86,7 +86,7 @@ class TextPrompt(Prompted):
         return [encode(each, add_special_tokens=special) if isinstance(each, str) else each for each in prompts]
 
 
-class Body(Prompted):
+class GenerationBody(Prompted):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(default=None, ge=1)
     min_tokens: int = Field(default=0, ge=0)
@@ -139,7 +139,7 @@ class Body(Prompted):
     def _token_limit(self, room: int) -> int:
         raise NotImplementedError
 
-    def requests(self, engine: Engine, mark: Watermark | None, key: int) -> list[Request]:
+    def requests(self, engine: Engine, mark: Watermark | None, key: int) -> list[GenerationParams]:
         """Return the engine's request for each choice, in the order of their indices."""
         prompts, seed = self.prompts(engine), secrets.randbits(63) if self.seed is None else self.seed
         if len(prompts) * self.n > MAX_CHOICES:
@@ -156,7 +156,7 @@ class Body(Prompted):
             "prompt_alternatives": self.prompt_logprobs,
         }
         return [
-            Request(
+            GenerationParams(
                 prompt, self._token_limit(engine.model.max_length - len(prompt)), mark=mark, key=key,
                 seed=seed + sample + (number * self.n if self.seed is None else 0), **shared,
             )
@@ -173,7 +173,7 @@ class Body(Prompted):
         return Sampling(temperature and min(max(temperature, _LEAST_TEMPERATURE), 1e6), top_p, max(top_k, 0), min_p)
 
 
-class ChatBody(ChatPrompt, Body):
+class ChatBody(ChatPrompt, GenerationBody):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -192,7 +192,7 @@ class ChatBody(ChatPrompt, Body):
         return self.max_completion_tokens or self.max_tokens or max(room, 1)
 
 
-class CompletionBody(TextPrompt, Body):
+class CompletionBody(TextPrompt, GenerationBody):
     logprobs: Alternatives | None = None
 
     @property
@@ -208,7 +208,7 @@ Json = dict[str, Any]
 _FLOOR = -9999.0
 
 
-class Reply(ABC):
+class ReplyWriter(ABC):
     """Writes the choices of one request as a whole reply, or as chunks while they grow."""
 
     _PREFIX: str
@@ -216,7 +216,7 @@ class Reply(ABC):
     _CHUNK_OBJECT: str
 
     def __init__(
-        self, name: str, body: Body, model: str, choices: Sequence[Choice], spell: Callable[[int], str]
+        self, name: str, body: GenerationBody, model: str, choices: Sequence[GrowingChoice], spell: Callable[[int], str]
     ) -> None:
         self._body, self._choices, self._spell = body, choices, spell
         self._head = {
@@ -266,10 +266,10 @@ class Reply(ABC):
         return [self._head | {"choices": [], "usage": self._usage()}] if self._options.include_usage else []
 
     @abstractmethod
-    def _whole_choice(self, index: int, choice: Choice) -> Json: ...
+    def _whole_choice(self, index: int, choice: GrowingChoice) -> Json: ...
 
     @abstractmethod
-    def _chunk(self, index: int, choice: Choice, steps: Sequence[Step]) -> Json: ...
+    def _chunk(self, index: int, choice: GrowingChoice, steps: Sequence[Delta]) -> Json: ...
 
     def _whole_extras(self) -> Json:
         return {}
@@ -278,13 +278,13 @@ class Reply(ABC):
         prompts = sum(len(choice.request.prompt) for choice in self._choices[:: self._body.n])
         return _usage(prompts, sum(len(choice.tokens) for choice in self._choices))
 
-    def _ids(self, steps: Sequence[Step]) -> list[int] | None:
+    def _ids(self, steps: Sequence[Delta]) -> list[int] | None:
         return [step.logprobs[0].token for step in steps] if self._body.return_token_ids else None
 
-    def _prompt_ids(self, choice: Choice) -> list[int] | None:
+    def _prompt_ids(self, choice: GrowingChoice) -> list[int] | None:
         return list(choice.request.prompt) if self._body.return_token_ids else None
 
-    def _prompt_logprobs(self, choice: Choice) -> list[Json | None] | None:
+    def _prompt_logprobs(self, choice: GrowingChoice) -> list[Json | None] | None:
         def entry(each: Logprob) -> Json:
             return {"logprob": _floored(each), "rank": each.rank, "decoded_token": self._spell(each.token)}
 
@@ -293,7 +293,7 @@ class Reply(ABC):
         return [None, *({str(each.token): entry(each) for each in row} for row in choice.prompt_logprobs)]
 
 
-class ChatReply(Reply):
+class ChatReply(ReplyWriter):
     _PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening_chunks(self) -> list[Json]:
@@ -301,7 +301,7 @@ class ChatReply(Reply):
         prompt = {"prompt_token_ids": self._prompt_ids(self._choices[0]), "prompt_text": None}
         return [self._head | {"choices": [{"index": index} | opening]} | prompt for index in range(len(self._choices))]
 
-    def _whole_choice(self, index: int, choice: Choice) -> Json:
+    def _whole_choice(self, index: int, choice: GrowingChoice) -> Json:
         absent = dict.fromkeys(("refusal", "audio", "function_call", "reasoning"))
         return {
             "index": index,
@@ -320,12 +320,12 @@ class ChatReply(Reply):
             "prompt_text": None,
         }
 
-    def _chunk(self, index: int, choice: Choice, steps: Sequence[Step]) -> Json:
+    def _chunk(self, index: int, choice: GrowingChoice, steps: Sequence[Delta]) -> Json:
         ending = _ending(steps) if steps[-1].finish_reason else {"finish_reason": None}
         content = {"index": index, "delta": {"content": _text(steps)}, "logprobs": self._logprobs(steps)}
         return {"choices": [content | ending | {"token_ids": self._ids(steps)}]}
 
-    def _logprobs(self, steps: Sequence[Step]) -> Json | None:
+    def _logprobs(self, steps: Sequence[Delta]) -> Json | None:
         def entry(each: Logprob) -> Json:
             spelling = self._spell(each.token)
             return {"token": spelling, "logprob": _floored(each), "bytes": list(spelling.encode())}
@@ -339,17 +339,17 @@ class ChatReply(Reply):
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(ReplyWriter):
     _PREFIX, _OBJECT, _CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def _whole_choice(self, index: int, choice: Choice) -> Json:
+    def _whole_choice(self, index: int, choice: GrowingChoice) -> Json:
         extras = {"prompt_logprobs": self._prompt_logprobs(choice), "routed_experts": None}
         return self._content(index, choice, choice.steps) | extras
 
-    def _chunk(self, index: int, choice: Choice, steps: Sequence[Step]) -> Json:
+    def _chunk(self, index: int, choice: GrowingChoice, steps: Sequence[Delta]) -> Json:
         return {"choices": [self._content(index, choice, steps)], "usage": None}
 
-    def _content(self, index: int, choice: Choice, steps: Sequence[Step]) -> Json:
+    def _content(self, index: int, choice: GrowingChoice, steps: Sequence[Delta]) -> Json:
         earlier = choice.steps[: self._sent[index]]
         return {
             "index": index,
@@ -360,7 +360,7 @@ class CompletionReply(Reply):
             "token_ids": self._ids(steps),
         }
 
-    def _logprobs(self, steps: Sequence[Step], offset: int) -> Json:
+    def _logprobs(self, steps: Sequence[Delta], offset: int) -> Json:
         spellings, offsets = [self._spell(step.logprobs[0].token) for step in steps], []
         for spelling in spellings:
             offsets.append(offset)
@@ -373,11 +373,11 @@ class CompletionReply(Reply):
         }
 
 
-def _text(steps: Sequence[Step]) -> str:
+def _text(steps: Sequence[Delta]) -> str:
     return "".join(step.text for step in steps)
 
 
-def _ending(steps: Sequence[Step]) -> Json:
+def _ending(steps: Sequence[Delta]) -> Json:
     return {"finish_reason": steps[-1].finish_reason, "stop_reason": steps[-1].stop_reason}
 
 

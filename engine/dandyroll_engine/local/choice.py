@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.kernels.cpu import Logits, Row, next_row, truncated
+from dandyroll_engine.kernels.cpu import Draw, Logits, next_row, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 
@@ -18,7 +18,7 @@ _PLAIN = Sampling()
 
 
 @dataclass(frozen=True, repr=False)
-class Request:
+class GenerationParams:
     """What to generate. The fields that vLLM also has mean what they mean there."""
 
     prompt: Sequence[int]
@@ -51,7 +51,7 @@ class Logprob(NamedTuple):
     rank: int
 
 
-class Step(NamedTuple):
+class Delta(NamedTuple):
     """What one token added to a choice."""
 
     logprobs: list[Logprob]
@@ -74,11 +74,11 @@ def logprobs_of(logits: Logits, token: int, alternatives: int) -> list[Logprob]:
     return logprobs
 
 
-class Choice:
-    def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+class GrowingChoice:
+    def __init__(self, request: GenerationParams, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
         self.request = request
         self.tokens: list[int] = []
-        self.steps: list[Step] = []
+        self.steps: list[Delta] = []
         self.prompt_logprobs: list[list[Logprob]] = []
         """The log-probabilities of each token of the prompt but the first."""
         self.finish_reason: str | None = None
@@ -114,7 +114,7 @@ class Choice:
             logits[used] -= request.presence_penalty + request.frequency_penalty * counts
         return truncated(logits, request.sampling) if request.sampling.temperature else logits
 
-    def row(self) -> Row:
+    def row(self) -> Draw:
         """Say how to draw the next token. Its position counts from the prompt's end."""
         request, output = self.request, np.array(self.tokens, np.int64)
         row = next_row(self._prompt, output, request.seed, request.mark, request.key, request.near_ties)
@@ -137,7 +137,7 @@ class Choice:
             self.finish_reason = "length"
         keep = 0 if self.finish_reason else max(map(len, request.stop), default=1) - 1
         shown = max(0, len(self._held) - keep)
-        self.steps.append(Step(logprobs, self._held[:shown], self.finish_reason, stop_reason))
+        self.steps.append(Delta(logprobs, self._held[:shown], self.finish_reason, stop_reason))
         self._held = self._held[shown:]
 
     def _cut_at_stop(self, searched: int) -> str | None:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from dandyroll_engine.kernels.cpu import Logits, draw
 from dandyroll_engine.local import DEFAULT_MODEL
-from dandyroll_engine.local.choice import Choice, Request, logprobs_of
+from dandyroll_engine.local.choice import GenerationParams, GrowingChoice, logprobs_of
 from dandyroll_engine.local.model import Feed, Model
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import PARAMETERS, Watermark
@@ -30,8 +30,8 @@ class Engine:
         self.name, self.model, self.tokenizer = name, Model(name), AutoTokenizer.from_pretrained(name)
         self._max_batch, self._raw_logprobs = max_batch, raw_logprobs
         self._end_tokens = np.ravel(self.model.generation_defaults.get("eos_token_id", [])).tolist()
-        self._waiting: deque[Choice] = deque()
-        self._running: dict[Choice, Logits] = {}
+        self._waiting: deque[GrowingChoice] = deque()
+        self._running: dict[GrowingChoice, Logits] = {}
 
     @property
     def load(self) -> int:
@@ -44,7 +44,7 @@ class Engine:
         tokens: Any = self.tokenizer.apply_chat_template(conversation, **options)
         return list(tokens)
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Choice]:
+    def generate(self, requests: Iterable[GenerationParams]) -> Iterator[GrowingChoice]:
         """Run the requests together, and yield their finished choices in order."""
         for choice in [self.add(request) for request in requests]:
             while not choice.finish_reason:
@@ -54,16 +54,16 @@ class Engine:
     def warm_up(self) -> None:
         """Compile every kernel now, so that no request waits for it."""
         marks = (Watermark(key="warm-up", scheme=scheme, context_width=1) for scheme in PARAMETERS)
-        requests = [Request([0, 0], 2, mark=mark, ignore_eos=True) for mark in marks]
-        list(self.generate([*requests, Request([0, 0], 1, Sampling(temperature=0))]))
+        requests = [GenerationParams([0, 0], 2, mark=mark, ignore_eos=True) for mark in marks]
+        list(self.generate([*requests, GenerationParams([0, 0], 1, Sampling(temperature=0))]))
 
-    def add(self, request: Request) -> Choice:
+    def add(self, request: GenerationParams) -> GrowingChoice:
         self.check(request)
-        choice = Choice(request, self.tokenizer.backend_tokenizer, self._end_tokens)
+        choice = GrowingChoice(request, self.tokenizer.backend_tokenizer, self._end_tokens)
         self._waiting.append(choice)
         return choice
 
-    def check(self, request: Request) -> None:
+    def check(self, request: GenerationParams) -> None:
         """Raise ValueError for a request that would otherwise fail a whole batch."""
         length, limit = len(request.prompt), self.model.max_length
         if not length:
@@ -77,7 +77,7 @@ class Engine:
         if min(tokens) < 0 or max(tokens) >= self.model.vocabulary:
             raise ValueError(f"token ids run from 0 to {self.model.vocabulary - 1}")
 
-    def step(self) -> list[Choice]:
+    def step(self) -> list[GrowingChoice]:
         """Draw one token for each running choice, and return those choices."""
         self._admit()
         choices = list(self._running)
@@ -111,13 +111,13 @@ class Engine:
         caches = self._running.values()
         return len(caches) < self._max_batch and sum(cache.nbytes for cache in caches) < _CACHE_BYTES
 
-    def _feed(self, choice: Choice) -> Feed:
+    def _feed(self, choice: GrowingChoice) -> Feed:
         prompt, cache = choice.request.prompt, self._running[choice]
         if choice.tokens:
             return Feed(choice.tokens[-1:], len(prompt) + len(choice.tokens) - 1, cache)
         return Feed(list(prompt), 0, cache)
 
-    def _score_prompt(self, choice: Choice, states: torch.Tensor) -> None:
+    def _score_prompt(self, choice: GrowingChoice, states: torch.Tensor) -> None:
         prompt, alternatives = choice.request.prompt, choice.request.prompt_alternatives
         if alternatives is not None:
             rows = (row for part in torch.split(states, _LOGIT_ROWS_AT_ONCE) for row in self.model.logits(part))

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.local import api
-from dandyroll_engine.local.choice import Choice, Request
+from dandyroll_engine.local.choice import GenerationParams, GrowingChoice
 from dandyroll_engine.local.engine import Engine
 from dandyroll_engine.watermark import Watermark
 
@@ -100,7 +100,7 @@ class Server:
         if body.model not in ("", self._engine.name):
             raise UnknownModelError(f"The model `{body.model}` does not exist.")
 
-    def _start(self, body: api.Body) -> list[Choice]:
+    def _start(self, body: api.GenerationBody) -> list[GrowingChoice]:
         self._check_model(body)
         mark = Watermark.from_xargs(body.vllm_xargs)
         requests = body.requests(self._engine, mark, read_key(self._keys, mark.key) if mark else 0)
@@ -109,7 +109,9 @@ class Server:
         self._work.set()
         return [self._engine.add(request) for request in requests]
 
-    async def _generate(self, request: web.Request, body: api.Body, shape: type[api.Reply]) -> web.StreamResponse:
+    async def _generate(
+        self, request: web.Request, body: api.GenerationBody, shape: type[api.ReplyWriter]
+    ) -> web.StreamResponse:
         choices = self._start(body)
         try:
             name = request.headers.get("X-Request-Id") or secrets.token_hex(8)
@@ -123,7 +125,7 @@ class Server:
             for choice in choices:
                 choice.finish_reason = choice.finish_reason or "abort"
 
-    async def _stream(self, request: web.Request, reply: api.Reply) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, reply: api.ReplyWriter) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
         await response.write(_events(reply.opening_chunks()))
@@ -140,7 +142,7 @@ def _events(chunks: Iterable[api.Json]) -> bytes:
     return b"".join(b"data: %s\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
-def _rendered(request: Request) -> api.Json:
+def _rendered(request: GenerationParams) -> api.Json:
     penalties = {
         name: getattr(request, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
     }

@@ -231,7 +231,7 @@ class Reply(Struct, Generic[Logprobs], gc=False):
     error: Any = None
 
 
-class Scores(Struct, gc=False):
+class LogprobValues(Struct, gc=False):
     """A choice's log-probabilities, read for their numbers. Chat has `content`, and completions the other two."""
 
     content: list[Scored] | None = None
@@ -251,9 +251,9 @@ class _Spellings(Struct, gc=False):
     tokens: list[str] | None = None
 
 
-_NO_SCORES = Scores()
-decode_reply = msgspec.json.Decoder(Reply[Scores]).decode
-_decode_chunks = msgspec.json.Decoder(list[Reply[Scores]]).decode
+_NO_SCORES = LogprobValues()
+decode_reply = msgspec.json.Decoder(Reply[LogprobValues]).decode
+_decode_chunks = msgspec.json.Decoder(list[Reply[LogprobValues]]).decode
 _decode_spelt = msgspec.json.Decoder(Reply[_Spellings]).decode
 _decode_choices = msgspec.json.Decoder(list[Fields]).decode
 _decode_ids = msgspec.json.Decoder(list[int] | None).decode
@@ -281,7 +281,7 @@ class ChoicesFilter(ResponseFilter):
             self._read_later(data)
         return event + END
 
-    def _read_whole(self, body: bytes) -> Reply[Scores]:
+    def _read_whole(self, body: bytes) -> Reply[LogprobValues]:
         reply = leniently(decode_reply, body)
         self._read([reply], [body])
         self.ended = True
@@ -298,7 +298,7 @@ class ChoicesFilter(ResponseFilter):
         if chunks:
             self._read(leniently(_decode_chunks, b"[%b]" % b",".join(chunks)), chunks)
 
-    def _read(self, replies: list[Reply[Scores]], as_json: list[bytes]) -> None:
+    def _read(self, replies: list[Reply[LogprobValues]], as_json: list[bytes]) -> None:
         """Add these replies or chunks to `choices`. The last usage among them wins."""
         capture, token_texts = self.capture, _TokenTexts(as_json)
         for reply in replies:
@@ -343,7 +343,7 @@ class _TokenTexts:
         return self._texts[index]
 
 
-def _read_parts(choice: Choice, part: ReplyChoice[Scores], message: Message, token_texts: _TokenTexts) -> None:
+def _read_parts(choice: Choice, part: ReplyChoice[LogprobValues], message: Message, token_texts: _TokenTexts) -> None:
     """Keep the reasoning and the tools' arguments, and note where the answer starts and ends among the tokens."""
     reasoning, calls = message.reasoning or message.reasoning_content or "", message.tool_calls or ()
     if choice.keeps_all_text and (reasoning or calls):

@@ -83,7 +83,7 @@ class TextGroup(NamedTuple):
     unread: Sequence[str] = ()
 
 
-class Scope(NamedTuple):
+class Prepared(NamedTuple):
     """What is prepared once for all questions that narrow the search alike."""
 
     selection: Selection
@@ -112,7 +112,7 @@ class Search:
     audience: Audience = "auditor"
 
     def __post_init__(self) -> None:
-        self._scopes: dict[object, Scope] = {}
+        self._scopes: dict[object, Prepared] = {}
         self._given = [name for name in Question.__struct_fields__ if getattr(self.defaults, name) is not None]
         self.selection(self.defaults)  # a bad default is refused once, not for each row
 
@@ -174,7 +174,7 @@ class Search:
         except QueryError as error:
             raise DetectionError(f"{error.parameter}: {error.problem}", error.parameter) from None
 
-    def _scope(self, question: Question, for_text: bool) -> Scope:
+    def _scope(self, question: Question, for_text: bool) -> Prepared:
         """Return the keys and tenants that fit a question's hints. Each set of hints is prepared once."""
         name = question.tenant, question.model, question.key, question.since, question.until, for_text
         if name not in self._scopes:
@@ -182,14 +182,14 @@ class Search:
             detector, candidates = self.catalogue.detector(selection, for_text, self.scorers, self.options)
             tenants = selection.tenants or self.catalogue.tenants
             fingerprinted = [tenant for tenant in tenants if self.client and has_fingerprints(self.client, tenant)]
-            self._scopes[name] = Scope(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
+            self._scopes[name] = Prepared(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
         return self._scopes[name]
 
     def _nothing_tried(self, unread: Sequence[str]) -> Detection:
         alpha = check_alpha(self.options.get("alpha", DEFAULT_ALPHA))
         return decide(1, alpha, lambda: Grounds(tuple(unread), None, (_NO_KEYS,), _NO_KEYS))
 
-    def _result(self, detection: Detection, question: Question, scope: Scope, **fields: Any) -> Result:
+    def _result(self, detection: Detection, question: Question, scope: Prepared, **fields: Any) -> Result:
         """Add to a detection what was searched, and what is on record about the key that was found."""
         result = Result(**asdict(detection), id=question.id, searched=scope.searched, **fields)
         if result.key:
@@ -203,7 +203,9 @@ class Search:
             result.reason += f" The search was narrowed by {' and '.join(hints)}; other keys got only the plain test."
         return result
 
-    def _answer(self, result: Result, scope: Scope, unread: Sequence[str], subject: Subject) -> Result | PublicResult:
+    def _answer(
+        self, result: Result, scope: Prepared, unread: Sequence[str], subject: Subject
+    ) -> Result | PublicResult:
         """Cut a result down to what its reader may know, and sign it if that was asked for."""
         answer: Result | PublicResult = result
         if self.audience != "auditor":

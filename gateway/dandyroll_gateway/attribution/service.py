@@ -48,7 +48,7 @@ class Asker(NamedTuple):
         return any(self.config.tenants[name].allows(model) for name in self.tenants or self.config.tenants)
 
 
-class Body(Question, kw_only=True, frozen=True, forbid_unknown_fields=True):
+class DetectionBody(Question, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """The body of a request for a detection."""
 
     alpha: float | None = None
@@ -71,13 +71,13 @@ def invalid(message: str, param: str | None) -> ApiError:
     return ApiError(400, "invalid_detection", message, param=param)
 
 
-def parse(data: bytes) -> Body:
+def parse(data: bytes) -> DetectionBody:
     """Read a request's body, or raise ApiError."""
     too_large = ApiError(413, "text_too_large", f"The limit for a text is {MAX_BODY_BYTES:,} bytes.")
     if len(data) > MAX_BODY_BYTES and b'"file"' not in data:
         raise too_large
     try:
-        body = msgspec.json.decode(data.decode("utf-8-sig"), type=Body)
+        body = msgspec.json.decode(data.decode("utf-8-sig"), type=DetectionBody)
     except UnicodeDecodeError:
         raise ApiError(400, "invalid_json", "the body is not UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
@@ -100,7 +100,7 @@ def respond(asker: Asker, data: bytes) -> tuple[int, str | None, bytes]:
     return 200, found.verdict, as_json(found)
 
 
-def answer(asker: Asker, body: Body) -> Answer:
+def answer(asker: Asker, body: DetectionBody) -> Answer:
     """Examine the body's text, group or file. It raises only ApiError."""
     with searching(asker, body) as search:
         if body.texts is None:
@@ -112,7 +112,7 @@ def answer(asker: Asker, body: Body) -> Answer:
 
 
 @contextmanager
-def searching(asker: Asker, body: Body) -> Iterator[Search]:
+def searching(asker: Asker, body: DetectionBody) -> Iterator[Search]:
     """Set up the search that this asker may make, with the body as its defaults. Errors become ApiErrors."""
     config, is_auditor = asker.config, asker.audience == "auditor"
     given = {name: value for name, value in msgspec.structs.asdict(body).items() if value is not None}
@@ -141,7 +141,7 @@ def searching(asker: Asker, body: Body) -> Iterator[Search]:
         raise ApiError(503, "ledger_unavailable", "the list of served keys cannot be read; try again") from None
 
 
-def _named_scorer(asker: Asker, model: str, body: Body) -> Scorer:
+def _named_scorer(asker: Asker, model: str, body: DetectionBody) -> Scorer:
     if len(msgspec.json.encode(body)) > MAX_SCORED_BODY_BYTES:
         raise ApiError(413, "text_too_large", f"with a named scorer, the limit is {MAX_SCORED_BODY_BYTES:,} bytes")
     if body.file is not None:  # a small file can unpack to any length

@@ -7,7 +7,7 @@ import numpy as np
 from dandyroll_gateway.audit import words
 from dandyroll_gateway.audit.inference import GOAL, differ
 from dandyroll_gateway.audit.query import as_options, filter_for
-from dandyroll_gateway.audit.report import Gain, Remedy, Report, Step
+from dandyroll_gateway.audit.report import Gain, Remedy, RemedyStep, Report
 from dandyroll_gateway.audit.words import TERMS, counted, listed, percent
 from dandyroll_gateway.ledger.records.aggregate import COOL, Aggregate, Sum
 from dandyroll_gateway.ledger.records.causes import OUTCOMES, UNMARKED, chances_if_marked
@@ -81,8 +81,8 @@ class _Advisor:
             check = f"dandyroll audit --full {as_options(filter_for(report.scope))}".strip()
             known = "Once the cause is known, sign the findings as acknowledged. Reports go on showing them."
             steps = [
-                Step(_OPERATOR, action, command=check),
-                Step(_OPERATOR, known, command="dandyroll ledger acknowledge --reason TEXT"),
+                RemedyStep(_OPERATOR, action, command=check),
+                RemedyStep(_OPERATOR, known, command="dandyroll ledger acknowledge --reason TEXT"),
             ]
             finding = "The records differ from what the gateway sealed, so no figure here can be relied on."
             yield Remedy("The records were altered", finding, 0, None, steps)
@@ -97,7 +97,7 @@ class _Advisor:
             action = (
                 "Read the gateway's log for the cause. If the spool was full, raise `spool.size` or refuse requests."
             )
-            step = Step(_OPERATOR, action, ("dandyroll.yaml",), "spool: {when_full: refuse}")
+            step = RemedyStep(_OPERATOR, action, ("dandyroll.yaml",), "spool: {when_full: refuse}")
             yield Remedy("Records were lost", f"{counted(lost, 'response')} left no record.", lost, None, [step])
         if backends := [count.backend for count in report.backend_tokens if count.gap]:
             finding = f"More was generated on {listed(backends)} than the gateway asked for. No figure here counts it."
@@ -105,7 +105,7 @@ class _Advisor:
                 "Find the clients that call it directly, and let only the gateway reach it. "
                 "Runs of `dandyroll check` and `dandyroll compare` are among them."
             )
-            yield Remedy("Requests went round the gateway", finding, 0, None, [Step(_OPERATOR, action)])
+            yield Remedy("Requests went round the gateway", finding, 0, None, [RemedyStep(_OPERATOR, action)])
 
     def losses(self) -> Iterator[Remedy]:
         report = self.report
@@ -122,12 +122,15 @@ class _Advisor:
         for warning, (title, phrase, action) in _WARNINGS.items():
             if tenants := _most_first({name: figures.warnings[warning] for name, figures in report.tenants.items()}):
                 files = ("dandyroll.yaml",) if warning == "previous-key" else _files(tenants)
-                count, step = self.total.warnings[warning], Step(_OPERATOR, f"{action} No share here changes.", files)
+                count, step = (
+                    self.total.warnings[warning],
+                    RemedyStep(_OPERATOR, f"{action} No share here changes.", files),
+                )
                 yield Remedy(title, self._finding(count, phrase, tenants), count, report.filters[warning], [step])
         if backends := [name for name, figures in report.backends.items() if figures.estimated]:
             action = f"Start {listed(backends)} with `--logprobs-mode processed_logprobs`."
             finding = "The engineers' figures are estimates for some backends. No mark is lost by that."
-            yield Remedy("Estimated figures", finding, 0, report.filters["estimated"], [Step(_OPERATOR, action)])
+            yield Remedy("Estimated figures", finding, 0, report.filters["estimated"], [RemedyStep(_OPERATOR, action)])
 
     def _finding(self, count: int, phrase: str, tenants: Sequence[str]) -> str:
         """State a count as a share of all responses, like every share in the report, even if one tenant has all."""
@@ -135,12 +138,12 @@ class _Advisor:
         whose = f" All of them are {tenants[0]}'s." if len(tenants) == 1 < len(self.report.tenants) else ""
         return f"{percent(count, responses)} of responses ({count:,} of {responses:,}) {phrase}.{whose}"
 
-    def _steps(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+    def _steps(self, cause: str, tenants: Sequence[str]) -> Iterator[RemedyStep]:
         match cause:
             case "short":
                 yield from self._scorer(cause)
                 yield from self._together()
-                yield Step(_DEVELOPERS, "Keep each reply's `x-request-id`, to find its record.")
+                yield RemedyStep(_DEVELOPERS, "Keep each reply's `x-request-id`, to find its record.")
             case "predictable":
                 yield from self._warmer()
                 yield from self._scorer(cause)
@@ -148,18 +151,18 @@ class _Advisor:
             case "unchecked":
                 action = "Call this model through `/v1/chat/completions`, where it does send them."
                 gain = self._gain("detectable_responses", 0, self.total.outcomes[cause])
-                yield Step(_DEVELOPERS, action, gains=gain)
+                yield RemedyStep(_DEVELOPERS, action, gains=gain)
             case "off":
                 yield from self._turn_on(tenants)
                 yield from self._near_ties(cause, tenants)
             case "opted_out":
                 setting = "allow_opt_out: false"
-                yield Step(
+                yield RemedyStep(
                     _OPERATOR, "Stop honouring that wish.", _files(tenants), setting, gains=self._if_marked(cause)
                 )
             case "missing":
                 action = "Probe the backends. The command says what to do about each that fails."
-                yield Step(_OPERATOR, action, command="dandyroll check", gains=self._if_marked(cause))
+                yield RemedyStep(_OPERATOR, action, command="dandyroll check", gains=self._if_marked(cause))
             case _:
                 yield from self._near_ties(cause, tenants)
                 yield from self._served_match(cause, tenants)
@@ -174,20 +177,20 @@ class _Advisor:
         alone, with_scorer = self.sums["if_marked"][UNMARKED.index(cause)]
         return self._gain("detectable_responses", alone) + self._gain("with_scorer", with_scorer) if alone else ()
 
-    def _turn_on(self, tenants: Sequence[str]) -> Iterator[Step]:
+    def _turn_on(self, tenants: Sequence[str]) -> Iterator[RemedyStep]:
         """`tenants mark` refuses a tenant that has a mark. The first step carries the gain of both."""
         gains = self._if_marked("off")
         if unmarked := [name for name in tenants if name not in self.marking]:
             action = "For each tenant, turn the mark on and start the backend again as the command says."
-            yield Step(_OPERATOR, action, command=f"dandyroll tenants mark {unmarked[0]}", gains=gains)
+            yield RemedyStep(_OPERATOR, action, command=f"dandyroll tenants mark {unmarked[0]}", gains=gains)
         if marked := [name for name in tenants if name in self.marking]:
             action = (
                 f"The mark is on for {listed(marked)} now. If new responses still have none, their model's override "
                 "under `models` needs a `watermark` too."
             )
-            yield Step(_OPERATOR, action, _files(marked), gains=() if unmarked else gains)
+            yield RemedyStep(_OPERATOR, action, _files(marked), gains=() if unmarked else gains)
 
-    def _near_ties(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+    def _near_ties(self, cause: str, tenants: Sequence[str]) -> Iterator[RemedyStep]:
         alone, with_scorer = self.sums["if_near_ties"][UNMARKED.index(cause)].T
         if cause != "off" or alone.any():
             action = (
@@ -196,24 +199,24 @@ class _Advisor:
                 "the gain and the cost on your own prompts."
             )
             gains = self._gain("detectable_responses", *alone) + self._gain("with_scorer", *with_scorer)
-            yield Step(_OPERATOR, action, _files(tenants), "unmarkable: near_ties", gains=gains)
+            yield RemedyStep(_OPERATOR, action, _files(tenants), "unmarkable: near_ties", gains=gains)
 
-    def _served_match(self, cause: str, tenants: Sequence[str]) -> Iterator[Step]:
+    def _served_match(self, cause: str, tenants: Sequence[str]) -> Iterator[RemedyStep]:
         if lacking := [name for name in tenants if not self.report.tenants[name].matchable]:
             action = "Turn on served match, which recognises a passage by its fingerprints. It keeps no text."
             gain = self._gain("matchable", 0, sum(self.report.tenants[name].outcomes[cause] for name in lacking))
-            yield Step(_OPERATOR, action, _files(lacking), "served_match: true", gains=gain)
+            yield RemedyStep(_OPERATOR, action, _files(lacking), "served_match: true", gains=gain)
 
-    def _scorer(self, cause: str) -> Iterator[Step]:
+    def _scorer(self, cause: str) -> Iterator[RemedyStep]:
         if found := round(expected := self.sums["with_scorer"][OUTCOMES.index(cause)]):
             action = (
                 "Let the detector re-read the text with the model, as it does by default, and give it the prompt if "
                 f"that is known. It should find about {found:,} of these. The figure with re-scoring counts them "
                 f"already, as {words.points(expected / self.total.responses)}."
             )
-            yield Step(_AUDITOR, action)
+            yield RemedyStep(_AUDITOR, action)
 
-    def _together(self) -> Iterator[Step]:
+    def _together(self) -> Iterator[RemedyStep]:
         """Say how many short replies of the average kind a group needs. Its pooled test has half of the rate."""
         scored, nats = self.sums["short_evidence"] / self.total.outcomes["short"]
         sizes = np.arange(2, _MOST_TOGETHER + 1)
@@ -223,9 +226,9 @@ class _Advisor:
                 f"Check an account's texts as a group. About {size} of these together would be found "
                 f"{100 * GOAL:.0f} times in 100, though no share here changes."
             )
-            yield Step(_AUDITOR, action, command="dandyroll detect FILE --group-by FIELD")
+            yield RemedyStep(_AUDITOR, action, command="dandyroll detect FILE --group-by FIELD")
 
-    def _warmer(self) -> Iterator[Step]:
+    def _warmer(self) -> Iterator[RemedyStep]:
         cool, cool_found = map(int, self.sums["cool"])
         warm, warm_found = self.sums.applied - cool, self.total.outcomes["detectable"] - cool_found
         if differ((cool_found, cool), (warm_found, warm)) and (more := cool * warm_found / warm - cool_found) > 0:
@@ -235,11 +238,11 @@ class _Advisor:
                 f"{percent(warm_found, warm)} of the warmer ones."
             )
             gain = self._gain("detectable_responses", 0, min(more, self.total.outcomes["predictable"]))
-            yield Step(_DEVELOPERS, action, gains=gain)
+            yield RemedyStep(_DEVELOPERS, action, gains=gain)
             action = (
                 "Or have the gateway mark cool requests among near ties, in the files of the tenants that send them."
             )
-            yield Step(_OPERATOR, action, setting=f"unmarkable: near_ties\nunmarkable_below: {COOL}", gains=gain)
+            yield RemedyStep(_OPERATOR, action, setting=f"unmarkable: near_ties\nunmarkable_below: {COOL}", gains=gain)
 
 
 def _most_first(counts: Mapping[str, int]) -> list[str]:

@@ -33,7 +33,7 @@ def build_report(aggregate: Aggregate) -> Report:
         last=last,
         headline=_headline(total),
         total=total,
-        groups=[report.Group(*group, _figures(sums)) for group, sums in sorted(aggregate.groups.items())],
+        groups=[report.GroupFigures(*group, _figures(sums)) for group, sums in sorted(aggregate.groups.items())],
         tenants={name: _figures(sums) for name, sums in tenants.items()},
         models={name: _figures(sums) for name, sums in models.items()},
         workloads={name: _figures(sums) for name, sums in workloads.items()},
@@ -52,7 +52,7 @@ def build_report(aggregate: Aggregate) -> Report:
             for field, group, tokens, outcome in aggregate.latest_long
         ],
         advice=[],
-        usage=[report.Usage(*who, *map(int, aggregate.usage[who])) for who in sorted(aggregate.usage)],
+        usage=[report.CallerUsage(*who, *map(int, aggregate.usage[who])) for who in sorted(aggregate.usage)],
         filters={
             **{cause: filter_for(scope, cause=cause) for cause in OUTCOMES},
             **{warning: filter_for(scope, warning=warning) for warning in WARNING_LABELS},

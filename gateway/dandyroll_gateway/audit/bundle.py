@@ -20,12 +20,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from isal import isal_zlib
 
 from dandyroll_gateway.audit.build import build_report
+from dandyroll_gateway.audit.gather import period_for, report_of
 from dandyroll_gateway.audit.listing import in_parts
-from dandyroll_gateway.audit.reading import period_for, report_of
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, utc
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.reading.reader import Progress, Reader, Reading
+from dandyroll_gateway.ledger.reading.reader import Progress, Reader, ReadPass
 from dandyroll_gateway.ledger.records.aggregate import OTHER, Aggregate
 from dandyroll_gateway.ledger.records.record import FIELD, Page, Stored, page_of, request_id_of
 from dandyroll_gateway.ledger.records.record_json import json_lines
@@ -49,7 +49,7 @@ class BundleError(ValueError):
     """A bundle is not what its signer made, or its parts disagree."""
 
 
-class Member(msgspec.Struct):
+class BundledFile(msgspec.Struct):
     size: int
     sha256: str
 
@@ -64,7 +64,7 @@ class Bundle(msgspec.Struct):
     first_minute: int
     end_minute: int
     """The first minute that is outside."""
-    files: dict[str, Member]
+    files: dict[str, BundledFile]
     version: int = 1
 
 
@@ -83,7 +83,7 @@ class _Line(msgspec.Struct):
 
 def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], progress: Progress) -> Report:
     """Write the bundle of a reader that selects whole minutes of whole tenants, and return its report."""
-    selection, reading = reader.selection, Reading(reader)
+    selection, read_pass = reader.selection, ReadPass(reader)
     counted = Aggregate(selection, period_for(reader.seconds))
     seals: dict[bytes, Seal] = {}
     countersignatures: set[bytes] = set()
@@ -94,18 +94,18 @@ def write_bundle(reader: Reader, key: Ed25519PrivateKey, stream: IO[bytes], prog
         countersignatures.update(verified.countersignatures)
 
     def lines() -> Iterator[bytes]:
-        for page in reading.pages(progress):
+        for page in read_pass.pages(progress):
             counted.add_page(page)
             yield from map(_lines, in_parts(page))
 
-    reading.on_seals = note_seals
-    reading.on_repeats = lambda tenant, stored: repeats.append(_lines(page_of(tenant, *stored)[0]))
+    read_pass.on_seals = note_seals
+    read_pass.on_repeats = lambda tenant, stored: repeats.append(_lines(page_of(tenant, *stored)[0]))
     with tempfile.TemporaryFile() as draft:
         with ZipFile(draft, "w", ZIP_DEFLATED, compresslevel=3) as bundle:
             files = {RECORDS: _write_member(bundle, RECORDS, lines())}
             if any(group.workload == OTHER for group in counted.groups):  # which get a name depends on the order
                 counted = _recount(bundle, counted)
-            report = report_of(counted, reading)
+            report = report_of(counted, read_pass)
             in_order = sorted(seals, key=lambda token: (seals[token].tenant, seals[token].stamp))
             contents = {
                 SEALS: _token_lines(in_order),
@@ -136,7 +136,7 @@ def _token_lines(tokens: Iterable[bytes]) -> bytes:
     return b"".join(token + b"\n" for token in tokens)
 
 
-def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> Member:
+def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> BundledFile:
     """Write one file of the bundle. Each part is compressed and hashed in a thread, while the next is made."""
     digest = hashlib.sha256()
     with bundle.open(name, "w", force_zip64=True) as member, ThreadPoolExecutor(1) as thread:
@@ -152,7 +152,7 @@ def _write_member(bundle: ZipFile, name: str, parts: Iterable[bytes]) -> Member:
             writing.result()
             writing = thread.submit(write, part)
         writing.result()
-    return Member(bundle.getinfo(name).file_size, digest.hexdigest())
+    return BundledFile(bundle.getinfo(name).file_size, digest.hexdigest())
 
 
 def _trusted_commitments(reader: Reader) -> Iterator[bytes]:

@@ -164,7 +164,7 @@ def _surprise(events: float, trials: float, rate: float) -> float:
     return sum(seen * math.log(seen / expected) for seen, expected in pairs if seen)
 
 
-def compare(now: Report, before: Report) -> report.Comparison:
+def compare(now: Report, before: Report) -> report.EarlierRange:
     """Set a report beside that of the range before. Changes of all responses come first, then the largest."""
     changes = []
     old_shares = _shares(before, now)
@@ -176,7 +176,7 @@ def compare(now: Report, before: Report) -> report.Comparison:
     since, until = before.scope.since, before.scope.until
     is_whole = not (before.expired or before.lost or before.tampering)
     assert since and until
-    return report.Comparison(since, until, before.total.responses, before.headline, is_whole, changes[:_MOST_CHANGES])
+    return report.EarlierRange(since, until, before.total.responses, before.headline, is_whole, changes[:_MOST_CHANGES])
 
 
 def _shares(own: Report, other: Report) -> dict[tuple[str, str | None, str | None], tuple[float, int]]:

@@ -11,11 +11,11 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from dandyroll_gateway.audit.gather import published
 from dandyroll_gateway.audit.query import Paging
-from dandyroll_gateway.audit.reading import published
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.report import Tampering
-from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.ledger.reading.reader import Reader, ReadPass
 from dandyroll_gateway.ledger.records.aggregate import Totals
 from dandyroll_gateway.ledger.records.causes import OUTCOMES, outcomes_of
 from dandyroll_gateway.ledger.records.record import (
@@ -60,12 +60,12 @@ class Listing(NamedTuple):
     has_earlier: bool
     total: int | None
     tampering: list[Tampering]
-    """What this reading found in the selection's time, and what maintenance had found there."""
+    """What this pass found in the selection's time, and what maintenance had found there."""
 
 
 def list_records(reader: Reader, paging: Paging, most_read: float | None = None) -> Listing:
     """Return a page of the selected records. It has their total if that takes reading at most `most_read` records."""
-    (limit, after, newest_first), selection, reading = paging, reader.selection, Reading(reader)
+    (limit, after, newest_first), selection, read_pass = paging, reader.selection, ReadPass(reader)
     if after and newest_first:
         selection = selection._replace(until=min(selection.until, time_of(after) + 0.0015))
     elif after:
@@ -73,7 +73,9 @@ def list_records(reader: Reader, paging: Paging, most_read: float | None = None)
     found: list[tuple[bytes, str, bytes]] = []
     for since, until in _windows(reader, selection, newest_first):
         window = selection._replace(since=max(since, selection.since), until=min(until, selection.until))
-        for page in reading.pages(take_totals=lambda _, totals, *__: not totals.selected(selection)[0], window=window):
+        for page in read_pass.pages(
+            take_totals=lambda _, totals, *__: not totals.selected(selection)[0], window=window
+        ):
             if after:
                 names = page.fields.view(f"S{FIELD.itemsize}")
                 page = page.where(names < after if newest_first else names > after)
@@ -90,10 +92,10 @@ def list_records(reader: Reader, paging: Paging, most_read: float | None = None)
     records.sort(key=itemgetter("id", "choice", "tenant"), reverse=newest_first)
     total = None
     if most_read is not None:
-        total = _count(reading, most_read)
+        total = _count(read_pass, most_read)
         if total is None and not after and len(found) <= limit:  # this page holds them all
             total = len(found)
-    return Listing(records, len(found) > limit, after is not None, total, published(reading.findings()))
+    return Listing(records, len(found) > limit, after is not None, total, published(read_pass.findings()))
 
 
 def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterator[tuple[float, float]]:
@@ -113,20 +115,20 @@ def _windows(reader: Reader, selection: Selection, newest_first: bool) -> Iterat
         start, width = start + width, min(4 * width, 96)
 
 
-def _count(reading: Reading, most_read: float) -> int | None:
+def _count(read_pass: ReadPass, most_read: float) -> int | None:
     """Count the selected records from totals, and read the hours that those cannot tell, up to `most_read` records."""
     counted = to_read = 0
 
     def take(tenant: str, totals: Totals, start: int, seconds: int) -> bool:
         nonlocal counted, to_read
-        most, is_exact = totals.selected(reading.reader.selection)
+        most, is_exact = totals.selected(read_pass.reader.selection)
         if is_exact:
             counted += most
         elif seconds <= 3600:  # a day that is not taken is offered again by the hour
             to_read += totals.statuses.total()
         return is_exact or to_read > most_read
 
-    pages = reading.pages(take_totals=take if reading.reader.summarised > ALWAYS_CHECKED else None)
+    pages = read_pass.pages(take_totals=take if read_pass.reader.summarised > ALWAYS_CHECKED else None)
     read = sum(len(page.rows) for page in pages)
     return counted + read if to_read <= most_read else None
 

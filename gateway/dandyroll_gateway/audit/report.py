@@ -57,7 +57,7 @@ class Figures(Struct):
     if_marked: Forecast | None = None
 
 
-class Group(Struct):
+class GroupFigures(Struct):
     tenant: str
     model: str
     workload: str
@@ -90,7 +90,7 @@ class Change(Struct):
     name: str | None
 
 
-class Comparison(Struct):
+class EarlierRange(Struct):
     """The range before the report's own, under the same filters."""
 
     since: datetime
@@ -218,7 +218,7 @@ class Expired(Struct):
     statuses: dict[str, int]
 
 
-class Usage(Struct):
+class CallerUsage(Struct):
     tenant: str
     caller: str
     """The token's name, if it has one."""
@@ -271,7 +271,7 @@ class Gain(Struct):
     high: float
 
 
-class Step(Struct):
+class RemedyStep(Struct):
     who: str
     action: str
     files: tuple[str, ...] = ()
@@ -286,7 +286,7 @@ class Remedy(Struct):
     finding: str
     responses: int
     filter: str | None
-    steps: list[Step]
+    steps: list[RemedyStep]
 
 
 class Report(Struct, kw_only=True):
@@ -299,7 +299,7 @@ class Report(Struct, kw_only=True):
     last: datetime | None
     headline: Headline
     total: Figures
-    groups: list[Group]
+    groups: list[GroupFigures]
     tenants: dict[str, Figures]
     models: dict[str, Figures]
     workloads: dict[str, Figures]
@@ -316,7 +316,7 @@ class Report(Struct, kw_only=True):
     lost: list[Loss]
     latest_long_unmarked: list[Example]
     advice: list[str]
-    usage: list[Usage] = []
+    usage: list[CallerUsage] = []
     expired: list[Expired] = []
     seals: Seals | None = None
     tampering: list[Tampering] = []
@@ -324,7 +324,7 @@ class Report(Struct, kw_only=True):
     """A filter for each outcome and warning, and for `long_unmarked`, `incomplete`, `estimated` and `skewed`."""
     remedies: list[Remedy] = []
     """What `advice` says, in parts."""
-    previous: Comparison | None = None
+    previous: EarlierRange | None = None
     """Null if the range has no start or the one before has no records, and in a bundle."""
     backend_tokens: list[BackendTokens] = []
 

@@ -11,12 +11,12 @@ from typing import IO, NamedTuple, Self, TypeVar
 from dandyroll_engine import ExplainedError
 from dandyroll_gateway.audit import listing
 from dandyroll_gateway.audit.bundle import write_bundle
+from dandyroll_gateway.audit.gather import published, read_report
 from dandyroll_gateway.audit.query import Paging, QueryError
-from dandyroll_gateway.audit.reading import published, read_report
 from dandyroll_gateway.audit.render import render
 from dandyroll_gateway.audit.report import Report, Tampering
 from dandyroll_gateway.ledger import signing
-from dandyroll_gateway.ledger.reading.reader import MovedError, Progress, Reader, Reading, no_progress
+from dandyroll_gateway.ledger.reading.reader import MovedError, Progress, Reader, ReadPass, no_progress
 from dandyroll_gateway.ledger.reading.snapshot import Site
 from dandyroll_gateway.ledger.records.record import UnknownVersionError, field_of, time_of
 from dandyroll_gateway.ledger.records.record_json import Record, records_of
@@ -79,7 +79,7 @@ def _read(source: Source, selection: Selection, read: Callable[[Reader], Result]
 def _settled_reader(client: Client, selection: Selection, site: Site, scan: bool) -> Reader:
     """Just after a failover, what Redis forgot is on its way back, so the newest seals get a moment to arrive."""
     reader = Reader(client, selection, site, scan=scan)
-    if any(not one.acknowledgement and one.finding.last > time.time() - 900 for one in Reading(reader).findings()):
+    if any(not one.acknowledgement and one.finding.last > time.time() - 900 for one in ReadPass(reader).findings()):
         time.sleep(1.5)
         return Reader(client, selection, site, scan=scan)
     return reader
@@ -115,9 +115,9 @@ def export(
 ) -> tuple[Counter[str], list[Tampering]]:
     """Write every selected record, checked against its seal. Return their causes, and what the check found."""
     with opened(source) as (client, site):
-        reading = Reading(_settled_reader(client, selection, site, scan=True))
-        causes = listing.write_records(reading.pages(progress), shape, stream, selection.alpha)
-        return causes, published(reading.findings())
+        read_pass = ReadPass(_settled_reader(client, selection, site, scan=True))
+        causes = listing.write_records(read_pass.pages(progress), shape, stream, selection.alpha)
+        return causes, published(read_pass.findings())
 
 
 class Records(Iterable[Record]):
@@ -129,10 +129,10 @@ class Records(Iterable[Record]):
 
     def __iter__(self) -> Iterator[Record]:
         with opened(self._source) as (client, site):
-            reading = Reading(_settled_reader(client, self._selection, site, scan=True))
-            for page in reading.pages():
+            read_pass = ReadPass(_settled_reader(client, self._selection, site, scan=True))
+            for page in read_pass.pages():
                 yield from records_of(page.in_order(), self._selection.alpha)
-            self._tampering = published(reading.findings())
+            self._tampering = published(read_pass.findings())
 
     @property
     def tampering(self) -> list[Tampering]:

@@ -69,7 +69,7 @@ class Backend:
         """The fewest seconds that a probe of the mark has taken."""
         self.faults: dict[str, str] = {}
         """What is wrong with the backend as a whole, by the job that found it."""
-        self.evidence = Evidence()
+        self.evidence = TrafficEvidence()
         self.in_use: dict[str, None] = {}
         """Keys that have served since their last probe, the earliest first."""
         self.proved_at = self.trusted_until = 0.0
@@ -183,7 +183,7 @@ class Backend:
             self.failed = {key_id: self.failed[key_id]} | self.failed
 
 
-class Evidence:
+class TrafficEvidence:
     """What a backend's traffic says of its mark, pooled over records that are each too short to say it.
 
     These are CUSUMs, which a long good past cannot blunt: one for each key, and one for all keys together.

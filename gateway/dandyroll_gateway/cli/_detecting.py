@@ -77,7 +77,7 @@ def run_detection(given: Given, form: str, output: str | None, ray: str | None) 
 
 def _plan(
     given: Given, open_search: Callable[[], AbstractContextManager[Search]], form: str, output: str | None
-) -> run.Job:
+) -> run.CorpusRun:
     """Find the inputs, and look at their first rows to learn the run's size and columns."""
     repository, revisions = given["git"], given["revisions"] or "HEAD"
     inputs = [storage.history_at(repository, revisions)] if repository else _inputs(given["paths"])
@@ -85,7 +85,9 @@ def _plan(
         raise click.UsageError("--output would replace an input")
     has_groups = bool(given["group_by"] or given["together"])
     options = {name: given[name] for name in ("text_field", "jsonl", "group_by", "keep", "screen", "use_backends")}
-    job = run.Job(inputs, open_search, formats.for_results(form, groups=has_groups), has_groups=has_groups, **options)
+    job = run.CorpusRun(
+        inputs, open_search, formats.for_results(form, groups=has_groups), has_groups=has_groups, **options
+    )
     if job.is_piped:
         if job.keep and form != "json":
             raise click.UsageError("rows from a pipe are kept as .jsonl")
@@ -108,7 +110,7 @@ def _outline(row: Row) -> Row:
     return Row(source=row.source, error=row.error, fields=fields)
 
 
-def _on_ray(job: run.Job, address: str) -> Callable[[Position], Iterable[run.Output]]:
+def _on_ray(job: run.CorpusRun, address: str) -> Callable[[Position], Iterable[run.Output]]:
     if job.is_piped:
         raise click.UsageError("a Ray cluster cannot read a pipe; name files or S3 URLs")
     try:

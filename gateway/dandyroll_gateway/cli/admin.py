@@ -502,7 +502,7 @@ def _file_of_active(config: Config, tenant: str) -> Path:
     return path
 
 
-def _show_tokens(written: Path, tenant: str, tokens: admin.Tokens) -> None:
+def _show_tokens(written: Path, tenant: str, tokens: admin.TenantTokens) -> None:
     click.echo(f"Wrote {written}. These tokens of {tenant} are shown once; only their digests are kept.\n")
     click.echo(f"  Caller token:  {tokens.api}\n  Auditor token: {tokens.auditor}")
 

@@ -63,7 +63,7 @@ def command(
             prompts = inputs.read_prompts(source.name, read_document(source.name, opened.read(MAX_BYTES + 1)).text)
     except (inputs.CompareError, DetectionError) as error:
         raise inputs.CompareError(f"{source}: {error}") from None
-    job = run.Job(
+    job = run.Experiment(
         load_config(folder), tenant, model, [prompt.with_defaults(max_tokens, temperature) for prompt in prompts],
         [inputs.read_variant(text) for text in variants], trials.Options(**trial_options), concurrency,
         run.Journal(journal, fresh=fresh),

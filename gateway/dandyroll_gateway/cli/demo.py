@@ -26,7 +26,7 @@ from dandyroll_engine.local import DEFAULT_MODEL
 from dandyroll_gateway.cli._common import FOLDER
 from dandyroll_gateway.jobs import end_with_parent
 from dandyroll_gateway.ledger.signing import create_signing_key
-from dandyroll_policies.admin import Tokens, write_starter
+from dandyroll_policies.admin import TenantTokens, write_starter
 from dandyroll_policies.config import SETTINGS_FILE
 from dandyroll_policies.editing import editing
 
@@ -83,7 +83,7 @@ def command(exit_when_done: bool, port: int | None, folder: Path | None, report:
             signal.pause()
 
 
-def _start(running: ExitStack, folder: Path, port: int) -> tuple[str, Tokens]:
+def _start(running: ExitStack, folder: Path, port: int) -> tuple[str, TenantTokens]:
     """Write a config, and start the engine and the gateway until `running` closes. Returns the gateway's URL."""
 
     def start(log: Path, ready_url: str, module: str, *arguments: object) -> None:
@@ -132,7 +132,7 @@ def _free_port(preferred: int = 0) -> int:
         return int(trial.getsockname()[1])
 
 
-def _send(gateway: str, tokens: Tokens, temperature: float, turns: list[str]) -> tuple[str, dict[str, Any]]:
+def _send(gateway: str, tokens: TenantTokens, temperature: float, turns: list[str]) -> tuple[str, dict[str, Any]]:
     """Return the text of the reply, and its receipt."""
     messages = [{"role": role, "content": turn} for role, turn in zip(cycle(("user", "assistant")), turns)]
     body = {"model": DEFAULT_MODEL, "messages": messages, "temperature": temperature, "max_tokens": 150}
@@ -155,7 +155,7 @@ def _show(title: str, text: str, receipt: dict[str, Any]) -> None:
     )
 
 
-def _instructions(gateway: str, tokens: Tokens, folder: Path) -> str:
+def _instructions(gateway: str, tokens: TenantTokens, folder: Path) -> str:
     return f"""\
 from openai import OpenAI
 

@@ -35,7 +35,7 @@ def acknowledge_findings(folder: Path, reason: str, by: str | None, tenants: tup
 
     The audit then exits with 0, and still shows them, with your name and reason. A later change is a new finding.
     """
-    from dandyroll_gateway.audit import reading, service, words
+    from dandyroll_gateway.audit import gather, service, words
 
     try:
         by = by or getpass.getuser()
@@ -45,7 +45,7 @@ def acknowledge_findings(folder: Path, reason: str, by: str | None, tenants: tup
     with redis_url(folder, config.settings) as url, service.opened(service.Source.of(config, url)) as (client, site):
         key = signing.read_signing_key(folder / "keys")
         found = acknowledge(Reader(client, Selection(tenants), site, scan=True), key, by, reason)
-    for finding in reading.published(found):
+    for finding in gather.published(found):
         click.echo(words.printable(words.tampering(finding)))
     click.echo(f"Acknowledged by {by}." if found else "There is nothing to acknowledge.")
 

@@ -80,7 +80,7 @@ class Comparison(msgspec.Struct):
     notes: list[str]
 
 
-class Job(NamedTuple):
+class Experiment(NamedTuple):
     """What the command was asked to compare."""
 
     config: Config
@@ -93,7 +93,7 @@ class Job(NamedTuple):
     journal: Journal
 
 
-async def compare(job: Job, progress: Progress) -> Comparison:
+async def compare(job: Experiment, progress: Progress) -> Comparison:
     """Run the trials that the journal lacks, and sum up all of them."""
     config, prompts, options = _with_only_the_keys_needed(job), job.prompts, job.options
     async with aclosing(ModelClient(config, job.tenant)) as client:
@@ -129,7 +129,7 @@ async def compare(job: Job, progress: Progress) -> Comparison:
 
 
 async def _run_trials(
-    job: Job, runner: TrialRunner, work: dict[str, tuple[Prompt, Policy]], progress: Progress
+    job: Experiment, runner: TrialRunner, work: dict[str, tuple[Prompt, Policy]], progress: Progress
 ) -> None:
     waiting = [name for name in reversed(work) if name not in job.journal.trials]
     progress(done := len(work) - len(waiting), len(work))
@@ -162,7 +162,7 @@ def _trial_names(setup: object, prompts: Sequence[Prompt]) -> Iterator[str]:
         yield f"{name}-{copies[name]}"
 
 
-def _with_only_the_keys_needed(job: Job) -> Config:
+def _with_only_the_keys_needed(job: Experiment) -> Config:
     """Return a config with only the keys to compare, since a plugin is probed once for each key in it."""
     if job.tenant not in job.config.tenants:
         raise CompareError(f"there is no tenant {job.tenant}; `dandyroll tenants list` names them")
@@ -174,7 +174,7 @@ def _with_only_the_keys_needed(job: Job) -> Config:
     return dataclasses.replace(job.config, tenants=tenants)
 
 
-def _model_and_policies(job: Job, fleet: Fleet) -> tuple[str, dict[str, Policy]]:
+def _model_and_policies(job: Experiment, fleet: Fleet) -> tuple[str, dict[str, Policy]]:
     """The model is the one chosen, or else the one that the prompts name, or else the tenant's only one."""
     tenant = job.config.tenants[job.tenant]
     generating = (name for backend in fleet.backends if backend.up and backend.traits for name in backend.models)

@@ -38,7 +38,7 @@ class RefusedError(Exception):
     """The policy or the backend refuses this request, so a retry would not help."""
 
 
-class Reply(NamedTuple):
+class TrialReply(NamedTuple):
     choice: Choice
     text: str
     """The visible answer or, if there is none, the reasoning and the tool arguments."""
@@ -63,7 +63,7 @@ class ModelClient:
     async def aclose(self) -> None:
         await asyncio.gather(self.fleet.close(), *(http.aclose() for http in self._http.values()))
 
-    async def generate(self, model: str, prompt: Prompt, policy: Policy) -> Reply:
+    async def generate(self, model: str, prompt: Prompt, policy: Policy) -> TrialReply:
         try:
             api, data = APIS[prompt.path], msgspec.json.encode(prompt.body | {"model": model})
             call = read_call(api, data, new_request_id(), time.monotonic(), self.config, self._caller, None)
@@ -82,7 +82,7 @@ class ModelClient:
         outcome = outcome_of(call, plan, backend, filter, "other")
         choice, verified = outcome.choices[0], records_of(outcome)[0].facts.status == "marked"
         tokens = list(choice.tokens) if outcome.has_ids else []
-        return Reply(choice, choice.text or choice.all_text.strip(), tokens, plan.decision, verified)
+        return TrialReply(choice, choice.text or choice.all_text.strip(), tokens, plan.decision, verified)
 
     async def _post(self, backend: Backend, path: str, plan: Plan) -> bytes:
         """Return the reply's body. Errors omit the backend's own message, which may quote the prompt."""
@@ -143,7 +143,7 @@ class TrialRunner(NamedTuple):
                 scores |= await self._logprob("logprob_hotter", await self.client.generate(self.model, hotter, OFF))
         return scores
 
-    async def _costs(self, prompt: Prompt, reply: Reply, repeats: list[Reply]) -> metrics.Scores:
+    async def _costs(self, prompt: Prompt, reply: TrialReply, repeats: list[TrialReply]) -> metrics.Scores:
         scores = {"refused": 0.0, "cut_off": float(reply.choice.finish_reason == "length")}
         if prompt.expected:
             scores["right"] = float(metrics.is_right(reply.text, prompt.expected))
@@ -153,13 +153,13 @@ class TrialRunner(NamedTuple):
             scores["variety"] = metrics.variety([each.choice.tokens for each in (reply, *repeats)])
         return scores | await self._logprob("logprob", reply)
 
-    async def _logprob(self, name: str, reply: Reply) -> metrics.Scores:
+    async def _logprob(self, name: str, reply: TrialReply) -> metrics.Scores:
         if not (self.scorer and reply.choice.prompt and reply.tokens):
             return {}
         reading = await asyncio.to_thread(self.scorer.read, list(reply.choice.prompt), np.array(reply.tokens))
         return {name: float(reading.logprobs.mean())}
 
-    async def _robustness(self, reply: Reply, candidate: Candidate) -> metrics.Scores:
+    async def _robustness(self, reply: TrialReply, candidate: Candidate) -> metrics.Scores:
         text, scores = reply.text, {}
         if reply.decision.mark is None or reply.decision.sampling.greedy or not text:  # there is no mark to lose
             edited = dict.fromkeys(metrics.EDITS, "")
@@ -173,7 +173,7 @@ class TrialRunner(NamedTuple):
             scores |= await self._found(name, changed, candidate)
         return scores
 
-    async def _rewritten(self, reply: Reply) -> dict[str, str]:
+    async def _rewritten(self, reply: TrialReply) -> dict[str, str]:
         """Have the model paraphrase the reply, and translate it there and back, greedy and unmarked."""
         limit, (own, other) = 3 * len(reply.choice.tokens) // 2 + 16, self.options.languages
 

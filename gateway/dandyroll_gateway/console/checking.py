@@ -19,7 +19,7 @@ from dandyroll_gateway.attribution.groups import Position, gather, group_of, mem
 from dandyroll_gateway.attribution.render import as_section
 from dandyroll_gateway.attribution.result import Answer, Failure, as_json
 from dandyroll_gateway.attribution.search import TextGroup
-from dandyroll_gateway.attribution.service import Asker, Body
+from dandyroll_gateway.attribution.service import Asker, DetectionBody
 from dandyroll_gateway.attribution.wording import chance_finds, explain, parse_rate
 from dandyroll_gateway.audit.render import inert
 from dandyroll_gateway.audit.words import listed
@@ -49,7 +49,7 @@ class _Job(NamedTuple):
 
     pasted: File | None
     files: list[File]
-    hints: Body
+    hints: DetectionBody
     text_field: str | None
     group_by: str | None
 
@@ -96,7 +96,7 @@ async def public(request: web.Request) -> web.StreamResponse:
                 if not (pasted := _pasted(form)):
                     raise service.invalid("this is empty.", "text")
                 await take_turn(request, caller.name, caller.tenant.public_detections_per_minute)
-                body = Body(file=pasted.data, file_name=pasted.name)
+                body = DetectionBody(file=pasted.data, file_name=pasted.name)
                 answer = await ask_detector(request, caller, service.answer, body)
             log_detection(request, caller, answer.verdict)
     values: dict[str, Any] = {"tenant": tenant, "max_bytes": service.MAX_PUBLIC_BYTES, "answer": answer}
@@ -114,13 +114,13 @@ def _pasted(form: Form) -> File | None:
     return File(f"{_PASTED}.txt", text.encode())
 
 
-def _hints(form: Form) -> Body:
+def _hints(form: Form) -> DetectionBody:
     """Read the form's hints as the body of a request, or refuse one of its fields."""
     given: dict[str, Any] = {name: form.text(name).strip() for name in ("tenant", "model", "key", "since", "until")}
     given |= {name: form.text(name).strip().replace(",", ".") for name in _NUMBERS} | {"prompt": form.text("prompt")}
     try:
         given["alpha"] = form.text("alpha").strip() and parse_rate(form.text("alpha"))
-        return msgspec.convert({name: value for name, value in given.items() if value}, Body, strict=False)
+        return msgspec.convert({name: value for name, value in given.items() if value}, DetectionBody, strict=False)
     except DetectionError:
         message = "expected a rate of at most 1 in 20, such as 1 in 1000 or 0.1%. A higher one would accuse too many."
         raise ApiError(400, "invalid_value", message, param="alpha") from None

@@ -12,7 +12,7 @@ from ray.data.context import ShuffleStrategy
 
 from dandyroll_engine.detect import DetectionError
 from dandyroll_gateway.attribution.groups import Position, is_stray, members_of
-from dandyroll_gateway.corpus.run import Job, Output, examine_in_worker, start_worker
+from dandyroll_gateway.corpus.run import CorpusRun, Output, examine_in_worker, start_worker
 
 _BLOCK_BYTES = 2**21
 """A block is the work of one task. Ray's usual 128 MB would leave a cluster idle, and lose minutes with a worker."""
@@ -21,7 +21,7 @@ _SORTED_BLOCK_BYTES = 2**26
 """Sorting costs the square of the number of blocks."""
 
 
-def run_on_ray(job: Job, address: str, after: Position) -> Iterator[Output]:
+def run_on_ray(job: CorpusRun, address: str, after: Position) -> Iterator[Output]:
     """Examine all that comes after a position. Ray runs a lost task again, and gives each output once, in order."""
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
@@ -39,7 +39,7 @@ def run_on_ray(job: Job, address: str, after: Position) -> Iterator[Output]:
         ray.shutdown()
 
 
-def _outputs(job: Job, after: Position) -> Any:
+def _outputs(job: CorpusRun, after: Position) -> Any:
     folder, first = Path.cwd(), 0 if job.has_groups else after.input
     numbers = ray.data.from_items([{"number": number} for number in range(first, len(job.inputs))])
 

@@ -47,7 +47,7 @@ CREATE TABLE IF NOT EXISTS outputs (identity, output)
 """
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     items: list[Row | TextGroup]
     end: Position
 
@@ -66,7 +66,7 @@ class Output(msgspec.Struct):
 
 
 @dataclass
-class Job:
+class CorpusRun:
     """All that a process needs to do its part of a run."""
 
     inputs: Sequence[Input]
@@ -95,7 +95,7 @@ class Job:
             for line, row in enumerate(self.inputs[number].rows(self.text_field, self.jsonl), start=1):
                 yield Position("", number, line), row
 
-    def batches(self, members: Iterable[Member], after: Position, strays: int = 0) -> Iterator[Batch]:
+    def batches(self, members: Iterable[Member], after: Position, strays: int = 0) -> Iterator[RowBatch]:
         """Make groups of sorted members, and cut all that comes after a position into batches."""
         most = _LARGE_BATCH if self.large else _SMALL_BATCH
         most = 1 if self.is_piped else most  # whoever writes a pipe's next row may be waiting for an answer
@@ -111,20 +111,20 @@ class Job:
             else:
                 size += sum(map(len, item.contents.values()))
             if len(batch) == most or size > _BATCH_CHARACTERS:
-                yield Batch(batch, end)
+                yield RowBatch(batch, end)
                 batch, size = [], 0
         if batch:
-            yield Batch(batch, end)
+            yield RowBatch(batch, end)
 
 
-class Worker:
+class BatchRunner:
     """Examines a job's batches, and encodes their results."""
 
-    def __init__(self, job: Job, search: Search) -> None:
+    def __init__(self, job: CorpusRun, search: Search) -> None:
         self._job, self._search = job, search
         self._for_large = search if job.use_backends else replace(search, scorers={})
 
-    def examine(self, batch: Batch) -> Output:
+    def examine(self, batch: RowBatch) -> Output:
         job = self._job
         large = job.large or batch.end.row > LARGE
         search = self._for_large if large else self._search
@@ -142,7 +142,7 @@ class Worker:
         return Output(batch.end, data, size, len(answers) - len(errors), found, screened, errors)
 
 
-def run_here(job: Job, search: Search, on_read: Callable[[int], None], after: Position) -> Iterator[Output]:
+def run_here(job: CorpusRun, search: Search, on_read: Callable[[int], None], after: Position) -> Iterator[Output]:
     """Examine all that comes after a position: in this process at first, and on every core if that takes a while.
 
     Groups need all rows to be read first. Meanwhile `on_read` gets the size of each.
@@ -152,7 +152,7 @@ def run_here(job: Job, search: Search, on_read: Callable[[int], None], after: Po
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A local model uses every core by itself.
     may_spread = cores > 1 and not job.is_piped and isinstance(search.options.get("scorer"), BackendScorer | None)
-    worker, until = Worker(job, search), None
+    worker, until = BatchRunner(job, search), None
     for batch in waiting:
         if may_spread and until and time.monotonic() > until:
             yield from _spread(job, itertools.chain([batch], waiting), cores)
@@ -171,7 +171,7 @@ def _sorted(members: Iterable[Member], on_read: Callable[[int], None]) -> Iterat
             yield Position(*place), pickle.loads(pickled)
 
 
-def _spread(job: Job, waiting: Iterable[Batch], cores: int) -> Iterator[Output]:
+def _spread(job: CorpusRun, waiting: Iterable[RowBatch], cores: int) -> Iterator[Output]:
     pool = process_pool(cores, start_worker, job, multiprocessing.get_context("spawn").Semaphore(_SCORER_REQUESTS))
     running: deque[Future[Output]] = deque()
     try:
@@ -187,17 +187,17 @@ def _spread(job: Job, waiting: Iterable[Batch], cores: int) -> Iterator[Output]:
 
 
 _held_open = ExitStack()
-_worker: Worker | None = None
+_worker: BatchRunner | None = None
 
 
-def start_worker(job: Job, turns: Any = None) -> None:
+def start_worker(job: CorpusRun, turns: Any = None) -> None:
     """Give this process its worker, unless it has one. The search stays open, since a process serves only one job."""
     global _worker
     BackendScorer.turns = turns or nullcontext()
-    _worker = _worker or Worker(job, _held_open.enter_context(job.open_search()))
+    _worker = _worker or BatchRunner(job, _held_open.enter_context(job.open_search()))
 
 
-def examine_in_worker(batch: Batch) -> Output:
+def examine_in_worker(batch: RowBatch) -> Output:
     assert _worker
     return _worker.examine(batch)
 

@@ -24,7 +24,7 @@ from dandyroll_gateway.wire.filter import LARGE, UNREADABLE, LargeEventError, Re
 _BACKEND_FAILURES = (TimeoutError, aiohttp.ClientError, HttpProcessingError, *UNREADABLE)
 
 
-class Result(NamedTuple):
+class RelayResult(NamedTuple):
     """What came of one attempt, however it ended."""
 
     outcome: Outcome | None
@@ -72,11 +72,11 @@ class Relay:
             if self._upstream:
                 self._upstream.close()
 
-    def result(self) -> Result:
+    def result(self) -> RelayResult:
         """Close the filter and sum up the attempt, also where the client left or the backend broke off."""
         call, plan = self._call, self._plan
         if not plan:
-            return Result(None, call.prompt_tokens if self._upstream else 0, self._fault)
+            return RelayResult(None, call.prompt_tokens if self._upstream else 0, self._fault)
         filter, mark = self._filter or ResponseFilter(plan.capture), plan.decision.mark
         with suppress(*UNREADABLE):  # then the record says that it is incomplete
             filter.close()
@@ -85,11 +85,11 @@ class Relay:
         filter.failed |= self._failed
         suspected_key = mark.key if mark and (filter.failed or self._key_refused) else None
         if refused:
-            return Result(None, 0, self._fault, suspected_key)
+            return RelayResult(None, 0, self._fault, suspected_key)
         ending: Ending = "backend_failed" if filter.failed or filter.ended else "client_left"
         ending = "gateway_stopped" if self._session.closed else ending
         outcome = outcome_of(call, plan, self._backend, filter, ending, self._first_chunk_at)
-        return Result(outcome, _tokens_to_charge(outcome), self._fault, suspected_key)
+        return RelayResult(outcome, _tokens_to_charge(outcome), self._fault, suspected_key)
 
     async def _generate(self, plan: Plan) -> web.StreamResponse:
         request, capture = plan.request, plan.capture

@@ -7,7 +7,7 @@ from dandyroll_engine.contexts import is_keyed
 from dandyroll_engine.detect import Reading, Scorer
 from dandyroll_engine.detect.scorer import RIVALS
 from dandyroll_engine.detect.tokens import Tokens, load_tokenizer
-from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.kernels.cpu import Draw, draw
 
 _UNSEEN = -12.0
 
@@ -56,7 +56,7 @@ class Bigram(Scorer):
             output = np.array(tokens)
             keyed = mark and is_keyed(output[:0], output, mark.context_width, mark.dedup)
             context = output[-mark.context_width :] if keyed else None
-            tokens.append(int(draw(logits, [Row(seed, len(tokens), mark, key, context)])[0]))
+            tokens.append(int(draw(logits, [Draw(seed, len(tokens), mark, key, context)])[0]))
         return tokens
 
     def text(self, *arguments, **options):

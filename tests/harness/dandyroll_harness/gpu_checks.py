@@ -13,7 +13,7 @@ import torch
 from dandyroll_engine.contexts import MAX_HISTORY
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import BLOCK, COLUMNS, GpuDraw, table_row
-from dandyroll_engine.kernels.selftest import UNTOUCHED, Request, as_tensors, random_logits, random_request, rows_of
+from dandyroll_engine.kernels.selftest import UNTOUCHED, Case, as_tensors, random_logits, random_request, rows_of
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -97,7 +97,7 @@ def check_the_ends_of_the_dedup_window():
 
     def add(dedup, prompt, output, drafts=()):
         texts = (np.array(text, np.int64) for text in (prompt, output, drafts))
-        requests.append(Request(Mark(context_width=2, dedup=dedup), 5, len(requests), *texts))
+        requests.append(Case(Mark(context_width=2, dedup=dedup), 5, len(requests), *texts))
 
     for distance in (MAX_HISTORY, MAX_HISTORY + 1):
         between = range(100, 100 + distance - 2)
@@ -113,7 +113,7 @@ def check_the_ends_of_the_dedup_window():
 def check_forced_and_empty_rows():
     """One token left, in the last block or at a thinking budget's 1e9, and none left at all."""
     rng, marks = np.random.default_rng(3), [mark for mark in SCHEMES if mark]
-    requests = [Request(mark, 3, 4, np.arange(3), np.arange(9), np.arange(0)) for mark in marks for _ in range(3)]
+    requests = [Case(mark, 3, 4, np.arange(3), np.arange(9), np.arange(0)) for mark in marks for _ in range(3)]
     logits = torch.full((len(requests), 5000), -torch.inf)
     logits[0::3, -1] = -2e4
     logits[1::3] = torch.from_numpy(rng.normal(size=5000)).float()

@@ -95,7 +95,7 @@ def redrawn(choice, mark, key, seed=1):
     prompt, tokens, width = np.array(choice["prompt_token_ids"]), np.array(choice["token_ids"]), mark.context_width
     keyed = [is_keyed(prompt, tokens[:index], width, mark.dedup) for index in range(len(tokens))]
     rows = [
-        cpu.Row(seed, len(prompt) + index - 1, mark, key, tokens[index - width : index] if keyed[index] else None)
+        cpu.Draw(seed, len(prompt) + index - 1, mark, key, tokens[index - width : index] if keyed[index] else None)
         for index in range(len(tokens))
     ]
     return cpu.draw(distributions(choice), rows).tolist(), keyed

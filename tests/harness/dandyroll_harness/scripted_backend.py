@@ -31,7 +31,7 @@ from scipy.special import log_softmax
 
 from dandyroll_engine import side_channel
 from dandyroll_engine.contexts import is_keyed
-from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.kernels.cpu import Draw, draw
 from dandyroll_engine.keys import read_key
 from dandyroll_engine.watermark import Watermark
 from dandyroll_harness import scripted_responses
@@ -57,7 +57,7 @@ def generate(mark, key, variant, count, temperature, top_k, raw):
             tempered[tempered < tempered[ranked[min(top_k, 21) - 1]]] = -np.inf
         keyed = mark and is_keyed(tokens[:0], tokens[:position], mark.context_width, mark.dedup)
         context = tokens[position - mark.context_width : position] if keyed else None
-        row = Row(variant, position, mark, key, context, greedy=temperature == 0)
+        row = Draw(variant, position, mark, key, context, greedy=temperature == 0)
         tokens[position] = token = int(draw(tempered[None].astype(np.float32), [row])[0])
         logprobs = np.maximum(log_softmax(logits if raw else tempered), -9999).astype(np.float32)
         steps.append([(int(other), float(logprobs[other])) for other in (token, *ranked[ranked != token])])
@@ -146,7 +146,7 @@ def coin_tosses(body, mark, key, raw, rng):
         logits = np.full(VOCABULARY, -np.inf)
         logits[pair] = rng.normal(size=2)
         keyed = mark and is_keyed(prompt, tokens, mark.context_width, mark.dedup)
-        row = Row(int(rng.integers(2**63)), position, mark, key, tokens[-mark.context_width :] if keyed else None)
+        row = Draw(int(rng.integers(2**63)), position, mark, key, tokens[-mark.context_width :] if keyed else None)
         tokens = np.append(tokens, draw(logits[None] / body["temperature"], [row]))
         logprobs = log_softmax(logits / (1 if raw else body["temperature"]))
         steps.append({f"token_id:{token}": float(logprobs[token]) for token in (tokens[-1], *pair)})

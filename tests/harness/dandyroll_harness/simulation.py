@@ -32,12 +32,12 @@ from redis.exceptions import OutOfMemoryError
 
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, acknowledge
-from dandyroll_gateway.ledger.reading.reader import Reader, Reading
+from dandyroll_gateway.ledger.reading.reader import Reader, ReadPass
 from dandyroll_gateway.ledger.reading.snapshot import Site
 from dandyroll_gateway.ledger.records.record import STATUS_BYTE, field_at, field_of, minute_of, time_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of, stamped
 from dandyroll_gateway.ledger.storage import store
-from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, File, unpack_seals
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, FilePair, unpack_seals
 from dandyroll_gateway.ledger.storage.connection import connect
 from dandyroll_gateway.ledger.writing.shipper import Shipper
 from dandyroll_gateway.ledger.writing.spool import Spool
@@ -384,7 +384,7 @@ class World:
         keys = self.client.keys("dandyroll:s:*")
         held = {(token, int(key.rpartition(b":")[2])) for key in keys for token in self.client.hvals(key)}
         for path in self.archive.rglob("*.seals"):
-            hours = File(str(path.relative_to(self.archive).with_suffix(""))).hours
+            hours = FilePair(str(path.relative_to(self.archive).with_suffix(""))).hours
             held.update(itertools.product(unpack_seals(path.read_bytes()), hours))
         living = {token: seal for token, seal in self.seals.items() if seal.time >= horizon}
         return {(token, hour) for token, seal in living.items() for hour in seal.hours} - held
@@ -415,14 +415,14 @@ class World:
     def check_reading(self, replica):
         """Returns the findings."""
         stored = {field for field, *_ in self.stored_records()}
-        reading = Reading(reader := replica.reader())
-        read = Counter(field for page in reading.pages() for field, _ in page.stored())
+        read_pass = ReadPass(reader := replica.reader())
+        read = Counter(field for page in read_pass.pages() for field, _ in page.stored())
         assert read == Counter(stored), f"{len(stored)} records exist, and {read.total()} were read"
         if not self.may_have_lost:
-            taken, quick = [], Reading(reader)
+            taken, quick = [], ReadPass(reader)
             pages = quick.pages(take_totals=lambda tenant, totals, *period: not taken.append(totals.statuses.total()))
             assert sum(len(page.rows) for page in pages) + sum(taken) == len(stored), "the quick count differs"
-        return reading.findings()
+        return read_pass.findings()
 
     def audit(self):
         self.wait(1)

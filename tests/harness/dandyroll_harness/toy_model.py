@@ -3,7 +3,7 @@
 import numpy as np
 
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.kernels.cpu import Row, draw
+from dandyroll_engine.kernels.cpu import Draw, draw
 
 STORY, CODE = 0.55, 0.12  # share of free positions: about 0.9 and 0.2 nats a token
 _CHOICES = 12
@@ -39,7 +39,7 @@ def redrawn(rng, logprobs, mark, key):
     tokens = np.empty(length, np.int64)
     for position in range(length):
         context = tokens[position - width : position] if position >= width else None
-        (tokens[position],) = draw(logits[position : position + 1], [Row(seed, position, mark, key, context)])
+        (tokens[position],) = draw(logits[position : position + 1], [Draw(seed, position, mark, key, context)])
     return as_generation(tokens, logits[positions, tokens])
 
 

@@ -21,11 +21,11 @@ from dandyroll_engine.files import atomic_write
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.maintenance.retention import Archiver, expire
 from dandyroll_gateway.ledger.maintenance.summariser import Summariser, mend_indexes
-from dandyroll_gateway.ledger.reading.reader import Found, MovedError, Reader, Reading
+from dandyroll_gateway.ledger.reading.reader import Found, MovedError, Reader, ReadPass
 from dandyroll_gateway.ledger.reading.snapshot import Follower, Inventory, Site, Snapshot
 from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of
 from dandyroll_gateway.ledger.storage import fingerprints, key_history, store
-from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, Listing, not_mounted
+from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveContents, ArchiveError, not_mounted
 from dandyroll_gateway.ledger.storage.checkpoint import (
     Acknowledgement,
     Checkpoint,
@@ -243,12 +243,12 @@ class Maintainer:
         witnesses = (read_witness(self.config.state_folder, one) for one in witnessed_tenants(self.config.state_folder))
         return {witness.archive[1] for witness in witnesses if witness and witness.archive[0]}
 
-    def _archive_id(self, listing: Listing) -> str | None:
+    def _archive_id(self, listing: ArchiveContents) -> str | None:
         """The id of the archive, if it is known to be ours."""
         used = self._archives_used() - {""}
         return min(listing.ids & used if used else listing.ids, default=None)
 
-    def _open_archive(self, archive: Archive, listing: Listing, archive_id: str | None) -> bool:
+    def _open_archive(self, archive: Archive, listing: ArchiveContents, archive_id: str | None) -> bool:
         """Give a new archive its id, and return whether it was new. A used one without its id is not mounted."""
         note, used = self.config.state_folder / "archive-url", self._archives_used()
         was_opened = note.exists() and note.read_text() == archive.url
@@ -365,10 +365,10 @@ class _TenantRound:
 
 def acknowledge(reader: Reader, key: Ed25519PrivateKey, by: str, reason: str) -> list[Found]:
     """Check every selected record, and sign what differs from the seals as known. Returns what it signed."""
-    reading, now = Reading(reader), time.time()
-    for _ in reading.pages():
+    read_pass, now = ReadPass(reader), time.time()
+    for _ in read_pass.pages():
         pass
-    found = [one for one in reading.findings() if not one.acknowledgement]
+    found = [one for one in read_pass.findings() if not one.acknowledgement]
     for tenant, snapshot in reader.snapshots.items():
         if findings := tuple(one.finding for one in found if one.tenant == tenant):
             news = Checkpoint(tenant, acknowledgements=[Acknowledgement(by, reason, now, findings)])

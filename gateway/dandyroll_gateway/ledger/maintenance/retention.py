@@ -14,7 +14,7 @@ from dandyroll_gateway.ledger.reading.snapshot import Hour, Snapshot, by_day, fi
 from dandyroll_gateway.ledger.records.record import Page, Stored, in_hours, minute_of, page_of, subset
 from dandyroll_gateway.ledger.seals import Countersignature, Seal, Stamp, leaf, sha256, stamp_of
 from dandyroll_gateway.ledger.storage import fingerprints, store
-from dandyroll_gateway.ledger.storage.archive import DamagedFileError, File, unpack_seals
+from dandyroll_gateway.ledger.storage.archive import DamagedFileError, FilePair, unpack_seals
 from dandyroll_gateway.ledger.storage.checkpoint import Checkpoint, Expired, Expiry
 from dandyroll_gateway.ledger.storage.connection import Client
 
@@ -117,7 +117,7 @@ class Archiver:
                 self._client.hdel(store.summaries_key(self._tenant), day)
         return changed
 
-    def _to_merge(self, hours: list[Hour], files: list[File], moving: list[Hour]) -> list[File]:
+    def _to_merge(self, hours: list[Hour], files: list[FilePair], moving: list[Hour]) -> list[FilePair]:
         """The sound files that hold expired or repeated records, or that the `moving` hours should join."""
         summaries = {hour.number: hour.summary for hour in hours if hour.summary}
         damaged = {one.detail for summary in summaries.values() for one in summary.findings}
@@ -141,7 +141,7 @@ class Archiver:
                     merged.append(file)
         return merged
 
-    def _repack(self, merged: list[File], moving: list[Hour]) -> bool:
+    def _repack(self, merged: list[FilePair], moving: list[Hour]) -> bool:
         """Write these files and hours as one file, and only then delete them. Returns whether anything changed."""
         snapshot, client, tenant = self._snapshot, self._client, self._tenant
         in_redis = store.read_seals(client, tenant, [hour.number for hour in moving])

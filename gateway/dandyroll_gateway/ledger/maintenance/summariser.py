@@ -11,7 +11,7 @@ from redis.exceptions import OutOfMemoryError
 
 from dandyroll_gateway.ledger import signing
 from dandyroll_gateway.ledger.reading.reader import DayCheck
-from dandyroll_gateway.ledger.reading.snapshot import Hour, HourSummary, Snapshot, Summary, by_day, files_of
+from dandyroll_gateway.ledger.reading.snapshot import DaySummary, Hour, HourSummary, Snapshot, by_day, files_of
 from dandyroll_gateway.ledger.records.aggregate import LAYOUT, Totals
 from dandyroll_gateway.ledger.records.record import minutes_of
 from dandyroll_gateway.ledger.seals import NO_STAMP, Countersignature, Stamp, sha256
@@ -180,7 +180,7 @@ class Summariser:
         earlier = [one.totals for number, one in summaries.items() if one.totals and number not in totals]
         for number, summed in totals.items():
             summaries[number].totals = add_blob(summed)
-        summary = Summary(self._tenant, day, LAYOUT, [file.version for file in files_of(hours)], summaries)
+        summary = DaySummary(self._tenant, day, LAYOUT, [file.version for file in files_of(hours)], summaries)
         parts = [*totals.values(), *self._snapshot.read_totals(day, earlier)]
         if parts and all(parts) and all(one.totals or not (one.statuses or one.findings) for one in summaries.values()):
             summary.totals = add_blob(Totals.merge(list(filter(None, parts))))

@@ -1,6 +1,6 @@
 """Reads records from Redis and the archive as one, and always checks them against their seals.
 
-A Reader holds the selected tenants' snapshots. A Reading goes through them, with a DayCheck for each day.
+A Reader holds the selected tenants' snapshots. A ReadPass goes through them, with a DayCheck for each day.
 """
 
 import math
@@ -120,7 +120,7 @@ class Reader:
         return None
 
 
-class Reading:
+class ReadPass:
     """One pass over a reader's records, and what it found. Its counts are of whole minutes, before any filter."""
 
     def __init__(self, reader: Reader) -> None:

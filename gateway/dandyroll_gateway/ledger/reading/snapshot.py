@@ -33,7 +33,14 @@ from dandyroll_gateway.ledger.seals import (
     verify_hour,
 )
 from dandyroll_gateway.ledger.storage import store
-from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveError, File, Listing, not_mounted, unpack_seals
+from dandyroll_gateway.ledger.storage.archive import (
+    Archive,
+    ArchiveContents,
+    ArchiveError,
+    FilePair,
+    not_mounted,
+    unpack_seals,
+)
 from dandyroll_gateway.ledger.storage.checkpoint import (
     Acknowledgement,
     Checkpoint,
@@ -99,7 +106,7 @@ class HourSummary(Struct, array_like=True):
         return sum(self.statuses.values())
 
 
-class Summary(Struct):
+class DaySummary(Struct):
     """The summaries of one day's hours, and the archive's files at the time."""
 
     TYP: ClassVar[str] = "dandyroll-summary"
@@ -126,7 +133,7 @@ class Hour:
     arrival: float | None
     """The time of the last write to it, by Redis's index."""
     seals_in_redis: int
-    files: Sequence[File]
+    files: Sequence[FilePair]
     minutes: Collection[int] = ()
     """The minutes that may have records in Redis."""
     summary: HourSummary | None = None
@@ -153,7 +160,7 @@ def by_day(hours: Iterable[Hour]) -> Iterator[tuple[int, list[Hour]]]:
     return ((day, list(group)) for day, group in groupby(hours, lambda hour: hour.number // 24))
 
 
-def files_of(hours: Iterable[Hour]) -> list[File]:
+def files_of(hours: Iterable[Hour]) -> list[FilePair]:
     return list({file.stem: file for hour in hours for file in hour.files}.values())
 
 
@@ -164,7 +171,7 @@ class Inventory:
         """It covers all tenants unless some are named. With `scan` it looks at every key of Redis."""
         self._client, self._site = client, site
         self.tenants = sorted(filter(store.is_tenant, set(tenants)))
-        self.listing = site.archive.listing(self.tenants) if site.archive else Listing({}, set())
+        self.listing = site.archive.listing(self.tenants) if site.archive else ArchiveContents({}, set())
         self._keys = None
         if scan or client.dbsize() <= CHEAP_SCAN:
             self._keys = store.scan_keys(client, self.tenants[0] if len(self.tenants) == 1 else "*")
@@ -190,7 +197,7 @@ class Snapshot:
     """A tenant's checkpoint, losses, summaries and hours. It reads no record."""
 
     def __init__(
-        self, client: Client, tenant: str, site: Site, listing: Listing, keys: store.TenantKeys | None
+        self, client: Client, tenant: str, site: Site, listing: ArchiveContents, keys: store.TenantKeys | None
     ) -> None:
         """Without scanned `keys`, it relies on the index of hours."""
         self.client, self.tenant, self.site, started = client, tenant, site, time.monotonic()
@@ -210,15 +217,17 @@ class Snapshot:
             self._lost_by_hour[minute_of(name) // 60] += count
 
         self.summary_tokens = store.read_hash(client, store.summaries_key(tenant))
-        self.summaries: dict[int, Summary] = {}
+        self.summaries: dict[int, DaySummary] = {}
         for token in self.summary_tokens.values():
-            summary = signing.parse_trusted(token, Summary, site.keys) if site.keys else signing.parse(token, Summary)
+            summary = (
+                signing.parse_trusted(token, DaySummary, site.keys) if site.keys else signing.parse(token, DaySummary)
+            )
             if summary and (summary.tenant, summary.layout) == (tenant, LAYOUT):
                 self.summaries[summary.day] = summary
         self.archive_problem = self._archive_problem(listing)
         self.files = listing.files.get(tenant, [])
         if self.archive_problem:
-            self.files = [File(*version) for summary in self.summaries.values() for version in summary.files]
+            self.files = [FilePair(*version) for summary in self.summaries.values() for version in summary.files]
         self.hours = self._find_hours(keys)
         self._follower, self._stamps_asked = Follower(tenant, self.hours.values()), set[bytes]()
         self._later_heads: dict[str, Head] = {}
@@ -231,7 +240,7 @@ class Snapshot:
                 hour.runs = verified.runs
         self.seconds_taken = time.monotonic() - started
 
-    def _archive_problem(self, listing: Listing) -> str | None:
+    def _archive_problem(self, listing: ArchiveContents) -> str | None:
         """Why the tenant's archive cannot be read, if it cannot."""
         until, archive_id = self.checkpoint.archive
         if until and not self.site.archive:
@@ -252,7 +261,7 @@ class Snapshot:
                 files[number].append(file)
         summarised: dict[int, HourSummary] = {}
         for day, summary in self.summaries.items():
-            changed = {number for version in versions[day] ^ set(summary.files) for number in File(*version).hours}
+            changed = {number for version in versions[day] ^ set(summary.files) for number in FilePair(*version).hours}
             summarised |= {number: hour for number, hour in summary.hours.items() if number not in changed}
             in_redis.update(number for number, hour in summary.hours.items() if hour.version[0] is not None)
         commands = (("HLEN", store.seals_key(self.tenant, number)) for number in in_redis)

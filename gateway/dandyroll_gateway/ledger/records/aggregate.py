@@ -265,7 +265,7 @@ class Sum:
         return (self.times[1], -self.times[3]) if missing else (self.times[0], -self.times[2])
 
 
-class Group(NamedTuple):
+class GroupKey(NamedTuple):
     tenant: str
     model: str
     workload: str
@@ -277,14 +277,14 @@ class Aggregate:
     def __init__(self, selection: Selection, period: int, workloads: Iterable[str] = ()) -> None:
         """A period lasts `period` seconds. The `workloads` are sure of a name; others get one while any are left."""
         self.selection, self.period = selection, period
-        self.groups: dict[Group, Sum] = defaultdict(Sum)
+        self.groups: dict[GroupKey, Sum] = defaultdict(Sum)
         self.keys: dict[tuple[str, str, str, str], Sum] = defaultdict(Sum)
         """By tenant, model, key and scheme."""
         self.backends: dict[tuple[str, int], Sum] = defaultdict(Sum)
         """By backend and period, counted from 1970."""
         self.usage: dict[tuple[str, str], Floats] = defaultdict(lambda: np.zeros(3))
         """By tenant and caller."""
-        self.latest_long: list[tuple[bytes, Group, int, str]] = []
+        self.latest_long: list[tuple[bytes, GroupKey, int, str]] = []
         """The field, group, length and outcome of the latest long, unmarked responses."""
         self._named = {*_GUESSED_WORKLOADS, *workloads}
         self._popularity: Counter[str] = Counter()
@@ -308,7 +308,7 @@ class Aggregate:
         return True
 
     def _add(self, tenant: str, totals: Totals, wanted: Mask) -> None:
-        groups = [Group(tenant, labels.model, labels.workload) for labels in totals.labels]
+        groups = [GroupKey(tenant, labels.model, labels.workload) for labels in totals.labels]
         rows = zip(groups, totals.labels, totals.vectors, totals.times.tolist(), totals.columns["usage"], strict=True)
         for group, labels, vector, times, usage in compress(rows, wanted):
             self.groups[group].add(vector, times)

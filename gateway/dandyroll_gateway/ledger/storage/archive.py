@@ -49,7 +49,7 @@ def not_mounted(archive_id: str, tenant: str = "") -> str:
 
 
 @dataclass(slots=True)
-class File:
+class FilePair:
     """A Parquet file and the file of its seals. Either may be absent."""
 
     stem: str
@@ -110,10 +110,10 @@ def unpack_seals(blob: bytes) -> list[bytes]:
     return [_token_of(line) for line in unpack(blob).split(b"\n") if line]
 
 
-class Listing(NamedTuple):
+class ArchiveContents(NamedTuple):
     """What an archive held at one moment."""
 
-    files: dict[str, list[File]]
+    files: dict[str, list[FilePair]]
     """Each tenant's files."""
     ids: set[str]
     error: str | None = None
@@ -185,13 +185,13 @@ class Archive:
     def create_id(self) -> None:
         self.write(f"{_ID_FOLDER}/{secrets.token_hex(8)}", b"")
 
-    def files(self, folder: str = "") -> list[File]:
+    def files(self, folder: str = "") -> list[FilePair]:
         """The pairs below a folder, in the order of their names."""
-        found: dict[str, File] = {}
+        found: dict[str, FilePair] = {}
         for name, info in self._list(folder):
             stem, _, ending = name.rpartition(".")
             if ending in ("parquet", "seals") and "/" in stem and (ending == "parquet" or stem[0] != "_"):
-                file = found[stem] = found.get(stem) or File(stem)
+                file = found[stem] = found.get(stem) or FilePair(stem)
                 file.modified = max(file.modified, (info.mtime_ns or 0) / 1e9)
                 if ending == "seals":
                     file.has_seals = True
@@ -199,14 +199,14 @@ class Archive:
                     file.size = info.size
         return [found[stem] for stem in sorted(found)]
 
-    def listing(self, tenants: Iterable[str] = ()) -> Listing:
+    def listing(self, tenants: Iterable[str] = ()) -> ArchiveContents:
         """The files of these tenants, or of all."""
         try:
-            found = Listing({}, self.ids())
+            found = ArchiveContents({}, self.ids())
             for file in (file for tenant in list(tenants) or [""] for file in self.files(tenant)):
                 found.files.setdefault(file.stem.partition("/")[0], []).append(file)
         except ArchiveError as error:
-            return Listing({}, set(), str(error))
+            return ArchiveContents({}, set(), str(error))
         return found
 
     def add(self, tenant: str, hours: range, pages: Iterable[Page], tokens: Iterable[bytes]) -> None:
@@ -224,20 +224,20 @@ class Archive:
             if size:
                 draft.seek(0)
                 self.write(f"{stem}.parquet", draft)
-        if self.damage(file := File(stem, size or None, has_seals=True)):
+        if self.damage(file := FilePair(stem, size or None, has_seals=True)):
             self.remove(file)
             raise ArchiveError(f"archive: {file.name} does not read back as it was written")
 
-    def remove(self, file: File) -> None:
+    def remove(self, file: FilePair) -> None:
         if file.size is not None:
             self.delete(file.name)
         self.delete(f"{file.stem}.seals")
         self.delete(f"{file.stem.rpartition('/')[0]}/index")  # version 0.2 kept a copy of its index here
 
-    def seals(self, file: File) -> bytes:
+    def seals(self, file: FilePair) -> bytes:
         return self.read(f"{file.stem}.seals") or b""
 
-    def damage(self, file: File) -> str | None:
+    def damage(self, file: FilePair) -> str | None:
         """The digest that the pair has now, or None if that is the one in its name."""
         digest = hashlib.sha256()
         if file.size is not None:  # a pair may hold only seals, or be listed before its records are written
@@ -247,7 +247,7 @@ class Archive:
         found = _pair_digest(digest.hexdigest(), self.seals(file))
         return None if (match := _NAME.fullmatch(file.stem)) and match[4] == found else found
 
-    def records(self, file: File, since: float, until: float) -> Iterator[Stored]:
+    def records(self, file: FilePair, since: float, until: float) -> Iterator[Stored]:
         """The file's records of that time. Raises DamagedFileError, after all that can be read, if it is not sound."""
         from dandyroll_gateway.ledger.records import parquet
 

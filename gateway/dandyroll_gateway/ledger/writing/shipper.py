@@ -17,7 +17,7 @@ from dandyroll_gateway.ledger.storage import store
 from dandyroll_gateway.ledger.storage.checkpoint import read_horizon, read_published
 from dandyroll_gateway.ledger.storage.connection import Client
 from dandyroll_gateway.ledger.storage.store import Entry
-from dandyroll_gateway.ledger.writing.spool import BATCHES_AT_ONCE, BaseSpool, Batch, SpooledSeal
+from dandyroll_gateway.ledger.writing.spool import BATCHES_AT_ONCE, BaseSpool, SpooledBatch, SpooledSeal
 from dandyroll_policies.settings import Settings
 
 MOST_IN_A_SEAL = 20_000
@@ -36,7 +36,7 @@ class Shipper:
         self._spool, self._folder, self._settings = spool, config_folder, settings
         self._key: Ed25519PrivateKey | None = None
         self._key_problem, self._started = "", time.monotonic()
-        self._last_sent: tuple[list[Batch], list[SpooledSeal]] | None = None
+        self._last_sent: tuple[list[SpooledBatch], list[SpooledSeal]] | None = None
         """None until this process has seen that Redis has what the spool takes for sent."""
         self._next_chores = 0.0
 
@@ -191,7 +191,7 @@ class Shipper:
         self._spool.remove([], [one for one in seals if may_be_moved([one.seal.tenant], one.seal.time)])
         self._last_sent = [], []
 
-    def _resend_unsealed(self, client: Client, now: float, batches: list[Batch]) -> list[Batch]:
+    def _resend_unsealed(self, client: Client, now: float, batches: list[SpooledBatch]) -> list[SpooledBatch]:
         """Make Redis hold these batches, which are not sealed yet. Returns those that are still ours to seal."""
         lost, taken = _look_for(client, batches)
         store.write(client, [entry for batch in lost for entry in _as_delivered(batch)], now)
@@ -200,7 +200,7 @@ class Shipper:
         return [batch for batch in batches if batch not in taken]
 
 
-def _as_delivered(batch: Batch) -> list[Entry]:
+def _as_delivered(batch: SpooledBatch) -> list[Entry]:
     """A batch's entries with their stamps."""
     if not (stamps := batch.stamps):
         return batch.entries
@@ -210,14 +210,14 @@ def _as_delivered(batch: Batch) -> list[Entry]:
     ]
 
 
-def _look_for(client: Client, batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+def _look_for(client: Client, batches: list[SpooledBatch]) -> tuple[list[SpooledBatch], list[SpooledBatch]]:
     """Find the batches that Redis lacks, and those that a copy of this spool has delivered and sealed.
 
     One command writes all that a batch has for a key, so one of those records speaks for the others.
     """
     samples = [(batch, entry) for batch in batches for entry in {one.key: one for one in batch.entries}.values()]
     values = store.execute_reads(client, (("HGET", entry.key, entry.field) for _, entry in samples))
-    lost, taken = set[Batch](), set[Batch]()
+    lost, taken = set[SpooledBatch](), set[SpooledBatch]()
     for (batch, entry), value in zip(samples, values, strict=True):
         if value is None:
             lost.add(batch)
@@ -234,5 +234,5 @@ def _missing_seals(client: Client, seals: list[SpooledSeal]) -> list[SpooledSeal
     return list({one.id: one for (one, _), is_held in zip(places, held, strict=True) if not is_held}.values())
 
 
-def _holds(client: Client, batches: list[Batch], seals: list[SpooledSeal]) -> bool:
+def _holds(client: Client, batches: list[SpooledBatch], seals: list[SpooledSeal]) -> bool:
     return not _look_for(client, batches)[0] and not _missing_seals(client, seals)

@@ -63,7 +63,7 @@ class DamagedRowError(SpoolError):
 
 
 @dataclass(slots=True, eq=False)
-class Batch:
+class SpooledBatch:
     id: int
     entries: list[Entry]
     stamps: dict[str, bytes] | None
@@ -118,29 +118,29 @@ class BaseSpool:
         with self._database() as database:
             _insert(database, entries)
 
-    def unsent_batches(self) -> list[Batch]:
+    def unsent_batches(self) -> list[SpooledBatch]:
         return self._batches("sent = false", BATCHES_AT_ONCE)
 
-    def sent_batches(self, *, only_unsealed: bool = False) -> Iterator[list[Batch]]:
+    def sent_batches(self, *, only_unsealed: bool = False) -> Iterator[list[SpooledBatch]]:
         """The batches that were sent, a few at a time."""
         condition, after = "unsealed" if only_unsealed else "sent = true", 0
         while batches := self._batches(f"{condition} AND id > {after}", BATCHES_AT_ONCE):
             yield batches
             after = batches[-1].id
 
-    def settled_batches(self, age: float, most: int) -> list[Batch]:
+    def settled_batches(self, age: float, most: int) -> list[SpooledBatch]:
         """The oldest batches that wait for no seal, and were sent at least `age` seconds ago."""
         oldest = f"id IN (SELECT id FROM batches WHERE sent = true ORDER BY id LIMIT {most})"
         return self._batches(f"{oldest} AND NOT unsealed AND {_older_than(age)}", most)
 
-    def _batches(self, condition: str, most: int) -> list[Batch]:
+    def _batches(self, condition: str, most: int) -> list[SpooledBatch]:
         columns = "id, stamps, unsealed, settled, checksum, entries"
         rows = self._query(f"SELECT {columns} FROM batches WHERE {condition} ORDER BY id LIMIT ?", most)
         batches, damaged = [], []
         for number, stamps, unsealed, settled, checksum, packed in rows:
             entries, by_tenant = _entries(packed, checksum), _unpacked(stamps, dict[str, bytes])
             if entries and (by_tenant is not None or not stamps):
-                batches.append(Batch(number, entries, by_tenant, unsealed, settled))
+                batches.append(SpooledBatch(number, entries, by_tenant, unsealed, settled))
             else:
                 damaged.append(number)
         if damaged:
@@ -167,19 +167,19 @@ class BaseSpool:
         self.lost += lost
         log.error("the spool was damaged", extra={"fields": {"cause": cause, "lost": lost}})
 
-    def mark_sent(self, batches: Iterable[Batch], now: float) -> None:
+    def mark_sent(self, batches: Iterable[SpooledBatch], now: float) -> None:
         """Note a first delivery. The batches that were given stamps now wait for their seal."""
         changes = "sent = true, since = ?1, unsealed = ?2 IS NOT NULL, stamps = ?2, settled = ?3"
         rows = [(time.monotonic(), one.stamps and msgspec.msgpack.encode(one.stamps), now, one.id) for one in batches]
         with self._database() as database, _transaction(database):
             database.executemany(f"UPDATE batches SET {changes} WHERE id = ?4", rows)
 
-    def touch(self, batches: Iterable[Batch], seals: Iterable[SpooledSeal] = ()) -> None:
+    def touch(self, batches: Iterable[SpooledBatch], seals: Iterable[SpooledSeal] = ()) -> None:
         """Note that these batches and seals have just been sent."""
         self._apply(f"UPDATE batches SET since = {time.monotonic()}", [batch.id for batch in batches])
         self._apply(f"UPDATE seals SET since = {time.monotonic()}", [seal.id for seal in seals])
 
-    def remove(self, batches: Iterable[Batch], seals: Iterable[SpooledSeal] = ()) -> None:
+    def remove(self, batches: Iterable[SpooledBatch], seals: Iterable[SpooledSeal] = ()) -> None:
         self._apply("DELETE FROM batches", [batch.id for batch in batches])
         self._apply("DELETE FROM seals", [seal.id for seal in seals])
 

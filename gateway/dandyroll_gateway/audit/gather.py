@@ -15,7 +15,7 @@ from dandyroll_gateway.audit.advice import advise
 from dandyroll_gateway.audit.build import build_report
 from dandyroll_gateway.audit.query import filter_for, range_before, scope_of
 from dandyroll_gateway.audit.report import Report, Tampering, utc
-from dandyroll_gateway.ledger.reading.reader import Found, Progress, Reader, Reading, no_progress, without_echoes
+from dandyroll_gateway.ledger.reading.reader import Found, Progress, Reader, ReadPass, no_progress, without_echoes
 from dandyroll_gateway.ledger.records.aggregate import ALL_TIME, Aggregate
 from dandyroll_gateway.ledger.records.record import STATUSES, UnknownVersionError, stored_backend
 from dandyroll_gateway.ledger.records.selection import Selection
@@ -34,10 +34,10 @@ def read_report(reader: Reader, progress: Progress = no_progress, *, full: bool 
     """Make the report on the reader's selection. With `full`, stored totals never stand in for records."""
     large, seconds = reader.summarised > ALWAYS_CHECKED, reader.seconds
     period = max(period_for(seconds), 3600 if large and seconds > 3 * 3600 else 0)  # no finer than the totals
-    counted, reading = _count(reader, period, (), large and not full, progress)
+    counted, read_pass = _count(reader, period, (), large and not full, progress)
     if workloads := counted.crowded_out():
-        counted, reading = _count(reader, period, workloads, large and not full, progress)
-    result = report_of(counted, reading, _backend_tokens(reader, counted))
+        counted, read_pass = _count(reader, period, workloads, large and not full, progress)
+    result = report_of(counted, read_pass, _backend_tokens(reader, counted))
     if (before := _report_before(reader, result.workloads)) and before.total.responses:
         result.previous = inference.compare(result, before)
     return result
@@ -51,11 +51,11 @@ def period_for(seconds: float) -> int:
 
 def _count(
     reader: Reader, period: int, workloads: Iterable[str], use_totals: bool, progress: Progress = no_progress
-) -> tuple[Aggregate, Reading]:
-    counted, reading = Aggregate(reader.selection, period, workloads), Reading(reader)
-    for page in reading.pages(progress, counted.add_totals if use_totals else None):
+) -> tuple[Aggregate, ReadPass]:
+    counted, read_pass = Aggregate(reader.selection, period, workloads), ReadPass(reader)
+    for page in read_pass.pages(progress, counted.add_totals if use_totals else None):
         counted.add_page(page)
-    return counted, reading
+    return counted, read_pass
 
 
 def _backend_tokens(reader: Reader, counted: Aggregate) -> Iterator[report.BackendTokens]:
@@ -84,24 +84,24 @@ def _report_before(reader: Reader, workloads: Iterable[str]) -> Report | None:
         return None
 
 
-def report_of(counted: Aggregate, reading: Reading, backend_tokens: Iterable[report.BackendTokens] = ()) -> Report:
-    """Make the report on a finished reading: its figures, what it found beside the records, and the advice."""
-    reader, result = reading.reader, build_report(counted)
-    result.tampering = published(reading.findings())
+def report_of(counted: Aggregate, read_pass: ReadPass, backend_tokens: Iterable[report.BackendTokens] = ()) -> Report:
+    """Make the report on a finished pass: its figures, what it found beside the records, and the advice."""
+    reader, result = read_pass.reader, build_report(counted)
+    result.tampering = published(read_pass.findings())
     result.expired, result.backend_tokens = list(_expired(reader)), list(backend_tokens)
     sealing = [snapshot for snapshot in reader.snapshots.values() if snapshot.heads]
-    check = "full" if reading.sealed or reading.seals else "none"
+    check = "full" if read_pass.sealed or read_pass.seals else "none"
     result.seals = report.Seals(
-        check="quick" if reading.in_totals else check,
-        seals=reading.seals,
-        records=reading.sealed,
-        in_totals=reading.in_totals,
-        unsealed=reading.unsealed,
+        check="quick" if read_pass.in_totals else check,
+        seals=read_pass.seals,
+        records=read_pass.sealed,
+        in_totals=read_pass.in_totals,
+        unsealed=read_pass.unsealed,
         signatures=bool(reader.site.keys),
         witnessed=bool(sealing) and all(snapshot.witnessed for snapshot in sealing),
     )
     tampered = {found.tenant for found in result.tampering}
-    damaged = ((tenant, when, 1) for tenant, when in reading.unreadable if tenant not in tampered)
+    damaged = ((tenant, when, 1) for tenant, when in read_pass.unreadable if tenant not in tampered)
     for tenant, losses in groupby(sorted([*reader.lost(), *damaged]), key=lambda loss: loss[0]):
         _, times, counts = zip(*losses, strict=True)
         result.lost.append(report.Loss(tenant, sum(counts), utc(times[0]), utc(times[-1])))
