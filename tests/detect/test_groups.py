@@ -71,6 +71,8 @@ def test_a_group_is_cleared_by_the_same_rule_as_a_text(sentences, ours, candidat
     assert detector.detect_group(many[:2]).doubt == "too_little"
     assert detector.detect_group(many, unread=["row 7 is a picture"]).doubt == "unread"
     assert detector.detect_group([text.replace(" ", "%20") + "=3D" for text in many]).verdict == "uncertain"
+    shouted = [text.upper() for text in many]
+    assert detector.detect_group(shouted).doubt == detector.detect("\n\n".join(shouted)).doubt == "odd_form"
     hidden = Detector(candidates(2), excluded=candidates(1)).detect_group(many + ours)
     assert (hidden.doubt, hidden.marked_share) == ("untried", (0, 1))
 

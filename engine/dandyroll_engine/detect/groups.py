@@ -75,9 +75,10 @@ class GroupTexts:
             firsts.setdefault(content if isinstance(content, str) else tuple(content), name)
         self.names = list(firsts.values())
         self._texts = [Text(content) for content in firsts]
-        likeliest = [text.likeliest for text in self._texts if text.likeliest is not None]
-        self.content = self.likeliest = "\n\n".join(likeliest)
-        """The likeliest versions in a row, which stand for the group in the form test and the forecast of power."""
+        self.content = "\n\n".join(content for content in firsts if isinstance(content, str))
+        """The texts as they were given, joined for the test of their form."""
+        self.likeliest = "\n\n".join(text.likeliest for text in self._texts if text.likeliest is not None)
+        """Their likeliest versions, joined for the forecast of power."""
 
     def runs(self, families: Sequence[Family]) -> list["GroupRun"]:
         return [GroupRun(family, [text.tokens(family.tokenizer) for text in self._texts]) for family in families]
