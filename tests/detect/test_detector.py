@@ -187,6 +187,13 @@ def test_calibration_brings_an_unlucky_key_back_to_the_nominal_rate(candidates, 
     assert 0.005 < np.mean([result.verdict == "watermarked" for result in results]) < 0.016
 
 
+def test_a_text_that_is_too_long_to_rescore_gets_the_text_only_calibration(model, candidates):
+    strict, lenient = (measure(np.linspace(1e-7, top, 2000), GUMBEL, None, rescored=top == 1) for top in (0.1, 1))
+    both = [replace(candidate, calibrations=(strict, lenient)) for candidate in candidates(1)]
+    ids = np.arange(MOST_TOKENS_ON_CALL + 1) % 3999
+    assert Detector(both, on_call={model.tokenizer: model}).detect(ids).p_value == Detector(both).detect(ids).p_value
+
+
 def test_calibration_never_loosens_a_threshold():
     calibration = measure(np.linspace(0.2, 1, 2000), GUMBEL, None, rescored=False)
     assert [calibration.adjusted(p) for p in (1e-9, 0.01, 0.5)] == pytest.approx([1e-9, 0.01, 0.5])

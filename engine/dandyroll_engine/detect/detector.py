@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 
 from dandyroll_engine import DetectionError
 from dandyroll_engine.arrays import Floats
+from dandyroll_engine.detect.calibration import Calibration
 from dandyroll_engine.detect.candidates import Candidate, families_of
 from dandyroll_engine.detect.groups import GroupDetection, GroupTexts
 from dandyroll_engine.detect.power import least_nats, power_of
@@ -78,12 +79,7 @@ class Detector:
         self._untried, self._excluded = tuple(untried), Detector(excluded) if excluded else None
         self._places = [(at, row) for at, family in enumerate(self._families) for row in range(len(family.candidates))]
         """For each of `candidates`, the number of its family and its row there."""
-        self._calibrations = {
-            index: calibration
-            for index, candidate in enumerate(self.candidates)
-            if (calibration := candidate.calibration(rescored=bool(scorer) or candidate.tokenizer in self._on_call))
-        }
-        self._strictest_level = min([self.alpha / len(self.candidates), *map(self._level, self._calibrations)])
+        self._calibrated_candidates = [index for index, each in enumerate(self.candidates) if each.calibrations]
 
     def detect(self, content: Content, hints: Hints = _NO_HINTS, unread: Sequence[str] = ()) -> Detection:
         """Examine a text or token ids. `unread` describes any parts of the input that are not in `content`."""
@@ -202,24 +198,33 @@ class Detector:
         if excluded and excluded._best(text.runs(excluded._families))[0] <= excluded.alpha:
             untried += (_EXCLUDED_KEY,)
         form = odd_form(text.content, count_tokens) if isinstance(text.content, str) else None
-        power = power_of(runs, text.likeliest, hints.sampling, self._strictest_level, self._min_entropy)
+        strictest_level = min(map(self._level, [None, *self._calibrations(runs).values()]))
+        power = power_of(runs, text.likeliest, hints.sampling, strictest_level, self._min_entropy)
         return Grounds(tuple(unread), form, untried, power)
 
     def _locate(self, runs: list[SingleRun]) -> list[Span]:
         """The spans of every candidate that was found."""
-        spans = []
+        spans, calibrations = [], self._calibrations(runs)
         for index in np.flatnonzero(self._calibrated(runs) * len(self.candidates) <= self.alpha).tolist():
-            (at, row), calibration = self._places[index], self._calibrations.get(index)
-            for span in runs[at].locate(row, self._level(index)):
+            (at, row), calibration = self._places[index], calibrations.get(index)
+            for span in runs[at].locate(row, self._level(calibration)):
                 alone = calibration.adjusted(span.p_value) if calibration else span.p_value
                 span.p_value = alone * len(self.candidates)
                 spans.append(span)
         return _without_overlaps(spans)
 
+    def _calibrations(self, runs: Sequence[TestRun]) -> dict[int, Calibration]:
+        """Return the calibrations that fit the tests as they ran, with a scorer or without, by candidate."""
+        fitting = {
+            index: self.candidates[index].calibration(rescored=runs[self._places[index][0]].shares_with_scorer)
+            for index in self._calibrated_candidates
+        }
+        return {index: calibration for index, calibration in fitting.items() if calibration}
+
     def _calibrated(self, runs: Sequence[TestRun]) -> Floats:
         """The p-value that each of `candidates` gets by itself, after its calibration."""
         p_values = np.concatenate([run.p_values for run in runs])
-        for index, calibration in self._calibrations.items():
+        for index, calibration in self._calibrations(runs).items():
             p_values[index] = calibration.adjusted(p_values[index])
         return p_values
 
@@ -228,12 +233,12 @@ class Detector:
         p_values = self._calibrated(runs)
         index = int(p_values.argmin())
         at, row = self._places[index]
-        return p_values.item(index) * len(self.candidates), runs[at], row, index in self._calibrations
+        return p_values.item(index) * len(self.candidates), runs[at], row, index in self._calibrations(runs)
 
-    def _level(self, index: int) -> float:
-        """The p-value that one of `candidates` must reach by itself."""
+    def _level(self, calibration: Calibration | None) -> float:
+        """The p-value that a candidate with this calibration must reach by itself."""
         level = self.alpha / len(self.candidates)
-        return self._calibrations[index].threshold(level) if index in self._calibrations else level
+        return calibration.threshold(level) if calibration else level
 
 
 @cache

@@ -80,6 +80,8 @@ class TestRun:
     windows: spans.Windows | None = None
     """Set if spans were searched for."""
     rescored: RescoredTest | None = None
+    shares_with_scorer: bool = False
+    """Whether a scorer has a share of the false-positive rate, even if the plain tests then made it needless."""
 
     @property
     def p_values(self) -> Floats:
@@ -105,7 +107,7 @@ class SingleRun(TestRun):
         """Run the plain tests. `search` says whether to search for spans; None leaves that to the text's length."""
         self._text, self._positions = text, scored_positions(text.ids, family.width).nonzero()[0]
         super().__init__(family, len(text.ids), len(self._positions), restored=len(text.versions) > 1)
-        self._spans_share = 0.0
+        self._spans_share, self.shares_with_scorer = 0.0, to_be_rescored
         if (self.tokens >= spans.SEARCHED_FROM if search is None else search) and self.scored_tokens >= spans.SHORTEST:
             self.windows = spans.windows_over(self.scored_tokens)
             self._spans_share = 0.1 if self.tokens < 2 * spans.SEARCHED_FROM else 0.2
