@@ -95,6 +95,18 @@ def test_an_expert_confirms_a_find_with_an_old_bundle_the_text_and_the_key(hand_
     assert "The verdict follows from the text" in checked.stdout
 
 
+@pytest.mark.parametrize("name", ["book.ipynb", "table.csv"])
+def test_a_find_in_a_cell_is_confirmed_from_the_text_of_that_cell(hand_over, running, texts, name):
+    hand_over("acme")
+    Path("reply.txt").write_text(cell := f"<html><script>{texts['acme'].strip()}")  # as a file, it would be empty
+    Path("book.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": cell}], "nbformat": 4}))
+    Path("table.csv").write_text(f'text\n"{cell}"\n')
+    signed = invoke("detect", name, "--config", running.folder, "--sign", "--no-scorer", check=False)
+    Path("result.json").write_text(signed.stdout)
+    checked = verify("--key", "secret.txt")
+    assert checked.exit_code == 0 and "The verdict follows from the text" in checked.stdout, checked.output
+
+
 def test_without_the_key_verify_says_in_words_what_is_not_shown(hand_over):
     hand_over("acme")
     checked = verify()

@@ -41,6 +41,8 @@ class Claims(msgspec.Struct):
     sha256: str
     result: dict[str, Any]
     version: int = 1
+    of_text: bool = False
+    """True if the hash is of the very text that was examined, rather than of a file that was read, or of ids."""
 
 
 class SignedResult(NamedTuple):
@@ -70,10 +72,11 @@ class Check(NamedTuple):
 
 def signature(answer: Result | PublicResult, subject: Subject, key: Ed25519PrivateKey) -> str:
     """Sign all the fields of an answer, with the hash of its subject."""
+    of_text = isinstance(subject, str)
     if not isinstance(subject, bytes):
         subject = subject.encode() if isinstance(subject, str) else msgspec.json.encode(subject)
     detector, digest = f"dandyroll {version('dandyroll')}", hashlib.sha256(subject).hexdigest()
-    return signing.sign(Claims(int(time.time()), detector, digest, as_dict(answer), VERSION), key).decode()
+    return signing.sign(Claims(int(time.time()), detector, digest, as_dict(answer), VERSION, of_text), key).decode()
 
 
 def read_signed(data: bytes, keys: PublicKeys) -> list[SignedResult]:
@@ -189,9 +192,11 @@ def reproduce(
     mark = Watermark.model_validate({"key": result.key, "scheme": result.scheme, **result.parameters})
     tokenizer = tokenizer or result.tokenizer or next(iter(result.searched.tokenizers), None)
     detector = Detector([Candidate(mark, secret, tokenizer)], scorer=scorer, spans=result.windows > 0)
-    # The bytes are read as the signer read them: as token ids, as a plain text, or as a file.
-    if result.format == "text" and re.fullmatch(rb"\[\d[\d,]*\]", text):
-        content: str | list[int] = msgspec.json.decode(text, type=list[int])
+    # The bytes are read as the signer read them: as the text itself, as token ids, or as a file.
+    if signed.claims.of_text:
+        content: str | list[int] = text.decode()
+    elif re.fullmatch(rb"\[\d[\d,]*\]", text):
+        content = msgspec.json.decode(text, type=list[int])
     else:
         content = read_document("text.txt" if result.format == "text" else f"text.{result.format}", text).text
     alone = detector.p_values(content).item()
