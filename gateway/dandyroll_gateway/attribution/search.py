@@ -30,6 +30,9 @@ Audience = Literal["auditor", "caller", "outsider"]
 _NARROWING = ("tenant", "model", "key", "since", "until")
 _NO_KEYS = "no key was served for this tenant, model and time, so none was tried"
 
+_MOST_SCOPES = 256
+"""Each row of a corpus may bring dates of its own, so only this many prepared searches are kept."""
+
 
 class Question(msgspec.Struct, kw_only=True, frozen=True):
     """One text to examine and what is known of it, from a row of a file or the body of a request."""
@@ -178,6 +181,8 @@ class Search:
         """Return the keys and tenants that fit a question's hints. Each set of hints is prepared once."""
         name = question.tenant, question.model, question.key, question.since, question.until, for_text
         if name not in self._scopes:
+            if len(self._scopes) >= _MOST_SCOPES:
+                self._scopes.clear()
             selection = self.selection(question)
             detector, candidates = self.catalogue.detector(selection, for_text, self.scorers, self.options)
             tenants = selection.tenants or self.catalogue.tenants
