@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 from zipfile import ZipFile
 
 import pytest
 
 from dandyroll_gateway.audit import gather
 from dandyroll_gateway.ledger import signing
+from dandyroll_gateway.ledger.maintenance import summariser
 from dandyroll_gateway.ledger.maintenance.maintainer import Maintainer, read_status
 from dandyroll_gateway.ledger.maintenance.retention import expire
 from dandyroll_gateway.ledger.reading import snapshot
@@ -149,6 +151,19 @@ def test_an_hour_that_gets_a_record_while_it_expires_is_counted_once(folder, cli
         keep_up(folder)
         status, report = audited(folder)
         assert (status, report["total"]["responses"], report["expired"][0]["responses"]) == (0, kept, 4 - kept)
+
+
+def test_an_hour_whose_check_fails_is_still_counted_when_it_expires(folder, client, requests, monkeypatch):
+    deliver(folder, requests(3, age=3 * DAY))
+    keep_up(folder)
+    deliver(folder, requests(4, age=5 * DAY))
+    write_tenant(folder, "acme", watermark="off", retention="0.001s")
+    with monkeypatch.context() as failing:
+        failing.setattr(summariser, "DayCheck", mock.Mock(side_effect=OSError("a passing fault")))
+        assert keep_up(folder).problems
+    keep_up(folder)
+    status, report = audited(folder)
+    assert (status, report["total"]["responses"], report["expired"][0]["responses"]) == (0, 0, 7)
 
 
 def test_nothing_is_written_onto_the_bare_mount_point_of_the_archive(folder, client, requests):

@@ -50,7 +50,7 @@ class Summariser:
         self._client, self._tenant = snapshot.client, snapshot.tenant
         self._full: OutOfMemoryError | None = None
         self.done_until = math.inf
-        """Hours from this time on may be left for the next round."""
+        """Hours from this time on may lack a summary. Expiry must not pass it, or their records would go uncounted."""
         self.is_behind = False
 
     def run(self, *, thorough: bool) -> None:
@@ -61,20 +61,22 @@ class Summariser:
         for day, hours in days.items():
             if not (stale := [hour for hour in hours if not hour.summary and snapshot.can_read(hour)]):
                 continue
+            # Until the day is done, also if its check raises, expiry stops short of it.
+            before_this_day, self.done_until = self.done_until, min(self.done_until, 86_400 * day)
             if time.monotonic() > deadline and not snapshot.legacy.exists:
-                self.done_until = min(self.done_until, 86_400 * day)
                 self.is_behind |= not self._full and bool(self._own.key or not snapshot.site.keys)
                 break
             for hour in stale:  # the index was read after the scan, so it may tell of a minute that the scan missed
                 if hour.arrival is not None:
                     hour.minutes = hour.all_minutes
             if self._countersign(check := DayCheck(snapshot, stale)):  # which changes the hours again
-                self.done_until, self.is_behind = min(self.done_until, 86_400 * day), True
+                self.is_behind = True
                 continue
             ended = [hour for hour in stale if not self._is_busy(hour, check)]
             totals = self._summarise(check if ended == stale else DayCheck(snapshot, ended), ended) if ended else {}
             if self._may_write and not self._full:
                 self._store(day, hours, totals)
+            self.done_until = before_this_day
         for name in snapshot.summary_tokens if self._may_write else ():
             if not (name.isdigit() and int(name) in days):  # the day is gone, or the name is junk
                 commands = [("UNLINK", store.totals_key(self._tenant, int(name)))] if name.isdigit() else []
