@@ -159,6 +159,13 @@ def test_uploads_hold_no_more_than_their_tenants_share_of_memory(shared):
 LONG = {"n": 128, "max_tokens": 100, "logprobs": True, "top_logprobs": 20, "seed": 1}
 
 
+def test_a_reply_too_large_to_hold_is_not_blamed_on_the_backend(plugin_gateway):
+    with plugin_gateway(TENANTS, limits={"body": "1MB", "memory": "2MB"}) as running:
+        refused = chat(running, **LONG | {"n": 32})
+        assert code(refused) == (502, "reply_too_large")
+        assert receipt(running, refused)["ending"] == "other"
+
+
 def test_an_unread_reply_counts_and_times_out(impatient):
     before, payload = timeouts(), json.dumps(body(**LONG)).encode()
     with connection(impatient, request_head("single", len(payload)) + payload) as reader:

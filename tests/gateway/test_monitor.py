@@ -129,6 +129,7 @@ async def test_a_probe_stuck_in_the_queue_holds_marked_requests_unless_the_traff
         engine.change(probes=HELD)
         await until(lambda: not chosen(fleet))
         assert fleet.awaits_probe(MODEL) and chosen(fleet, None)
+        assert not fleet.awaits_probe(MODEL, excluded={backend})
         assert engine.seen()["open"] <= 3
 
         backend.observe(mark, summarise(marked(rng, 200, 1.0, mark, key), mark, key))

@@ -81,19 +81,21 @@ class Fleet:
             await asyncio.sleep(0.05)
         return self.models
 
-    def serving(self, model: str, but: Collection[Backend] = ()) -> list[Backend]:
+    def serving(self, model: str, excluded: Collection[Backend] = ()) -> list[Backend]:
         """Return the backends that are up and list this model, whatever their marks."""
-        return [backend for backend in self.backends if backend.up and model in backend.models and backend not in but]
+        return [
+            backend for backend in self.backends if backend.up and model in backend.models and backend not in excluded
+        ]
 
-    def awaits_probe(self, model: str) -> bool:
+    def awaits_probe(self, model: str, excluded: Collection[Backend] = ()) -> bool:
         """Whether a backend for this model is held back only by a probe that waits in its queue."""
-        return any(backend.awaits_probe for backend in self.serving(model))
+        return any(backend.awaits_probe for backend in self.serving(model, excluded))
 
     def choose(
-        self, model: str, marks: Sequence[Watermark | None], affinity: bytes, but: Collection[Backend] = ()
+        self, model: str, marks: Sequence[Watermark | None], affinity: bytes, excluded: Collection[Backend] = ()
     ) -> tuple[Backend, Watermark | None] | None:
         """Return a backend for the first of `marks` that any can apply. One that is doubted is the last resort."""
-        serving, last_resort = self.serving(model, but), None
+        serving, last_resort = self.serving(model, excluded), None
         for mark in marks:
             able = [backend for backend in serving if backend.can_apply(mark)]
             if trusted := [backend for backend in able if not (mark and backend.doubted)]:

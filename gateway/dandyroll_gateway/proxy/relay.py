@@ -48,7 +48,14 @@ class Relay:
         self._session, self._idle = client.gateway.session, call.config.settings.timeouts.idle
         self._upstream: Upstream | None = None
         self._filter: ResponseFilter | None = None
-        self._refused = self._failed = self._key_refused = False
+        self._refused = False
+        """No reply began, so there is nothing to record."""
+        self._failed = False
+        """The reply broke off or was unreadable."""
+        self._too_large = False
+        """The reply did not fit the tenant's memory, which is no fault of the backend."""
+        self._key_refused = False
+        """The backend's error names the key."""
         self._fault: str | None = None
         self._first_chunk_at = 0.0
 
@@ -87,7 +94,7 @@ class Relay:
         if refused:
             return RelayResult(None, 0, self._fault, suspected_key)
         ending: Ending = "backend_failed" if filter.failed or filter.ended else "client_left"
-        ending = "gateway_stopped" if self._session.closed else ending
+        ending = "gateway_stopped" if self._session.closed else "other" if self._too_large else ending
         outcome = outcome_of(call, plan, self._backend, filter, ending, self._first_chunk_at)
         return RelayResult(outcome, _tokens_to_charge(outcome), self._fault, suspected_key)
 
@@ -111,8 +118,8 @@ class Relay:
                 filter, body = await self._filter_in_a_process(filter, pieces, whole=True)
             else:
                 body = filter.whole(b"".join(pieces))
-        except ApiError:  # it is too large to hold
-            self._failed = True
+        except ApiError:
+            self._too_large = True
             raise
         if filter.failed:
             raise self._backend_failed()

@@ -58,10 +58,10 @@ class Router:
         if len(self._given_up) >= _MOST_BACKENDS:
             raise self._why_none()
         while not (chosen := self._choose()):
-            # The request would sit in the same queue as a late probe, so it waits for that probe as long.
-            waited = time.monotonic() - started
+            # A late probe is in the backend's queue, where this request would wait too, for up to `timeouts.idle`.
+            waited, idle = time.monotonic() - started, call.config.settings.timeouts.idle
             awaits_first_probe = not fleet.probed and waited <= PATIENCE
-            awaits_late_probe = fleet.awaits_probe(call.model) and waited < call.config.settings.timeouts.idle
+            awaits_late_probe = fleet.awaits_probe(call.model, self._given_up) and waited < idle
             if not (awaits_first_probe or awaits_late_probe):
                 raise self._why_none()
             await asyncio.sleep(0.05)
@@ -90,21 +90,23 @@ class Router:
 
     def _choose(self) -> tuple[Backend, Watermark | None] | None:
         """Return a backend, and the best of the policy's marks that it can apply."""
-        fleet, call, policy, but = self._fleet, self._call, self._policy, self._given_up
+        fleet, call, policy, excluded = self._fleet, self._call, self._policy, self._given_up
         affinity = _affinity(call) if len(fleet.backends) > 1 else b""
         if not (request := call.request.generation):
-            serving = fleet.serving(call.model, but)
+            serving = fleet.serving(call.model, excluded)
             return (balanced(serving, affinity), None) if serving else None
         if (tag := request.previous_backend_tag) is not None:
             elsewhere = {each for each in fleet.backends if _backend_tag(call.caller.name, each.name) != tag}
             if len(elsewhere) == len(fleet.backends):
                 message = "You have no stored response with this id."
                 raise ApiError(404, "previous_response_not_found", message, param="previous_response_id")
-            but = but | elsewhere
+            excluded = excluded | elsewhere
         marks = acceptable_marks(policy, request.watermarking is False)
         if policy.unmarkable == "near_ties":
-            but = but | {each for each in fleet.backends if _refuses_ties(each.traits, request, policy, marks[0])}
-        return fleet.choose(call.model, marks, affinity, but)
+            excluded = excluded | {
+                each for each in fleet.backends if _refuses_ties(each.traits, request, policy, marks[0])
+            }
+        return fleet.choose(call.model, marks, affinity, excluded)
 
     def _why_none(self) -> ApiError:
         if any(cause == "overloaded" for _, cause in self._failures):

@@ -144,6 +144,8 @@ async def write(http: web.Request, stream: web.StreamResponse, data: bytes) -> N
                 async with asyncio.timeout(timeouts.stall):
                     await stream.write(piece)
                 await asyncio.sleep(0)
+    except aiohttp.ClientError:  # aiohttp's word for a closed socket, which callers would take for the backend's
+        raise ConnectionResetError from None
     except TimeoutError:
         gateway.metrics.count_error("client_timeout")
         if http.transport:
