@@ -1,4 +1,4 @@
-"""A call of a model, as the immutable values that its steps hand on: Call, Plan, Outcome and Record."""
+"""A call of a model, as the immutable values that its steps hand on: Call, Plan, Outcome and NewRecord."""
 
 import time
 
@@ -50,6 +50,7 @@ class Plan(Struct, frozen=True):
     decision: Decision
     tokenizer: str
     entropy: Entropy
+    """How well the reply's entropy will be known: exact, estimated or skewed."""
     capture: Capture
     fields: Json
     headers: dict[str, str]
@@ -92,7 +93,7 @@ def outcome_of(
 
 
 class NewRecord(Struct, frozen=True):
-    """One choice of an outcome, judged."""
+    """The record of one choice, tested for the mark and ready for the ledger."""
 
     facts: Facts
     summary: Summary

@@ -33,7 +33,7 @@ class Gateway:
         self.in_flight = 0
         self.held_bytes: Counter[str] = Counter()
         """The memory that each tenant's open requests have reserved."""
-        self.trusted: WeakSet[web.RequestHandler] = WeakSet()
+        self.authenticated: WeakSet[web.RequestHandler] = WeakSet()
         """The connections on which someone has authenticated. They may stay idle."""
         self.fleet, self.limiter, self.jobs = Fleet(), Limiter(redis_url), Jobs()
         self.writer = Writer(redis_url, config.folder, settings)
@@ -84,8 +84,8 @@ ERROR_PAGE: web.AppKey[Callable[[web.Request, ApiError], Awaitable[web.Response 
 
 
 async def authenticate(http: web.Request, *, for_verdict: bool = False) -> Caller:
-    """Return the request's caller, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
+    """Return the request's caller, or raise ApiError. A verdicts-only token needs `for_verdict`."""
     gateway = http.app[GATEWAY]
     caller = await identify(gateway.config, http.headers, for_verdict=for_verdict)
-    gateway.trusted.add(http.protocol)
+    gateway.authenticated.add(http.protocol)
     return caller

@@ -57,7 +57,7 @@ _last_logged: dict[str, float] = {}
 
 
 async def identify(config: Config, headers: Mapping[str, str], *, for_verdict: bool = False) -> Caller:
-    """Return the caller of a request, or raise ApiError. A token for verdicts alone passes only `for_verdict`."""
+    """Return the caller of a request, or raise ApiError. A verdicts-only token needs `for_verdict`."""
     scheme, _, bearer = headers.get("Authorization", "").partition(" ")
     # Anthropic's clients send the token in x-api-key, and Azure's in api-key. Some put a placeholder in another header.
     offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), headers.get("api-key", "")

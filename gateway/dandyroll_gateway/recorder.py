@@ -44,7 +44,7 @@ class Recorder:
         self._writer, self._metrics, self._session = writer, metrics, session
         self._batch: list[Outcome] = []
         self._tokens = 0
-        self._apart: set[asyncio.Task[None]] = set()
+        self._unbatched: set[asyncio.Task[None]] = set()
 
     def add(self, outcome: Outcome) -> None:
         loop, decision = asyncio.get_running_loop(), outcome.plan.decision
@@ -54,8 +54,8 @@ class Recorder:
         needs_ids = not outcome.has_ids and decision.state == "on" and all(choice.text for choice in outcome.choices)
         tokens = outcome.tokens_seen + _TOKENS_OF_A_CHOICE * len(outcome.choices)
         if needs_ids or tokens > _BATCH_TOKENS:
-            self._apart.add(task := loop.create_task(self._record_apart(outcome, needs_ids)))
-            task.add_done_callback(self._apart.discard)
+            self._unbatched.add(task := loop.create_task(self._record_unbatched(outcome, needs_ids)))
+            task.add_done_callback(self._unbatched.discard)
             return
         if not self._batch:
             loop.call_later(_DELAY, self._flush)
@@ -70,10 +70,10 @@ class Recorder:
         self._writer.lose(call.caller.name, count)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._apart)
+        await asyncio.gather(*self._unbatched)
         self._flush()
 
-    async def _record_apart(self, outcome: Outcome, needs_ids: bool) -> None:
+    async def _record_unbatched(self, outcome: Outcome, needs_ids: bool) -> None:
         try:
             if needs_ids:
                 outcome = await _retokenized(self._session, outcome)
@@ -118,10 +118,10 @@ def _inform_monitor(outcome: Outcome, records: list[NewRecord]) -> None:
 def records_of(outcome: Outcome) -> list[NewRecord]:
     """Judge each choice and encode its record. No I/O."""
     all_seen = outcome.has_ids and outcome.usage.completion_tokens == outcome.tokens_seen
-    return [_record(outcome, index, choice, all_seen) for index, choice in enumerate(outcome.choices)]
+    return [_record_of_choice(outcome, index, choice, all_seen) for index, choice in enumerate(outcome.choices)]
 
 
-def _record(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> NewRecord:
+def _record_of_choice(outcome: Outcome, index: int, choice: Choice, all_seen: bool) -> NewRecord:
     call, plan, usage = outcome.call, outcome.plan, outcome.usage
     config, caller, name, tenant = call.config, call.caller, call.caller.name, call.caller.tenant
     generation = _as_sampled(choice, plan.decision)

@@ -33,7 +33,7 @@ _NO_HINTS = Hints()
 _EXCLUDED_KEY = "a key outside this search may have marked the text; search more widely, or ask the operator to"
 
 _SCREEN_MARGIN, _MARGIN_OF_A_COPY = 10, 200
-"""The screen passes a text on at so many times the false-positive rate, since the full tests weigh every version."""
+"""A text goes on to the full tests if its p-value is within this factor of alpha. A copy has more versions to test."""
 
 _SCREENED = "A quick screen found no mark. Only the full tests can rule one out."
 _USUAL_WORDS = re.compile(r" [a-z]+ [a-z]+ [a-z]+\b")
@@ -77,8 +77,10 @@ class Detector:
         self.scorer, self._on_call = scorer, on_call or {}
         self.alpha, self._spans, self._min_entropy = check_alpha(alpha), spans, min_entropy
         self._untried, self._excluded = tuple(untried), Detector(excluded) if excluded else None
-        self._places = [(at, row) for at, family in enumerate(self._families) for row in range(len(family.candidates))]
-        """For each of `candidates`, the number of its family and its row there."""
+        self._places = [
+            (at, key_index) for at, family in enumerate(self._families) for key_index in range(len(family.candidates))
+        ]
+        """For each of `candidates`, the number of its family and its index there."""
         self._calibrated_candidates = [index for index, each in enumerate(self.candidates) if each.calibrations]
 
     def detect(self, content: Content, hints: Hints = _NO_HINTS, unread: Sequence[str] = ()) -> Detection:
@@ -101,8 +103,12 @@ class Detector:
         nats = least_nats(runs, group.likeliest, hints.sampling, self._min_entropy)
         least, most, strongest = 0, texts, []
         if result.verdict == "watermarked":
-            _, run, row, _ = self._best(runs)
-            least, most, strongest = run.least_marked(row), run.most_marked(nats, row), run.strongest(row, group.names)
+            _, run, key_index, _ = self._best(runs)
+            least, most, strongest = (
+                run.least_marked(key_index),
+                run.most_marked(nats, key_index),
+                run.strongest(key_index, group.names),
+            )
         elif result.doubt not in ("untried", "odd_form"):
             most = max(run.most_marked(nats) for run in runs)
         share = least / texts, max(least, most, 1) / texts
@@ -116,13 +122,13 @@ class Detector:
             for name in self._tokenizers
         }
         runs = [SingleRun(family, tokens[family.tokenizer], self._spans) for family in self._families]
-        p_value, run, row, _ = self._best(runs)
+        p_value, run, key_index, _ = self._best(runs)
         margin = _MARGIN_OF_A_COPY if len(text.versions) > 1 else _SCREEN_MARGIN
         if p_value <= margin * max(self.alpha, DEFAULT_ALPHA):
             return None
         result = Detection("uncertain", _SCREENED, self.alpha, "screened", min(p_value, 1.0))
         result.tokens, result.scored_tokens = run.tokens, run.scored_tokens
-        result.candidates, result.p_value_uncorrected = len(self.candidates), run.best_test(row)[1]
+        result.candidates, result.p_value_uncorrected = len(self.candidates), run.best_test(key_index)[1]
         return result
 
     def p_values(self, content: Content, hints: Hints = _NO_HINTS) -> Floats:
@@ -163,24 +169,24 @@ class Detector:
             return None
 
     def _is_settled(self, runs: list[SingleRun]) -> bool:
-        """Whether the plain test found a mark on the whole text. A scorer outlines a mark on a part better."""
-        p_value, run, row, _ = self._best(runs)
-        return p_value <= self.alpha and run.best_test(row)[0] == "text"
+        """Whether the whole-text test found a mark. A mark on a part is still re-scored, to locate it better."""
+        p_value, run, key_index, _ = self._best(runs)
+        return p_value <= self.alpha and run.best_test(key_index)[0] == "text"
 
     def _conclude(
         self, text: Text | GroupTexts, runs: Sequence[TestRun], hints: Hints, unread: Sequence[str]
     ) -> Detection:
         """Decide the verdict, and add the statistics behind it."""
-        p_value, best, row, calibrated = self._best(runs)
+        p_value, best, key_index, calibrated = self._best(runs)
         result = decide(p_value, self.alpha, lambda: self._grounds(text, runs, hints, unread))
         result.tokens, result.scored_tokens, result.restored = best.tokens, best.scored_tokens, best.restored
-        result.test, result.p_value_uncorrected = best.best_test(row)
+        result.test, result.p_value_uncorrected = best.best_test(key_index)
         result.candidates, result.calibrated = len(self.candidates), calibrated
         result.windows = sum(run.windows.total * len(run.family.candidates) for run in runs if run.windows)
         result.correction = p_value / result.p_value_uncorrected if result.p_value_uncorrected else result.candidates
         result.scorer = next((run.rescored.scorer for run in (best, *runs) if run.rescored), None)
         if result.verdict == "watermarked":
-            found = best.family.candidates[row]
+            found = best.family.candidates[key_index]
             result.key, result.scheme, result.tokenizer = found.mark.key, found.mark.scheme, found.tokenizer
             result.parameters = {"context_width": found.mark.context_width, **found.mark.parameters}
             result.tenants, result.models, result.untested = found.tenants, found.models, [*unread, *self._untried]
@@ -206,8 +212,8 @@ class Detector:
         """The spans of every candidate that was found."""
         spans, calibrations = [], self._calibrations(runs)
         for index in np.flatnonzero(self._calibrated(runs) * len(self.candidates) <= self.alpha).tolist():
-            (at, row), calibration = self._places[index], calibrations.get(index)
-            for span in runs[at].locate(row, self._level(calibration)):
+            (at, key_index), calibration = self._places[index], calibrations.get(index)
+            for span in runs[at].locate(key_index, self._level(calibration)):
                 alone = calibration.adjusted(span.p_value) if calibration else span.p_value
                 span.p_value = alone * len(self.candidates)
                 spans.append(span)
@@ -229,11 +235,11 @@ class Detector:
         return p_values
 
     def _best(self, runs: Sequence[Run]) -> tuple[float, Run, int, bool]:
-        """The least p-value after paying for all candidates, its run and row, and whether it was calibrated."""
+        """The least p-value after paying for all candidates, its run and index there, and whether it was calibrated."""
         p_values = self._calibrated(runs)
         index = int(p_values.argmin())
-        at, row = self._places[index]
-        return p_values.item(index) * len(self.candidates), runs[at], row, index in self._calibrations(runs)
+        at, key_index = self._places[index]
+        return p_values.item(index) * len(self.candidates), runs[at], key_index, index in self._calibrations(runs)
 
     def _level(self, calibration: Calibration | None) -> float:
         """The p-value that a candidate with this calibration must reach by itself."""
@@ -246,7 +252,7 @@ def warm_detection() -> None:
     """Compile detection's kernels into numba's cache, so that no later process waits for that."""
     ids, candidates = np.arange(100), [Candidate(Watermark(key="any"), secret=0)]
     Detector(candidates).detect(ids)
-    (run,) = Text(ids).runs(families_of(candidates), search=True)
+    (run,) = Text(ids).runs(families_of(candidates), search_spans=True)
     reading = Reading(np.full(100, -1.0), np.zeros((100, RIVALS), np.int64), np.full((100, RIVALS), -3.0))
     run.rescore(TextReading("any", _NO_HINTS, [ReadVersion(ids, 1, reading)]))
     run.locate(0, level=0)

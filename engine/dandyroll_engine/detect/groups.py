@@ -114,26 +114,26 @@ class GroupRun(TestRun):
             shifts = np.sqrt(counts @ pooled.terms.log_ratios**2 @ pooled.terms.chances)
             self.results["mixture"] = TestResult(_mixture_p_values(self._text_p_values, shifts), 0.5)
 
-    def strongest(self, row: int, sources: Sequence[str]) -> list[Member]:
+    def strongest(self, key_index: int, sources: Sequence[str]) -> list[Member]:
         """The texts with the least p-values under one candidate."""
-        p_values = self._text_p_values[row]
+        p_values = self._text_p_values[key_index]
         order = np.argsort(p_values, kind="stable")[:_STRONGEST]
         return [Member(sources[index], p_values.item(index)) for index in order if p_values[index] < 0.5]
 
-    def least_marked(self, row: int) -> int:
+    def least_marked(self, key_index: int) -> int:
         """The fewest marked texts that explain a find: the others' small p-values must have come by chance."""
-        texts, small = len(self._lengths), _under_cutoffs(self._text_p_values[row])
+        texts, small = len(self._lengths), _under_cutoffs(self._text_p_values[key_index])
         marked = np.arange(1, texts + 1)[:, None]
         chances = special.bdtrc(small - marked - 1, texts - marked, _CUTOFFS)
         return 1 + int((chances < _MISS).any(axis=1).sum())
 
-    def most_marked(self, nats: float, row: int | None = None) -> int:
+    def most_marked(self, nats: float, key_index: int | None = None) -> int:
         """The most texts that a mark of `nats` a token could be on, under one candidate or under any.
 
         The worst case is a mark on those that would show it least. Hoeffding showed that a count of unequal chances
         has lighter tails than the binomial with the same mean.
         """
-        p_values = self._text_p_values if row is None else self._text_p_values[[row]]
+        p_values = self._text_p_values if key_index is None else self._text_p_values[[key_index]]
         texts, small = len(self._lengths), _under_cutoffs(p_values)
         lengths, which = np.unique(self._lengths, return_inverse=True)
         found = np.array([[chance_of_finding(self.family.scheme, nats, n, cut) for cut in _CUTOFFS] for n in lengths])

@@ -23,7 +23,7 @@ _SCORER_SHARE = 0.8
 """Re-scoring's share of the false-positive rate. The plain tests keep the rest, since the scorer may be far off."""
 
 _WORDS_AT_ONCE = 2**14
-"""Keys are tried in batches of about this many words, which stay in the processor's cache."""
+"""Keys are tried in batches of about this many keyed hashes, which stay in the processor's cache."""
 
 
 class Text:
@@ -44,11 +44,11 @@ class Text:
         return self._tokens[tokenizer]
 
     def runs(
-        self, families: Sequence[Family], search: bool | None = None, to_be_rescored: Container[str | None] = ()
+        self, families: Sequence[Family], search_spans: bool | None = None, to_be_rescored: Container[str | None] = ()
     ) -> list["SingleRun"]:
         """Run the plain tests. Under the tokenizers in `to_be_rescored`, they leave a scorer its share of the rate."""
         return [
-            SingleRun(family, self.tokens(family.tokenizer), search, family.tokenizer in to_be_rescored)
+            SingleRun(family, self.tokens(family.tokenizer), search_spans, family.tokenizer in to_be_rescored)
             for family in families
         ]
 
@@ -89,13 +89,13 @@ class TestRun:
         return reduce(np.minimum, [result.p_values / result.share for result in self.results.values()])
 
     def share(self, test: Test) -> float:
-        """A test's share of the false-positive rate. A search that did not run only locates a find, and gets 1."""
+        """Return a test's share of the false-positive rate, or 1 if it did not run and so only locates a find."""
         return self.results[test].share if test in self.results else 1
 
-    def best_test(self, row: int) -> tuple[Test, float]:
+    def best_test(self, key_index: int) -> tuple[Test, float]:
         """The test with the strongest evidence for one candidate, and its p-value before any correction."""
-        test, result = min(self.results.items(), key=lambda item: item[1].p_values.item(row) / item[1].share)
-        return test, result.p_values.item(row) / result.places
+        test, result = min(self.results.items(), key=lambda item: item[1].p_values.item(key_index) / item[1].share)
+        return test, result.p_values.item(key_index) / result.places
 
 
 class SingleRun(TestRun):
@@ -103,12 +103,14 @@ class SingleRun(TestRun):
 
     wording = "the whole text", "only part of it"
 
-    def __init__(self, family: Family, text: Tokens, search: bool | None, to_be_rescored: bool = False) -> None:
-        """Run the plain tests. `search` says whether to search for spans; None leaves that to the text's length."""
+    def __init__(self, family: Family, text: Tokens, search_spans: bool | None, to_be_rescored: bool = False) -> None:
+        """Run the plain tests. If `search_spans` is None, spans are searched for only in a long text."""
         self._text, self._positions = text, scored_positions(text.ids, family.width).nonzero()[0]
         super().__init__(family, len(text.ids), len(self._positions), restored=len(text.versions) > 1)
         self._spans_share, self.shares_with_scorer = 0.0, to_be_rescored
-        if (self.tokens >= spans.SEARCHED_FROM if search is None else search) and self.scored_tokens >= spans.SHORTEST:
+        if (
+            self.tokens >= spans.SEARCHED_FROM if search_spans is None else search_spans
+        ) and self.scored_tokens >= spans.SHORTEST:
             self.windows = spans.windows_over(self.scored_tokens)
             self._spans_share = 0.1 if self.tokens < 2 * spans.SEARCHED_FROM else 0.2
         scheme, weighted = family.scheme, WeightedTest(family, [text]) if self.restored else None
@@ -147,10 +149,10 @@ class SingleRun(TestRun):
         if self.windows:
             self.results[parts] = TestResult(p_values[1], share * self._spans_share, places)
 
-    def locate(self, row: int, level: float) -> list[Span]:
+    def locate(self, key_index: int, level: float) -> list[Span]:
         """The spans of one candidate that are under `level`. A mark that cannot be located has none."""
         family, text, positions = self.family, self._text, self._positions
-        mark, subkeys = family.candidates[row].mark, family.subkeys[row : row + 1]
+        mark, subkeys = family.candidates[key_index].mark, family.subkeys[key_index : key_index + 1]
         if self.rescored:
             test = self._rescored_parts
             evidence = spans.scan_evidence(test.log_ratios(test.outcomes(subkeys))[0], test.positions)

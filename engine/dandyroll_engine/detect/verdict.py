@@ -10,6 +10,7 @@ from dandyroll_engine import DetectionError
 Verdict = Literal["watermarked", "not_watermarked", "uncertain"]
 Doubt = Literal["unread", "untried", "odd_form", "near_miss", "too_little", "screened"]
 Test = Literal["text", "spans", "rescored", "informed", "rescored_spans", "mixture"]
+"""The plain tests, `text` and `spans`, need no scorer. `informed` is `rescored` with a prompt. Groups add `mixture`."""
 
 DEFAULT_ALPHA = 0.001
 MAX_ALPHA = 0.05
@@ -91,7 +92,7 @@ class Power(NamedTuple):
 
 
 class Grounds(NamedTuple):
-    """What a denial rests on. No field has a default, so a caller cannot clear a text by leaving one out."""
+    """What a denial, the verdict `not_watermarked`, rests on. No field has a default, so none can be left out."""
 
     unread: tuple[str, ...]
     """The parts of the input that were not examined."""

@@ -9,7 +9,7 @@ from dandyroll_engine.normalization.characters import undisguised
 from dandyroll_engine.normalization.form import retyped
 
 _AS_GIVEN, _NOT_RETYPED = 0.1, 0.7
-"""The odds of the text as given against all guesses, and against the likeliest guess if that was retyped."""
+"""The weight of the text as given: a share of all guesses, or of the likeliest if case or spacing was restored."""
 
 _WORTH_READING = 0.3
 """The chance from which a scorer reads a version."""

@@ -380,7 +380,7 @@ def _invalid(message: str) -> ApiError:
 
 
 def _unsupported(what: str, name: str) -> ApiError:
-    """The name is quoted only if it looks like one of the API's, and not like a user's text."""
+    """Return a 400. It quotes the name only if that looks like one of the API's, and not like a user's text."""
     shown = name if re.fullmatch(r"[a-z][a-z0-9_]{0,63}", name) else "unknown"
     return ApiError(400, "unsupported_parameter", f"{what} `{shown}` cannot be given to this model.")
 

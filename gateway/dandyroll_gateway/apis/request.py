@@ -44,7 +44,7 @@ class ModelRequest(Lax):
     quick_bytes: ClassVar[int] = 10**6
     """A larger body is read in a thread."""
     pass_through_fields: ClassVar[Json] = {}
-    """These keep a request that is passed through from generating, whatever the backend makes of its spelling."""
+    """Fields that are forced onto a passed-through request, so that the backend cannot generate."""
 
     model: str | None = Field(default=None, max_length=1024)
     cache_salt: str | None = None
@@ -156,7 +156,7 @@ class GenerationRequest(ModelRequest):
         return None
 
     def check(self) -> None:
-        """Refuse what our own fields would otherwise make legal, or what cannot be audited."""
+        """Raise a 400 if the request cannot be audited, or would be valid only with the fields that we add."""
 
     def intent(self, defaults: Sampling) -> Intent:
         """What the policy is to decide on, given the backend's default sampling."""
@@ -190,7 +190,7 @@ class GenerationRequest(ModelRequest):
         return {}
 
     def prelude(self, fields: Json) -> Json | None:
-        """A request that generates nothing and goes first, to fetch what the capture fields would remove."""
+        """Return a request to send first, or None. It fetches what vLLM leaves out once token ids are asked for."""
         return None
 
     def response_filter(self, capture: Capture) -> ResponseFilter:

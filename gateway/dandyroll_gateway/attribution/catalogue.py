@@ -35,7 +35,10 @@ class Catalogue:
     keys_folder: Path
     keys: Mapping[str, int] = field(repr=False)
     entries: Sequence[Served]
-    """An empty tenant, model or tokenizer is unknown. An entry that the ledger lacks counts as served for ever."""
+    """The marks to search: those that the ledger recorded, and those that the config makes possible.
+
+    An empty tenant, model or tokenizer is unknown. One that was not recorded has the times 0 and infinity.
+    """
     tokenizer: str | None = None
     """Replaces the tokenizers of the entries."""
     config: Config | None = None
@@ -43,12 +46,12 @@ class Catalogue:
     """All that the ledger has, for every tenant."""
     tenants: tuple[str, ...] = ()
     hidden: Sequence[Served] = ()
-    """Marks that a result never names, but that are ruled out before a denial."""
+    """Marks that a result never names, but that must be ruled out before `not_watermarked`."""
     shared: Collection[str] = ()
     """The ids of the keys that several tenants have, by id or by value."""
     changed: Sequence[ChangedKey] = ()
     commitments: Mapping[str, bytes] = field(default_factory=dict)
-    """The ledger's signed commitments, by value."""
+    """The ledger's signed commitments, keyed by the result of `commitment_of`."""
 
     @classmethod
     def of_config(
@@ -60,23 +63,25 @@ class Catalogue:
         marks = [
             (name, mark) for name, tenant in config.tenants.items() for each in tenant.policies for mark in each.marks
         ]
-        known = {(tenant, mark.key) for tenant, mark in marks} | {(each.tenant, each.watermark.key) for each in served}
-        uses = known | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
+        with_known_mark = {(tenant, mark.key) for tenant, mark in marks}
+        with_known_mark |= {(each.tenant, each.watermark.key) for each in served}
+        owners = with_known_mark | {(name, key_id) for key_id, info in config.key_info.items() for name in info.tenants}
 
-        # Nothing says how the other keys marked. Schemes that nobody uses are only ruled out, at no cost in power.
-        unowned = {*config.keys, *config.key_info} - {key for _, key in uses}
-        others = sorted(uses - known) + [("", key) for key in sorted(unowned)]
+        # A key that no policy or record uses is tried under every mark in use. Other schemes are tried only before
+        # `not_watermarked`, so that they do not raise the correction.
+        unowned = {*config.keys, *config.key_info} - {key for _, key in owners}
+        guessed = sorted(owners - with_known_mark) + [("", key) for key in sorted(unowned)]
         in_use = [*(mark for _, mark in marks), *(entry.watermark for entry in served)]
         in_use += filter(None, (backend.watermark for backend in config.settings.backends))
         in_use = in_use or [Watermark(key="any")]
-        marks += [(tenant, mark.model_copy(update={"key": key})) for tenant, key in others for mark in in_use]
+        marks += [(tenant, mark.model_copy(update={"key": key})) for tenant, key in guessed for mark in in_use]
         unused = sorted(PARAMETERS.keys() - {mark.scheme for mark in in_use})
-        unlikely = [(tenant, Watermark(key=key, scheme=scheme)) for tenant, key in others for scheme in unused]
+        unlikely = [(tenant, Watermark(key=key, scheme=scheme)) for tenant, key in guessed for scheme in unused]
 
         models = _models(config, served, scorers)
         entries, hidden = served + _unrecorded(marks, models, served), _unrecorded(unlikely, models, served)
         if tenants is None:
-            removed = (read_tenants(client) | {tenant for tenant, _ in uses}) - config.tenants.keys()
+            removed = (read_tenants(client) | {tenant for tenant, _ in owners}) - config.tenants.keys()
             tenants = (*config.tenants, *sorted(removed))
         else:  # a key of no known tenant may be theirs, or somebody else's
             hidden = [entry for entry in hidden if _among(entry.tenant, tenants)]
@@ -86,7 +91,7 @@ class Catalogue:
         changed = changed_keys(client, {key_id: config.keys[key_id] for key_id in own})
         return cls(
             config.folder / "keys", config.keys, entries, tokenizer, config, served, tenants, hidden,
-            _shared(uses, config.keys), changed, read_commitments(client),
+            _shared(owners, config.keys), changed, read_commitments(client),
         )  # fmt: skip
 
     def detector(
@@ -99,7 +104,7 @@ class Catalogue:
             if untried:
                 raise DetectionError("; ".join(untried))
             return None, []
-        # A hint may be wrong, so the keys that it leaves out are still ruled out before a denial.
+        # A hint may be wrong, so the keys that it leaves out are still ruled out before `not_watermarked`.
         chosen = set(entries)
         outside = [*(entry for entry in self.entries if entry not in chosen), *self.hidden]
         excluded, problems = self.candidates(outside, for_text=for_text)
@@ -121,7 +126,7 @@ class Catalogue:
         if not named and selection.keys:
             of_whom = " of that tenant" if selection.tenants else ""
             raise DetectionError(f"the key that was named is none of the candidates{of_whom}", "key")
-        # What was served before the ledger's oldest entry is unknown, so a range that begins there has no end.
+        # The ledger says nothing of the time before its oldest entry, so `until` is ignored if `since` is earlier.
         oldest = min((entry.first for entry in self.entries if entry.last < math.inf), default=0)
         until = selection.until if selection.since >= oldest else math.inf
         return [
@@ -186,10 +191,10 @@ class Catalogue:
         return None
 
 
-def _shared(uses: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> set[str]:
-    """Return the ids of the keys whose value several tenants have. `uses` are pairs of a tenant and a key id."""
+def _shared(owners: Iterable[tuple[str, str]], secrets: Mapping[str, int]) -> set[str]:
+    """Return the ids of the keys whose value several tenants have. `owners` are pairs of a tenant and a key id."""
     tenants: dict[int | None, set[str]] = defaultdict(set)
-    for tenant, key_id in uses:
+    for tenant, key_id in owners:
         tenants[secrets.get(key_id)].add(tenant)
     return {key_id for key_id, secret in secrets.items() if len(tenants[secret]) > 1}
 

@@ -86,8 +86,8 @@ class TextGroup(NamedTuple):
     unread: Sequence[str] = ()
 
 
-class Prepared(NamedTuple):
-    """What is prepared once for all questions that narrow the search alike."""
+class Scope(NamedTuple):
+    """The detector and the tenants for one combination of tenant, model, key and time hints."""
 
     selection: Selection
     detector: Detector | None
@@ -115,7 +115,7 @@ class Search:
     audience: Audience = "auditor"
 
     def __post_init__(self) -> None:
-        self._scopes: dict[object, Prepared] = {}
+        self._scopes: dict[object, Scope] = {}
         self._given = [name for name in Question.__struct_fields__ if getattr(self.defaults, name) is not None]
         self.selection(self.defaults)  # a bad default is refused once, not for each row
 
@@ -131,11 +131,11 @@ class Search:
 
         With `screen`, a text gets the full tests and served match only if a quick test passes it on.
         """
-        question, form, unread = question_of(row), row.format, row.unread
+        question, file_format, unread = question_of(row), row.format, row.unread
         missing = {name: getattr(self.defaults, name) for name in self._given if getattr(question, name) is None}
         question = replace(question, **missing)
         if row.file:
-            text, form, unread = read_document(*row.file)
+            text, file_format, unread = read_document(*row.file)
             question = replace(question, text=text, token_ids=None)
 
         content = question.content
@@ -146,7 +146,7 @@ class Search:
         else:
             detection = self._nothing_tried(unread)
 
-        result = self._result(detection, question, scope, source=row.source or None, format=form)
+        result = self._result(detection, question, scope, source=row.source or None, format=file_format)
         if isinstance(content, str) and result.spans:
             kinds = result.highlight(content)
             result.sure_share = round(kinds.count(b"s") / len(content), 4)
@@ -155,8 +155,8 @@ class Search:
             tenants = scope.fingerprinted
             result.served, problems = find_matches(self.client, self.catalogue, tenants, content, scope.selection)
             result.untested = list(dict.fromkeys([*result.untested, *problems]))
-        if row.file and form != "text" and (result.spans or result.served):
-            result.text = question.text  # places mean nothing in the file's own bytes
+        if row.file and file_format != "text" and (result.spans or result.served):
+            result.text = question.text  # the offsets are into the extracted text, so the reader needs it
         return Examined(self._answer(result, scope, unread, row.file.data if row.file else content), question.text)
 
     def examine_group(self, group: TextGroup) -> Examined:
@@ -177,7 +177,7 @@ class Search:
         except QueryError as error:
             raise DetectionError(f"{error.parameter}: {error.problem}", error.parameter) from None
 
-    def _scope(self, question: Question, for_text: bool) -> Prepared:
+    def _scope(self, question: Question, for_text: bool) -> Scope:
         """Return the keys and tenants that fit a question's hints. Each set of hints is prepared once."""
         name = question.tenant, question.model, question.key, question.since, question.until, for_text
         if name not in self._scopes:
@@ -187,14 +187,14 @@ class Search:
             detector, candidates = self.catalogue.detector(selection, for_text, self.scorers, self.options)
             tenants = selection.tenants or self.catalogue.tenants
             fingerprinted = [tenant for tenant in tenants if self.client and has_fingerprints(self.client, tenant)]
-            self._scopes[name] = Prepared(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
+            self._scopes[name] = Scope(selection, detector, _searched(tenants, selection, candidates), fingerprinted)
         return self._scopes[name]
 
     def _nothing_tried(self, unread: Sequence[str]) -> Detection:
         alpha = check_alpha(self.options.get("alpha", DEFAULT_ALPHA))
         return decide(1, alpha, lambda: Grounds(tuple(unread), None, (_NO_KEYS,), _NO_KEYS))
 
-    def _result(self, detection: Detection, question: Question, scope: Prepared, **fields: Any) -> Result:
+    def _result(self, detection: Detection, question: Question, scope: Scope, **fields: Any) -> Result:
         """Add to a detection what was searched, and what is on record about the key that was found."""
         result = Result(**asdict(detection), id=question.id, searched=scope.searched, **fields)
         if result.key:
@@ -208,9 +208,7 @@ class Search:
             result.reason += f" The search was narrowed by {' and '.join(hints)}; other keys got only the plain test."
         return result
 
-    def _answer(
-        self, result: Result, scope: Prepared, unread: Sequence[str], subject: Subject
-    ) -> Result | PublicResult:
+    def _answer(self, result: Result, scope: Scope, unread: Sequence[str], subject: Subject) -> Result | PublicResult:
         """Cut a result down to what its reader may know, and sign it if that was asked for."""
         answer: Result | PublicResult = result
         if self.audience != "auditor":

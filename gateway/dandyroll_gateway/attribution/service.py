@@ -105,7 +105,7 @@ def answer(asker: Asker, body: DetectionBody) -> Answer:
     with searching(asker, body) as search:
         if body.texts is None:
             file = None if body.file is None else File(body.file_name or "", body.file)
-            return search.examine(Row(source="", file=file)).answer
+            return search.examine(Row(source="", file=file)).answer  # the body's text and hints are its `defaults`
         if isinstance(body.scorer, str):
             raise invalid("a group is tested from its texts alone, without a scorer", "scorer")
         return search.examine_group(TextGroup("all", {str(at): text for at, text in enumerate(body.texts)})).answer

@@ -87,7 +87,7 @@ def need(points: list[Point]) -> Need | None:
     return Need("about", 5 * math.ceil(root**2 / 5))
 
 
-def incidents(aggregate: Aggregate, scope: report.Scope) -> list[Incident]:
+def incidents(aggregate: Aggregate, scope: report.ReportFilter) -> list[Incident]:
     """Find the backends and times at which the mark was missing or weaker than forecast, the gravest first."""
     found = []
     for backend, places in groupby(sorted(aggregate.backends), key=lambda place: place[0]):

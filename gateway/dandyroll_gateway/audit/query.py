@@ -11,7 +11,7 @@ from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
-from dandyroll_gateway.audit.report import Scope, utc
+from dandyroll_gateway.audit.report import ReportFilter, utc
 from dandyroll_gateway.ledger.records.causes import OUTCOMES
 from dandyroll_gateway.ledger.records.record import ENTROPIES, STATUSES, field_of, request_id_in
 from dandyroll_gateway.ledger.records.selection import EVERYTHING, Selection
@@ -222,18 +222,18 @@ def name_of_range(selection: Selection) -> str | None:
     return f"{utc(since):%Y%m%dT%H%M}-{utc(until):%Y%m%dT%H%M}"
 
 
-def scope_of(selection: Selection) -> Scope:
+def scope_of(selection: Selection) -> ReportFilter:
     """Return the selection as a report states it."""
     others = {}
     for name, (field, _) in _FILTERS.items():
-        if field in selection.filters and field not in Scope.__struct_fields__:
+        if field in selection.filters and field not in ReportFilter.__struct_fields__:
             value = getattr(selection, field)
             others[name] = value if isinstance(value, tuple) else (str(value).lower(),)
     since, until = (utc(moment) if 0 < moment < math.inf else None for moment in (selection.since, selection.until))
-    return Scope(selection.tenants, selection.models, selection.keys, selection.workloads, since, until, others)
+    return ReportFilter(selection.tenants, selection.models, selection.keys, selection.workloads, since, until, others)
 
 
-def filter_for(scope: Scope, **narrower: Any) -> str:
+def filter_for(scope: ReportFilter, **narrower: Any) -> str:
     """Return the query of `/v1/records` for a report's records, narrowed by these parameters."""
     parameters = {}
     for name, value in (scope.names | {"since": scope.since, "until": scope.until} | narrower).items():

@@ -245,7 +245,7 @@ class Example(Struct):
     cause: str
 
 
-class Scope(Struct):
+class ReportFilter(Struct):
     tenants: tuple[str, ...]
     models: tuple[str, ...]
     keys: tuple[str, ...]
@@ -292,7 +292,7 @@ class Remedy(Struct):
 class Report(Struct, kw_only=True):
     version: int = 1
     generated: datetime
-    scope: Scope
+    scope: ReportFilter
     alpha: float = 0.01
     """The false-positive rate behind `detectable`."""
     first: datetime | None

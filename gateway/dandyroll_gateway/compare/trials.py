@@ -21,7 +21,7 @@ from dandyroll_gateway.call import Plan, outcome_of
 from dandyroll_gateway.compare import metrics
 from dandyroll_gateway.compare.inputs import OFF, CompareError, Prompt, user_message
 from dandyroll_gateway.ledger.records.record import new_request_id
-from dandyroll_gateway.proxy.admission import check, read_call
+from dandyroll_gateway.proxy.admission import read_call, refuse_if_unservable
 from dandyroll_gateway.proxy.routing import Router
 from dandyroll_gateway.recorder import records_of
 from dandyroll_gateway.wire.errors import ApiError
@@ -67,8 +67,8 @@ class ModelClient:
         try:
             api, data = APIS[prompt.path], msgspec.json.encode(prompt.body | {"model": model})
             call = read_call(api, data, new_request_id(), time.monotonic(), self.config, self._caller, None)
-            check(call, can_record=True)
-            backend, plan = await Router(self.fleet, call, policy).route()
+            refuse_if_unservable(call, can_record=True)
+            backend, plan = await Router(self.fleet, call, policy).route_and_plan()
         except UnicodeEncodeError:
             raise RefusedError("it holds half of a surrogate pair, which is no text") from None
         except ApiError as error:

@@ -77,7 +77,7 @@ async def signed_in(request: web.Request) -> Caller | None:
         if error.status >= 500:
             raise
         return None
-    gateway.trusted.add(request.protocol)
+    gateway.authenticated.add(request.protocol)
     request[SIGNED_IN_AS] = caller.token_name if isinstance(credential, str) else _name_in(credential)
     return caller
 

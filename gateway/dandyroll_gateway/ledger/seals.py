@@ -38,7 +38,7 @@ class Stamp(NamedTuple):
     """The name of a seal, which each of its records bears."""
 
     writer: str
-    """Sixteen hex digits."""
+    """The id of the spool that made the seal, as sixteen hex digits."""
     number: int
 
     def packed(self) -> bytes:

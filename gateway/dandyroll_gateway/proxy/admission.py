@@ -37,7 +37,7 @@ class Reservation:
         self.limit_headers: Headers = {}
         """What was left of the limits at admission."""
         self.used_tokens = 0
-        """These replace the reserved tokens on exit."""
+        """The tokens to charge. On exit they replace the reserved tokens."""
         self._http, self._gateway, self._tenant, self._limits = http, http.app[GATEWAY], caller.name, limits
         self._settings = self._gateway.config.settings
         self._bytes = self._reserved_tokens = 0
@@ -77,7 +77,7 @@ class Reservation:
             raise ApiError(408, "client_timeout", message, headers={"Connection": "close"}) from None
 
     async def read_reply(self, upstream: Upstream) -> list[bytes]:
-        """Read a backend's whole reply. Its first piece is free, so a small one always fits. Raises TimeoutError."""
+        """Read a backend's whole reply. Its first PIECE bytes count against no limit. Raises TimeoutError."""
         declared, limit = int(upstream.headers.get("Content-Length", 0)), self._settings.limits.memory
         try:
             return await self._read(upstream.content, declared, limit, self._settings.timeouts.idle, held=PIECE)
@@ -149,7 +149,7 @@ def read_call(
     return Call(id, started, config, caller, model, workload, request, fields, choices, tokens, body.ignored)
 
 
-def check(call: Call, *, can_record: bool) -> None:
+def refuse_if_unservable(call: Call, *, can_record: bool) -> None:
     """Refuse a request that is too large to judge, that its API rules out, or that could not be recorded."""
     if call.choices > (most := call.config.settings.limits.choices):
         raise ApiError(400, "too_many_choices", f"`n` times the number of prompts may be at most {most}.", param="n")

@@ -8,7 +8,7 @@ from dandyroll_gateway.apis.request import ModelRequest
 from dandyroll_gateway.backends.backend import Backend
 from dandyroll_gateway.call import Call
 from dandyroll_gateway.gateway import Gateway, authenticate
-from dandyroll_gateway.proxy.admission import Reservation, check, most_tokens, parse
+from dandyroll_gateway.proxy.admission import Reservation, most_tokens, parse, refuse_if_unservable
 from dandyroll_gateway.proxy.relay import Relay
 from dandyroll_gateway.proxy.routing import Router, announcement_of, policy_for
 from dandyroll_gateway.proxy.transport import Downstream, NotTakenError, send_large
@@ -30,7 +30,7 @@ async def serve(gateway: Gateway, api: type[ModelRequest], http: web.Request) ->
             call = await parse(client, reservation)
             operation = api.operation or http.path.rpartition("/")[2]
             with gateway.traces.span(operation, call, http.headers) as client.trace_headers:
-                check(call, can_record=not gateway.writer.refusing)
+                refuse_if_unservable(call, can_record=not gateway.writer.refusing)
                 if caller.tenant.limits:
                     client.headers |= await reservation.reserve_tokens(most_tokens(call))
 
@@ -53,7 +53,7 @@ async def _route_and_relay(client: Downstream, reservation: Reservation, call: C
     if generation and generation.stream:
         client.keep_alive(lambda: router.expected_announcement(generation))
     while True:
-        backend, plan = await router.route()
+        backend, plan = await router.route_and_plan()
         if plan:
             client.announce(announcement_of(plan.decision))
         relay = Relay(client, reservation, call, backend, plan)
@@ -62,10 +62,10 @@ async def _route_and_relay(client: Downstream, reservation: Reservation, call: C
         except NotTakenError as not_taken:
             router.note_failure(backend, not_taken.cause)
         finally:
-            reservation.used_tokens = _record(gateway, call, backend, relay)
+            reservation.used_tokens = _finish_attempt(gateway, call, backend, relay)
 
 
-def _record(gateway: Gateway, call: Call, backend: Backend, relay: Relay) -> int:
+def _finish_attempt(gateway: Gateway, call: Call, backend: Backend, relay: Relay) -> int:
     """Hand a relay's result to the recorder, the health monitor and telemetry. Returns the tokens to charge."""
     try:
         result = relay.result()

@@ -34,7 +34,7 @@ _xarg = lru_cache(maxsize=4096)(Watermark.to_json)
 async def policy_for(fleet: Fleet, call: Call) -> Policy:
     """Return the tenant's policy for this model, under any of the model's names."""
     tenant = call.caller.tenant
-    if not tenant.models:
+    if not tenant.models:  # with no override for any model, the tenant is its own policy
         return tenant
     deadline = time.monotonic() + PATIENCE
     while call.model not in fleet.models and not fleet.probed and time.monotonic() < deadline:
@@ -52,7 +52,7 @@ class Router:
         self._failures: list[tuple[Backend, Cause]] = []
         self._given_up: set[Backend] = set()
 
-    async def route(self) -> tuple[Backend, Plan | None]:
+    async def route_and_plan(self) -> tuple[Backend, Plan | None]:
         """Return a backend and, if the request generates, the plan for it. Waits if a probe is under way."""
         fleet, call, started = self._fleet, self._call, time.monotonic()
         if len(self._given_up) >= _MOST_BACKENDS:
@@ -72,7 +72,7 @@ class Router:
         return backend, await asyncio.to_thread(plan) if call.prompt_tokens > _LONG_PROMPT_TOKENS else plan()
 
     def note_failure(self, backend: Backend, cause: Cause) -> None:
-        """Note that a backend did not take the request. A pooled connection can die on reuse, so it may drop once."""
+        """Give up on an unreachable or overloaded backend at once, and on any other when its failure repeats."""
         if cause in ("unreachable", "overloaded") or (backend, cause) in self._failures:
             self._given_up.add(backend)
         self._failures.append((backend, cause))

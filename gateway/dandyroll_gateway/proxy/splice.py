@@ -41,7 +41,7 @@ class Splice(asyncio.Protocol):
         self._parser: asyncio.Protocol
 
     async def run(self, idle: float) -> None:
-        """Raises TimeoutError if the backend is silent for `idle` seconds, ClientStalledError if the client is."""
+        """Stream to the end. After `idle` seconds, a silent backend is a TimeoutError and an unread stream a stall."""
         while True:
             if not self._pass_on():
                 await self._wait_for_client(idle)  # meanwhile aiohttp fills its own buffer, then stops reading

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Headers = dict[str, str]
 Cause = Literal["dropped", "unreachable", "overloaded", "logprobs"]
-"""Why a backend did not take a request. `logprobs` means those that only the gateway asked for."""
+"""Why a backend did not take a request. `logprobs`: it failed on log-probabilities that only the gateway asked for."""
 
 KEEP_ALIVE, KEEP_ALIVE_SECONDS = b": keep-alive\n\n", 15.0
 """Load balancers close a stream that is silent for long."""
@@ -49,7 +49,7 @@ class Downstream:
         self._keep_alive: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
     def announce(self, announcement: Headers) -> None:
-        """Set the announcement. Fails if a keep-alive has already sent a different one."""
+        """Set the headers that describe the watermark. Fails if a keep-alive has already sent different ones."""
         if self.stream is not None and announcement != self._announcement:
             message = "The backend changed after the watermark headers were sent. Send the request again."
             raise ApiError(503, "backend_changed", message)
@@ -154,7 +154,7 @@ async def write(http: web.Request, stream: web.StreamResponse, data: bytes) -> N
 
 
 class NotTakenError(Exception):
-    """The backend generated nothing, so the request can be sent again."""
+    """The backend gave no usable reply and the client has had none of it, so the request can be sent again."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause

@@ -127,7 +127,11 @@ async def _close_silent_connections(gateway: Gateway, server: web.Server) -> Non
     while True:
         patience, now = gateway.config.settings.timeouts.stall, time.monotonic()
         for connection in cast(list[ClientConnection], server.connections):
-            if now - connection.idle_since > patience and connection not in gateway.trusted and connection.transport:
+            if (
+                now - connection.idle_since > patience
+                and connection not in gateway.authenticated
+                and connection.transport
+            ):
                 connection.transport.abort()
                 gateway.metrics.count_error("client_timeout")
         await asyncio.sleep(min(patience / 4, 5))

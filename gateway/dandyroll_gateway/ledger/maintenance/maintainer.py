@@ -43,7 +43,7 @@ from dandyroll_policies.files import ConfigError
 from dandyroll_policies.tenant import Policy, Tenant
 
 _PROBATION = 3600
-"""For this long after a start, a clock that has leapt since the last checkpoint lets nothing more expire."""
+"""The seconds after a start during which `believed_time` is capped, and the lead over the checkpoint that it allows."""
 
 _ROUNDS_A_SCAN = 30
 """One round in so many looks at every key of Redis, and at the content of some totals."""
@@ -52,6 +52,7 @@ _HEADS_KEPT = 2 * 3600
 """After this long without a seal, a writer's head leaves the checkpoint. The hours' counts of seals take over."""
 
 _STATUS_FILE = "maintenance.json"
+_WHOLE_ROUND = ""
 
 log = logging.getLogger(__name__)
 
@@ -131,14 +132,14 @@ class Maintainer:
 
     @contextmanager
     def task(self, name: str) -> Iterator[None]:
-        """Contain a task's failure, and log each change of state. A lost Redis passes up to the task without a name."""
+        """Swallow a task's failure, and log each change of state. A lost Redis connection ends the whole round."""
         self._tasks_run.add(name)
         try:
             yield
         except MovedError:  # another replica is at it
             pass
         except Exception as error:
-            if isinstance(error, REDIS_FAILURES) and not isinstance(error, ResponseError) and name:
+            if isinstance(error, REDIS_FAILURES) and not isinstance(error, ResponseError) and name != _WHOLE_ROUND:
                 raise
             expected = isinstance(error, (ArchiveError, signing.SigningError, OSError, *REDIS_FAILURES))
             cause = type(error).__name__ if isinstance(error, REDIS_FAILURES) or not expected else str(error)
@@ -152,7 +153,7 @@ class Maintainer:
 
     def witness(self, timeout: float = 10) -> None:
         """Note the newest seals in the witness. It is cheap, and needs nothing but the seals."""
-        with self.task(""), connect(self._url, timeout=timeout) as client:
+        with self.task(_WHOLE_ROUND), connect(self._url, timeout=timeout) as client:
             site, hour = Site.of(self.config.folder, self.config.settings), int(time.time() // 3600)
             for tenant in site.tenants if site.keys else ():
                 with self.task(f"witnessing {tenant}"):
@@ -175,7 +176,7 @@ class Maintainer:
         """Do each task for each tenant. Returns whether there is more to do at once."""
         behind, thorough = False, self._rounds % _ROUNDS_A_SCAN == 0
         self._tasks_run = set()
-        with self.task(""), connect(self._url, timeout=10) as client:
+        with self.task(_WHOLE_ROUND), connect(self._url, timeout=10) as client:
             site = Site.of(self.config.folder, self.config.settings)
             inventory = Inventory(client, site, scan=thorough)
             self.status.findings = {name: self.status.findings.get(name, 0) for name in inventory.tenants}
@@ -217,7 +218,7 @@ class Maintainer:
         return now
 
     def believed_time(self, checkpoint: Checkpoint, now: float) -> float:
-        """The time by which records may expire: `now`, held back on probation if the clock has leapt."""
+        """Return `now`, capped soon after a start, so that a clock that has jumped ahead expires nothing early."""
         known = self._time_at_start.setdefault(checkpoint.tenant, checkpoint.time or now)
         running = time.monotonic() - self._started[1]
         return now if running > _PROBATION else min(now, known + running + _PROBATION)
@@ -291,6 +292,7 @@ class _TenantRound:
             return False
         with self._task("indexing"):
             mend_indexes(snapshot)
+        # Still being written: this hour, and for five minutes the last. A short retention must be able to expire both.
         busy_hours = range(int(now - min(300, retention)) // 3600, int(now) // 3600 + (retention > 3600))
         summariser = Summariser(snapshot, self._own, busy_hours, may_write=self._may_write)
         with self._task("summarising"):

@@ -19,7 +19,7 @@ from dandyroll_gateway.ledger.storage.checkpoint import Checkpoint, Expired, Exp
 from dandyroll_gateway.ledger.storage.connection import Client
 
 SMALL_FILE, SMALL_FILE_RECORDS = 4 * 10**6, 30_000
-"""A file of fewer bytes is merged into the day's next file. That takes hours from Redis up to so many records."""
+"""A file of fewer bytes is merged into the day's next file. A move stops adding hours once it has this many records."""
 
 Save = Callable[[Checkpoint], None]
 """Makes a checkpoint the snapshot's, and keeps it in the witness and, if there is room, in Redis."""
@@ -40,6 +40,7 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
     """Delete from Redis the hours whose last arrival was before the horizon, and return them.
 
     The checkpoint first gets the new horizon and the hours' counts, so that no reader takes the deletion for tampering.
+    The hours are deleted even if it could be saved nowhere, since a full Redis must be able to free itself.
     """
     due = [hour for hour in snapshot.hours.values() if last_arrival(hour, now) < horizon]
     filled = [hour for hour in due if not hour.is_empty]
@@ -48,7 +49,7 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
         save(snapshot.checkpoint.merge(Checkpoint(snapshot.tenant, expiry=expiry)))
     arrivals = store.read_arrivals(snapshot.client, snapshot.tenant) if due else {}
     for hour in due:
-        delete = _delete_hour if arrivals.get(hour.number) in (hour.arrival, None) else _delete_counted
+        delete = _delete_hour if arrivals.get(hour.number) in (hour.arrival, None) else _delete_sealed_in_snapshot
         delete(snapshot.client, snapshot.tenant, hour)
     if filled:
         save(snapshot.checkpoint)  # a Redis that was full may have room for it now
@@ -76,7 +77,7 @@ def _delete_hour(client: Client, tenant: str, hour: Hour) -> None:
     store.unlist_hours(client, tenant, [hour.number] if hour.arrival is not None else [])
 
 
-def _delete_counted(client: Client, tenant: str, hour: Hour) -> None:
+def _delete_sealed_in_snapshot(client: Client, tenant: str, hour: Hour) -> None:
     """In an hour that has just been written to, keep what is new, and delete the sealed records that were counted."""
     stamps = {Stamp(run.writer, n).packed() for run in hour.runs for n in range(run.first, run.head.number + 1)}
     for (fields, values), _ in store.read_records(client, tenant, sorted(hour.minutes)):
@@ -90,7 +91,7 @@ class Archiver:
         self._snapshot, self._archive_id, self._expired, self._save = snapshot, archive_id, expired, save
         self._client, self._tenant, self._archive = snapshot.client, snapshot.tenant, snapshot.archive
 
-    def run(self, before: float, now: float) -> bool:
+    def run(self, arrived_before: float, now: float) -> bool:
         """Move the hours whose last arrival was before that time. Returns whether there may be more to do."""
         deadline, changed = step_deadline(self._snapshot), False
         for day, hours in by_day(self._snapshot.hours.values()):
@@ -106,13 +107,13 @@ class Archiver:
                     files.append(file)
             moving, records = [], 0
             for hour in living if self._snapshot.site.keys else ():
-                is_due = records < SMALL_FILE_RECORDS and last_arrival(hour, now) < before
+                is_due = records < SMALL_FILE_RECORDS and last_arrival(hour, now) < arrived_before
                 if is_due and hour.summary and (hour.summary.seals_to_move or hour.summary.records_to_move):
                     moving.append(hour)
                     records += hour.summary.records if hour.summary.records_to_move else 0
             try:
                 if (merged := self._to_merge(hours, files, moving)) or moving:
-                    changed |= self._repack(merged, moving)
+                    changed |= self._move_and_merge(merged, moving)
             except DamagedFileError:  # the day's next check will name the file, which is then left alone
                 self._client.hdel(store.summaries_key(self._tenant), day)
         return changed
@@ -141,7 +142,7 @@ class Archiver:
                     merged.append(file)
         return merged
 
-    def _repack(self, merged: list[FilePair], moving: list[Hour]) -> bool:
+    def _move_and_merge(self, merged: list[FilePair], moving: list[Hour]) -> bool:
         """Write these files and hours as one file, and only then delete them. Returns whether anything changed."""
         snapshot, client, tenant = self._snapshot, self._client, self._tenant
         in_redis = store.read_seals(client, tenant, [hour.number for hour in moving])

@@ -20,8 +20,8 @@ from dandyroll_gateway.ledger.storage import store
 _BUSY_HOUR = 20_000
 """An hour with more records than this is summarised only once it has ended."""
 
-_DOUBTED_AT_ONCE = 24
-"""In a thorough round, the days whose totals are read back, and the alarming hours that are checked again."""
+_RECHECKED_AT_ONCE = 24
+"""In a thorough round, the days whose totals are read back, and the hours with a finding that are checked again."""
 
 
 def step_deadline(snapshot: Snapshot) -> float:
@@ -57,7 +57,7 @@ class Summariser:
         """Summarise. A full Redis is an error only at the end, since retention needs the summaries to make room."""
         snapshot, deadline = self._snapshot, step_deadline(self._snapshot)
         days = dict(by_day(snapshot.hours.values()))
-        self._doubt(days, thorough)
+        self._drop_suspect_summaries(days, thorough)
         for day, hours in days.items():
             if not (stale := [hour for hour in hours if not hour.summary and snapshot.can_read(hour)]):
                 continue
@@ -93,11 +93,11 @@ class Summariser:
             return False
         return True
 
-    def _doubt(self, days: dict[int, list[Hour]], thorough: bool) -> None:
-        """Forget each summary that an earlier key signed or whose totals are damaged, and a few with an alarm."""
+    def _drop_suspect_summaries(self, days: dict[int, list[Hour]], thorough: bool) -> None:
+        """Forget each summary that an earlier key signed or whose totals are damaged, and a few with a finding."""
         snapshot, summaries = self._snapshot, self._snapshot.summaries
         commands = (("HKEYS", store.totals_key(self._tenant, day)) for day in summaries)
-        sampled = random.sample(sorted(summaries), min(_DOUBTED_AT_ONCE, len(summaries))) if thorough else ()
+        sampled = random.sample(sorted(summaries), min(_RECHECKED_AT_ONCE, len(summaries))) if thorough else ()
         alarming = []
         for (day, summary), names in zip(
             summaries.items(), store.execute_reads(self._client, commands, []), strict=True
@@ -111,7 +111,7 @@ class Summariser:
                     hour.summary = None
                 elif snapshot.can_read(hour) and not all(map(snapshot.acknowledgement_of, findings)):
                     alarming.append(hour)
-        for hour in random.sample(alarming, min(len(alarming), _DOUBTED_AT_ONCE if thorough else 2)):
+        for hour in random.sample(alarming, min(len(alarming), _RECHECKED_AT_ONCE if thorough else 2)):
             hour.summary = None
 
     def _is_busy(self, hour: Hour, check: DayCheck) -> bool:

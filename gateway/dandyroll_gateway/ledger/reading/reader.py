@@ -59,7 +59,7 @@ class Reader:
     def __init__(
         self, client: Client, selection: Selection = EVERYTHING, site: Site = REDIS_ALONE, *, scan: bool = False
     ) -> None:
-        """With `scan` it looks at every key of Redis, however many there are."""
+        """Take the snapshots. With `scan`, look at every key of Redis, however many there are."""
         self.client, self.selection, self.site = client, selection, site
         inventory = Inventory(client, site, selection.tenants, scan=scan)
         self.snapshots = {tenant: inventory.snapshot(tenant) for tenant in inventory.tenants}
@@ -252,7 +252,7 @@ class DayCheck:
     """Reads some hours of one day, from the archive and then from Redis, and compares them with their seals."""
 
     def __init__(self, snapshot: Snapshot, hours: Sequence[Hour], since: float = 0, until: float = math.inf) -> None:
-        """It reads the whole minutes that the time touches."""
+        """Prepare to read the whole minutes that the time from `since` to `until` touches."""
         self._snapshot, self._day, self._files = snapshot, hours[0].number // 24, files_of(hours)
         if not all(map(snapshot.can_read, hours)):
             raise ArchiveError(snapshot.archive_problem)
@@ -263,7 +263,7 @@ class DayCheck:
         self._seen: dict[bytes, set[int]] = defaultdict(set)
         """In the scattered hours, which lie in more than one place: under each field, the hashes of its values."""
         self.copies: set[tuple[int, bool]] = set()
-        """The hours in which an exact copy of a record was met, each with whether that was in Redis."""
+        """Pairs of an hour and `in_redis`, one for each place where an exact copy of a record was met."""
         self.seals = snapshot.read_seals(hours)
         self.shrunk = [hour for hour in hours if len(self.seals[hour.number].seals) < hour.seals]
         """The hours that have fewer seals than in the snapshot."""

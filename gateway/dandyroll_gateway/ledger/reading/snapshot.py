@@ -77,14 +77,14 @@ class Site:
         return cls(signing.trusted_keys(folder / "keys"), folder / settings.state, archive, tenants)
 
 
-Version = tuple[float | None, int, int]
+ChangeMarker = tuple[float | None, int, int]
 """What changes whenever an hour does: its time in the index, its number of seals in Redis, and its lost records."""
 
 
 class HourSummary(Struct, array_like=True):
     """What maintenance found when it last checked an hour."""
 
-    version: Version
+    version: ChangeMarker
     runs: list[Run]
     statuses: dict[str, int] = {}
     span: tuple[float, float] | None = None
@@ -278,7 +278,7 @@ class Snapshot:
                 hour.summary, hour.runs = known, known.runs
         return hours
 
-    def version_of(self, hour: Hour) -> Version:
+    def version_of(self, hour: Hour) -> ChangeMarker:
         return hour.arrival, hour.seals_in_redis, self._lost_by_hour.get(hour.number, 0)
 
     @property

@@ -42,7 +42,7 @@ class Expiry(Struct, frozen=True):
     horizon: float = 0
     """An hour whose last record and seal arrived before this time may have been deleted."""
     before: float = 0
-    """The end of the latest hour that was deleted."""
+    """The end of the latest hour that was deleted, or the horizon if that is earlier."""
     days: dict[int, Expired] = {}
 
 
@@ -54,7 +54,7 @@ class Acknowledgement(Struct, frozen=True):
 
 
 class Checkpoint(Struct, frozen=True):
-    """Days and hours are counted from 1970, in UTC."""
+    """What a tenant's ledger once held, and what has expired. Days and hours are counted from 1970, in UTC."""
 
     TYP: ClassVar[str] = "dandyroll-checkpoint-2"
 

@@ -90,6 +90,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     field: bytes
     value: bytes
     retention: float
+    """Kept for the spool's format. Expiry follows the tenant's present retention."""
     served: str | None = None
     """From `served_member`, where a mark was applied."""
     fingerprints: bytes = b""
@@ -192,7 +193,7 @@ def hset(key: str, fields: Mapping[Any, Any]) -> Command:
 
 
 def write(client: Client, entries: Sequence[Entry], now: float = 0, seals: Mapping[bytes, Seal] = {}) -> None:
-    """Store records, and then seals. Retention runs from `now`, by Redis's clock, or from a record's own later time."""
+    """Store records, then seals, then each hour's time of last write: `now`, or a record's own later time."""
     hashes: dict[str, dict[bytes, bytes]] = defaultdict(dict)
     arrivals: dict[str, dict[int, float]] = defaultdict(dict)
     uses: dict[tuple[str, str, str], list[float]] = defaultdict(list)

@@ -23,7 +23,7 @@ from dandyroll_policies.settings import Settings
 MOST_IN_A_SEAL = 20_000
 """Records, give or take a delivery. Sealing them holds up the streams for a few milliseconds."""
 
-_CHORES_EVERY = 0.5
+_SEAL_CHECK_EVERY = 0.5
 _CONFIRMED_AT_ONCE = 100
 _CLOCK_STEP = 300
 """Times never fall within a chain. If Redis's clock is set back further than this, new chains begin."""
@@ -38,26 +38,26 @@ class Shipper:
         self._key_problem, self._started = "", time.monotonic()
         self._last_sent: tuple[list[SpooledBatch], list[SpooledSeal]] | None = None
         """None until this process has seen that Redis has what the spool takes for sent."""
-        self._next_chores = 0.0
+        self._next_seal_check = 0.0
 
     def step(self, client: Client, now: float, *, stopping: bool = False) -> bool:
         """Do what is due at `now`, by Redis's clock. Returns whether there may be more."""
-        chores, spool = stopping or time.monotonic() >= self._next_chores, self._spool
+        checks_seals, spool = stopping or time.monotonic() >= self._next_seal_check, self._spool
         with spool.delivering():
-            if chores:
+            if checks_seals:
                 self._read_key()
-            # A crash or a failover undoes Redis's latest writes, so the last one tells whether to look for the rest.
+            # Redis loses its newest writes first, so if it still has our last write, it has the earlier ones.
             if self._last_sent is None or not _holds(client, *self._last_sent):
                 self._resend_lost(client, now)
             busy = self._send(client, now)
-            if not chores:
+            if not checks_seals:
                 return busy
             crowded, closing = spool.size > self._settings.spool.size / 2, stopping and not busy
             is_time = spool.seconds_since_sealing >= self._settings.seals.every
             if is_time or crowded or closing or spool.unsealed >= MOST_IN_A_SEAL:
                 busy |= self._seal(client, now, closing=closing)
-            more = self._confirm(client, now, crowded)
-            self._next_chores = 0 if more else time.monotonic() + _CHORES_EVERY
+            more = self._drop_confirmed(client, now, crowded)
+            self._next_seal_check = 0 if more else time.monotonic() + _SEAL_CHECK_EVERY
             return busy or more
 
     @property
@@ -80,12 +80,13 @@ class Shipper:
     def _send(self, client: Client, now: float) -> bool:
         """Stamp and deliver the next batches. Returns whether more may be waiting."""
         unsent = self._spool.unsent_batches()
-        self._spool.remove(taken := _look_for(client, unsent)[1])
-        batches = [batch for batch in unsent if batch not in taken]
+        self._spool.remove(sealed_elsewhere := _look_for(client, unsent)[1])
+        batches = [batch for batch in unsent if batch not in sealed_elsewhere]
         if self._key and (tenants := set[str]().union(*(batch.tenants for batch in batches))):
             writer, heads = self._spool.heads(tenants)
             if closed := {tenant: () for tenant, head in heads.items() if not head.open}:
-                if not self._add_seals(closed, set(closed), now, cover_batches=False):
+                # An empty seal opens each closed chain.
+                if not self._add_seals(closed, set(closed), now, settle_batches=False):
                     return True
                 writer, heads = self._spool.heads(tenants)
             stamps = {tenant: Stamp(writer, head.number + 1).packed() for tenant, head in heads.items()}
@@ -126,13 +127,13 @@ class Shipper:
             for tenant, minutes in statuses.items()
         }
         left_open = set() if closing else {tenant for tenant in parts if parts[tenant]}
-        if not self._add_seals(parts, left_open, now, cover_batches=True):
+        if not self._add_seals(parts, left_open, now, settle_batches=True):
             return True
         self._send_seals(client, now)
         return False
 
     def _add_seals(
-        self, parts: Mapping[str, tuple[Part, ...]], left_open: set[str], now: float, *, cover_batches: bool
+        self, parts: Mapping[str, tuple[Part, ...]], left_open: set[str], now: float, *, settle_batches: bool
     ) -> bool:
         """Add the next seal to each of these tenants' chains. Returns False if new chains had to begin instead."""
         writer, heads = self._spool.heads(parts)
@@ -143,10 +144,10 @@ class Shipper:
         for tenant, head in heads.items():
             place, when = (tenant, writer, head.number + 1, head.sha256), max(int(now), head.time)
             seals.append(Seal(*place, when, head.began or when, tenant in left_open, parts[tenant]))
-        self._spool.add_seals({signing.sign(seal, self._key): seal for seal in seals}, cover_batches=cover_batches)
+        self._spool.add_seals({signing.sign(seal, self._key): seal for seal in seals}, settle_batches=settle_batches)
         return True
 
-    def _confirm(self, client: Client, now: float, crowded: bool) -> bool:
+    def _drop_confirmed(self, client: Client, now: float, crowded: bool) -> bool:
         """Forget what Redis has kept for long enough. Returns whether there may be more."""
         age = self._settings.spool.confirm_after / (10 if crowded else 1)
         batches = self._spool.settled_batches(age, _CONFIRMED_AT_ONCE)
@@ -165,8 +166,8 @@ class Shipper:
     def _resend_lost(self, client: Client, now: float) -> None:
         """Send again whatever Redis lacks.
 
-        So as not to undo maintenance's work for ever, what may have expired is not sent, and what may have been
-        archived is sent for the last time.
+        Records that may have expired are not sent. Those that may have been archived are sent once and then leave the
+        spool, or they would return after every move.
         """
         archived = now - self._settings.archive.after if self._settings.archive else 0
 
@@ -180,11 +181,11 @@ class Shipper:
 
         for batches in self._spool.sent_batches():
             self._resend_unsealed(client, now, [batch for batch in batches if batch.unsealed])
-            lost, _ = _look_for(client, [batch for batch in batches if not batch.unsealed])
-            entries = ((batch.settled or now, entry) for batch in lost for entry in _as_delivered(batch))
+            missing, _ = _look_for(client, [batch for batch in batches if not batch.unsealed])
+            entries = ((batch.settled or now, entry) for batch in missing for entry in _as_delivered(batch))
             store.write(client, [entry for when, entry in entries if entry.lost or when >= horizon(entry.tenant)], now)
-            self._spool.touch(lost)
-            self._spool.remove(batch for batch in lost if may_be_moved(batch.tenants, batch.settled or now))
+            self._spool.touch(missing)
+            self._spool.remove(batch for batch in missing if may_be_moved(batch.tenants, batch.settled or now))
         seals = _missing_seals(client, self._spool.sent_seals())
         store.write(client, [], now, {one.token: one.seal for one in seals})
         self._spool.touch([], seals)
@@ -193,11 +194,11 @@ class Shipper:
 
     def _resend_unsealed(self, client: Client, now: float, batches: list[SpooledBatch]) -> list[SpooledBatch]:
         """Make Redis hold these batches, which are not sealed yet. Returns those that are still ours to seal."""
-        lost, taken = _look_for(client, batches)
-        store.write(client, [entry for batch in lost for entry in _as_delivered(batch)], now)
-        self._spool.touch(lost)
-        self._spool.remove(taken)
-        return [batch for batch in batches if batch not in taken]
+        missing, sealed_elsewhere = _look_for(client, batches)
+        store.write(client, [entry for batch in missing for entry in _as_delivered(batch)], now)
+        self._spool.touch(missing)
+        self._spool.remove(sealed_elsewhere)
+        return [batch for batch in batches if batch not in sealed_elsewhere]
 
 
 def _as_delivered(batch: SpooledBatch) -> list[Entry]:
@@ -217,14 +218,14 @@ def _look_for(client: Client, batches: list[SpooledBatch]) -> tuple[list[Spooled
     """
     samples = [(batch, entry) for batch in batches for entry in {one.key: one for one in batch.entries}.values()]
     values = store.execute_reads(client, (("HGET", entry.key, entry.field) for _, entry in samples))
-    lost, taken = set[SpooledBatch](), set[SpooledBatch]()
+    missing, sealed_elsewhere = set[SpooledBatch](), set[SpooledBatch]()
     for (batch, entry), value in zip(samples, values, strict=True):
         if value is None:
-            lost.add(batch)
+            missing.add(batch)
         elif not entry.lost and stamp_of(value) != (batch.stamps or {}).get(entry.tenant, NO_STAMP):
             command = "HEXISTS", store.seals_key(entry.tenant, minute_of(entry.field) // 60), stamp_of(value)
-            (taken if any(store.execute_reads(client, [command])) else lost).add(batch)
-    return [batch for batch in batches if batch in lost], list(taken - lost)
+            (sealed_elsewhere if any(store.execute_reads(client, [command])) else missing).add(batch)
+    return [batch for batch in batches if batch in missing], list(sealed_elsewhere - missing)
 
 
 def _missing_seals(client: Client, seals: list[SpooledSeal]) -> list[SpooledSeal]:

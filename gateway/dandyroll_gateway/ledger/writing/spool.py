@@ -70,7 +70,7 @@ class SpooledBatch:
     """By tenant, once it has been sent under a signing key."""
     unsealed: bool
     settled: float | None
-    """When it was sealed, by Redis's clock. Without a signing key, when it was sent."""
+    """By Redis's clock, when it was sealed or, until then, when it was first sent."""
 
     @property
     def tenants(self) -> set[str]:
@@ -215,8 +215,8 @@ class BaseSpool:
     def open_chains(self) -> list[str]:
         return [tenant for [tenant] in self._query("SELECT tenant FROM chains WHERE open")]
 
-    def add_seals(self, seals: Mapping[bytes, Seal], *, cover_batches: bool) -> None:
-        """Queue seals, and with `cover_batches`, settle every batch that waits for one."""
+    def add_seals(self, seals: Mapping[bytes, Seal], *, settle_batches: bool) -> None:
+        """Queue seals, and with `settle_batches`, settle every batch that waits for one."""
         heads = [(seal.tenant, seal.open, msgspec.json.encode(Head.of(token, seal))) for token, seal in seals.items()]
         with self._database() as database, ExitStack() as stack:
             # They are synced to disk before anyone sees them, so that no number is ever signed twice.
@@ -226,10 +226,10 @@ class BaseSpool:
             [writer] = database.execute("SELECT id FROM writer").fetchone()
             if any(seal.writer != writer for seal in seals.values()):
                 raise SpoolError("it was replaced")
-            if cover_batches:
+            if settle_batches:
                 settled = max((seal.time for seal in seals.values()), default=None)
                 database.execute("UPDATE batches SET unsealed = false, settled = ? WHERE unsealed", (settled,))
-            if cover_batches or not database.execute("SELECT 1 FROM chains WHERE open").fetchall():
+            if settle_batches or not database.execute("SELECT 1 FROM chains WHERE open").fetchall():
                 database.execute("UPDATE writer SET sealed_at = ?", (time.monotonic(),))
             database.executemany("REPLACE INTO chains VALUES (?, ?, ?)", heads)
             _insert_seals(database, seals)
