@@ -30,7 +30,7 @@ def _same_context(tokens: Ints, first: int, second: int, width: int) -> bool:
 
 @compiled
 def repeat_distances(tokens: Ints, width: int) -> Ints:
-    """For each position, how far back the same full context last stood, or NEVER."""
+    """Return, for each position, how far back the same full context last stood, or NEVER."""
     distances = np.zeros(len(tokens), np.int64)
     for position in range(len(tokens)):
         distances[position] = NEVER
@@ -52,7 +52,7 @@ def repeat_distances(tokens: Ints, width: int) -> Ints:
 
 
 def scored_positions(tokens: Ints, width: int, *, padded: bool = False) -> Mask:
-    """The first use of each context.
+    """Return the first use of each context.
 
     The first `width` tokens have no full context in an excerpt, and vLLM 0.36 does not key them.
     `padded` scores them anyway, as vLLM's detector does.
@@ -63,13 +63,13 @@ def scored_positions(tokens: Ints, width: int, *, padded: bool = False) -> Mask:
 
 
 def history_before(prompt: Ints, width: int, dedup: "Dedup") -> Ints:
-    """The part of the prompt that generation searches for repeated contexts."""
+    """Return the part of the prompt that generation searches for repeated contexts."""
     return prompt[-(MAX_HISTORY + width) :] if dedup == "all" else prompt[:0]
 
 
 @compiled
 def is_repeated(history: Ints, width: int) -> bool:
-    """Whether the context that ends `history` also stood at one of its last MAX_HISTORY positions."""
+    """Return whether the context that ends `history` also stood at one of its last MAX_HISTORY positions."""
     end = len(history)
     position, oldest = end - 1, max(width, end - MAX_HISTORY)
     while position >= oldest and not _same_context(history, position, end, width):
@@ -78,7 +78,7 @@ def is_repeated(history: Ints, width: int) -> bool:
 
 
 def is_keyed(prompt: Ints, output: Ints, width: int, dedup: "Dedup") -> bool:
-    """Whether the token after `output` is drawn under the key."""
+    """Return whether the token after `output` is drawn under the key."""
     if len(output) < width:
         return False
     history = np.concatenate((history_before(prompt, width, dedup), output))

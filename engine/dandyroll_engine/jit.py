@@ -24,5 +24,5 @@ def inlined(function: Function) -> Function:
 
 
 def was_cached(function: Callable[..., Any]) -> bool:
-    """Whether every call of a compiled function so far found its machine code in numba's cache."""
+    """Return whether every call of a compiled function so far found its machine code in numba's cache."""
     return not function.stats.cache_misses  # type: ignore[attr-defined]

@@ -52,7 +52,7 @@ def create_key(folder: Path, key_id: str) -> Path:
 
 @lru_cache(maxsize=4096)
 def commitment_of(key_id: str, secret: int) -> str:
-    """A public value, in hex, that only this key gives.
+    """Return a public value, in hex, that only this key gives.
 
     A key has only 64 bits, so a fast hash would be a short cut to it. A guess at this takes 4 MB and 131,000
     Salsa20/8 blocks, where a guess against marked text takes some dozen Philox blocks.

@@ -28,7 +28,7 @@ Block = tuple[u32, u32, u32, u32]
 
 @lru_cache(maxsize=4096)
 def dual_keys(key: int) -> Keys:
-    """The two keys that `dual_key_gumbel` derives from one."""
+    """Return the two keys that `dual_key_gumbel` derives from one."""
     digests = (hashlib.sha256(domain + key.to_bytes(8)).digest() for domain in (b"key_a", b"key_b"))
     return np.array([int.from_bytes(digest[:8]) for digest in digests], np.uint64)
 
@@ -86,7 +86,7 @@ def context_state(key: np.uint64, context: Ints) -> Block:
 
 @inlined
 def token_block(key: np.uint64, state: Block, block: int) -> Block:
-    """The words of the tokens 4 * block to 4 * block + 3."""
+    """Return the words of the tokens 4 * block to 4 * block + 3."""
     counter = u32(block), state[0], state[1], state[2]
     return philox(counter, u32(u32(key) ^ state[3]), u32(u32(key >> 32) ^ TOKEN_DOMAIN))
 
@@ -99,7 +99,7 @@ def token_word(key: np.uint64, state: Block, token: int) -> u32:
 
 @compiled
 def uniform(word: u32) -> np.float32:
-    """A value strictly between 0 and 1 from the word's top 24 bits."""
+    """Return a value strictly between 0 and 1 from the word's top 24 bits."""
     return np.float32(((word >> 8) + 1) / (2**24 + 1))
 
 
@@ -117,7 +117,7 @@ def _fill_uniforms(words: Words, result: Floats) -> None:
 
 @compiled
 def text_words(keys: Keys, tokens: Ints, width: int) -> Words:
-    """The word of every token of a text, in its own context, under each key: (keys, tokens).
+    """Return the word of every token of a text, in its own context, under each key: (keys, tokens).
 
     The loops run over positions innermost so that they vectorise.
     """
@@ -145,7 +145,7 @@ def text_words(keys: Keys, tokens: Ints, width: int) -> Words:
 
 @compiled
 def vocabulary_words(key: np.uint64, state: Block, count: int) -> Words:
-    """The words of the tokens 0 to count - 1, in one context."""
+    """Return the words of the tokens 0 to count - 1, in one context."""
     words = np.empty(count, np.uint32)
     for token in range(count):
         words[token] = token_word(key, state, token)
@@ -154,11 +154,11 @@ def vocabulary_words(key: np.uint64, state: Block, count: int) -> Words:
 
 @compiled
 def seeded_state(position: int, use: int) -> Block:
-    """The state for chance that is not keyed. The request's seed then takes the place of the key."""
+    """Return the state for chance that is not keyed. The request's seed then takes the place of the key."""
     return u32(position), u32(use), u32(0), u32(0)
 
 
 @compiled
 def coin(seed: np.uint64, position: int) -> float:
-    """A value between 0 and 1 that depends on the request's seed and the position alone."""
+    """Return a value between 0 and 1 that depends on the request's seed and the position alone."""
     return float(token_word(seed, seeded_state(position, COIN), 0) + 0.5) / 2**32

@@ -34,11 +34,11 @@ class Scheme(ABC):
 
     @abstractmethod
     def scores(self, words: Words) -> Floats:
-        """Each token's term in the text-only test: (..., tokens)."""
+        """Return each token's term in the text-only test: (..., tokens)."""
 
     @abstractmethod
     def p_value(self, score: Floats, scored: Ints) -> Floats:
-        """The chance that `scored` unmarked tokens sum to `score` or more, element by element."""
+        """Return the chance that `scored` unmarked tokens sum to `score` or more, element by element."""
 
     @abstractmethod
     def score_cumulants(self, p: Floats) -> Floats:
@@ -46,18 +46,18 @@ class Scheme(ABC):
 
     @abstractmethod
     def outcomes(self, words: Words) -> Ints:
-        """Each token's keyed values, reduced to one of a few classes for the informed test: (..., tokens)."""
+        """Return each token's keyed values, reduced to one of a few classes for the informed test: (..., tokens)."""
 
     @abstractmethod
     def outcome_probabilities(self, p: Floats) -> Floats:
-        """How a marked token falls into those classes: (len(p), classes).
+        """Return how a marked token falls into those classes: (len(p), classes).
 
         Where that depends on how the other tokens shared 1 - p, this is the case of a single rival. It
         leaves the faintest mark, so a faint mark is never taken for a missing one.
         """
 
     def typical_probabilities(self, p: Floats) -> Floats:
-        """The chances of those classes among the rivals that a language model usually has, for forecasts."""
+        """Return the chances of those classes among the rivals that a language model usually has, for forecasts."""
         return self.outcome_probabilities(p)
 
 
@@ -152,7 +152,7 @@ class DualKeyGumbel(Scheme):
         return self.mixed_cumulants(p, np.array([1 - self.second_share, self.second_share, 0]))
 
     def mixed_cumulants(self, p: Floats, chances: Floats) -> Floats:
-        """The score's cumulants, given the `chances` that a token was drawn under the first key, the second or none."""
+        """Return the score's cumulants, given the `chances` of a draw under the first key, the second or none."""
         marked, unmarked = _SINGLE.score_cumulants(p), _SINGLE.score_cumulants(np.ones_like(p))
         first, second = np.power.outer([1 - self.second_share, self.second_share], [1, 2, 3])
         cases = [first * marked + second * unmarked, first * unmarked + second * marked, (first + second) * unmarked]
@@ -169,7 +169,7 @@ class DualKeyGumbel(Scheme):
         return self.joint_probabilities(_SINGLE.outcome_probabilities(p), _NULL_OUTCOMES)
 
     def joint_probabilities(self, marked: Floats, unmarked: Floats) -> Floats:
-        """The chances of both keys' classes together, from those under the key that drew and under the other."""
+        """Return the chances of both keys' classes together, from those under the key that drew and under the other."""
         first = marked[:, :, None] * unmarked
         both: Floats = (1 - self.second_share) * first + self.second_share * first.swapaxes(1, 2)
         return both.reshape(len(marked), -1)
@@ -248,7 +248,7 @@ class Greenlist(Scheme):
 
 
 def _binomial_tail(successes: Floats, trials: Ints, chance: float) -> Floats:
-    """The exact chance of that many successes or more."""
+    """Return the exact chance of that many successes or more."""
     return np.where(successes > 0, special.betainc(successes, trials - successes + 1, chance), 1.0)
 
 
@@ -291,7 +291,7 @@ class SynthID(Scheme):
         return _weighted_ones(words, self._weights).astype(np.float64)
 
     def mean_score(self, score: Floats, scored: Ints) -> Floats:
-        """The mean, or weighted mean, of the g-values: 0.5 on unmarked text."""
+        """Return the mean, or weighted mean, of the g-values: 0.5 on unmarked text."""
         return np.asarray(score / (np.maximum(scored, 1) * sum(self._weights)))
 
     def p_value(self, score: Floats, scored: Ints) -> Floats:
@@ -323,7 +323,7 @@ def _weighted_ones(words: Words, weights: tuple[int, ...]) -> Ints:
 
 @lru_cache(maxsize=128)
 def _byte_sums(weights: tuple[int, ...]) -> Ints:
-    """What each value of each byte of a word adds to the weighted sum, the highest byte first."""
+    """Return what each value of each byte of a word adds to the weighted sum, the highest byte first."""
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[None], axis=0)
     return np.asarray(np.pad(weights, (0, 32 - len(weights))).reshape(4, 8) @ bits, np.int64)
 
@@ -337,7 +337,7 @@ def _look_up(words: Words, sums: Ints) -> Ints:
 
 
 def _sum_probabilities(weights: tuple[int, ...], lead: float, p: Floats) -> Floats:
-    """The distribution of the weighted sum of g-values of a winner that began with probability p.
+    """Return the distribution of the weighted sum of g-values of a winner that began with probability p.
 
     Works back from the last layer. `wins[i, s]` is the chance that a token which now has probability
     _GRID[i] goes on to win, with a sum of s over the remaining layers.

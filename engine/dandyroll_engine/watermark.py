@@ -67,6 +67,6 @@ class Watermark(BaseModel):
 
     @classmethod
     def from_xargs(cls, xargs: Mapping[str, Any] | None) -> Self | None:
-        """The mark that a request asks for, if any. Raises ValueError on a bad one."""
+        """Return the mark that a request asks for, if any. Raises ValueError on a bad one."""
         text = (xargs or {}).get(XARG)
         return None if text is None else cls.model_validate_json(text)

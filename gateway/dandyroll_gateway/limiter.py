@@ -133,7 +133,7 @@ class Limiter:
 
 
 def _headers(found: list[Allowance]) -> dict[str, str]:
-    """OpenAI's rate-limit headers. Raises a 429, which carries them too, if there is no room."""
+    """Return OpenAI's rate-limit headers. Raises a 429, which carries them too, if there is no room."""
     spent = [allowance for allowance in found if allowance.remaining < 1]
     headers = {}
     for kind, limit, remaining, _, reset in found:

@@ -162,7 +162,7 @@ def _record_of_choice(outcome: Outcome, index: int, choice: Choice, all_seen: bo
 
 
 def _as_sampled(choice: Choice, decision: Decision) -> Generation:
-    """The choice with the log-probabilities of the distribution that it was really drawn from."""
+    """Return the choice with the log-probabilities of the distribution that it was really drawn from."""
     generation = choice.generation()
     if decision.sampling.greedy or (decision.state == "bypassed" and Warnings.BEAM_SEARCH in decision.warnings):
         return generation._replace(logprobs=np.zeros(len(generation.tokens)))

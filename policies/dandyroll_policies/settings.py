@@ -242,7 +242,7 @@ class Oidc(ConfigModel):
     ca_file: Path | None = None
 
     def grant(self, claims: Claims, known: Collection[str], only: Role | None = None) -> Grant | None:
-        """The first rule that gives a tenant sets the role. An auditor gets the tenants of every auditor's rule."""
+        """Grant the role of the first rule that gives a tenant. An auditor gets the tenants of every auditor's rule."""
         rules = [rule for rule in self.rules if only in (None, rule.role) and rule.tenants_of(claims, known)]
         if not rules:
             return None

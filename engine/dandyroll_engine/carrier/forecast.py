@@ -32,7 +32,7 @@ def _standardised(mean: float, variance: float, third: float) -> tuple[float, fl
 
 @compiled
 def power(counts: Ints, cumulants: Floats, threshold: float) -> float:
-    """The chance that the sum over marked tokens with these bin counts passes `threshold`."""
+    """Return the chance that the sum over marked tokens with these bin counts passes `threshold`."""
     mean = variance = third = 0.0
     for index, count in enumerate(counts):
         mean += count * cumulants[index, 0]
@@ -45,7 +45,7 @@ def power(counts: Ints, cumulants: Floats, threshold: float) -> float:
 
 @compiled
 def text_power(counts: Ints, score_cumulants: Floats, score_step: float, z: float) -> float:
-    """The power of the text-only test at the false-positive rate whose z-score is `z`."""
+    """Return the power of the text-only test at the false-positive rate whose z-score is `z`."""
     scored = 0
     for count in counts:
         scored += count
@@ -59,6 +59,6 @@ def text_power(counts: Ints, score_cumulants: Floats, score_step: float, z: floa
 
 @compiled
 def informed_power(counts: Ints, marked_cumulants: Floats, curve: tuple[Floats, Floats], z: float) -> float:
-    """The power of the informed test, given its `null_curve`, at the rate whose z-score is `z`."""
+    """Return the power of the informed test, given its `null_curve`, at the rate whose z-score is `z`."""
     statistics, z_scores = curve
     return power(counts, marked_cumulants, interpolate(z, z_scores, statistics)) if z < z_scores[-1] else 0.0

@@ -60,7 +60,7 @@ def text_p_values(scheme: Scheme, words: Words) -> Floats:
 
 @compiled
 def _exponential_sums(words: Words, second_share: float) -> Floats:
-    """The sum of -ln(1 - u), with one logarithm for each 32 tokens; their product cannot underflow."""
+    """Return the sum of -ln(1 - u), with one logarithm for each 32 tokens; their product cannot underflow."""
     sums = np.zeros(len(words))
     for key in range(len(words)):
         for subkey in range(words.shape[1]):

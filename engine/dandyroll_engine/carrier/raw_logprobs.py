@@ -19,7 +19,7 @@ _VOCABULARY = 100_000.0
 
 
 def needs_alternatives(sampling: Sampling) -> bool:
-    """Whether these settings make the sampled log-probabilities differ from the raw ones, short of being greedy."""
+    """Return whether these settings are not greedy, yet make the sampled log-probabilities differ from the raw ones."""
     return not sampling.greedy and sampling != Sampling()
 
 
@@ -57,7 +57,7 @@ def _rank(own: float, others: Floats, ranked: Floats) -> int:
 
 @compiled
 def _kept_mass(ranked: Floats, own: float, power: float, top_p: float, top_k: float, min_p: float) -> float:
-    """The tempered mass that survives truncation, in units of the likeliest token's."""
+    """Return the tempered mass that survives truncation, in units of the likeliest token's."""
     head, left, weight = 0.0, 1.0, 1.0
     for rank, logprob in enumerate(ranked):
         weight = math.exp((logprob - ranked[0]) * power)
@@ -78,7 +78,7 @@ def _kept_mass(ranked: Floats, own: float, power: float, top_p: float, top_k: fl
 
 @compiled
 def _tail(known: int, last_over_left: float, power: float, top_k: float, floor: float) -> float:
-    """The tempered mass beyond rank `known`, in units of that rank's."""
+    """Return the tempered mass beyond rank `known`, in units of that rank's."""
     # p(r) = p(known) * (r / known) ** -slope; the sum is the integral less half a first term.
     slope = 1 + known / (1 / last_over_left + 0.5)
     decay = slope * power

@@ -54,7 +54,7 @@ class Calibration(msgspec.Struct, frozen=True):
         return p_value * math.exp(np.interp(math.log(max(p_value, 1e-300)), thresholds, nominals - thresholds))
 
     def threshold(self, nominal: float) -> float:
-        """The inverse of `adjusted`."""
+        """Return the inverse of `adjusted`."""
         thresholds, nominals = self._curve()
         return nominal * math.exp(np.interp(math.log(nominal), nominals, thresholds - nominals))
 
@@ -63,7 +63,7 @@ class Calibration(msgspec.Struct, frozen=True):
 
 
 def interval(count: int, trials: int) -> tuple[float, float]:
-    """The Clopper-Pearson interval of a rate, at 95%."""
+    """Return the Clopper-Pearson interval of a rate, at 95%."""
     low = special.betaincinv(count, trials - count + 1, 0.025) if count else 0
     high = special.betaincinv(count + 1, trials - count, 0.975) if count < trials else 1
     return float(low), float(high)
@@ -94,7 +94,7 @@ def _path_of(keys_folder: Path, key_id: str) -> Path:
 
 
 def read_calibrations(keys_folder: Path, key_id: str) -> tuple[Calibration, ...]:
-    """A key's stored calibrations. A key that was never calibrated has none."""
+    """Return a key's stored calibrations. A key that was never calibrated has none."""
     path = _path_of(keys_folder, key_id)
     try:
         stored = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=_File)

@@ -31,7 +31,7 @@ class Candidate:
     """Set where the policy marks near-greedy requests among near ties."""
 
     def calibration(self, *, rescored: bool) -> Calibration | None:
-        """The calibration that fits. The text-only one stands in where none was made with a scorer."""
+        """Return the calibration that fits. The text-only one stands in where none was made with a scorer."""
         fitting = {
             calibration.rescored: calibration
             for calibration in self.calibrations
@@ -52,7 +52,7 @@ class Family(NamedTuple):
     """(candidates, subkeys)"""
 
     def words(self, subkeys: Keys, tokens: Ints, positions: Ints) -> Words:
-        """The keyed words of the tokens at these positions under some rows of subkeys: (rows, subkeys, positions)."""
+        """Return the 32-bit keyed hash of each token at these positions, shaped (rows, subkeys, positions)."""
         return _words_at(subkeys, tokens, self.width, positions)
 
 

@@ -132,7 +132,7 @@ class Detector:
         return result
 
     def p_values(self, content: Content, hints: Hints = _NO_HINTS) -> Floats:
-        """The p-value that each of `candidates` would get alone, before calibration."""
+        """Return the p-value that each of `candidates` would get alone, before calibration."""
         runs, _ = self._run_tests(Text(content), hints)
         return np.concatenate([run.p_values for run in runs]).clip(max=1)
 
@@ -155,7 +155,7 @@ class Detector:
         return runs, ""
 
     def _scorer_for(self, tokens: Tokens) -> Scorer | None:
-        """The scorer that may read these tokens, if there is one."""
+        """Return the scorer that may read these tokens, if there is one."""
         scorer = self.scorer or (
             self._on_call.get(tokens.tokenizer) if len(tokens.ids) <= MOST_TOKENS_ON_CALL else None
         )
@@ -169,7 +169,7 @@ class Detector:
             return None
 
     def _is_settled(self, runs: list[SingleRun]) -> bool:
-        """Whether the whole-text test found a mark. A mark on a part is still re-scored, to locate it better."""
+        """Return whether the whole-text test found a mark. A mark on a part is still re-scored, to locate it better."""
         p_value, run, key_index, _ = self._best(runs)
         return p_value <= self.alpha and run.best_test(key_index)[0] == "text"
 
@@ -209,7 +209,7 @@ class Detector:
         return Grounds(tuple(unread), form, untried, power)
 
     def _locate(self, runs: list[SingleRun]) -> list[Span]:
-        """The spans of every candidate that was found."""
+        """Return the spans of every candidate that was found."""
         spans, calibrations = [], self._calibrations(runs)
         for index in np.flatnonzero(self._calibrated(runs) * len(self.candidates) <= self.alpha).tolist():
             (at, key_index), calibration = self._places[index], calibrations.get(index)
@@ -228,21 +228,21 @@ class Detector:
         return {index: calibration for index, calibration in fitting.items() if calibration}
 
     def _calibrated(self, runs: Sequence[TestRun]) -> Floats:
-        """The p-value that each of `candidates` gets by itself, after its calibration."""
+        """Return the p-value that each of `candidates` gets by itself, after its calibration."""
         p_values = np.concatenate([run.p_values for run in runs])
         for index, calibration in self._calibrations(runs).items():
             p_values[index] = calibration.adjusted(p_values[index])
         return p_values
 
     def _best(self, runs: Sequence[Run]) -> tuple[float, Run, int, bool]:
-        """The least p-value after paying for all candidates, its run and index there, and whether it was calibrated."""
+        """Return the least corrected p-value, its run, its key's index there, and whether it was calibrated."""
         p_values = self._calibrated(runs)
         index = int(p_values.argmin())
         at, key_index = self._places[index]
         return p_values.item(index) * len(self.candidates), runs[at], key_index, index in self._calibrations(runs)
 
     def _level(self, calibration: Calibration | None) -> float:
-        """The p-value that a candidate with this calibration must reach by itself."""
+        """Return the p-value that a candidate with this calibration must reach by itself."""
         level = self.alpha / len(self.candidates)
         return calibration.threshold(level) if calibration else level
 
@@ -259,7 +259,7 @@ def warm_detection() -> None:
 
 
 def _as_it_is(content: Content) -> list[Version]:
-    """The one version of prose that has no sign of a disguise, of wrapping or of a list. Other content gets none.
+    """Return the one version of prose with no sign of a disguise, of wrapping or of a list. Other content gets none.
 
     Looking for those signs is quicker than normalizing.
     """

@@ -115,20 +115,20 @@ class GroupRun(TestRun):
             self.results["mixture"] = TestResult(_mixture_p_values(self._text_p_values, shifts), 0.5)
 
     def strongest(self, key_index: int, sources: Sequence[str]) -> list[Member]:
-        """The texts with the least p-values under one candidate."""
+        """Return the texts with the least p-values under one candidate."""
         p_values = self._text_p_values[key_index]
         order = np.argsort(p_values, kind="stable")[:_STRONGEST]
         return [Member(sources[index], p_values.item(index)) for index in order if p_values[index] < 0.5]
 
     def least_marked(self, key_index: int) -> int:
-        """The fewest marked texts that explain a find: the others' small p-values must have come by chance."""
+        """Return the fewest marked texts that explain a find: the others' small p-values must have come by chance."""
         texts, small = len(self._lengths), _under_cutoffs(self._text_p_values[key_index])
         marked = np.arange(1, texts + 1)[:, None]
         chances = special.bdtrc(small - marked - 1, texts - marked, _CUTOFFS)
         return 1 + int((chances < _MISS).any(axis=1).sum())
 
     def most_marked(self, nats: float, key_index: int | None = None) -> int:
-        """The most texts that a mark of `nats` a token could be on, under one candidate or under any.
+        """Return the most texts that a mark of `nats` a token could be on, under one candidate or under any.
 
         The worst case is a mark on those that would show it least. Hoeffding showed that a count of unequal chances
         has lighter tails than the binomial with the same mean.
@@ -143,13 +143,13 @@ class GroupRun(TestRun):
 
 
 def _under_cutoffs(p_values: Floats) -> Ints:
-    """How many texts have a p-value under each of _CUTOFFS."""
+    """Return how many texts have a p-value under each of _CUTOFFS."""
     return np.asarray((p_values[..., None] <= _CUTOFFS).sum(axis=-2))
 
 
 @lru_cache(maxsize=2048)
 def _text_null(terms: Terms, counts: bytes) -> tuple[Null, Floats]:
-    """A text's null, and how often it gets under each cutoff: less than the cutoff where it has few tokens."""
+    """Return a text's null, and how often it gets under each cutoff: less than the cutoff where it has few tokens."""
     null = Null(terms, np.frombuffer(counts, np.int64))
     return null, null.p_values(np.ceil([null.threshold(cutoff) for cutoff in _CUTOFFS]).astype(int))
 
@@ -166,7 +166,7 @@ def _mixture_p_values(p_values: Floats, shifts: Floats) -> Floats:
 
 @lru_cache(maxsize=16)
 def _mixture_terms(halvings: int) -> Terms:
-    """The log likelihood ratios of a text that is marked with a chance of one half to the power of `halvings`."""
+    """Return the log likelihood ratios of a text that is marked with a chance of 0.5 ** `halvings`."""
     shifts = np.outer(np.append(0, _SHIFTS), _STRENGTHS)
     classes = -np.diff(special.ndtr(shifts[..., None] - _Z_SCORES), prepend=1, append=0).mean(axis=1)
     return Terms(classes[0] + 0.5**halvings * (classes - classes[0]))

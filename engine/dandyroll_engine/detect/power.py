@@ -72,7 +72,7 @@ def power_of(
 def least_nats(
     runs: Sequence[TestRun], text: str | None, sampling: Sampling | None, min_entropy: float | None
 ) -> float:
-    """The entropy per token that a denial must rule out without a scorer, or 0 under greedy sampling."""
+    """Return the entropy per token that a denial must rule out without a scorer, or 0 under greedy sampling."""
     temperatures = [least_temperature(sampling, run.family.tie_margin) for run in runs]
     if 0 in temperatures:
         return 0
@@ -80,7 +80,7 @@ def least_nats(
 
 
 def _assumed_nats(text: str | None, tokens: int, temperature: float | None) -> float:
-    """A low estimate of the entropy per token with which a model would have written this text.
+    """Return a low estimate of the entropy per token with which a model would have written this text.
 
     Code, data and arithmetic leave less than prose. So do a low temperature, and a script that the tokenizer cuts
     into tokens of under four bytes.
@@ -96,7 +96,7 @@ def _how_much(needed: int, scored: int) -> str:
 
 
 def _shortest_passage(run: TestRun, nats: float, level: float) -> int | None:
-    """The length in tokens from which the search for spans would have found a marked passage, if there was a search."""
+    """Return the length in tokens from which the search for spans, if it ran, would have found a marked passage."""
     if not run.windows:
         return None
     cost = 1 << run.windows.total.bit_length()  # rounded up, so that the cache of `_tokens_needed` stays small
@@ -106,19 +106,19 @@ def _shortest_passage(run: TestRun, nats: float, level: float) -> int | None:
 
 @lru_cache(maxsize=1024)
 def _tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
-    """The scored tokens from which a mark of `nats` a token gets a p-value under `level`, with the chance _POWER."""
+    """Return the scored tokens from which a mark of `nats` a token gets a p-value under `level`, with power _POWER."""
     return bisect.bisect_left(range(10**9), True, key=lambda n: chance_of_finding(scheme, nats, n, level) >= _POWER)
 
 
 def chance_of_finding(scheme: Scheme, nats: float, tokens: int, level: float) -> float:
-    """The chance that a mark of `nats` a token, on so many scored tokens, gets a p-value under `level`."""
+    """Return the chance that a mark of `nats` a token, on so many scored tokens, gets a p-value under `level`."""
     counts = np.array([0, int(tokens)])
     return text_power(counts, _score_cumulants(scheme, nats), scheme.score_step, -special.ndtri(level))
 
 
 @lru_cache(maxsize=256)
 def _score_cumulants(scheme: Scheme, nats: float) -> Floats:
-    """The cumulants of an unmarked token's score, and the average ones of a marked token's."""
+    """Return the cumulants of an unmarked token's score, and the average ones of a marked token's."""
     shares, cumulants = min(nats, 1) * FREE_TOKENS, scheme.score_cumulants(BIN_PROBABILITIES)
     shares[0] = 1 - min(nats, 1)
     return np.stack([cumulants[0], shares @ cumulants])

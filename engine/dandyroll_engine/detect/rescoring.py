@@ -83,7 +83,7 @@ class RescoredTest:
         self._null = Null(self._terms, self._counts)
 
     def outcomes(self, subkeys: Keys) -> Ints:
-        """The class of each token's keyed values: (candidates, positions)."""
+        """Return the class of each token's keyed values: (candidates, positions)."""
         if self._rivals:
             return _replay_outcomes(subkeys, self._tokens, self._family.width, self.positions, *self._rivals)
         return self._family.scheme.outcomes(self._family.words(subkeys, self._tokens, self.positions))
@@ -92,17 +92,17 @@ class RescoredTest:
         return self._null.p_values(self._terms.values[self._bins, outcomes].sum(axis=1))
 
     def log_ratios(self, outcomes: Ints) -> Floats:
-        """Each token's evidence, for spans. Edits are not discounted: a person's words must count against the mark."""
+        """Return each token's evidence for spans. Edits count in full, so a person's words weigh against the mark."""
         return np.asarray(self._terms.log_ratios[self._bins % BINS, outcomes])
 
     def power(self, level: float) -> float:
-        """The chance of a p-value under `level`, had the text been marked as weakly as _LEAST_TRUST allows."""
+        """Return the chance of a p-value under `level`, had the text been marked as weakly as _LEAST_TRUST allows."""
         return power(self._counts, self._weakest, self._null.threshold(level)) if len(self._bins) else 0.0
 
 
 @lru_cache(maxsize=64)
 def _tables(scheme: Scheme, replayed: bool, blur: float) -> tuple[Terms, Floats]:
-    """The terms for each chance of being intact and each surprisal bin, and their cumulants under the weakest mark."""
+    """Return the terms by chance of being intact and by surprisal bin, and their cumulants under the weakest mark."""
     marked = replay_probabilities(blur) if replayed else scheme.typical_probabilities(BIN_PROBABILITIES)
     if replayed and isinstance(scheme, DualKeyGumbel):
         marked = scheme.joint_probabilities(marked, marked[0])
@@ -138,7 +138,7 @@ def _replay_outcomes(subkeys: Keys, tokens: Ints, width: int, positions: Ints, r
 
 
 def replay_probabilities(blur: float) -> Floats:
-    """How a marked token's lag falls into the classes, for each bin of its chance against its rivals.
+    """Return how a marked token's lag falls into the classes, for each bin of its chance against its rivals.
 
     The true log-odds are taken to differ from the scorer's by logistic noise of scale `blur`.
     """
@@ -168,14 +168,14 @@ def sampled(reading: Reading, sampling: Sampling) -> tuple[Floats, Ints, Floats]
 
 
 def _likely_sampling(reading: Reading, asked: Sampling | None, margin: float | None) -> Sampling:
-    """The sampling to assume for a text. `margin` is set where its tenant marks among near ties."""
+    """Return the sampling to assume for a text. `margin` is set where its tenant marks among near ties."""
     if margin and (_is_cool(asked) if asked else _looks_tied(reading, margin)):
         return near_ties_sampling(margin)
     return _USUAL_SAMPLING if asked is None or asked.greedy else asked
 
 
 def least_temperature(asked: Sampling | None, margin: float | None) -> float | None:
-    """The lowest temperature that the text may have been sampled with: 0 for greedy, and None if unknown."""
+    """Return the lowest temperature that the text may have been sampled with: 0 for greedy, and None if unknown."""
     if margin and (asked is None or _is_cool(asked)):
         return margin / 3  # a margin of 1.4 leaves code as much as a temperature of 0.7, and prose half as much
     return asked and (0 if asked.greedy else asked.temperature)

@@ -62,18 +62,18 @@ class Scorer(ABC):
 
     @abstractmethod
     def chat_tokens(self, messages: Messages) -> list[int] | None:
-        """The prompt in the model's chat template, or None if it has no template."""
+        """Return the prompt in the model's chat template, or None if it has no template."""
 
     @abstractmethod
     def plain_tokens(self, prompt: str) -> list[int]:
-        """The ids of a prompt that is to be continued as it is."""
+        """Return the ids of a prompt that is to be continued as it is."""
 
     @abstractmethod
     def read_window(self, context: list[int], tokens: list[int]) -> Reading:
         """Read `tokens` after `context`. Together they fit the `window`."""
 
     def context(self, prompt: Prompt | None) -> list[int]:
-        """The prompt's ids. A string is one user message, or without a chat template the text to continue."""
+        """Return the prompt's ids. A string is one user message, or without a chat template the text to continue."""
         if prompt is None:
             return self._unknown_context
         if isinstance(prompt, str):
@@ -109,7 +109,7 @@ class ReadVersion(NamedTuple):
     """In a repaired version, below 1 where we put a word in: the chance that it is the right one."""
 
     def intact(self, width: int) -> Floats:
-        """The chance that each token and its context are as the model wrote them. A repaired word counts as 0."""
+        """Return the chance that each token and its context are as the model wrote them. A repaired word gets 0."""
         guesses = 1 if self.guesses is None else self.guesses
         right = (1 - _edit_chances(self.reading.logprobs)).clip(0.01) * np.sqrt(guesses)
         return np.where(guesses == 1, np.exp(np.convolve(np.log(right), np.ones(width + 1))[: len(right)]), 0)
@@ -154,7 +154,7 @@ def reading_of(scorer: Scorer, tokens: Tokens, hints: Hints) -> TextReading:
 
 
 def _edit_chances(logprobs: Floats) -> Floats:
-    """The chance that each token is an edit. The more of them look out of place, the sooner each is taken for one."""
+    """Return the chance that each token is an edit. It rises with the share of tokens that look out of place."""
     chances, rate = np.exp(logprobs), 0.05
     for _ in range(5):
         edited = rate * _CHANCE_OF_AN_EDIT / (rate * _CHANCE_OF_AN_EDIT + (1 - rate) * chances)
@@ -185,7 +185,7 @@ def _repaired(ids: Ints, reading: Reading, tokenizer: str) -> tuple[Ints, Floats
         return end
 
     def completed(first: int, before: list[int]) -> tuple[int, ...]:
-        """The word that this token starts elsewhere in the text, by preference after the same token."""
+        """Return the word that this token starts elsewhere in the text, by preference after the same token."""
         words: Counter[tuple[int, ...]] = Counter()
         for place in np.flatnonzero((ids == first) & ~edited).tolist():
             words[tuple(tokens[place : word_end(place)])] += 1 + 3 * (tokens[place - 1 : place] == before)

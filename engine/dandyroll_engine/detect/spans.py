@@ -63,11 +63,11 @@ class Windows:
         self._costs = counts * len(self.sizes)  # every size gets an equal share
 
     def p_values(self, scheme: Scheme, scores: Floats) -> Floats:
-        """The p-value of the best window, corrected for them all, for each row of `scores`."""
+        """Return the p-value of the best window, corrected for them all, for each row of `scores`."""
         return np.asarray((scheme.p_value(_peaks(scores, self.sizes), self.sizes) * self._costs).min(axis=1))
 
     def evidence(self, scheme: Scheme, words: Words, positions: Ints, free_shares: Floats) -> SpanEvidence:
-        """The evidence in one key's words. A window vouches for a stretch that covers two thirds of it."""
+        """Return the evidence in one key's words. A window vouches for a stretch that covers two thirds of it."""
         scores = scheme.scores(words)
         totals, peaks = np.append(0, scores.cumsum()), _peaks(scores[None], self.sizes)[0]
         best = (scheme.p_value(peaks, self.sizes) * self._costs + 1e-300).argmin()
@@ -91,7 +91,7 @@ def starts_tried(length: int) -> int:
 
 
 def scan_p_values(log_ratios: Floats) -> Floats:
-    """The search with a scorer, for each row of log likelihood ratios.
+    """Return the search with a scorer, for each row of log likelihood ratios.
 
     From one start, their sum on unmarked text ever reaches x with a chance of at most exp(-x) (Ville's inequality).
     """
@@ -100,7 +100,7 @@ def scan_p_values(log_ratios: Floats) -> Floats:
 
 
 def scan_evidence(log_ratios: Floats, positions: Ints) -> SpanEvidence:
-    """The evidence that a scorer gives for one key."""
+    """Return the evidence that a scorer gives for one key."""
 
     def p_value(start: int, end: int) -> float:
         gain = _best_gain(log_ratios[start - start % _STARTS_APART : end])
@@ -110,7 +110,7 @@ def scan_evidence(log_ratios: Floats, positions: Ints) -> SpanEvidence:
 
 
 def outline(evidence: SpanEvidence, tokens: Tokens, mark: Watermark, share: float, level: float) -> list[Span]:
-    """The spans of each passage whose p-value is under `level`, given the search's `share` of the rate.
+    """Return the spans of each passage whose p-value is under `level`, given the search's `share` of the rate.
 
     A passage is a run of tokens that are more likely marked than not, part of which is sure. A sentence slipped into
     it would borrow its neighbours' evidence, so each sentence of a span must show the mark by itself.
@@ -149,14 +149,14 @@ def outline(evidence: SpanEvidence, tokens: Tokens, mark: Watermark, share: floa
 
 
 def _runs(mask: Mask) -> Ints:
-    """The start and end of each run of True, a row a run."""
+    """Return the start and end of each run of True, a row a run."""
     padded = np.concatenate(([False], mask, [False]))
     return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
 
 
 @compiled
 def _chances_of_a_mark(log_ratios: Floats) -> Floats:
-    """The chance that each token is marked: forward-backward on a chain of two states, computed in odds."""
+    """Return the chance that each token is marked: forward-backward on a chain of two states, computed in odds."""
     ratios, odds, lead = np.exp(log_ratios), np.empty(len(log_ratios)), 1.0
     for index, ratio in enumerate(ratios):
         odds[index] = lead = _after_a_step(lead) * ratio
@@ -174,7 +174,7 @@ def _after_a_step(odds: float) -> float:
 
 @compiled
 def _best_gain(log_ratios: Floats) -> float:
-    """The highest sum from any start that is tried to any end."""
+    """Return the highest sum from any start that is tried to any end."""
     best = gain = 0.0
     for index, log_ratio in enumerate(log_ratios):
         gain = (gain if index % _STARTS_APART else max(gain, 0.0)) + log_ratio
@@ -184,7 +184,7 @@ def _best_gain(log_ratios: Floats) -> float:
 
 @compiled
 def _peaks(scores: Floats, sizes: Ints) -> Floats:
-    """The highest sum of a window of each size: (rows of `scores`, sizes)."""
+    """Return the highest sum of a window of each size: (rows of `scores`, sizes)."""
     length = scores.shape[1]
     peaks, totals = np.empty((len(scores), len(sizes))), np.zeros(length + 1)
     for row in range(len(scores)):
@@ -199,7 +199,7 @@ def _peaks(scores: Floats, sizes: Ints) -> Floats:
 
 @compiled
 def _best_within(totals: Floats, size: int, start: int, end: int) -> float:
-    """The highest sum of a window that lies mostly in a stretch. The last window ends with the text."""
+    """Return the highest sum of a window that lies mostly in a stretch. The last window ends with the text."""
     best, step, last = 0.0, size // 4, len(totals) - 1 - size
     for place in range(max(0, start - size) // step * step, min(end, last + step), step):
         first = min(place, last)
@@ -210,6 +210,6 @@ def _best_within(totals: Floats, size: int, start: int, end: int) -> float:
 
 @lru_cache(maxsize=64)
 def _free_token(scheme: Scheme) -> tuple[Floats, float, float]:
-    """The likelihood ratio of each outcome of a free token, and the mean score of an unmarked and of a free token."""
+    """Return the likelihood ratio of each outcome of a free token, and the mean scores of unmarked and free tokens."""
     outcomes, means = scheme.typical_probabilities(BIN_PROBABILITIES), scheme.score_cumulants(BIN_PROBABILITIES)[:, 0]
     return FREE_TOKENS @ outcomes / outcomes[0], means[0], float(FREE_TOKENS @ means)

@@ -93,7 +93,7 @@ class TestRun:
         return self.results[test].share if test in self.results else 1
 
     def best_test(self, key_index: int) -> tuple[Test, float]:
-        """The test with the strongest evidence for one candidate, and its p-value before any correction."""
+        """Return the test with the strongest evidence for one candidate, and its p-value before any correction."""
         test, result = min(self.results.items(), key=lambda item: item[1].p_values.item(key_index) / item[1].share)
         return test, result.p_values.item(key_index) / result.places
 
@@ -150,7 +150,7 @@ class SingleRun(TestRun):
             self.results[parts] = TestResult(p_values[1], share * self._spans_share, places)
 
     def locate(self, key_index: int, level: float) -> list[Span]:
-        """The spans of one candidate that are under `level`. A mark that cannot be located has none."""
+        """Return the spans of one candidate that are under `level`. A mark that cannot be located has none."""
         family, text, positions = self.family, self._text, self._positions
         mark, subkeys = family.candidates[key_index].mark, family.subkeys[key_index : key_index + 1]
         if self.rescored:

@@ -76,11 +76,11 @@ class Tokens:
         return token_array(load_tokenizer(self._name).encode(text))
 
     def shares_vocabulary(self, tokenizer: str) -> bool:
-        """Whether the ids mean the same under that tokenizer. Ids of no known tokenizer are taken to."""
+        """Return whether the ids mean the same under that tokenizer. Ids of no known tokenizer are taken to."""
         return not self.tokenizer or _same_vocabulary(self.tokenizer, tokenizer)
 
     def characters(self, bounds: Sequence[tuple[int, int]]) -> list[tuple[int, int]] | list[tuple[None, None]]:
-        """Where each stretch of tokens starts and ends in the text as given."""
+        """Return where each stretch of tokens starts and ends in the text as given."""
         if self._given is None or not bounds:
             return [(None, None)] * len(bounds)
         cuts, decode = sorted({0, len(self.ids), *itertools.chain(*bounds)}), load_tokenizer(self._name).decode
@@ -144,7 +144,7 @@ def _free_shares(ids: Ints, tokenizer: str) -> Floats:
 
 @lru_cache(maxsize=16)
 def _known_shapes(tokenizer: str) -> Mask:
-    """A table of each token's shape. It is filled as tokens are met, since decoding them all takes a second."""
+    """Return a table of each token's shape. It is filled as tokens are met, since decoding them all takes a second."""
     return np.zeros((4, load_tokenizer(tokenizer).full_size), bool)
 
 
@@ -177,7 +177,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 @lru_cache(maxsize=256)
 def _same_vocabulary(first: str, second: str) -> bool:
-    """Whether two tokenizers give the same ids. Added tokens may differ, as in a model's chat version."""
+    """Return whether two tokenizers give the same ids. Added tokens may differ, as in a model's chat version."""
     one, other = load_tokenizer(first), load_tokenizer(second)
     sample = list(range(one.size // 2, one.size, 97))
     return one.size == other.size and one.decode(sample) == other.decode(sample)
@@ -185,14 +185,14 @@ def _same_vocabulary(first: str, second: str) -> bool:
 
 @lru_cache(maxsize=1 << 17)
 def piece_of(tokenizer: str, token: int) -> str:
-    """A token's text. SentencePiece drops the space of a first token, so it is read after another."""
+    """Return a token's text. SentencePiece drops the space of a first token, so it is read after another."""
     decode = load_tokenizer(tokenizer).decode
     return decode([token, token])[len(decode([token])) :]
 
 
 @lru_cache(maxsize=16)
 def quick_encoder(name: str) -> Callable[[str], Sequence[int] | Ints]:
-    """An encoder for a corpus. fastokens is five times as fast, but slower to load, and knows only BPE tokenizers."""
+    """Return an encoder for a corpus. fastokens is five times as fast, but loads slowly and knows only BPE."""
     import fastokens
 
     encode = load_tokenizer(name).encode

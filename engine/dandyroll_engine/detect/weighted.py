@@ -45,7 +45,7 @@ class WeightedTest:
         self.null = Null(self.terms, np.bincount(self.bins, minlength=len(_FREE_SHARES)))
 
     def values(self, subkeys: Keys) -> Ints:
-        """Each pair's term under each key: (keys, pairs)."""
+        """Return each pair's term under each key: (keys, pairs)."""
         words = self._family.words(subkeys, self.pairs.tokens, self.pairs.positions)
         return np.asarray(self.terms.values[self.bins, self._family.scheme.outcomes(words)])
 
@@ -93,7 +93,7 @@ def _first_of_each(labels: Ints) -> Ints:
 
 @compiled
 def _context_labels(tokens: Ints, width: int) -> Ints:
-    """For each position, the first position that has the same context."""
+    """Return, for each position, the first position that has the same context."""
     labels = np.arange(len(tokens))
     for position, distance in enumerate(repeat_distances(tokens, width)):
         if distance != NEVER:
@@ -135,12 +135,12 @@ class Null:
         self._cgf = counts @ terms.cgf
 
     def p_values(self, sums: Ints) -> Floats:
-        """The tail at each sum. Chernoff's bound takes over where rounding hides it."""
+        """Return the tail at each sum. Chernoff's bound takes over where rounding hides it."""
         bounds = np.exp(np.minimum(0, (self._cgf - sums[:, None] * _TILTS / _STEPS_A_NAT).min(axis=1)))
         return np.asarray(np.minimum(bounds, self._tails.take(sums - self._lowest, mode="clip")))
 
     def threshold(self, level: float) -> float:
-        """The least sum whose p-value is under `level`."""
+        """Return the least sum whose p-value is under `level`."""
         bound = ((self._cgf - np.log(level)) / _TILTS).min() * _STEPS_A_NAT
         return float(min(bound, self._lowest + (self._tails > level).sum()) if level > _ROUNDING else bound)
 

@@ -91,13 +91,13 @@ def chunk_of(logits: Logits, chunk: int) -> Logits:
 
 @compiled
 def _ordered(bits: i32) -> i32:
-    """A float's bits as an integer of the same order, and back."""
+    """Turn a float's bits into an integer of the same order, or back."""
     return i32(bits ^ (bits >> 31) & 0x7FFFFFFF)
 
 
 @compiled
 def chunk_peaks(logits: Logits) -> Logits:
-    """The highest logit of each chunk. NaN counts as masked."""
+    """Return the highest logit of each chunk. NaN counts as masked."""
     peaks = np.empty(-(-len(logits) // CHUNK), f32)
     for chunk in range(len(peaks)):
         values, peak = chunk_of(logits, chunk), i32(-(2**31))
@@ -144,7 +144,7 @@ _BUCKETS, _BUCKETS_A_NAT = 2048, 32
 
 
 def truncated(logits: Logits, sampling: Sampling) -> Logits:
-    """A row of logits, divided by the temperature, with -inf where a token is cut. Ties at the cut all stay."""
+    """Return a row of logits, divided by the temperature, with -inf where a token is cut. Ties at the cut all stay."""
     temperature, top_p, top_k, min_p = sampling
     return _truncated(logits / f32(temperature or 1), float(top_p), int(top_k), float(min_p))
 
@@ -166,7 +166,7 @@ def _truncated(logits: Logits, top_p: float, top_k: int, min_p: float) -> Logits
 
 @compiled
 def _cut(logits: Logits, peaks: Logits, floor: f32, wanted: float, by_mass: np.bool_) -> f32:
-    """The highest logit such that those from it upwards make up the `wanted` count, or share of the mass.
+    """Return the highest logit such that those from it upwards make up the `wanted` count, or share of the mass.
 
     A histogram finds the narrow band that holds it, and only that band is sorted.
     """
@@ -249,7 +249,7 @@ def tournament(weights: Logits, words: Words, layers: int) -> None:
 
 @compiled
 def _losing_shares(masses: Floats, layers: int) -> Logits:
-    """For each layer, the share of the mass that has g = 0 when it is played. Uses up `masses`, folding it in half."""
+    """Return, for each layer, the share of the mass that has g = 0 when it is played. It overwrites `masses`."""
     shares = np.empty(layers, f32)
     for layer in range(layers):
         zeros, ones = masses[: len(masses) // 2], masses[len(masses) // 2 :]
@@ -281,7 +281,7 @@ def _played(weight: f32, bits: u32, layer: int, handicap: f32) -> f32:
 
 @compiled
 def _pick(weights: Logits, coin: float) -> int:
-    """The first index at which the running sum passes the coin's share of the whole; -1 if there is no weight."""
+    """Return the first index at which the running sum passes the coin's share of the whole, or -1 if that is 0."""
     sums = np.array([_sum(chunk_of(weights, chunk)) for chunk in range(len(weights) // CHUNK)])
     chunk, left = _passing(sums, coin * sums.sum())
     return chunk * CHUNK + _passing(chunk_of(weights, chunk), left)[0] if chunk >= 0 else -1
@@ -289,7 +289,7 @@ def _pick(weights: Logits, coin: float) -> int:
 
 @compiled
 def _passing(weights: Logits | Floats, left: float) -> tuple[int, float]:
-    """Where the running sum passes `left`, or the last weight if rounding keeps it short; and what is left there."""
+    """Return where the running sum passes `left`, or the last weight if rounding keeps it short, and the remainder."""
     last, before = -1, left
     for index, weight in enumerate(weights):
         if weight > 0 and left >= 0:

@@ -45,7 +45,7 @@ def context_state(key, context, width):
 
 @triton.jit
 def seeded_state(position, use: tl.constexpr):
-    """The state for chance that is not keyed, as `prf.seeded_state`."""
+    """Return the state for chance that is not keyed, as `prf.seeded_state`."""
     zero = tl.zeros((), tl.uint32)
     return position.to(tl.uint32), zero + use, zero, zero
 
@@ -59,7 +59,7 @@ def _token_blocks(key, state, blocks):
 
 @triton.jit
 def token_words(key, state, start, COUNT: tl.constexpr):
-    """The words of COUNT tokens from `start`, a multiple of four."""
+    """Return the words of COUNT tokens from `start`, a multiple of four."""
     a, b, c, d = _token_blocks(key, state, start // 4 + tl.arange(0, COUNT // 4))
     return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
 
@@ -71,7 +71,7 @@ def coin_word(seed, position):
 
 @triton.jit
 def uniform(words):
-    """The float32 just below (top 24 bits + 1) / 2**24, which is what `prf.uniform` rounds to."""
+    """Return the float32 just below (top 24 bits + 1) / 2**24, which is what `prf.uniform` rounds to."""
     above = ((words >> 8) + 1).to(tl.float32) * 2.0**-24
     return (above.to(tl.int32, bitcast=True) - 1).to(tl.float32, bitcast=True)
 
@@ -124,7 +124,7 @@ def read_mark(marks, slot):
 
 @triton.jit
 def open_text(histories, history_stride, lengths, inputs, row, slot, end):
-    """A row's `end` tokens: the committed ones, then any drafts, which are the inputs of the rows up to this one."""
+    """Return a row's `end` tokens: the committed ones, then any drafts, which are the inputs of the rows so far."""
     history = histories + slot * history_stride
     if inputs is None:
         text = history, end, history
@@ -249,14 +249,14 @@ def gumbel_kernel(
 
 @triton.jit
 def _may_beat(values, words, to_beat):
-    """Whether a block may hold the winner. As -ln(-ln u) < -ln(1 - u), one exponential spares two logarithms."""
+    """Return whether a block may hold the winner. As -ln(-ln u) < -ln(1 - u), one exponential spares two logarithms."""
     one_less_u = ((words ^ 0xFFFFFFFF) >> 8).to(tl.float32) * 2.0**-24
     return tl.max(((values > -float("inf")) & (one_less_u <= tl.exp(values - to_beat))).to(tl.int32)) != 0
 
 
 @triton.jit
 def _ordered(bits):
-    """A float's bits as an integer of the same order, and back."""
+    """Turn a float's bits into an integer of the same order, or back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
@@ -316,7 +316,7 @@ def tournament_kernel(
 
 @triton.jit
 def _empty_sums():
-    """The running sums: how many tokens are in play, their weight, and the weight of those whose next g-value is 0."""
+    """Return the running sums: the tokens in play, their weight, and the weight of those whose next g-value is 0."""
     return tl.zeros((), tl.int32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
 
 
@@ -370,7 +370,7 @@ def _play_layer(players, sums, BLOCK: tl.constexpr):
 
 @triton.jit
 def _pick(players, sums, coin, BLOCK: tl.constexpr):
-    """The last token, in order of id, with no more than the coin's share of the weight before it."""
+    """Return the last token, in order of id, with no more than the coin's share of the weight before it."""
     count, total, _ = sums
     left, winner = coin * total, tl.zeros((), tl.int32)
     tl.debug_barrier()

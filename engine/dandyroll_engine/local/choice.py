@@ -100,7 +100,7 @@ class GrowingChoice:
         return Generation(np.array(self.tokens, np.int64), logprobs, 0, len(self.tokens), self._prompt)
 
     def processed(self, logits: Logits) -> Logits:
-        """The logits that the next token is drawn from, before the mark."""
+        """Return the logits that the next token is drawn from, before the mark."""
         request, logits = self.request, logits.copy()
         for token, bias in request.logit_bias.items():
             logits[token] += bias

@@ -43,7 +43,7 @@ class Model:
 
     @torch.inference_mode()
     def read(self, feeds: Sequence[Feed]) -> torch.Tensor:
-        """The hidden state after each token fed, in order."""
+        """Return the hidden state after each token fed, in order."""
         tokens = [token for feed in feeds for token in feed.tokens]
         positions = [feed.start + offset for feed in feeds for offset in range(len(feed.tokens))]
         output = self._network.base_model(
@@ -62,7 +62,7 @@ def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None,
     *, scaling: float, feeds: Sequence[Feed], **_: Any,
 ) -> tuple[torch.Tensor, None]:  # fmt: skip
-    """Each feed attends to its own cache. Takes (1, heads, tokens, head size), gives (1, tokens, heads, head size)."""
+    """Attend within each feed. Takes (1, heads, tokens, head size), and gives (1, tokens, heads, head size)."""
     queries, keys, values = (part[0].transpose(0, 1).contiguous().numpy() for part in (query, key, value))
     output, at = np.empty_like(queries), 0
     for tokens, start, cache in feeds:

@@ -134,7 +134,7 @@ def places_in(given: str, restored: str, bounds: Ints) -> list[tuple[int, int]]:
 
 
 def _running_count(text: str, counted: Callable[[str], bool]) -> Ints:
-    """How many letters come before each character, and in all. A ligature counts as its letters."""
+    """Return how many letters come before each character, and in all. A ligature counts as its letters."""
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     letters, rare = _ascii_letters(counted).take(codes, mode="clip"), np.flatnonzero(codes > 127)
     if len(rare):
@@ -150,7 +150,7 @@ def _ascii_letters(counted: Callable[[str], bool]) -> Ints:
 
 
 def words_of(text: str) -> list[str]:
-    """The words in lower case, which are the same in every copy. Stored fingerprints depend on this definition.
+    """Return the words in lower case, which are the same in every copy. Stored fingerprints depend on this definition.
 
     In a script without spaces, each character is a word.
     """
@@ -158,5 +158,5 @@ def words_of(text: str) -> list[str]:
 
 
 def places_of_words(text: str, words: list[str], bounds: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Where each stretch of `words`, which are those of `text`, starts and ends in it."""
+    """Return where each stretch of `words`, which are those of `text`, starts and ends in it."""
     return places_in(text, "".join(words), np.cumsum([0, *map(len, words)])[np.array(bounds)])

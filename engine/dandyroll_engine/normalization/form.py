@@ -76,7 +76,7 @@ def _oddness(block: str, count_tokens: Callable[[str], int]) -> float:
 
 
 def retyped(text: str) -> str:
-    """The text with spaces between its words and in sentence case, in the blocks of running text that lack them."""
+    """Return the text with spaces between its words and in sentence case, in the blocks of prose that lack them."""
     return "".join(_retyped(block, first=not number) for number, block in enumerate(_BLOCK.findall(text)))
 
 
@@ -85,7 +85,7 @@ def _words(block: str) -> list[str]:
 
 
 def _is_suspect(block: str) -> bool:
-    """Whether the block has few plain phrases. This quick test spares most prose the slower ones."""
+    """Return whether the block has few plain phrases. This quick test spares most prose the slower ones."""
     phrase = _PLAIN_ASCII_PHRASE if block.isascii() else _PLAIN_PHRASE
     return len(phrase.findall(block)) <= len(block) // 150
 
@@ -134,7 +134,7 @@ def _is_running_text(block: str, words: list[str]) -> bool:
 
 
 def _is_usual(block: str, count_tokens: Callable[[str], int]) -> bool:
-    """Whether the block is figures, prose, or code or data, and its words are ones that the tokenizer knows."""
+    """Return whether the block is figures, prose, or code or data, and its words are ones that the tokenizer knows."""
     block = _URL.sub("", block)
     if len(_MISCODED.findall(block)) + max(0, block.count("\\n") - block.count("\n")) >= 3:
         return False
@@ -186,7 +186,7 @@ def _has_usual_case(words: list[str]) -> bool:
 
 
 def _are_known(words: list[str], count_tokens: Callable[[str], int]) -> bool:
-    """Whether the words are a language's, as far as their length and their tokens tell."""
+    """Return whether the words are a language's, as far as their length and their tokens tell."""
     if len(words) >= 40 and Counter(word[-1] for word in words).most_common(1)[0][1] > 0.7 * len(words):
         return False  # a letter serves as a separator
     latin = " ".join(word for word in words if word.isascii())

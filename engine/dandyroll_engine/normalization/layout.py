@@ -49,7 +49,7 @@ def _without_diff_marks(hunk: re.Match[str]) -> str:
 
 
 def is_mostly_code(text: str) -> bool:
-    """Whether a sample of the lines is code. A text with a code fence is an answer that only contains code."""
+    """Return whether a sample of the lines is code. A text with a code fence is an answer that only contains code."""
     lines = [] if "```" in text else filled_lines(text)
     return are_code(lines[:: len(lines) // 40 + 1])
 
@@ -59,7 +59,7 @@ def filled_lines(text: str) -> list[str]:
 
 
 def are_code(lines: list[str]) -> bool:
-    """Whether three lines in ten, and at least two, look like code."""
+    """Return whether three lines in ten, and at least two, look like code."""
     return sum(map(_is_code, lines)) >= max(2, 0.3 * len(lines))
 
 
@@ -68,7 +68,7 @@ def _is_code(line: str) -> bool:
 
 
 def fence_for(text: str) -> str:
-    """The code fence that a model would have written before this text, or nothing if it is not code."""
+    """Return the code fence that a model would have written before this text, or nothing if it is not code."""
     if not is_mostly_code(text):
         return ""
     return "```python\n" if re.search(r"(?m)^ *(?:def \w+\(.*:|class \w.*:|import \w+)$", text) else "```\n"
@@ -101,7 +101,7 @@ def _without_margin(code: str, width: int) -> str:
 
 
 def looks_formatted(code: str) -> bool:
-    """Whether the code has a formatter's two empty lines before a definition, or a call that it spread over lines."""
+    """Return whether the code has a formatter's two empty lines before a definition, or a call spread over lines."""
     return bool(_FORMATTED.search(code))
 
 
@@ -166,7 +166,7 @@ def straightened(text: str) -> str:
 
 
 def is_as_written(text: str) -> bool:
-    """Whether the text still has its Markdown, and none of a word processor's bullets."""
+    """Return whether the text still has its Markdown, and none of a word processor's bullets."""
     return bool(_MARKDOWN.search(text)) and not _WORD_PROCESSOR.search(text)
 
 
@@ -256,7 +256,7 @@ def in_style(lines: list[Line], style: Style) -> str:
 
 
 def _with_fences(lines: list[str]) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether it is a code fence or stands between two."""
+    """Yield each line, and whether it is a code fence or stands between two."""
     inside = False
     for line in lines:
         fence = line.lstrip().startswith("```")

@@ -26,7 +26,7 @@ class Version(NamedTuple):
 
 
 def versions_of(text: str) -> list[Version]:
-    """The texts that a model may have written, the likeliest first. A text with no trace of copying has just one."""
+    """Return the texts that a model may have written, the likeliest first. With no trace of copying there is one."""
     text = undisguised(text)
     unquoted = layout.unquoted(text)
     bare = retyped(unquoted)
@@ -44,7 +44,7 @@ def versions_of(text: str) -> list[Version]:
 
 
 def worth_reading(versions: Sequence[Version]) -> list[str]:
-    """The likeliest version, and the other texts that are worth a scorer's time."""
+    """Return the likeliest version, and the other texts that are worth a scorer's time."""
     likeliest = versions[0].text
     texts = [likeliest, *(version.text for version in versions if version.chance >= _WORTH_READING)]
     if len(likeliest) <= _GUESSES_UP_TO and layout.is_mostly_code(likeliest):

@@ -55,7 +55,7 @@ def keys_folder(vllm_config: Any) -> Path:
 
 
 def has_side_channel_hooks() -> bool:
-    """Whether this vLLM can send the side channel. If not, the gateway asks for log-probabilities in vLLM's own way."""
+    """Return whether this vLLM can send the side channel. If not, log-probabilities come in vLLM's own way."""
     try:
         _check_hooks(SIDE_CHANNEL_HOOKS)
     except UnsupportedEngineError:

@@ -52,7 +52,7 @@ class KeyLookup:
 
 
 def _all_ranks_hold(key: int | None, groups: Sequence[ProcessGroup]) -> bool:
-    """Whether every rank has this key. Each draws the same token on its own, so each must call this, if only with None.
+    """Return whether every rank has this key. Each draws on its own, so each must call this, if only with None.
 
     Only a 32-bit digest crosses the network.
     """

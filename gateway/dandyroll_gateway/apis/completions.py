@@ -366,7 +366,7 @@ def _read_parts(choice: Choice, part: ReplyChoice[LogprobValues], message: Messa
 
 
 def _tokens_that_spell(stop: str, texts: list[str]) -> int:
-    """How many of the last tokens make up the stop string. Without their texts, the most that it can be."""
+    """Return how many of the last tokens make up the stop string. Without their texts, the most that it can be."""
     tail = ""
     for count, text in enumerate(reversed(texts[-len(stop) - 16 :]), 1):
         if stop in (tail := text + tail):
@@ -411,7 +411,7 @@ class _RestoringFilter(ChoicesFilter):
         return restored and b"".join((DATA, restored, END))
 
     def _restored(self, data: bytes) -> bytes:
-        """The reply or chunk as it would have been without our fields. Empty if it would not have been sent."""
+        """Return the reply or chunk as it would have been without our fields. Empty if it would not have been sent."""
         reply = leniently(decode_fields, data)
         if "error" in reply:
             self.failed = True

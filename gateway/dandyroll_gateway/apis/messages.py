@@ -500,7 +500,7 @@ def _is_whole(arguments: list[str]) -> bool:
 
 
 def _ending(choice: ReplyChoice[Any], inputs: list[Raw | None]) -> Json:
-    """Why the message stopped. A tool call that a stop string cut short must not be run."""
+    """Return why the message stopped. A tool call that a stop string cut short must not be run."""
     if choice.finish_reason == "length":
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if isinstance(choice.stop_reason, str) and not (inputs and inputs[-1]):
@@ -518,7 +518,7 @@ def _message(reply: Reply[Any], content: list[Json]) -> Json:
 
 
 def _usage(usage: Usage) -> dict[str, int]:
-    """Anthropic's usage, which counts cached tokens apart from the input."""
+    """Return Anthropic's usage, which counts cached tokens apart from the input."""
     cached = usage.prompt_tokens_details or Cached()
     counts = {
         "cache_read_input_tokens": cached.cached_tokens,

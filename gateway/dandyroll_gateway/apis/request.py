@@ -75,7 +75,7 @@ class ModelRequest(Lax):
 
     @classmethod
     def error_event(cls, error: ApiError) -> bytes:
-        """The event that ends a stream so that the API's official client raises."""
+        """Return the event that ends a stream so that the API's official client raises."""
         return DATA + error.body + END + DATA + DONE + END
 
     @property
@@ -84,7 +84,7 @@ class ModelRequest(Lax):
         return None
 
     def choices(self, fields: Fields) -> int:
-        """How many choices the reply will have."""
+        """Return how many choices the reply will have."""
         return 1
 
 
@@ -159,7 +159,7 @@ class GenerationRequest(ModelRequest):
         """Raise a 400 if the request cannot be audited, or would be valid only with the fields that we add."""
 
     def intent(self, defaults: Sampling) -> Intent:
-        """What the policy is to decide on, given the backend's default sampling."""
+        """Return what the policy is to decide on, given the backend's default sampling."""
         temperature = defaults.temperature if self.temperature is None else self.temperature
         sampling = Sampling(
             temperature and max(temperature, _LOWEST_SAMPLED_TEMPERATURE),
@@ -170,23 +170,23 @@ class GenerationRequest(ModelRequest):
         return Intent(sampling, opt_out=self.watermarking is False)
 
     def capture_fields(self, alternatives: int | None) -> Json:
-        """The fields that make the backend send token ids, and log-probabilities with this many alternatives."""
+        """Return the fields that make the backend send token ids, and log-probabilities with this many alternatives."""
         raise NotImplementedError
 
     def side_channel_fields(self, choices: int) -> Json | None:
-        """The fields to send instead if the backend has the side channel. None if this request cannot use it."""
+        """Return the fields to send instead if the backend has the side channel. None if this request cannot use it."""
         return None
 
     def naming_fields(self, request_id: str, tag: str) -> Json:
-        """The fields that name a reply which the backend stores. `tag` stands for the tenant and the backend."""
+        """Return the fields that name a reply which the backend stores. `tag` stands for the tenant and the backend."""
         return {}
 
     def chunking_fields(self, tokens: int) -> Json:
-        """The fields that put at least this many tokens in a streamed chunk, if the API has any."""
+        """Return the fields that put at least this many tokens in a streamed chunk, if the API has any."""
         return {}
 
     def template_fields(self, fields: Json, template: ChatTemplate) -> Json:
-        """The changes that a translated request needs under this backend's chat template."""
+        """Return the changes that a translated request needs under this backend's chat template."""
         return {}
 
     def prelude(self, fields: Json) -> Json | None:

@@ -173,7 +173,7 @@ class _ResponsesFilter(ResponseFilter):
         self.choices[0], self.has_ids = choice, bool(ids)
 
     def _paired(self, seen: int, count: int, *, only_text: bool, stopped: bool) -> int:
-        """How many of the first of `seen` log-probabilities surely belong to the first of `count` tokens."""
+        """Return how many of the first of `seen` log-probabilities surely belong to the first of `count` tokens."""
         if count == seen:
             return seen
         if count < seen or not only_text:

@@ -217,7 +217,7 @@ def _unrecorded(
 
 
 def _among(name: str, wanted: tuple[str, ...]) -> bool:
-    """Whether a name passes a filter. An unknown name passes any, and any name passes an empty one."""
+    """Return whether a name passes a filter. An unknown name passes any, and any name passes an empty one."""
     return not (name and wanted) or name in wanted
 
 

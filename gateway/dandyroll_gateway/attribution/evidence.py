@@ -54,7 +54,7 @@ class SignedResult(NamedTuple):
     claims: Claims
 
     def matches(self, data: bytes) -> Literal["same", "resaved", "other"]:
-        """Whether the result is about these bytes. `resaved` bytes differ only in a BOM or in their line ends."""
+        """Return whether the result is about these bytes. `resaved` bytes differ only in a BOM or in line ends."""
         if hashlib.sha256(data).hexdigest() == self.claims.sha256:
             return "same"
         bare = data.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")

@@ -60,7 +60,7 @@ def members_of(rows: Iterable[Member], field: str | None) -> Iterator[Member]:
 
 
 def is_stray(position: Position, row: Row) -> bool:
-    """Whether a row is so damaged that it could belong to any group."""
+    """Return whether a row is so damaged that it could belong to any group."""
     return bool(row.error) and not (position.group or row.fields)
 
 

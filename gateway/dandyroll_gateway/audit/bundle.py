@@ -318,7 +318,7 @@ def _check_findings(checkers: dict[str, Checker], report: Report) -> None:
 
 
 def agrees(claimed: Any, found: Any) -> bool:
-    """Whether two JSON values are equal, but for rounding, filters, and fields that a later version has added."""
+    """Return whether two JSON values are equal, but for rounding, filters, and fields that a later version added."""
     if isinstance(claimed, dict) and isinstance(found, dict):
         return all(name == "filter" or (name in found and agrees(claimed[name], found[name])) for name in claimed)
     if isinstance(claimed, list) and isinstance(found, list):

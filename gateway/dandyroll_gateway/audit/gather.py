@@ -59,7 +59,7 @@ def _count(
 
 
 def _backend_tokens(reader: Reader, counted: Aggregate) -> Iterator[report.BackendTokens]:
-    """A backend counts all tenants' tokens, so only a report of all its records can be set beside it."""
+    """Yield each backend's own count beside ours, unless a filter leaves out some of its records."""
     selection = reader.selection
     if selection.filters <= {"since", "until", "backends", "alpha"}:
         since = max([selection.since, *(one.checkpoint.expiry.before for one in reader.snapshots.values())])

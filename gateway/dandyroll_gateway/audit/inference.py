@@ -51,7 +51,7 @@ def wilson(successes: float, trials: int) -> tuple[float, float]:
 
 
 def differ(one: tuple[float, int], other: tuple[float, int]) -> bool:
-    """Whether two shares, each as successes and trials, differ beyond chance: their intervals do not meet."""
+    """Return whether two shares, each as successes and trials, differ beyond chance: their intervals do not meet."""
     if min(one[1], other[1]) < ENOUGH:
         return False
     lower, higher = sorted((wilson(*one), wilson(*other)))

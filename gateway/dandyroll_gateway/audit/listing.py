@@ -165,7 +165,7 @@ def contents_of(reader: Reader) -> Contents:
 def receipt_in_redis(
     client: Client, keys: PublicKeys, tenant: str, request_id: str, *, scores: bool
 ) -> list[Record] | None:
-    """A shortcut for `Reader.request` that needs no snapshot. None if the minute is too busy to be checked here."""
+    """Do what `Reader.request` does, without a snapshot. None if the minute is too busy to be checked here."""
     first = field_of(request_id, 0)
     minute, key = minute_of(first), store.records_key(tenant, minute_of(first))
     [value] = store.execute_reads(client, [("HGET", key, first)], None)

@@ -90,7 +90,7 @@ class Backend:
         self.changed.set()
 
     def was_seen_to_apply(self, mark: Watermark | None) -> bool:
-        """Whether the probes showed that it applies this mark or, given None, that it leaves text unmarked."""
+        """Return whether the probes showed that it applies this mark or, given None, that it leaves text unmarked."""
         if self.traits is None:
             return False
         if mark is None:
@@ -98,7 +98,7 @@ class Backend:
         return mark.key in self.verified and (self.settings.plugin or mark == self.settings.watermark)
 
     def can_apply(self, mark: Watermark | None) -> bool:
-        """Whether it may be given a request for this mark now."""
+        """Return whether it may be given a request for this mark now."""
         return self.up and self.was_seen_to_apply(mark) and not (mark and self.overdue)
 
     @property

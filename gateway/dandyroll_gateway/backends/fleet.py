@@ -88,7 +88,7 @@ class Fleet:
         ]
 
     def awaits_probe(self, model: str, excluded: Collection[Backend] = ()) -> bool:
-        """Whether a backend for this model is held back only by a probe that waits in its queue."""
+        """Return whether a backend for this model is held back only by a probe that waits in its queue."""
         return any(backend.awaits_probe for backend in self.serving(model, excluded))
 
     def choose(

@@ -42,7 +42,7 @@ class MarkProbe(NamedTuple):
     key: int
 
     async def proves_mark(self, *, expected: bool = True) -> bool:
-        """Whether one sample proves the mark. A sample that only hints at it leads to a longer one."""
+        """Return whether one sample proves the mark. A sample that only hints at it leads to a longer one."""
         if expected and await self._p_value(_QUICK) < _CONVINCING:
             return True
         found = await self._p_value(_THOROUGH)
@@ -140,7 +140,7 @@ async def applied_dedup(client: ProbeClient, mark: Watermark, key: int, *, raw: 
 def _log_ratios(
     pair: list[int], prompt: list[int], choice: Sample, mark: Watermark, key: int, raw: bool
 ) -> Iterator[tuple[bool, float]]:
-    """For each position whose context is not new: whether it stood only in the prompt, and the evidence."""
+    """Yield, for each position whose context is not new, whether it stood only in the prompt, and the evidence."""
     width, tokens, subkeys = mark.context_width, choice.tokens, scheme_of(mark).subkeys(key)
     shares = np.array([1 - mark.alpha, mark.alpha] if len(subkeys) == 2 else [1.0])
     in_prompt, in_reply = {tuple(prompt[end - width : end]) for end in range(width, len(prompt))}, set()

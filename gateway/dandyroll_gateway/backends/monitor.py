@@ -221,7 +221,7 @@ class Prober:
             self._backend.settle(probe.mark.key, problem)
 
     async def _on_some_engine(self, probe: MarkProbe) -> bool:
-        """Whether a sample proves the mark. The first may come from the one engine that does not mark."""
+        """Return whether a sample proves the mark. The first may come from the one engine that does not mark."""
         backend = self._backend
         if await probe.proves_mark():
             return True
@@ -305,7 +305,7 @@ class Prober:
         return random.sample(sorted(self._backend.verified), min(count, len(self._backend.verified)))
 
     async def _all_show(self, probe: MarkProbe, first: int, later: int) -> bool:
-        """Whether every one of `first` samples shows the mark, or failing that every one of `later` longer ones."""
+        """Return whether every one of `first` samples shows the mark, or else every one of `later` longer ones."""
         needs_sweep = self._backend.needs_sweep
         needs_sweep.add(probe.mark.key)
         if length := await probe.length_that_shows(first, later, self._sample_length):

@@ -280,7 +280,7 @@ def roundest(low: float, high: float) -> float:
 
 
 async def _is_greedy(client: ProbeClient, settings: Defaults) -> bool:
-    """Whether it always takes the likeliest token. A low temperature can look so over a few dozen tokens."""
+    """Return whether it always takes the likeliest token. A low temperature can look so over a few dozen tokens."""
     for count in (2, _SOME_TOKENS, _MANY_TOKENS):
         if not await _all_likeliest(client, count, NO_PENALTY | settings):
             return False

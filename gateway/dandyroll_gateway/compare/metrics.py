@@ -96,7 +96,7 @@ def _changed(text: str, share: float, change: Callable[[str], str]) -> str:
 
 
 def _four_grams(items: Sequence[Hashable]) -> list[tuple[Hashable, ...]]:
-    """A sequence of fewer than four items counts as one 4-gram."""
+    """Return the 4-grams. A sequence of fewer than four items counts as one."""
     return [tuple(items[start : start + 4]) for start in range(max(1, len(items) - 3))]
 
 
@@ -119,7 +119,7 @@ def wording_kept(text: str, rewritten: str) -> float:
 
 
 def is_right(reply: str, expected: Sequence[str | float]) -> bool:
-    """An expected number must be the reply's last number. An expected text must occur as whole words, in any case."""
+    """Return whether the reply's last number is an expected one, or it has an expected text as whole words."""
     numbers, words = _NUMBER.findall(reply), " ".join(reply.casefold().split())
     return any(
         re.search(rf"(?<!\w){re.escape(' '.join(answer.casefold().split()))}(?!\w)", words)

@@ -175,7 +175,7 @@ def _with_only_the_keys_needed(job: Experiment) -> Config:
 
 
 def _model_and_policies(job: Experiment, fleet: Fleet) -> tuple[str, dict[str, Policy]]:
-    """The model is the one chosen, or else the one that the prompts name, or else the tenant's only one."""
+    """Return the chosen model, else the prompts' or the tenant's only one, with each variant's policy."""
     tenant = job.config.tenants[job.tenant]
     generating = (name for backend in fleet.backends if backend.up and backend.traits for name in backend.models)
     if not (offered := sorted(set(filter(tenant.allows, generating)))):

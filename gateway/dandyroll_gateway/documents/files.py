@@ -125,7 +125,7 @@ def joined(form: str, *sections: Section) -> Document:
 
 
 def format_of(name: str, head: bytes) -> str:
-    """A binary format's signature decides, then the name's ending, then how the text begins."""
+    """Tell a file's format by a binary signature, else by the name's ending, else by how the text begins."""
     head = head[:20_000]
     return (
         next((form for form, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL)), None)

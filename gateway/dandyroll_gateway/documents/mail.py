@@ -52,7 +52,7 @@ def _decoded(header: str) -> str:
 
 
 def fields_of(data: bytes) -> dict[str, str]:
-    """The headers that messages can be grouped by. `from` is the bare address, as the name before it varies."""
+    """Return the headers that messages can be grouped by. `from` is the bare address, as the name before it varies."""
     headers = BytesHeaderParser().parsebytes(re.split(rb"\n\r?\n", data[:200_000], maxsplit=1)[0])
     fields = {name.lower(): value for name, value in headers.raw_items() if len(value) < 2000}
     sender = {"from": _decoded(parseaddr(fields["from"])[1]).lower()} if "from" in fields else {}
@@ -60,7 +60,7 @@ def fields_of(data: bytes) -> dict[str, str]:
 
 
 def messages_in(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """The messages of a mailbox. One that is too large is cut just past the limit."""
+    """Yield the messages of a mailbox. One that is too large is cut just past the limit."""
     message = bytearray()
     for line in lines:
         if MAILBOX.match(line[:1000]):

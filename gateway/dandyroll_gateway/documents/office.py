@@ -97,7 +97,7 @@ def _tree(archive: ZipFile | None, name: str) -> ElementTree.Element:
 
 
 def _attribute(element: ElementTree.Element | None, name: str = "val") -> str:
-    """The value of the attribute with this name in any namespace."""
+    """Return the value of the attribute with this name in any namespace."""
     attributes = {} if element is None else element.attrib
     return next((value for key, value in attributes.items() if key.endswith("}" + name)), "")
 

@@ -128,7 +128,7 @@ def without_surrogates(text: str) -> str:
 
 
 def is_passage(value: str) -> bool:
-    """Whether a value could be text that a model wrote: it is very long, or it has running text."""
+    """Return whether a value could be text that a model wrote: it is very long, or it has running text."""
     if len(value) < SHORTEST_PASSAGE or _URL.fullmatch(value):
         return False
     return len(value) >= 1000 or bool(_RUNNING_TEXT.search(value))

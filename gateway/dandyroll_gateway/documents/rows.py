@@ -55,14 +55,14 @@ class Row(msgspec.Struct, kw_only=True):
     """Its columns, or a mail's headers."""
 
     def field(self, name: str) -> Any:
-        """The value of a field, whatever the case of its name, or None."""
+        """Return the value of a field, whatever the case of its name, or None."""
         if name in self.fields:
             return self.fields[name]
         return next((value for key, value in self.fields.items() if column_key(key) == column_key(name)), None)
 
 
 def has_rows(name: str) -> bool:
-    """Whether the name is that of JSON Lines, which make no sense as one text."""
+    """Return whether the name is that of JSON Lines, which make no sense as one text."""
     return PurePath(name).suffix.lower() in _JSON_LINES
 
 
@@ -158,7 +158,7 @@ class _Splitter(NamedTuple):
             yield from self._document(source, name, file, form)
 
     def _starts_with_header(self, start: str) -> bool:
-        """Whether the first line names the chosen field, as in a pipe or in the .txt files that Excel saves."""
+        """Return whether the first line names the chosen field, as in a pipe or in the .txt files that Excel saves."""
         line = start[:10_000].partition("\n")[0]
         return bool(self.text_field) and column_of(self.field, re.split(r'[,;\t|"]', line)) is not None
 

@@ -104,5 +104,5 @@ def column_letters(index: int) -> str:
 
 
 def as_typed(cell: Any) -> Any:
-    """A workbook stores account 17 as 17.0."""
+    """Return a cell as it was typed, since a workbook stores 17 as 17.0."""
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell

@@ -51,7 +51,7 @@ class Stamp(NamedTuple):
 
 
 def stamped(value: bytes, stamp: bytes) -> bytes:
-    """The record with this stamp. A record from the spool of an earlier version gets the present layout."""
+    """Return the record with this stamp. A record from the spool of an earlier version gets the present layout."""
     if value[0] < VERSION:
         value = bytes([VERSION]) + padded(value)[1:]
     return value[: STAMP_BYTES.start] + stamp + value[STAMP_BYTES.stop :]
@@ -70,7 +70,7 @@ def leaf(field: bytes, value: bytes) -> bytes:
 
 
 def digest(leaves: Iterable[bytes]) -> str:
-    """The digest of some records, from the `leaf` of each, in any order."""
+    """Return the digest of some records, from the `leaf` of each, in any order."""
     return sha256(b"".join(sorted(leaves)))
 
 
@@ -120,7 +120,7 @@ class Seal(Struct, frozen=True):
         return {part.minute // 60 for part in self.parts} or {self.time // 3600}
 
     def is_of(self, tenant: str) -> bool:
-        """Whether the seal is that tenant's, with numbers that make sense. This checks no signature."""
+        """Return whether the seal is that tenant's, with numbers that make sense. This checks no signature."""
         minutes = self.time // 60, self.began // 60, *[part.minute for part in self.parts]
         sound = 0 <= self.number < 2**32 and 0 <= min(minutes) <= max(minutes) < 10**8
         return sound and self.tenant == tenant and bool(re.fullmatch("[0-9a-f]{16}", self.writer))
@@ -235,7 +235,7 @@ def verify_hour(
 
 
 def newest_heads(heads: Iterable[tuple[str, Head]]) -> dict[str, Head]:
-    """For each writer, the furthest of its heads."""
+    """Return, for each writer, the furthest of its heads."""
     return dict(sorted(heads, key=lambda item: item[1].number))
 
 
@@ -330,20 +330,20 @@ class Checker:
         return sealed
 
     def findings(self, reported_losses: Mapping[int, int] | None = None) -> Iterator[Finding]:
-        """What differs from the seals. `reported_losses` are Redis's counts of lost records, by minute."""
+        """Yield what differs from the seals. `reported_losses` are Redis's counts of lost records, by minute."""
         yield from filter(None, (group.finding(*name) for name, group in self._groups.items()))
         hidden = self.losses - Counter(reported_losses) if reported_losses is not None else {}
         for minute, count in hidden.items():
             yield Finding("loss_hidden", 60 * minute, 60 * minute + 59, count, f"{minute} hides {count}")
 
     def state_of(self, field: bytes, value: bytes) -> Literal["intact", "unsealed", "broken"]:
-        """What the seals say of one of the records that were seen."""
+        """Return what the seals say of one of the records that were seen."""
         if not (group := self._groups.get((stamp_of(value), minute_of(field)))):
             return "unsealed"
         return "intact" if group.agrees and not group.leaves else "broken"
 
     def counts(self) -> tuple[int, int]:
-        """How many records were checked against a seal, and how many could not be."""
+        """Return how many records were checked against a seal, and how many could not be."""
         groups = self._groups.values()
         sealed = sum(group.found for group in groups if group.part and (group.agrees or not group.may_have_expired))
         return sealed, sum(group.found for group in groups) - sealed + self.waiting.total()

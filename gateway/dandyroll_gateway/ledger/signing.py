@@ -57,7 +57,7 @@ def read_signing_key(keys_folder: Path) -> Ed25519PrivateKey:
 
 
 def signing_key(keys_folder: Path) -> Ed25519PrivateKey | None:
-    """The private key, or None if the folder has no such file. A file that cannot be used is an error."""
+    """Return the private key, or None if the folder has no such file. A file that cannot be used is an error."""
     return read_signing_key(keys_folder) if (keys_folder / PRIVATE_FILE).exists() else None
 
 
@@ -71,7 +71,7 @@ def read_public_keys(pem: bytes) -> PublicKeys:
 
 
 def trusted_keys(keys_folder: Path) -> PublicKeys:
-    """The keys of the public file, and that of the private file where it can be read."""
+    """Return the keys of the public file, and that of the private file where it can be read."""
     with suppress(SigningError):
         own = read_signing_key(keys_folder).public_key()
         return {key_id(own): own, **_listed_keys(keys_folder)}
@@ -111,7 +111,7 @@ class OwnKey(NamedTuple):
         return cls(key, own, own not in list(_listed_keys(keys_folder))[1:])
 
     def supersedes(self, signers: set[str]) -> bool:
-        """Whether only earlier keys signed something, so that it must be signed again before they can be distrusted."""
+        """Return whether only earlier keys signed something, so it must be signed again before they are distrusted."""
         return self.is_newest and self.id not in signers
 
 
@@ -130,7 +130,7 @@ class _Header(msgspec.Struct):
 
 
 def sign(statement: Signable, key: Ed25519PrivateKey | None) -> bytes:
-    """The statement as a token. Without a key it has the same form, and the algorithm `none`."""
+    """Return the statement as a token. Without a key it has the same form, and the algorithm `none`."""
     payload, headers = msgspec.json.encode(statement), {"typ": statement.TYP}
     if not key:
         return jwt.api_jws.encode(payload, "", "none", headers).encode()
@@ -143,12 +143,12 @@ def is_signed(token: bytes) -> bool:
 
 
 def signer(token: bytes) -> str:
-    """The id of the key that a token names, which proves nothing by itself. Empty if it names none."""
+    """Return the id of the key that a token names, which proves nothing by itself. Empty if it names none."""
     return _header_of(token).kid
 
 
 def parse(token: bytes, kind: type[Statement]) -> Statement | None:
-    """The statement in a token, or None if it has another form. The signature is not checked."""
+    """Return the statement in a token, or None if it has another form. The signature is not checked."""
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         _, payload, _ = token.split(b".")
         return msgspec.json.decode(_decoded(payload), type=kind)
@@ -156,7 +156,7 @@ def parse(token: bytes, kind: type[Statement]) -> Statement | None:
 
 
 def parse_trusted(token: bytes, kind: type[Statement], keys: PublicKeys) -> Statement | None:
-    """The statement, if one of the keys signed it. Where there are no keys, any signature is taken on trust."""
+    """Return the statement, if one of the keys signed it. Where there are no keys, any signature is taken on trust."""
     return parse(token, kind) if (_is_signed_by(token, kind.TYP, keys) if keys else is_signed(token)) else None
 
 

@@ -161,7 +161,7 @@ def refuse_if_unservable(call: Call, *, can_record: bool) -> None:
 
 
 def most_tokens(call: Call) -> int:
-    """The most tokens that a call may use, prompt included."""
+    """Return the most tokens that a call may use, prompt included."""
     longest = generation.longest_reply if (generation := call.request.generation) else 0
     return call.prompt_tokens + min(max(longest or 0, 0), _LONGEST_REPLY) * call.choices
 

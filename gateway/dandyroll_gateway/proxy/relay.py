@@ -194,7 +194,7 @@ class Relay:
         return await joined(await self._reservation.read_reply(upstream))
 
     def _passed_on(self, upstream: Upstream, body: bytes) -> web.Response:
-        """A backend's reply without its headers. One that is not JSON becomes an error in the API's shape."""
+        """Return a backend's reply without its headers. One that is not JSON becomes an error in the API's shape."""
         content_type = upstream.headers.get("Content-Type", "").partition(";")[0].strip().lower()
         if content_type not in ("application/json", "text/event-stream"):
             status = upstream.status if upstream.status >= 400 else 502

@@ -80,7 +80,7 @@ class Router:
             backend.suspect()
 
     def expected_announcement(self, request: GenerationRequest) -> Headers:
-        """What will be announced once a backend's late probe has passed. Empty if that cannot be told yet."""
+        """Return what will be announced once a backend's late probe has passed. Empty if that cannot be told yet."""
         for mark in acceptable_marks(self._policy, request.watermarking is False):
             for backend in self._fleet.serving(self._call.model):
                 if backend.traits and backend.was_seen_to_apply(mark):
@@ -117,7 +117,7 @@ class Router:
 
 
 def announcement_of(decision: Decision) -> Headers:
-    """The headers that tell the client what was asked of the engine."""
+    """Return the headers that tell the client what was asked of the engine."""
     announcement: Headers = {"x-dandyroll-watermark": decision.state}
     if decision.warnings:
         announcement["x-dandyroll-warning"] = ", ".join(decision.warnings.labels)
@@ -125,19 +125,19 @@ def announcement_of(decision: Decision) -> Headers:
 
 
 def _affinity(call: Call) -> bytes:
-    """The start of the prompt, by which requests that share a cached prefix go to the same backend."""
+    """Return the start of the prompt, by which requests that share a cached prefix go to the same backend."""
     prompt = next((call.fields[name] for name in call.request.prompt_fields if name in call.fields), b"")
     return call.caller.name.encode() + memoryview(prompt)[:_AFFINITY_BYTES]
 
 
 @lru_cache(maxsize=65_536)
 def _backend_tag(tenant: str, backend: str) -> str:
-    """The suffix of a stored response's id, by which only that tenant can continue it, and only on that backend."""
+    """Return the suffix of a stored response's id, which lets only that tenant continue it, on that backend."""
     return hashlib.blake2s(f"{tenant}/{backend}".encode(), digest_size=8).hexdigest()
 
 
 def _refuses_ties(traits: Traits | None, request: GenerationRequest, policy: Policy, mark: Watermark | None) -> bool:
-    """Whether the policy would add a `min_p` that this backend refuses, and for which it would blame the client."""
+    """Return whether the policy would add a `min_p` that this backend refuses, and would blame the client for."""
     if traits is None or traits.takes_min_p:
         return False
     return Warnings.NEAR_TIES in decide(policy, mark, request.intent(traits.defaults)).warnings
@@ -191,7 +191,7 @@ def _plan(
 
 
 def _entropy(traits: Traits, request: GenerationRequest, decision: Decision) -> Entropy:
-    """How well the record will know the reply's entropy."""
+    """Return how well the record will know the reply's entropy."""
     if decision.mark and decision.mark.dedup == "all" and not request.returns_prompt_ids:
         return "skewed"  # contexts that the prompt holds were not keyed, and we cannot tell which
     if traits.logprobs_mode != "raw_logprobs":
@@ -222,7 +222,7 @@ def _capture(
 
 
 def _policy_fields(request: GenerationRequest, decision: Decision, tenant: str, *, plugin: bool) -> Json:
-    """The fields that apply the decision. They replace whatever the client said about watermarking."""
+    """Return the fields that apply the decision. They replace whatever the client said about watermarking."""
     xargs = {
         name: f"{tenant}/{value}" if name == "session_id" else value
         for name, value in (request.vllm_xargs or {}).items()

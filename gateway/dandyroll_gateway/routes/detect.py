@@ -56,7 +56,7 @@ async def detect(request: web.Request) -> web.Response:
 
 @routes.post("/v1/watermark/check/{tenant}")
 async def check(request: web.Request) -> web.Response:
-    """The public check. A token for verdicts lifts its rate limit, and needs no tenant to have opened it."""
+    """Serve the public check. A verdicts-only token lifts its rate limit, and needs no tenant to have opened it."""
     name = request.match_info["tenant"]
     holder = await authenticate(request, for_verdict=True) if "Authorization" in request.headers else None
     if holder and holder.verdicts_only and name in holder.tenants:

@@ -171,7 +171,7 @@ def _string_end(json: Bytes, start: int) -> tuple[int, int]:
 
 @inlined
 def _look_at(block: Bytes) -> tuple[bool, bool]:
-    """Whether a string may end in this block, and whether it is all base64. The first two bytes are only context."""
+    """Return whether a string may end in this block, and whether it is all base64. The first two bytes are context."""
     may_end, is_base64 = False, True
     for index in range(len(block) - 2):  # it has no branch, so it vectorises
         earlier, before, byte = block[index], block[index + 1], block[index + 2]

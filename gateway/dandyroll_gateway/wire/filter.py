@@ -174,7 +174,7 @@ class Framer:
 
 
 def payload(event: bytes) -> bytes | None:
-    """An event's data, or None for a comment such as a keep-alive."""
+    """Return an event's data, or None for a comment such as a keep-alive."""
     lines = [line[5 + line.startswith(DATA) :] for line in event.split(b"\n") if line.startswith(b"data:")]
     return b"\n".join(lines) if lines else None
 

@@ -210,7 +210,7 @@ class Maintainer:
         return True
 
     def _now(self, client: Client) -> float:
-        """The earliest of three clocks, since one that is ahead would delete records."""
+        """Return the earliest of three clocks, since one that is ahead would delete records."""
         wall, steady = self._started
         now = min(time.time(), wall + time.monotonic() - steady)
         with suppress(OutOfMemoryError):
@@ -224,7 +224,7 @@ class Maintainer:
         return now if running > _PROBATION else min(now, known + running + _PROBATION)
 
     def changed_policy(self, name: str) -> str | None:
-        """A tenant's policy, but only when it is new to this replica, so that two configs do not record it by turns."""
+        """Return a tenant's policy if it is new to this replica, so that two configs do not record it by turns."""
         if not (tenant := self.config.tenants.get(name)):
             return None
         fields = {*Policy.model_fields, "models", "allowed_models", "retention", "served_match", "pseudonyms"}
@@ -240,12 +240,12 @@ class Maintainer:
         self.status.findings[snapshot.tenant] = len(alarms)
 
     def _archives_used(self) -> set[str]:
-        """The ids of the archives that hold records. One from version 0.2 has an empty id."""
+        """Return the ids of the archives that hold records. One from version 0.2 has an empty id."""
         witnesses = (read_witness(self.config.state_folder, one) for one in witnessed_tenants(self.config.state_folder))
         return {witness.archive[1] for witness in witnesses if witness and witness.archive[0]}
 
     def _archive_id(self, listing: ArchiveContents) -> str | None:
-        """The id of the archive, if it is known to be ours."""
+        """Return the id of the archive, if it is known to be ours."""
         used = self._archives_used() - {""}
         return min(listing.ids & used if used else listing.ids, default=None)
 
@@ -317,7 +317,7 @@ class _TenantRound:
         return summariser.is_behind
 
     def _retention(self) -> float:
-        """The tenant's retention. If its file was removed, the last known one, or else the longest of any."""
+        """Return the tenant's retention. If its file was removed, the last known one, or else the longest of any."""
         tenants = self._owner.config.tenants
         if self._tenant in tenants:
             return tenants[self._tenant].retention

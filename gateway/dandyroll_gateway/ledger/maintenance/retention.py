@@ -26,7 +26,7 @@ Save = Callable[[Checkpoint], None]
 
 
 def last_arrival(hour: Hour, now: float) -> float:
-    """The time from which an hour ages. It is infinite if the hour was not checked, or may yet be sealed."""
+    """Return the time from which an hour ages. It is infinite if the hour was not checked, or may yet be sealed."""
     if not (summary := hour.summary):
         return math.inf
     times = [3600 * hour.number, *(run.head.time for run in hour.runs), *(summary.span or ())]
@@ -119,7 +119,7 @@ class Archiver:
         return changed
 
     def _to_merge(self, hours: list[Hour], files: list[FilePair], moving: list[Hour]) -> list[FilePair]:
-        """The sound files that hold expired or repeated records, or that the `moving` hours should join."""
+        """Return the sound files that hold expired or repeated records, or that the `moving` hours should join."""
         summaries = {hour.number: hour.summary for hour in hours if hour.summary}
         damaged = {one.detail for summary in summaries.values() for one in summary.findings}
         in_damaged = {number for file in files if file.name in damaged for number in file.hours}
@@ -156,7 +156,7 @@ class Archiver:
         moved: list[bytes] = []
 
         def sources() -> Iterator[Stored]:
-            """The files' records that have not expired, and then Redis's that are sealed and readable."""
+            """Yield the files' records that have not expired, and then Redis's that are sealed and readable."""
             for file in merged:
                 yield from (in_hours(stored, hours) for stored in self._archive.records(file, 0, math.inf))
             minutes = [minute for hour in moving for minute in sorted(hour.minutes)]
@@ -184,14 +184,14 @@ class Archiver:
 
 
 def _seals_of(hours: set[int], tokens: list[bytes]) -> list[bytes]:
-    """The tokens that are seals of these hours, or that countersign one."""
+    """Return the tokens that are seals of these hours, or that countersign one."""
     seals = {sha256(one): one for one in tokens if (seal := signing.parse(one, Seal)) and seal.hours & hours}
     countersigned = {token: signing.parse(token, Countersignature) for token in tokens}
     return [*seals.values(), *(token for token, one in countersigned.items() if one and seals.keys() & one.seals)]
 
 
 def _full_pages(tenant: str, sources: Iterable[Stored], *, may_repeat: bool) -> Iterator[Page]:
-    """Each record once, in full pages: a page becomes a row group, and a small one compresses badly."""
+    """Yield each record once, in full pages: a page becomes a row group, and a small one compresses badly."""
     seen: set[bytes] = set()
     fields: list[bytes] = []
     values: list[bytes] = []

@@ -68,12 +68,12 @@ class Reader:
                 raise ArchiveError(snapshot.archive_problem)
 
     def hours(self, tenant: str, selection: Selection) -> list[Hour]:
-        """The tenant's hours that the selection's time touches."""
+        """Return the tenant's hours that the selection's time touches."""
         snapshot, first, end = self.snapshots[tenant], selection.since // 3600, selection.until / 3600
         return [hour for number, hour in snapshot.hours.items() if first <= number < end and snapshot.can_read(hour)]
 
     def spans(self) -> Iterator[tuple[float, float]]:
-        """For each hour that may have selected records, times between which they lie."""
+        """Yield, for each hour that may have selected records, times between which they lie."""
         since, until = self.selection.since, self.selection.until
         for hour in (hour for tenant in self.snapshots for hour in self.hours(tenant, self.selection)):
             if hour.summary:
@@ -97,7 +97,7 @@ class Reader:
         return sum(hour.summary.records for hour in hours if hour.summary)
 
     def lost(self) -> Iterator[tuple[str, float, int]]:
-        """The tenant, time and number of the records that the gateway reported as lost."""
+        """Yield the tenant, time and number of the records that the gateway reported as lost."""
         losses = {tenant: snapshot.losses for tenant, snapshot in self.snapshots.items()}
         losses[store.UNKNOWN_TENANT] = store.read_losses(self.client, store.lost_key(store.UNKNOWN_TENANT))
         for tenant, counts in losses.items():
@@ -106,7 +106,7 @@ class Reader:
                     yield tenant, time_of(name), count
 
     def request(self, request_id: str) -> tuple[Page, list[str]] | None:
-        """The records of one request in the selection's time, and what the seals say of each."""
+        """Return the records of one request in the selection's time, and what the seals say of each."""
         first = field_of(request_id, 0)
         for tenant, snapshot in self.snapshots.items():
             if hours := self.hours(tenant, self.selection):
@@ -138,7 +138,7 @@ class ReadPass:
     def pages(
         self, progress: Progress = no_progress, take_totals: TakeTotals | None = None, window: Selection | None = None
     ) -> Iterator[Page]:
-        """The selected records, tenant by tenant and roughly oldest first.
+        """Yield the selected records, tenant by tenant and roughly oldest first.
 
         A `window` narrows the selection. The totals of an hour that it cuts are then offered too, to rule it out.
         """
@@ -180,7 +180,7 @@ class ReadPass:
         return [hour for hour in hours if hour.number not in taken]
 
     def _check_of(self, tenant: str, hours: list[Hour], selection: Selection) -> "DayCheck | None":
-        """A check of these hours as the latest snapshot has them, or None if it has none of them."""
+        """Return a check of these hours as the latest snapshot has them, or None if it has none of them."""
         snapshot = self.reader.snapshots[tenant]
         hours = [snapshot.hours[hour.number] for hour in hours if hour.number in snapshot.hours]
         return DayCheck(snapshot, hours, selection.since, selection.until) if hours else None
@@ -205,7 +205,7 @@ class ReadPass:
         self.unsealed += unsealed
 
     def findings(self) -> list[Found]:
-        """All that is known to differ from the seals in the selection's time, whether it was read now or earlier."""
+        """Return all that is known to differ from the seals in the selection's time, found now or earlier."""
         selection = self.reader.selection
         found = [
             Found(tenant, finding, snapshot.acknowledgement_of(finding))
@@ -279,7 +279,7 @@ class DayCheck:
                     self._minutes.update(part.minute for part in seal.parts if part.minute in minutes)
 
     def chunks(self) -> Iterator[Chunk]:
-        """Each record once, though a move that was cut short may have left it in two places."""
+        """Yield each record once, though a move that was cut short may have left it in two places."""
         snapshot = self._snapshot
         for file in self._files:
             self._damage[file.stem] = snapshot.archive.damage(file)
@@ -311,7 +311,7 @@ class DayCheck:
         return Chunk(page, unreadable, repeats, stored[0], self.checker.see(*stored), in_redis, progress)
 
     def findings(self) -> list[Finding]:
-        """What differs from the seals, once all was read. Raises MovedError if maintenance is the cause."""
+        """Return what differs from the seals, once all was read. Raises MovedError if maintenance is the cause."""
         found = list(self.checker.findings(self._snapshot.lost_by_minute))
         lacking = {finding.first // 3600 for finding in found if finding.kind == "removed"}
         for file in self._files:  # a pair is written seals first, so seals alone may be a write cut short
@@ -328,7 +328,7 @@ class DayCheck:
         return found
 
     def has_moved(self) -> bool:
-        """Whether some of the day has been archived or has expired since the snapshot."""
+        """Return whether some of the day has been archived or has expired since the snapshot."""
         snapshot, site = self._snapshot, self._snapshot.site
         horizon = read_horizon(snapshot.client, snapshot.tenant, site.keys, site.state_folder)
         if horizon > max(snapshot.checkpoint.expiry.horizon, 60 * self._first):

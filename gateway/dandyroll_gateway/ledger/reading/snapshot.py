@@ -241,7 +241,7 @@ class Snapshot:
         self.seconds_taken = time.monotonic() - started
 
     def _archive_problem(self, listing: ArchiveContents) -> str | None:
-        """Why the tenant's archive cannot be read, if it cannot."""
+        """Return why the tenant's archive cannot be read, if it cannot."""
         until, archive_id = self.checkpoint.archive
         if until and not self.site.archive:
             return f"some records of {self.tenant} are archived, and dandyroll.yaml names no `archive`"
@@ -251,7 +251,7 @@ class Snapshot:
         return not_mounted(archive_id, self.tenant)
 
     def _find_hours(self, keys: store.TenantKeys | None) -> dict[int, Hour]:
-        """Every hour that the index, the scan, the archive or a summary knows of, in order."""
+        """Return every hour that the index, the scan, the archive or a summary knows of, in order."""
         arrivals = self.legacy.arrivals | store.read_arrivals(self.client, self.tenant)
         in_redis = {*arrivals, *(keys.minutes if keys else ()), *self.legacy.seals}
         files, versions = defaultdict(list), defaultdict(set)
@@ -291,7 +291,7 @@ class Snapshot:
         return not (hour.files and self.archive_problem)
 
     def needs_absent_archive(self, since: float = 0) -> bool:
-        """Whether the archive cannot be read, and holds records from that time on."""
+        """Return whether the archive cannot be read, and holds records from that time on."""
         return bool(self.archive_problem) and self.checkpoint.archive[0] > max(since, self.checkpoint.expiry.before)
 
     def read_seals(self, hours: Sequence[Hour]) -> dict[int, VerifiedSeals]:
@@ -313,7 +313,7 @@ class Snapshot:
         return {hour: verify_hour(self.tenant, hour, found, self.site.keys, vouched) for hour, found in tokens.items()}
 
     def read_totals(self, day: int, digests: Sequence[str]) -> list[Totals | None]:
-        """The day's totals with these digests, and None for any that were changed or removed."""
+        """Return the day's totals with these digests, and None for any that were changed or removed."""
         if not digests:
             return []
         [blobs] = store.execute_reads(self.client, [("HMGET", store.totals_key(self.tenant, day), *digests)])
@@ -334,7 +334,7 @@ class Snapshot:
         return self.tenant in self.site.tenants or bool(self.checkpoint.retention)
 
     def may_lack_seal(self, stamp: bytes, minute: int) -> bool:
-        """Whether a record that no seal names is from before sealing began, or is waiting for the next seal."""
+        """Return whether a record that no seal names is from before sealing began, or is waiting for the next seal."""
         if stamp == NO_STAMP:
             if (since := self.checkpoint.sealed_since) is not None:
                 return 60 * minute < since
@@ -350,7 +350,7 @@ class Snapshot:
         return number <= head.number + head.open
 
     def findings(self, fresh: Mapping[str, Finding] = {}, hours_read: Container[int] = ()) -> list[Finding]:
-        """All that is known to differ from the seals. In the `hours_read`, only the `fresh` findings count.
+        """Return all that is known to differ from the seals. In the `hours_read`, only the `fresh` findings count.
 
         A Parquet file under a name that is not ours is a finding too, since a query over the archive would count it.
         """
@@ -402,7 +402,7 @@ class Follower:
         self._seen: Mapping[int, float | None] = {hour.number: hour.arrival for hour in hours_seen}
 
     def news(self, client: Client, keys: signing.PublicKeys, also: Iterable[int] = ()) -> Checkpoint:
-        """A checkpoint of the hours that have changed since the last call, and `also` of these."""
+        """Return a checkpoint of the hours that have changed since the last call, and `also` of these."""
         arrivals = store.read_arrivals(client, self._tenant)
         numbers = {*also, *(number for number, arrival in arrivals.items() if self._seen.get(number) != arrival)}
         found = store.read_seals(client, self._tenant, numbers)

@@ -71,7 +71,7 @@ def is_skewed(rows: NDArray[np.void]) -> Mask:
 
 
 def is_greedy(rows: NDArray[np.void]) -> Mask:
-    """Whether a policy found the request unmarkable, or the default policy would have."""
+    """Return whether a policy found the request unmarkable, or the default policy would have."""
     temperature, top_p, top_k, min_p = rows["sampling"].T
     cold = temperature < Policy.model_fields["unmarkable_below"].default
     return np.asarray(
@@ -80,12 +80,12 @@ def is_greedy(rows: NDArray[np.void]) -> Mask:
 
 
 def has_unknown_entropy(rows: NDArray[np.void]) -> Mask:
-    """Whether each record's log-probabilities were skewed, or mostly absent."""
+    """Return whether each record's log-probabilities were skewed, or mostly absent."""
     return np.asarray(is_skewed(rows) | (rows["histogram"].sum(axis=1) < rows["tokens"][:, _ALL] / 2))
 
 
 def chances_if_marked(scored: NDArray[Any], nats: NDArray[Any], alpha: float) -> Floats:
-    """The chance that the default scheme would be found in such texts: a row for the text alone, and one with a scorer.
+    """Return the chance that the default scheme would be found in such texts: a row without a scorer, and one with.
 
     The first is a normal approximation, corrected for skew, of `dual_key_gumbel`'s score. An unmarked token adds 1
     to it, with a variance of 0.82. Each nat of a marked one adds SCORE_PER_NAT, and 0.28 to the variance.
@@ -100,7 +100,7 @@ def chances_if_marked(scored: NDArray[Any], nats: NDArray[Any], alpha: float) ->
 
 
 def chance_with_scorer(rows: NDArray[np.void], alpha: float) -> Floats:
-    """The chance that a scorer finds the mark in responses where the text alone does not.
+    """Return the chance that a scorer finds the mark in responses where the text alone does not.
 
     The gateway's informed test had the true probabilities. A scorer lacks the prompt, but replays each draw.
     """

@@ -28,7 +28,7 @@ _BY_PART = {"tokens": "tokens", "scored": "scored_tokens", "nats": "carrier_nats
 
 
 def _cell_names(name: str) -> list[str]:
-    """The Parquet columns of a row's column. An array is split into its cells if queries want them."""
+    """Return the Parquet columns of a row's column. An array is split into its cells if queries want them."""
     prefixes = [f"{part}_".removeprefix("all_") for part in PARTS]
     if name in _BY_PART:
         return [prefix + _BY_PART[name] for prefix in prefixes]
@@ -38,7 +38,7 @@ def _cell_names(name: str) -> list[str]:
 
 
 def _names(page: Page) -> dict[str, pa.Array]:
-    """The columns that say whose a record is. Most serve only queries, so `read` checks them against the records."""
+    """Return the columns that say whose a record is. Most serve only queries, so `read` checks them."""
     columns = {
         "id": pa.array(page.request_ids()).cast(pa.string()),
         "choice": pa.array(page.fields["choice"].astype(np.uint16)),

@@ -91,18 +91,18 @@ STATUS_BYTE, STAMP_BYTES = _OFFSETS["status"], slice(_OFFSETS["writer"], _ROW_SI
 
 
 def new_request_id() -> str:
-    """A new id, which holds the time and so tells where its records are. It is no secret: receipts need a token."""
+    """Return a new id, whose time tells where its records are. It is no secret: receipts need a token."""
     return request_id_of(field_at(time.time()))
 
 
 def request_id_in(text: str) -> str | None:
-    """The request id inside a reply's id, such as `chatcmpl-req_...` or `resp_req_..._...`."""
+    """Return the request id inside a reply's id, such as `chatcmpl-req_...` or `resp_req_..._...`."""
     match = re.fullmatch(r"(?:[a-z]{1,16}[-_])?(req_00000[0-9a-f]{27})(?:[-_][0-9a-f]{1,32})?", text)
     return match[1] if match else None
 
 
 def field_at(seconds: float) -> bytes:
-    """The field of the first choice of a new request at that time."""
+    """Return the field of the first choice of a new request at that time."""
     return int(seconds * 1000).to_bytes(8) + random.randbytes(8) + bytes(2)
 
 
@@ -123,7 +123,7 @@ def time_of(field: bytes) -> float:
 
 
 def minute_of(field: bytes) -> int:
-    """The minute in which the request began, counted from 1970."""
+    """Return the minute in which the request began, counted from 1970."""
     return int.from_bytes(field[:8]) // 60_000
 
 
@@ -160,7 +160,7 @@ class Facts(NamedTuple):
 
 
 def encode(facts: Facts, summary: Summary, labels: bytes) -> bytes:
-    """A record's value, with no stamp yet. `labels` come from `encode_labels`."""
+    """Return a record's value, with no stamp yet. `labels` come from `encode_labels`."""
     names = [known.index(getattr(facts, column)) for column, known in NAMES.items()]
     request = facts.warnings, facts.choices, facts.prompt_tokens, facts.completion_tokens, facts.sampling
     evidence = -np.log10(summary.p_values + 1e-300)
@@ -202,7 +202,7 @@ def encode_labels(model: str, workload: str, backend: str, mark: Watermark | Non
 
 @lru_cache(maxsize=4096)
 def read_labels(packed: bytes) -> tuple[Labels, Watermark | None]:
-    """The labels, and the watermark that they describe."""
+    """Return the labels, and the watermark that they describe."""
     labels = decode_labels(packed)
     if labels.key is None:
         return labels, None
@@ -229,7 +229,7 @@ class UnknownVersionError(ExplainedError, ValueError):
 
 
 def padded(value: bytes) -> bytes:
-    """A record of any version, laid out as the latest. It still says which version it was."""
+    """Return a record of any version, laid out as the latest. It still says which version it was."""
     if (size := _ROW_SIZES.get(value[0])) is None:
         raise UnknownVersionError(value[0])
     return value[:size] + bytes(ROW.itemsize - size) + value[size:]
@@ -272,14 +272,14 @@ class Page(NamedTuple):
         return np.char.add(b"req_", np.frombuffer(digits.encode(), "S32"))
 
     def stored(self) -> Iterator[tuple[bytes, bytes]]:
-        """Each record's field and value, byte for byte as they were stored."""
+        """Yield each record's field and value, byte for byte as they were stored."""
         fields, rows = (array.view(f"V{array.itemsize}").tolist() for array in (self.fields, self.rows))
         for field, row, index in zip(fields, rows, self.label_ids.tolist(), strict=True):
             yield field, row[: _ROW_SIZES.get(row[0])] + self.labels[index]
 
 
 def page_of(tenant: str, fields: list[bytes], values: list[bytes]) -> tuple[Page, list[tuple[bytes, bytes]]]:
-    """The records as a page, and the field and value of each one that cannot be read."""
+    """Return the records as a page, and the field and value of each one that cannot be read."""
     earlier = {bytes([version]) for version in range(1, VERSION)}
     latest = [padded(value) if value[:1] in earlier else value for value in values]
     ids: dict[bytes, int] = defaultdict(count().__next__)

@@ -123,7 +123,7 @@ def records_of(page: Page, alpha: float = ALPHA) -> list[Record]:
 
 
 def as_json(page: Page, alpha: float = ALPHA, *, scores: bool = True) -> list[dict[str, Any]]:
-    """A page's records as plain values, with or without their scores."""
+    """Return a page's records as plain values, with or without their scores."""
     if scores:
         return msgspec.json.Decoder().decode_lines(json_lines(page, alpha))
     return [json.loads(line, object_hook=_without_scores) for line in json_lines(page, alpha).splitlines()]
@@ -134,7 +134,7 @@ def _without_scores(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_lines(page: Page, alpha: float = ALPHA, *, stored: bool = False) -> bytes:
-    """A page as JSON Lines. With `stored`, each has the record's bytes in base64 in place of its cause.
+    """Return a page as JSON Lines. With `stored`, each has the record's bytes in base64 in place of its cause.
 
     It builds a single record whose values are whole columns, and takes that record's JSON as the template of a line.
     """
@@ -169,7 +169,7 @@ def json_lines(page: Page, alpha: float = ALPHA, *, stored: bool = False) -> byt
 
 
 def csv_rows(page: Page, alpha: float, names: Iterable[str], encode_cell: Callable[[Any], bytes]) -> bytes:
-    """These fields of a page that is not empty, as the rows of a CSV."""
+    """Return these fields of a page that is not empty, as the rows of a CSV."""
     columns = _Columns(page, alpha, encode_cell)
     pieces = [piece for name in names for piece in (b",", columns[name])]
     return _joined([*pieces[1:], b"\r\n"], len(page.rows))
@@ -185,7 +185,7 @@ class _Columns:
         self._labels = [read_labels(page.labels[index]) for index in used.tolist()]
 
     def __getitem__(self, name: str) -> Texts:
-        """A field by its name. A dot gives a field of `usage`, `sampling` or `answer`."""
+        """Return a field by its name. A dot gives a field of `usage`, `sampling` or `answer`."""
         page, rows = self._page, self._page.rows
         match name.split("."):
             case ["id"]:
@@ -237,7 +237,7 @@ class _Columns:
         return np.where(absent, self._encode(None), texts) if absent.any() else texts
 
     def p_values(self, evidence: NDArray[Any]) -> Texts:
-        """The p-values of evidence whose last axis is the records. A record without a watermark has none."""
+        """Return the p-values of evidence whose last axis is the records. A record without a watermark has none."""
         unmarked = np.array([mark is None for _, mark in self._labels])[self._label_ids]
         return self._unless(unmarked, _numbers(evidence, _p_values))
 
@@ -250,7 +250,7 @@ class _Columns:
 
 
 def _template(shape: Any) -> list[bytes | Texts]:
-    """The JSON of a value with arrays of texts among its leaves: those arrays, and the constant text around them."""
+    """Return the JSON of a value with arrays of texts among its leaves: those arrays, and the text around them."""
     arrays: list[Texts] = []
 
     def leave_gap(array: Texts) -> msgspec.Raw:
@@ -262,7 +262,7 @@ def _template(shape: Any) -> list[bytes | Texts]:
 
 
 def _side_by_side(pieces: Iterable[bytes | Texts], size: int) -> Texts:
-    """For each of `size` records, the pieces in a row. The zeros that pad them are still there."""
+    """Return, for each of `size` records, the pieces in a row. The zeros that pad them are still there."""
     arrays = [np.asarray(piece) for piece in pieces]
     layout = np.dtype([("", array.dtype) for array in arrays])
     constant = b"".join(bytes(array.itemsize) if array.ndim else array.tobytes() for array in arrays)
@@ -282,7 +282,7 @@ def _quoted(texts: Texts) -> Texts:
 
 
 def _numbers(values: NDArray[Any], convert: Callable[[NDArray[Any]], list[Any]] | None = None) -> Texts:
-    """Numbers as texts. Each distinct one is converted and written once, and small whole ones come from a table."""
+    """Return numbers as texts. Each distinct one is written once, and small whole ones come from a table."""
     if not convert and values.dtype.kind in "iu" and 0 <= values.min() <= (most := values.max()) < 10**4:
         return _small_numbers(len(str(most))).take(values)
     distinct, positions = np.unique(values, return_inverse=True)

@@ -51,7 +51,7 @@ class Selection(NamedTuple):
         return beyond | {"workloads"} if may_be_cut else beyond
 
     def has_labels(self, labels: Labels, version: int = VERSION) -> bool:
-        """Whether these labels are selected. Long names are cut when stored, so the wanted ones are cut alike."""
+        """Return whether these labels are selected. Long names are cut when stored, so the wanted ones are too."""
         wanted_and_found = (
             ([record.stored_model(name) for name in self.models], labels.model),
             ([record.stored_workload(name, version) for name in self.workloads], labels.workload),

@@ -43,7 +43,7 @@ class DamagedFileError(Exception):
 
 
 def not_mounted(archive_id: str, tenant: str = "") -> str:
-    """The message for an archive that lacks its id. Version 0.2 gave none, so the tenant's files stand in."""
+    """Return the message for an archive that lacks its id. Version 0.2 gave none, so the tenant's files stand in."""
     lacking = f"{_ID_FOLDER}/{archive_id}" if archive_id else f"the files of {tenant}"
     return f"archive: it lacks {lacking}, so it is not mounted, or is another archive"
 
@@ -81,7 +81,7 @@ def day_folder(tenant: str, day: int) -> str:
 
 
 def unpack(blob: bytes | None) -> bytes:
-    """The content of a blob, which is a random salt and then a zlib stream. Empty if it is damaged."""
+    """Return the content of a blob, which is a random salt and then a zlib stream. Empty if it is damaged."""
     try:
         return zlib.decompress((blob or b"")[_SALT:])
     except zlib.error:
@@ -175,18 +175,18 @@ class Archive:
                     yield (folder + info.path.removeprefix(path)).lstrip("/"), info
 
     def names(self, folder: str) -> list[str]:
-        """The names of all files below a folder."""
+        """Return the names of all files below a folder."""
         return [name for name, _ in self._list(folder)]
 
     def ids(self) -> set[str]:
-        """The archive's ids. It usually has one, but replicas that start together on a new archive may each add one."""
+        """Return the archive's ids. It has several if replicas started together on a new archive."""
         return {name.rpartition("/")[2] for name in self.names(_ID_FOLDER) if "/." not in name}
 
     def create_id(self) -> None:
         self.write(f"{_ID_FOLDER}/{secrets.token_hex(8)}", b"")
 
     def files(self, folder: str = "") -> list[FilePair]:
-        """The pairs below a folder, in the order of their names."""
+        """Return the pairs below a folder, in the order of their names."""
         found: dict[str, FilePair] = {}
         for name, info in self._list(folder):
             stem, _, ending = name.rpartition(".")
@@ -200,7 +200,7 @@ class Archive:
         return [found[stem] for stem in sorted(found)]
 
     def listing(self, tenants: Iterable[str] = ()) -> ArchiveContents:
-        """The files of these tenants, or of all."""
+        """Return the files of these tenants, or of all."""
         try:
             found = ArchiveContents({}, self.ids())
             for file in (file for tenant in list(tenants) or [""] for file in self.files(tenant)):
@@ -238,7 +238,7 @@ class Archive:
         return self.read(f"{file.stem}.seals") or b""
 
     def damage(self, file: FilePair) -> str | None:
-        """The digest that the pair has now, or None if that is the one in its name."""
+        """Return the digest that the pair has now, or None if that is the one in its name."""
         digest = hashlib.sha256()
         if file.size is not None:  # a pair may hold only seals, or be listed before its records are written
             with suppress(FileNotFoundError), self._at(file.name) as (files, path), files.open_input_file(path) as own:
@@ -248,7 +248,7 @@ class Archive:
         return None if (match := _NAME.fullmatch(file.stem)) and match[4] == found else found
 
     def records(self, file: FilePair, since: float, until: float) -> Iterator[Stored]:
-        """The file's records of that time. Raises DamagedFileError, after all that can be read, if it is not sound."""
+        """Yield the file's records of that time. Raises DamagedFileError, after the readable ones, if it is unsound."""
         from dandyroll_gateway.ledger.records import parquet
 
         if not file.size:

@@ -38,7 +38,7 @@ def queue_reading(pipeline: Any, backend: str, generated: int, started: float | 
 
 
 def read_counts(client: Client, since: float, until: float) -> dict[str, Count]:
-    """What each backend generated between its earliest and its latest reading in the range."""
+    """Return what each backend generated between its earliest and its latest reading in the range."""
     today, pipeline = int(time.time() // 86_400), client.pipeline(transaction=False)
     for day in range(max(int(since // 86_400), today - KEPT_DAYS), int(min(until / 86_400, today)) + 1):
         pipeline.hgetall(_key(day))

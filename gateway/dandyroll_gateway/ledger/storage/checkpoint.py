@@ -79,7 +79,7 @@ class Checkpoint(Struct, frozen=True):
     """The chains up to these heads may have gaps where version 0.2 let records expire, since it kept no horizon."""
 
     def merge(self, other: "Checkpoint") -> "Checkpoint":
-        """All that either checkpoint knows, less what has expired."""
+        """Return all that either checkpoint knows, less what has expired."""
         older, newer = sorted((other, self), key=lambda one: one.time)
         expiry = max(self.expiry, other.expiry, key=lambda one: (one.horizon, one.before))
         seals = self.seals | other.seals
@@ -110,7 +110,7 @@ class Checkpoint(Struct, frozen=True):
         )
 
     def harmless_part(self) -> "Checkpoint":
-        """The part that can hide nothing, even if someone without the signing key made it up."""
+        """Return the part that can hide nothing, even if someone without the signing key made it up."""
         return Checkpoint(self.tenant, expiry=replace(self.expiry, horizon=0))
 
 
@@ -183,7 +183,7 @@ def read_published(client: Client, tenant: str, keys: PublicKeys) -> Published:
 
 
 def read_horizon(client: Client, tenant: str, keys: PublicKeys, state_folder: Path | None) -> float:
-    """The tenant's `Expiry.horizon` at this moment, by the witness and by Redis."""
+    """Return the tenant's `Expiry.horizon` at this moment, by the witness and by Redis."""
     published = read_published(client, tenant, keys).checkpoints
     return merge_known(tenant, keys, read_witness(state_folder, tenant), published).expiry.horizon
 

@@ -61,7 +61,7 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def redis_url(folder: Path, settings: Settings) -> Iterator[str]:
-    """The configured Redis, or the config folder's embedded one, which runs for as long as anyone uses it."""
+    """Yield the URL of the configured Redis, or of the embedded one, which runs for as long as anyone uses it."""
     if settings.redis:
         yield settings.redis
     else:

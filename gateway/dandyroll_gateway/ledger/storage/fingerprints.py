@@ -91,7 +91,7 @@ def _digests(secret: int, tenant: str, version: int, blocks: Iterable[bytes]) ->
 
 
 def fingerprint_words(config: Config, tenant_name: str, text: str, logprobs: Floats, tokenizer: str) -> bytes:
-    """A choice's packed Fingerprints, or nothing if it is too short. A tenant without a key uses the folder's first."""
+    """Return a choice's packed Fingerprints, or nothing if it is too short. A keyless tenant uses the first key."""
     words = words_of(text)
     if (blocks := len(words) // BLOCK_WORDS) < LEAST_BLOCKS:
         return b""
@@ -123,7 +123,7 @@ def _earlier_kinds_key(tenant: str, version: int) -> str:
 
 
 def _handle(field: bytes) -> bytes:
-    """A choice's field less four bytes, which halves its space in Redis. It begins with the time in milliseconds."""
+    """Return a choice's field less four bytes, which halves its space in Redis. It begins with the time."""
     return field[2:8] + field[10:]
 
 
@@ -132,13 +132,13 @@ def _hour_of(handle: bytes) -> int:
 
 
 def _slots(field: bytes, version: int, digests: Sequence[bytes]) -> list[bytes]:
-    """Where a choice is listed: each listed block's digest, with one of SLOTS slots that the choice's field picks."""
+    """Return where a choice is listed: each listed block's digest, with the one of SLOTS slots that its field picks."""
     listed = digests[::2] if version == 1 else [one for index, one in enumerate(digests) if index % 5 in _LISTED]
     return [digest + bytes([hashlib.blake2s(digest + field).digest()[0] % SLOTS]) for digest in listed]
 
 
 def write_commands(tenant: str, field: bytes, packed: bytes) -> list[tuple[Any, ...]]:
-    """The commands that store a choice's packed Fingerprints."""
+    """Return the commands that store a choice's packed Fingerprints."""
     stored, handle, hour = decode(packed), _handle(field), minute_of(field) // 60
     digests = [digest[:_DIGEST] for digest in stored.digests]
     blocks = np.array([(one, min(n, 2**16 - 1)) for one, n in zip(digests, stored.centinats, strict=True)], _BLOCK)
@@ -152,7 +152,7 @@ def write_commands(tenant: str, field: bytes, packed: bytes) -> list[tuple[Any, 
 
 
 def in_use(client: Client, tenant: str, version: int) -> list[tuple[str, str]]:
-    """The key id and tokenizer of each kind of fingerprint that the tenant still has."""
+    """Return the key id and tokenizer of each kind of fingerprint that the tenant still has."""
     kinds = map(msgspec.json.decode, client.zrange(_kinds_key(tenant), 0, -1))
     earlier = client.zrange(_earlier_kinds_key(tenant, version), time.time(), "+inf", byscore=True)
     found = [*(kind[1:] for kind in kinds if kind[0] == version), *map(msgspec.json.decode, earlier)]
@@ -162,7 +162,7 @@ def in_use(client: Client, tenant: str, version: int) -> list[tuple[str, str]]:
 def find(
     client: Client, tenant: str, digests: Collection[bytes], since: float, until: float, most: int
 ) -> Iterator[tuple[bytes, Fingerprints]]:
-    """The choices of that time that hold most of these blocks, each with its field and the blocks that it shares."""
+    """Yield the choices of that time that hold most of these blocks, each with its field and the shared blocks."""
     whole = {digest[:_DIGEST]: digest for digest in digests}
     slots = _in_parts(digest + bytes([slot]) for digest in whole for slot in range(SLOTS))
     handles = filter(None, chain.from_iterable(client.hmget(_blocks_key(tenant), part) for part in slots))

@@ -36,7 +36,7 @@ class ChangedKey(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def key_fingerprint(key_id: str, value: int) -> str:
-    """A short digest of a key's value. It is slow on purpose, since a key has only 64 bits.
+    """Return a short digest of a key's value. It is slow on purpose, since a key has only 64 bits.
 
     A guess at this takes 256 kB and some 8,000 Salsa20/8 blocks; a guess against marked text, some dozen Philox blocks.
     The salt leaves nothing to gain from attacking several keys at once.
@@ -46,7 +46,7 @@ def key_fingerprint(key_id: str, value: int) -> str:
 
 
 def changed_keys(client: Client, keys: Mapping[str, int]) -> list[ChangedKey]:
-    """The keys that have marked text under another value than they have in `keys`, oldest first."""
+    """Return the keys that have marked text under another value than they have in `keys`, oldest first."""
     changed = []
     for member, first, last in store.read_uses(client, store.FIRST_USED, store.LAST_USED):
         key_id = member.partition(" ")[0]
@@ -68,7 +68,7 @@ class Commitment(msgspec.Struct, frozen=True):
 
 
 def read_commitments(client: Client) -> dict[str, bytes]:
-    """Each commitment as it was signed, under its value. The signatures are not checked."""
+    """Return each commitment as it was signed, under its value. The signatures are not checked."""
     return {value.decode("latin-1"): token for value, token in sorted(store.read_hash(client, COMMITMENTS).items())}
 
 

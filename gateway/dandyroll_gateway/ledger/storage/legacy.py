@@ -138,7 +138,7 @@ class Legacy:
         self.checkpoints.append(checkpoint)
 
     def _expired_before(self, minutes: Iterable[int]) -> float:
-        """The time before which version 0.1 let records expire. Only the dates of what was served tell of that."""
+        """Return the time before which version 0.1 let records expire. Only the dates of what was served show it."""
         served = [use for use in store.read_served(self._client) if use.tenant == self._tenant]
         alive = (one for one in sorted(minutes) if self._client.exists(store.records_key(self._tenant, one)))
         kept_from = 60 * next(alive, 0) or max((use.last + 1 for use in served), default=0)
@@ -168,7 +168,7 @@ class Legacy:
 
 
 def spooled_seals(packed: bytes) -> list[bytes]:
-    """The seals in a batch of spool 2, where each was an entry with a ninth field set."""
+    """Return the seals in a batch of spool 2, where each was an entry with a ninth field set."""
     return [fields[2] for fields in msgspec.msgpack.decode(packed) if fields[8:9] == [True]]
 
 

@@ -105,12 +105,12 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
 
 
 def loss(tenant: str, count: int) -> Entry:
-    """An entry which says that so many of the tenant's records were lost."""
+    """Return an entry which says that so many of the tenant's records were lost."""
     return Entry(tenant, field_at(time.time()), b"%d" % count, 0, lost=True)
 
 
 def count_records(entries: Iterable[Entry]) -> Counter[str]:
-    """How many records these entries hold, or report as lost, for each tenant."""
+    """Return how many records these entries hold, or report as lost, for each tenant."""
     counts = Counter[str]()
     for entry in entries:
         counts[entry.tenant] += int(entry.value) if entry.lost else 1
@@ -133,7 +133,7 @@ def served_member(tenant: str, model: str, tokenizer: str, mark: Watermark) -> s
 
 
 def read_served(client: Client) -> list[Served]:
-    """Every configuration that was served, oldest first."""
+    """Return every configuration that was served, oldest first."""
     served = []
     for member, first, last in read_uses(client, FIRST_SERVED, LAST_SERVED):
         tenant, model, tokenizer, mark = msgspec.json.decode(member)
@@ -142,13 +142,13 @@ def read_served(client: Client) -> list[Served]:
 
 
 def read_uses(client: Client, first_key: str, last_key: str) -> list[tuple[str, float, float]]:
-    """The members of a pair of sorted sets, oldest first, each with the times of its first and last use."""
+    """Return the members of a pair of sorted sets, oldest first, each with the times of its first and last use."""
     last, first = (dict(client.zrange(key, 0, -1, withscores=True)) for key in (last_key, first_key))
     return [(member.decode(), when, last.get(member, when)) for member, when in first.items()]
 
 
 def redis_time(client: Client) -> float:
-    """Redis's clock, read off an expiry, since a restricted user may not call TIME. It fails if Redis is full."""
+    """Return Redis's clock, read off an expiry, since a restricted user may not call TIME. A full Redis fails."""
     pipeline = client.pipeline(transaction=False)
     pipeline.execute_command("SET", _CLOCK, b"", "PX", 60_000)
     pipeline.execute_command("PEXPIRETIME", _CLOCK)
@@ -241,7 +241,7 @@ def read_tenants(client: Client) -> set[str]:
 
 
 def read_arrivals(client: Client, tenant: str) -> dict[int, float]:
-    """The time of the last write to each hour, from the index. A time that is not a number reads as 0."""
+    """Return the time of the last write to each hour, from the index. A time that is not a number reads as 0."""
     listed = read_hash(client, hours_key(tenant)).items()
     return {
         int(hour): float(when) if re.fullmatch(rb"\d{1,11}(\.\d+)?", when) else 0
@@ -263,13 +263,13 @@ def unlist_hours(client: Client, tenant: str, hours: Iterable[int]) -> None:
 
 
 def read_losses(client: Client, *keys: str) -> dict[bytes, int]:
-    """Counts of lost records, each under a field that tells its time."""
+    """Return counts of lost records, each under a field that tells its time."""
     counts = (item for found in execute_reads(client, (("HGETALL", key) for key in keys), {}) for item in found.items())
     return {name: int(count) for name, count in counts if is_field(name) and count.isdigit() and len(count) < 19}
 
 
 def read_seals(client: Client, tenant: str, hours: Collection[int]) -> dict[int, dict[bytes, bytes]]:
-    """Each hour's hash of tokens, unverified."""
+    """Return each hour's hash of tokens, unverified."""
     found = execute_reads(client, (("HGETALL", seals_key(tenant, hour)) for hour in hours), {})
     return dict(zip(hours, found, strict=True))
 
@@ -283,7 +283,7 @@ def delete_records(client: Client, tenant: str, fields: Iterable[bytes]) -> None
 
 
 def memory_fill(client: Client) -> float | None:
-    """The share of `maxmemory` that is in use. None if there is no limit, or this user may not ask."""
+    """Return the share of `maxmemory` that is in use. None if there is no limit, or this user may not ask."""
     try:
         memory = client.info("memory")
     except ResponseError:
@@ -303,7 +303,7 @@ class TenantKeys:
 
 
 def scan_keys(client: Client, tenant: str = "*") -> dict[str, TenantKeys]:
-    """What each tenant has in Redis, found by a walk over all keys and so without any index."""
+    """Return what each tenant has in Redis, found by a walk over all keys and so without any index."""
     found: dict[str, TenantKeys] = defaultdict(TenantKeys)
     for match in filter(None, map(_KEY.fullmatch, client.scan_iter(f"dandyroll:*:{tenant}:*", count=5000))):
         kind, own, name = match[1], found[match[2].decode()], match[3]
@@ -317,7 +317,7 @@ def scan_keys(client: Client, tenant: str = "*") -> dict[str, TenantKeys]:
 
 
 def read_records(client: Client, tenant: str, minutes: Sequence[int]) -> Iterator[tuple[Stored, float]]:
-    """Pages of the records of these minutes, roughly in their order, each with the share that has been read."""
+    """Yield pages of the records of these minutes, roughly in their order, each with the share that has been read."""
     fields: list[bytes] = []
     values: list[bytes] = []
     rounds = _rounds(client, tenant, minutes)

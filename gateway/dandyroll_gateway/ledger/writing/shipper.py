@@ -202,7 +202,7 @@ class Shipper:
 
 
 def _as_delivered(batch: SpooledBatch) -> list[Entry]:
-    """A batch's entries with their stamps."""
+    """Return a batch's entries with their stamps."""
     if not (stamps := batch.stamps):
         return batch.entries
     return [
@@ -229,7 +229,7 @@ def _look_for(client: Client, batches: list[SpooledBatch]) -> tuple[list[Spooled
 
 
 def _missing_seals(client: Client, seals: list[SpooledSeal]) -> list[SpooledSeal]:
-    """The seals that Redis lacks under any of their hours."""
+    """Return the seals that Redis lacks under any of their hours."""
     places = [(one, store.seals_key(one.seal.tenant, hour)) for one in seals for hour in one.seal.hours]
     held = store.execute_reads(client, (("HEXISTS", key, one.seal.stamp.packed()) for one, key in places))
     return list({one.id: one for (one, _), is_held in zip(places, held, strict=True) if not is_held}.values())

@@ -95,7 +95,7 @@ class BaseSpool:
         raise NotImplementedError
 
     def delivering(self) -> AbstractContextManager[object]:
-        """A lock under which one worker at a time delivers and seals, so that Redis gets everything in order."""
+        """Return a lock under which one worker at a time delivers and seals, so that Redis gets everything in order."""
         return nullcontext()
 
     @contextmanager
@@ -122,14 +122,14 @@ class BaseSpool:
         return self._batches("sent = false", BATCHES_AT_ONCE)
 
     def sent_batches(self, *, only_unsealed: bool = False) -> Iterator[list[SpooledBatch]]:
-        """The batches that were sent, a few at a time."""
+        """Yield the batches that were sent, a few at a time."""
         condition, after = "unsealed" if only_unsealed else "sent = true", 0
         while batches := self._batches(f"{condition} AND id > {after}", BATCHES_AT_ONCE):
             yield batches
             after = batches[-1].id
 
     def settled_batches(self, age: float, most: int) -> list[SpooledBatch]:
-        """The oldest batches that wait for no seal, and were sent at least `age` seconds ago."""
+        """Return the oldest batches that wait for no seal, and were sent at least `age` seconds ago."""
         oldest = f"id IN (SELECT id FROM batches WHERE sent = true ORDER BY id LIMIT {most})"
         return self._batches(f"{oldest} AND NOT unsealed AND {_older_than(age)}", most)
 
@@ -191,7 +191,7 @@ class BaseSpool:
         return self._seals("since IS NULL")
 
     def sent_seals(self, age: float = 0) -> list[SpooledSeal]:
-        """The seals that were sent at least `age` seconds ago."""
+        """Return the seals that were sent at least `age` seconds ago."""
         return self._seals(_older_than(age) if age else "since IS NOT NULL")
 
     def _seals(self, condition: str) -> list[SpooledSeal]:
@@ -203,7 +203,7 @@ class BaseSpool:
         return [SpooledSeal(number, token, signing.read_unverified(token, Seal)) for number, _, token in rows]
 
     def heads(self, tenants: Iterable[str]) -> tuple[str, dict[str, Head]]:
-        """The writer's id, and the heads of its chains for these tenants."""
+        """Return the writer's id, and the heads of its chains for these tenants."""
         with self._database() as database:
             [writer] = database.execute("SELECT id FROM writer").fetchone()
             heads = dict(database.execute("SELECT tenant, head FROM chains"))
@@ -320,7 +320,7 @@ class Spool(BaseSpool):
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
-        """The database, which no worker replaces while the block runs."""
+        """Yield the database, which no worker replaces while the block runs."""
         try:
             while True:
                 with self._locked(fcntl.LOCK_SH):
@@ -348,7 +348,7 @@ class Spool(BaseSpool):
         self._is_placed = True
 
     def _current_inode(self) -> int:
-        """The file's inode, or 0 if it is absent or empty."""
+        """Return the file's inode, or 0 if it is absent or empty."""
         with suppress(FileNotFoundError):
             status = self._path.stat()
             return status.st_ino if status.st_size else 0
@@ -405,7 +405,7 @@ class Spool(BaseSpool):
 
 
 def problems(folder: Path) -> list[str]:
-    """What is wrong with the spool in this state folder. It changes nothing."""
+    """Return what is wrong with the spool in this state folder. It changes nothing."""
     first, *later = paths = [folder / name for name in _FILES]
     if not (found := list(filter(None, map(_damage, paths)))):
         unreadable = sum(not _is_intact(*row) for path in later for row in _readable_rows(path, "entries, checksum"))
@@ -433,7 +433,7 @@ def _begin_new_chains(database: Connection) -> None:
 
 
 def _older_than(age: float) -> str:
-    """A condition on `since`. A time in the future is from before a reboot."""
+    """Return a condition on `since`. A time in the future is from before a reboot."""
     return f"since NOT BETWEEN {time.monotonic() - age} AND {time.monotonic()}"
 
 
@@ -455,7 +455,7 @@ def _is_intact(content: Any, checksum: Any) -> bool:
 
 
 def _unpacked(packed: Any, kind: type) -> Any:
-    """A cell's MessagePack as that type, or None if it is not one."""
+    """Return a cell's MessagePack as that type, or None if it is not one."""
     with suppress(msgspec.DecodeError, TypeError, ValueError):
         return msgspec.msgpack.decode(packed, type=kind)
     return None
@@ -474,7 +474,7 @@ def _is_damage(error: Exception) -> bool:
 
 
 def _damage(path: Path) -> str | None:
-    """What SQLite finds wrong with a file, if anything."""
+    """Return what SQLite finds wrong with a file, if anything."""
     if not path.exists() or not path.stat().st_size:
         return None
     try:
@@ -489,7 +489,7 @@ def _damage(path: Path) -> str | None:
 
 
 def _readable_rows(path: Path, columns: str, table: str = "batches") -> Iterator[Any]:
-    """The rows that can be read, one at a time, so that a bad page costs only its own batches."""
+    """Yield the rows that can be read, one at a time, so that a bad page costs only its own batches."""
     if not path.exists():
         return
     with closing(_open_database(path)) as database:

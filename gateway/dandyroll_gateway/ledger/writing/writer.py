@@ -200,7 +200,7 @@ class Writer:
         return busy
 
     def _now(self) -> float:
-        """The time by Redis's clock. Reading it also shows an idle gateway whether Redis is there."""
+        """Return the time by Redis's clock. Reading it also shows an idle gateway whether Redis is there."""
         if not self.redis_up or self._client is None:
             self._client = connect(self._url, timeout=REDIS_TIMEOUT)  # afresh: the topology may have changed
         if not self.redis_up or time.monotonic() - self._redis_time[1] >= 1:
