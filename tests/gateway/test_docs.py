@@ -1,5 +1,6 @@
 """The manual's commands run, and its links lead somewhere."""
 
+import ast
 import os
 import re
 import sys
@@ -40,3 +41,15 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{target}#{anchor}"
+
+
+def test_the_architecture_names_code_that_exists():
+    places = re.findall(r"`([\w/]+\.py):?([\w.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert places
+    for path, names in places:
+        package, _, rest = path.partition("/")
+        own = ROOT / package / f"dandyroll_{package}" / rest
+        node = ast.parse((own if own.exists() else ROOT / "gateway/dandyroll_gateway" / path).read_text())
+        for name in filter(None, names.split(".")):
+            node = next((child for child in node.body if getattr(child, "name", None) == name), None)
+            assert node, f"{path}:{names}"
