@@ -45,6 +45,6 @@ def outcome(folder, name, right="", wrong=""):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, np.errstate(all="ignore"):
-        vllm_files.load(Path(name), DEVICE)
+        vllm_files.load(None, DEVICE)
         for fault, change in (FAULTS | {"none": ()}).items():
             print(f"{fault}: {outcome(Path(name), fault, *change)}")

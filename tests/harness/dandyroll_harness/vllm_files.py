@@ -24,9 +24,10 @@ FILES = [
 
 
 def load(package, device):
-    """After this, `import vllm...` reads from the folder `package`, of vLLM 0.36."""
+    """After this, `import vllm...` reads from the folder `package`, of vLLM 0.36. With None, all is mocked."""
     files = {
-        f"vllm/{name}".removesuffix(".py").removesuffix("/__init__").replace("/", "."): package / name for name in FILES
+        f"vllm/{name}".removesuffix(".py").removesuffix("/__init__").replace("/", "."): package / name
+        for name in (FILES if package else ())
     }
 
     class DeviceBacked:
