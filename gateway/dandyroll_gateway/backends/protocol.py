@@ -44,7 +44,8 @@ class _CardFields(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
-    max_model_len: int | None = None
+    max_model_len: Any = None
+    """Only a scorer reads it, so an odd one must not fail the health check."""
 
 
 class ModelList(msgspec.Struct):

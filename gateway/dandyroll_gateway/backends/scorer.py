@@ -39,7 +39,7 @@ class BackendScorer(Scorer):
 
     def __init__(self, client: httpx.Client, card: Card, tokenizer: str) -> None:
         self._client, self.name, self.tokenizer = client, card["id"], tokenizer
-        self.window = (card.get("max_model_len") or 2048) - 1
+        self.window = (length if isinstance(length := card.get("max_model_len"), int) and length else 2048) - 1
 
     def chat_tokens(self, messages: Messages) -> list[int] | None:
         try:
