@@ -26,7 +26,7 @@ _MOST_UNANSWERED = 3
 
 _KEYS_AT_ONCE = 8
 _SECOND_OPINIONS = 6
-"""How many more samples tell one unmarked engine from all, after a key's first samples lack the mark."""
+"""How many extra samples are drawn when a key's first ones lack the mark, in case they hit one unmarked engine."""
 _OTHER_KEYS = 2
 """How many other keys are tried after one fails, to tell a wrong key from a backend that marks nothing."""
 
@@ -175,7 +175,12 @@ class Prober:
                 await verify_keys()
             backend.probed = True
         else:
-            await asyncio.gather(self._learn_traits(), verify_keys())
+            learning = asyncio.create_task(self._learn_traits())
+            try:
+                await verify_keys()
+                await learning
+            finally:
+                learning.cancel()
             backend.probed = not backend.untried  # a reload may have brought more
 
     async def _learn_traits(self) -> None:
@@ -225,7 +230,7 @@ class Prober:
         backend = self._backend
         if await probe.proves_mark():
             return True
-        # More samples only name the cause better, so they are spared once several keys have named it.
+        # More samples would only improve the problem's wording, so they are skipped once several keys have failed.
         if self._sweep == 1 or backend.too_slow or len(backend.failed) >= _KEYS_AT_ONCE:
             return False
         if proved := any(await asyncio.gather(*(probe.proves_mark() for _ in range(_SECOND_OPINIONS)))):
@@ -233,7 +238,7 @@ class Prober:
         return proved
 
     async def _on_every_engine(self, probe: MarkProbe) -> bool:
-        """Sweep a key that one sample has shown. One key's sweep stands for all, which bounds the cost."""
+        """Return whether a sweep's samples all show the mark. Once a key is verified, only doubted ones are swept."""
         backend = self._backend
         async with self._sweeping:
             doubted = probe.mark.key in backend.needs_sweep
