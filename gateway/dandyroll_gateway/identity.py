@@ -114,7 +114,7 @@ def _caller_of_claims(config: Config, oidc: Oidc, claims: Claims, only: Role | N
 
 
 def _recorded_name(claims: Claims, claim: str) -> str:
-    """Return a claim as a token's name, which its prefix keeps apart from those in the files."""
+    """Return `oidc:` and the claim's value, as the caller's name in records. A long one is cut, and ends in a hash."""
     own = next(map(str, claim_values(claims, claim)), "")
     name = "oidc:" + quote(own, safe="@:/|+", errors="surrogatepass")
     if len(name) <= _LONGEST_NAME:
@@ -197,7 +197,7 @@ class Issuer:
     def _refuse(self, token: str, audience: str, cause: str) -> ApiError:
         """Log the token's issuer and audience beside those expected, which is what mends a first setup."""
         with suppress(jwt.PyJWTError, ValueError, RecursionError):
-            claims = jwt.decode(token, options={"verify_signature": False})
+            claims = jwt.decode(token.rpartition(".")[0] + ".", options={"verify_signature": False})
             found = {name: str(claims.get(name))[:200] for name in ("iss", "aud")}
             _log_refusal(cause, **found, expected_iss=self._url, expected_aud=audience)
         return _invalid_token(cause)

@@ -81,6 +81,7 @@ def test_claims_decide_the_tenant_and_role_and_nothing_else_is_let_in(start):
             signed(issuer, "x" * 32, "HS256"),
             "a.b.c",
             "..",
+            signed(issuer, aud="urn:damaged") + '"',
         ]
         assert [call(running, token).status_code for token in refused] == [401] * len(refused)
         assert "`aud`" in call(running, refused[0]).text and "`iss`" in call(running, refused[5]).text
@@ -88,6 +89,7 @@ def test_claims_decide_the_tenant_and_role_and_nothing_else_is_let_in(start):
         assert {(line.get("iss"), line.get("aud"), line.get("expected_aud")) for line in logged} >= {
             (issuer.url, "urn:other", AUDIENCE),
             ("https://other.example", AUDIENCE, AUDIENCE),
+            (issuer.url, "urn:damaged", AUDIENCE),
         }
         assert logged[0]["missing_claims"] == ["org.team"]
 
