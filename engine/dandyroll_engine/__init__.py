@@ -1,4 +1,4 @@
-"""The watermark: its draw, its tests and its entropy. Knows nothing of tenants or Redis."""
+"""The watermark: its draw, its tests and its entropy. It reads no config and no Redis."""
 
 
 class ExplainedError(Exception):

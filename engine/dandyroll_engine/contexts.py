@@ -52,7 +52,7 @@ def repeat_distances(tokens: Ints, width: int) -> Ints:
 
 
 def scored_positions(tokens: Ints, width: int, *, padded: bool = False) -> Mask:
-    """Return the first use of each context.
+    """Return a mask of the tokens that count as evidence: those whose context has not appeared earlier.
 
     The first `width` tokens have no full context in an excerpt, and vLLM 0.36 does not key them.
     `padded` scores them anyway, as vLLM's detector does.

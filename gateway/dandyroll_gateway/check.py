@@ -159,7 +159,7 @@ async def _backend(config: Config, backend: Backend) -> list[Line]:
         if backend.up:
             await prober.verify()
         problems = [*backend.faults.values(), *sorted(backend.failed.values())]
-        if mark and mark.key in backend.failed and not backend.needs_sweep:  # a sweep has named the cause
+        if mark and mark.key in backend.failed and not backend.needs_sweep:  # or only some engines lack the mark
             with suppress(ProbeError):
                 found = await identify_mark(sampler(backend.client, {"watermarking": True}), mark, config.keys)
                 if found != mark:

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import GpuDraw
-from dandyroll_engine.kernels.selftest import Case, random_logits, rows_of
+from dandyroll_engine.kernels.selftest import Case, draws_of, random_logits
 from dandyroll_engine.prf import dual_keys
 from dandyroll_engine.vllm.compatibility import UnsupportedEngineError, check_config, check_runner
 from dandyroll_engine.vllm.frontend import objection
@@ -38,7 +38,7 @@ def test_gumbel_picks_the_token_that_vllms_watermarker_picks(width):
     )
     requests = [Case(mark, KEY, 0, np.arange(2), context, np.arange(0)) for context in contexts]
     theirs = gumbel.GumbelWatermarker(KEY, width).sample(logits, torch.from_numpy(contexts)).token_ids.tolist()
-    assert cpu.draw(logits.numpy(), list(rows_of(requests))).tolist() == theirs
+    assert cpu.draw(logits.numpy(), list(draws_of(requests))).tolist() == theirs
 
     ours = torch.zeros(8, dtype=torch.int64)
     GpuDraw(ours.device)(ours, *on_device(requests[:8], logits[:8]), synthid=False)

@@ -116,7 +116,7 @@ class Detector:
 
     def screen(self, content: Content) -> Detection | None:
         """Test one version of a text quickly. Return None if `detect` may find a mark, and else `uncertain`."""
-        text = Text(content, _as_it_is(content))
+        text = Text(content, _version_if_plain(content))
         tokens = {
             name: Tokens(quick_encoder(name)(text.likeliest) if text.likeliest and name else content, name)
             for name in self._tokenizers
@@ -258,8 +258,8 @@ def warm_detection() -> None:
     run.locate(0, level=0)
 
 
-def _as_it_is(content: Content) -> list[Version]:
-    """Return the one version of prose with no sign of a disguise, of wrapping or of a list. Other content gets none.
+def _version_if_plain(content: Content) -> list[Version]:
+    """Return the text as its only version if it is prose with no sign of disguise, wrapping or lists, and else [].
 
     Looking for those signs is quicker than normalizing.
     """

@@ -106,7 +106,7 @@ def _shortest_passage(run: TestRun, nats: float, level: float) -> int | None:
 
 @lru_cache(maxsize=1024)
 def _tokens_needed(scheme: Scheme, nats: float, level: float) -> int:
-    """Return the scored tokens from which a mark of `nats` a token gets a p-value under `level`, with power _POWER."""
+    """Return how many scored tokens a mark of `nats` a token needs for a p-value under `level`, with chance _POWER."""
     return bisect.bisect_left(range(10**9), True, key=lambda n: chance_of_finding(scheme, nats, n, level) >= _POWER)
 
 

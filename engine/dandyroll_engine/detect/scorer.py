@@ -26,13 +26,13 @@ _LONGEST_WINDOW = 1024
 """A backend keeps a window's logits in memory, and its other requests wait while it reads."""
 
 _LEAST_CHANCE = 0.05
-"""The least weight of a version that a scorer read. It lacks the prompt, and a text can mix two layouts."""
+"""The least weight of any version read, since the scorer may lack the prompt and a text can mix two layouts."""
 
 _CHANCE_OF_AN_EDIT = 3e-3
 """The probability that the scorer is taken to give, on average, to a token that somebody put in."""
 
 _LEAST_EDITS, _PREDICTABLE = 0.025, 0.6
-"""Repairs are tried from this share of tokens out of place, in a text with this share that the scorer foresaw."""
+"""A text is repaired if at least these shares of its tokens look edited, and were the scorer's first choice."""
 
 
 class Hints(NamedTuple):

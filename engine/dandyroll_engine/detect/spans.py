@@ -1,7 +1,8 @@
 """Marked passages in a mixed text.
 
 Whether there is one is decided by a search that pays for every place it tries. Where it starts and ends is then
-estimated, which costs nothing more because it decides nothing. Indices count scored tokens, up to `outline`.
+estimated, which costs nothing more because it decides nothing.
+Indices count only scored tokens, until `outline` turns them into places in the text.
 """
 
 import math
@@ -30,7 +31,7 @@ _SWITCH = 0.002
 """The chance, at each token, that a marked passage begins or ends."""
 
 _SURE, _POSSIBLE = 0.97, 0.1
-"""The chance of being marked from which a token is in a sure part, and within the outer bounds."""
+"""A token's chance of being marked must pass the first for a span's sure part, and the second for its outer bounds."""
 
 _SENTENCE_NATS = 2.0
 """The evidence that a sentence needs of its own to be sure. About 2% of unmarked sentences reach it, at worst."""
@@ -91,7 +92,7 @@ def starts_tried(length: int) -> int:
 
 
 def scan_p_values(log_ratios: Floats) -> Floats:
-    """Return the search with a scorer, for each row of log likelihood ratios.
+    """Return the p-value of the best stretch, corrected for all starts, for each row of log likelihood ratios.
 
     From one start, their sum on unmarked text ever reaches x with a chance of at most exp(-x) (Ville's inequality).
     """

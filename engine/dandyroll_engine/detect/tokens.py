@@ -89,7 +89,7 @@ class Tokens:
         return places_in(self._given, "".join(pieces), offsets)
 
     def ends(self) -> Floats:
-        """0, then about the share of the text that lies before the end of each token."""
+        """Return roughly where each token ends, as a share of the text's length, with a 0 in front."""
         distinct, which = np.unique(self.ids, return_inverse=True)
         decode = load_tokenizer(self._name).decode
         lengths = np.array([len(decode([token]).strip()) + 1e-3 for token in distinct.tolist()])[which]

@@ -10,7 +10,7 @@ from dandyroll_engine import DetectionError
 Verdict = Literal["watermarked", "not_watermarked", "uncertain"]
 Doubt = Literal["unread", "untried", "odd_form", "near_miss", "too_little", "screened"]
 Test = Literal["text", "spans", "rescored", "informed", "rescored_spans", "mixture"]
-"""The plain tests, `text` and `spans`, need no scorer. `informed` is `rescored` with a prompt. Groups add `mixture`."""
+"""`text`, `spans` and a group's `mixture` need no scorer. `informed` is `rescored` with prompt and sampling known."""
 
 DEFAULT_ALPHA = 0.001
 MAX_ALPHA = 0.05

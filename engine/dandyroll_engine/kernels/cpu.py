@@ -31,7 +31,7 @@ _ROUNDING = 1e-3
 
 
 class Draw(NamedTuple):
-    """How to draw one token. The same row and logits always give the same token."""
+    """How to draw the token of one row of logits. The same `Draw` and logits always give the same token."""
 
     seed: int
     position: int
@@ -46,7 +46,7 @@ class Draw(NamedTuple):
         return f"Draw(position={self.position}, mark={self.mark!r})"  # neither the key nor the text
 
 
-def next_row(prompt: Ints, output: Ints, seed: int, mark: "Watermark | None", key: int, near_ties: bool) -> Draw:
+def next_draw(prompt: Ints, output: Ints, seed: int, mark: "Watermark | None", key: int, near_ties: bool) -> Draw:
     """Say how to draw the token after `output`. With `near_ties`, one that is not keyed is the likeliest."""
     keyed = mark is not None and is_keyed(prompt, output, mark.context_width, mark.dedup)
     context = output[-mark.context_width :] if mark and keyed else None
@@ -281,7 +281,7 @@ def _played(weight: f32, bits: u32, layer: int, handicap: f32) -> f32:
 
 @compiled
 def _pick(weights: Logits, coin: float) -> int:
-    """Return the first index at which the running sum passes the coin's share of the whole, or -1 if that is 0."""
+    """Return the first index at which the running sum passes `coin` times the total, or -1 if all weights are 0."""
     sums = np.array([_sum(chunk_of(weights, chunk)) for chunk in range(len(weights) // CHUNK)])
     chunk, left = _passing(sums, coin * sums.sum())
     return chunk * CHUNK + _passing(chunk_of(weights, chunk), left)[0] if chunk >= 0 else -1

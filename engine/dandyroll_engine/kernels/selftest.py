@@ -13,7 +13,7 @@ import torch
 from dandyroll_engine import prf
 from dandyroll_engine.arrays import Floats, Ints, Mask, Words
 from dandyroll_engine.kernels.batch import Batch, Marker, Requests
-from dandyroll_engine.kernels.cpu import Draw, next_row
+from dandyroll_engine.kernels.cpu import Draw, next_draw
 
 if TYPE_CHECKING:  # the GPU check imports this module where there is no pydantic
     from dandyroll_engine.watermark import Watermark
@@ -51,7 +51,7 @@ def self_test(new_marker: Callable[[int], Marker], device: torch.device, vocabul
     # In a small batch several programs share a row, and in a large one they do not. Drafts take a third path.
     for marks, drafts in (schemes, 0), (schemes, 2), (schemes * repeats, 0):
         requests = [random_request(rng, mark, drafts) for mark in marks]
-        rows = list(rows_of(requests))
+        rows = list(draws_of(requests))
         logits, marker = random_logits(rng, len(rows), vocabulary), new_marker(len(requests))
         for slot, request in enumerate(reversed(requests)):
             marker.assign(slot, request.mark, request.key, request.near_ties)
@@ -124,10 +124,10 @@ def random_logits(rng: np.random.Generator, rows: int, vocabulary: int) -> torch
     return torch.from_numpy(logits).float()
 
 
-def rows_of(requests: Sequence[Case]) -> Iterator[Draw]:
+def draws_of(requests: Sequence[Case]) -> Iterator[Draw]:
     for mark, key, seed, prompt, output, drafts, near_ties in requests:
         for count in range(len(drafts) + 1):
-            yield next_row(prompt, np.concatenate((output, drafts[:count])), seed, mark, key, near_ties)
+            yield next_draw(prompt, np.concatenate((output, drafts[:count])), seed, mark, key, near_ties)
 
 
 def as_tensors(requests: Sequence[Case], logits: torch.Tensor) -> tuple[Batch, Requests]:

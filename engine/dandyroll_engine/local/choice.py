@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from dandyroll_engine.carrier import Generation
-from dandyroll_engine.kernels.cpu import Draw, Logits, next_row, truncated
+from dandyroll_engine.kernels.cpu import Draw, Logits, next_draw, truncated
 from dandyroll_engine.sampling import Sampling
 from dandyroll_engine.watermark import Watermark
 
@@ -114,10 +114,10 @@ class GrowingChoice:
             logits[used] -= request.presence_penalty + request.frequency_penalty * counts
         return truncated(logits, request.sampling) if request.sampling.temperature else logits
 
-    def row(self) -> Draw:
+    def next_draw(self) -> Draw:
         """Say how to draw the next token. Its position counts from the prompt's end."""
         request, output = self.request, np.array(self.tokens, np.int64)
-        row = next_row(self._prompt, output, request.seed, request.mark, request.key, request.near_ties)
+        row = next_draw(self._prompt, output, request.seed, request.mark, request.key, request.near_ties)
         return row._replace(position=len(output), greedy=row.greedy or not request.sampling.temperature)
 
     def append(self, logprobs: list[Logprob]) -> None:

@@ -90,7 +90,7 @@ class Engine:
             if not choice.tokens:
                 self._score_prompt(choice, states)
             processed = choice.processed(logits)
-            token = int(draw(processed[None], [choice.row()])[0])
+            token = int(draw(processed[None], [choice.next_draw()])[0])
             choice.append(logprobs_of(logits if self._raw_logprobs else processed, token, choice.request.alternatives))
         self._drop_finished()
         return choices

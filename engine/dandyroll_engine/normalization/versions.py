@@ -15,7 +15,7 @@ _WORTH_READING = 0.3
 """The chance from which a scorer reads a version."""
 
 _GUESSES_UP_TO = 30_000
-"""A text of more characters is searched for spans, which takes the likeliest guess alone."""
+"""Beyond this many characters only the likeliest layout is guessed, since the search for spans uses no other."""
 
 
 class Version(NamedTuple):

@@ -70,7 +70,7 @@ class CpuMarker:
                 drafts = position + 1 - len(text)
                 text = np.append(text, batch.inputs[row + 1 - drafts : row + 1].numpy())
             prompt, output = text[: prompt_lengths[slot]], text[prompt_lengths[slot] :]
-            how = cpu.next_row(prompt, output, int(seeds[slot]), mark, key, near_ties)
+            how = cpu.next_draw(prompt, output, int(seeds[slot]), mark, key, near_ties)
             drawn[row] = int(cpu.draw(batch.logits[row : row + 1].float().numpy(), [how])[0])
 
 

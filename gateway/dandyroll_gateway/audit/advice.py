@@ -178,7 +178,7 @@ class _Advisor:
         return self._gain("detectable_responses", alone) + self._gain("with_scorer", with_scorer) if alone else ()
 
     def _turn_on(self, tenants: Sequence[str]) -> Iterator[RemedyStep]:
-        """`tenants mark` refuses a tenant that has a mark. The first step carries the gain of both."""
+        """Yield a step for the tenants that have no mark, and one for those that do. The first has the whole gain."""
         gains = self._if_marked("off")
         if unmarked := [name for name in tenants if name not in self.marking]:
             action = "For each tenant, turn the mark on and start the backend again as the command says."
@@ -217,7 +217,7 @@ class _Advisor:
             yield RemedyStep(_AUDITOR, action)
 
     def _together(self) -> Iterator[RemedyStep]:
-        """Say how many short replies of the average kind a group needs. Its pooled test has half of the rate."""
+        """Say how many average short replies must be tested together. A group's pooled test runs at alpha / 2."""
         scored, nats = self.sums["short_evidence"] / self.total.outcomes["short"]
         sizes = np.arange(2, _MOST_TOGETHER + 1)
         chances = chances_if_marked(sizes * scored, sizes * nats, self.report.alpha / 2)[0]

@@ -137,7 +137,7 @@ def _asked(sums: Sum) -> int:
 
 
 def _surprise_of_missing(sums: Sum) -> float:
-    """High for too many `missing` records, and for a few that are too clearly unmarked to be chance.
+    """Return the surprise, in nats, of too many `missing` records, or of a few that are too clearly unmarked.
 
     The second finds a backend that was taken out at once. Under sound marking the odds against the mark average at
     most 1, so Markov's inequality bounds their mean.

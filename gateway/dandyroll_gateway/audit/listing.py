@@ -165,7 +165,7 @@ def contents_of(reader: Reader) -> Contents:
 def receipt_in_redis(
     client: Client, keys: PublicKeys, tenant: str, request_id: str, *, scores: bool
 ) -> list[Record] | None:
-    """Do what `Reader.request` does, without a snapshot. None if the minute is too busy to be checked here."""
+    """Return one request's records from Redis, checked against their seals. None if the minute is too busy."""
     first = field_of(request_id, 0)
     minute, key = minute_of(first), store.records_key(tenant, minute_of(first))
     [value] = store.execute_reads(client, [("HGET", key, first)], None)

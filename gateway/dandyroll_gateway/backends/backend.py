@@ -64,7 +64,7 @@ class Backend:
         self.failed: dict[str, str] = {}
         """Why each other key that was tried is not verified, in the order in which to try them again."""
         self.needs_sweep: set[str] = set()
-        """Ids of the keys that some samples lacked. One good sample does not clear them."""
+        """Ids of the keys whose mark some samples lacked. Only a sweep, which is many samples at once, clears one."""
         self.quickest_sample = math.inf
         """The fewest seconds that a probe of the mark has taken."""
         self.faults: dict[str, str] = {}

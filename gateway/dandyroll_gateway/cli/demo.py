@@ -84,7 +84,7 @@ def command(exit_when_done: bool, port: int | None, folder: Path | None, report:
 
 
 def _start(running: ExitStack, folder: Path, port: int) -> tuple[str, TenantTokens]:
-    """Write a config, and start the engine and the gateway until `running` closes. Returns the gateway's URL."""
+    """Write a config, and run the engine and gateway until `running` closes. Return the gateway's URL and tokens."""
 
     def start(log: Path, ready_url: str, module: str, *arguments: object) -> None:
         process = multiprocessing.get_context("spawn").Process(target=_run_module, args=(module, arguments, log))

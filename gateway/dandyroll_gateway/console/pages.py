@@ -58,7 +58,7 @@ class Form:
     files: dict[str, list[File]] = field(default_factory=dict)
     error: ApiError | None = None
     is_read: bool = False
-    """Whether the request's body has been read, or is not to be."""
+    """Whether the body has been read or is to be ignored. If not, `page` reads it to show a refused form filled in."""
 
     def text(self, name: str) -> str:
         return self.fields.get(name, "")

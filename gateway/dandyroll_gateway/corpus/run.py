@@ -39,7 +39,7 @@ _ALONE_SECONDS = 2
 
 _SMALL_BATCH, _LARGE_BATCH, _BATCH_CHARACTERS = 32, 2000, 1_000_000
 _SCORER_REQUESTS = 2
-"""The most at once, however many cores there are, since the backends also serve tenants."""
+"""The most scoring requests that all workers together send at once, since the backends also serve tenants."""
 
 _JOURNAL = """
 PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;

@@ -61,7 +61,7 @@ class ClientConnection(web.RequestHandler):
             max_field_size=MAX_HEADER_BYTES,
         )
         self.idle_since = time.monotonic()
-        """Infinite while a request is being answered."""
+        """When it opened or last finished a request, in monotonic time. Infinite while a request is being answered."""
 
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None

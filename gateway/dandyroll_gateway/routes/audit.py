@@ -76,7 +76,7 @@ async def receipt(request: web.Request) -> web.Response:
 
 
 async def _find_receipt(request: web.Request, caller: Caller, request_id: str) -> list[Record]:
-    """Most receipts are a look-up in Redis. A job reads the archive, a busy minute or a removed tenant."""
+    """Return a request's records from Redis, or by a job if they may be archived, a removed tenant's, or too many."""
     gateway, age = request.app[GATEWAY], time.time() - time_of(field_of(request_id, 0))
 
     def read() -> list[Record] | None:
@@ -107,7 +107,7 @@ async def ask_ledger(request: web.Request, caller: Caller, job: Callable[..., Re
 
 
 def tenants_of(caller: Caller) -> tuple[str, ...]:
-    """Return the tenants to ask the ledger for. To it no names mean all, so also a tenant whose file was removed."""
+    """Return the caller's tenant names. For an auditor of all it is empty, which selects removed tenants too."""
     return () if caller.all_tenants else tuple(caller.tenants)
 
 

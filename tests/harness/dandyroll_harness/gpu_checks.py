@@ -13,7 +13,7 @@ import torch
 from dandyroll_engine.contexts import MAX_HISTORY
 from dandyroll_engine.kernels import cpu
 from dandyroll_engine.kernels.gpu import BLOCK, COLUMNS, GpuDraw, table_row
-from dandyroll_engine.kernels.selftest import UNTOUCHED, Case, as_tensors, random_logits, random_request, rows_of
+from dandyroll_engine.kernels.selftest import UNTOUCHED, Case, as_tensors, draws_of, random_logits, random_request
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -44,7 +44,7 @@ def on_device(requests, logits):
 
 def compare(requests, logits, draw):
     """Returns the rows as the CPU saw them."""
-    rows = list(rows_of(requests))
+    rows = list(draws_of(requests))
     expected = np.where([bool(row.mark) for row in rows], cpu.draw(logits.float().numpy(), rows), UNTOUCHED)
     batch, state, marks = on_device(requests, logits)
     before, drawn = batch.logits.clone(), torch.full((len(rows),), UNTOUCHED, device=DEVICE)
