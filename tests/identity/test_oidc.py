@@ -81,8 +81,8 @@ def test_claims_decide_the_tenant_and_role_and_nothing_else_is_let_in(start):
             signed(issuer, "x" * 32, "HS256"),
             "a.b.c",
             "..",
-            signed(issuer, aud="urn:damaged") + '"',
         ]
+        assert call(running, signed(issuer, aud="urn:damaged") + '"').status_code == 401  # each cause is logged once
         assert [call(running, token).status_code for token in refused] == [401] * len(refused)
         assert "`aud`" in call(running, refused[0]).text and "`iss`" in call(running, refused[5]).text
         logged = running.logged("a token was refused")
