@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import httpx
+import psutil
 import pytest
 
 from dandyroll_harness.calls import CHAT, body, chat, events, headers, metric, receipt
@@ -118,6 +119,17 @@ def test_a_stream_goes_on_in_order_after_a_large_event(shared, newline):
     first, *rest = events(reply)
     assert (len(first["choices"][0]["delta"]["content"]), rest) == (5 * 10**6, events(plain)[1:])
     assert receipt(shared, reply)["complete"]
+
+
+@pytest.mark.slow
+def test_a_stream_whose_filter_is_killed_is_not_blamed_on_the_backend(shared):
+    script = {"replace": [['"content":""', f'"content":"{"x" * 50}"'], *[["x" * 10, "x" * 100]] * 5]}
+    chat(shared, stream=True, script=script)  # starts the pool
+    workers = psutil.Process(shared.process.pid).children()
+    for pooled in (child for worker in workers for child in worker.children() if "spawn_main" in str(child.cmdline())):
+        pooled.kill()
+    reply = chat(shared, stream=True, script=script)
+    assert (events(reply)[0]["error"]["code"], receipt(shared, reply)["ending"]) == ("job_failed", "other")
 
 
 def connection(running, head=b""):

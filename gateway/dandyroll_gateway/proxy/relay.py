@@ -52,8 +52,8 @@ class Relay:
         """No reply began, so there is nothing to record."""
         self._failed = False
         """The reply broke off or was unreadable."""
-        self._too_large = False
-        """The reply did not fit the tenant's memory, which is no fault of the backend."""
+        self._dropped = False
+        """The reply did not fit the tenant's memory, or our process that filtered it died. The backend is sound."""
         self._key_refused = False
         """The backend's error names the key."""
         self._fault: str | None = None
@@ -94,7 +94,7 @@ class Relay:
         if refused:
             return RelayResult(None, 0, self._fault, suspected_key)
         ending: Ending = "backend_failed" if filter.failed or filter.ended else "client_left"
-        ending = "gateway_stopped" if self._session.closed else "other" if self._too_large else ending
+        ending = "gateway_stopped" if self._session.closed else "other" if self._dropped else ending
         outcome = outcome_of(call, plan, self._backend, filter, ending, self._first_chunk_at)
         return RelayResult(outcome, _tokens_to_charge(outcome), self._fault, suspected_key)
 
@@ -119,24 +119,27 @@ class Relay:
             else:
                 body = filter.whole(b"".join(pieces))
         except ApiError:
-            self._too_large = True
+            self._dropped = True
             raise
         if filter.failed:
             raise self._backend_failed()
         return self._client.response(200, body)
 
     async def _stream(self, upstream: Upstream, filter: ResponseFilter) -> web.StreamResponse:
-        client, timed_out = self._client, False
+        client, timed_out, own_error = self._client, False, None
         with suppress(ConnectionError):  # the client left
             stream = await client.begin_stream()
             try:
                 while pieces := await self._splice(upstream, filter):
                     filter, events = await self._filter_in_a_process(filter, pieces, whole=False)
                     await write(client.http, stream, events)
-            except (*_BACKEND_FAILURES, ApiError) as error:
+            except ApiError as error:
+                self._dropped, own_error = True, error
+            except _BACKEND_FAILURES as error:
                 timed_out = isinstance(error, TimeoutError)
             if not filter.ended:  # a client would take a clean end for a complete reply
-                await stream.write(filter.error_event(client.api.error_event(self._backend_failed(timed_out))))
+                event = client.api.error_event(own_error or self._backend_failed(timed_out))
+                await stream.write(filter.error_event(event))
         assert client.stream is not None
         return client.stream
 
