@@ -153,13 +153,14 @@ def test_an_hour_that_gets_a_record_while_it_expires_is_counted_once(folder, cli
         assert (status, report["total"]["responses"], report["expired"][0]["responses"]) == (0, kept, 4 - kept)
 
 
-def test_an_hour_whose_check_fails_is_still_counted_when_it_expires(folder, client, requests, monkeypatch):
+@pytest.mark.parametrize("step", ["DayCheck", "Summariser._drop_suspect_summaries"])
+def test_an_hour_whose_check_fails_is_still_counted_when_it_expires(folder, client, requests, monkeypatch, step):
     deliver(folder, requests(3, age=3 * DAY))
     keep_up(folder)
     deliver(folder, requests(4, age=5 * DAY))
     write_tenant(folder, "acme", watermark="off", retention="0.001s")
     with monkeypatch.context() as failing:
-        failing.setattr(summariser, "DayCheck", mock.Mock(side_effect=OSError("a passing fault")))
+        failing.setattr(f"{summariser.__name__}.{step}", mock.Mock(side_effect=OSError("a passing fault")))
         assert keep_up(folder).problems
     keep_up(folder)
     status, report = audited(folder)

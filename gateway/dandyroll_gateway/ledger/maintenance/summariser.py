@@ -49,7 +49,7 @@ class Summariser:
         self._snapshot, self._own, self._busy_hours, self._may_write = snapshot, own, busy_hours, may_write
         self._client, self._tenant = snapshot.client, snapshot.tenant
         self._full: OutOfMemoryError | None = None
-        self.done_until = math.inf
+        self.done_until = 0.0
         """Hours from this time on may lack a summary. Expiry must not pass it, or their records would go uncounted."""
         self.is_behind = False
 
@@ -58,6 +58,7 @@ class Summariser:
         snapshot, deadline = self._snapshot, step_deadline(self._snapshot)
         days = dict(by_day(snapshot.hours.values()))
         self._drop_suspect_summaries(days, thorough)
+        self.done_until = math.inf
         for day, hours in days.items():
             if not (stale := [hour for hour in hours if not hour.summary and snapshot.can_read(hour)]):
                 continue
