@@ -32,7 +32,7 @@ _PROMPT_TAIL = MAX_HISTORY + 16
 _READ_AFTER_BYTES = 16_000  # reading chunks in bulk costs a third of reading each as it comes
 _IDS, _PROMPT_IDS = b'"token_ids":[', b'"prompt_token_ids":['
 _BEFORE_IDS = (b"", b'"stop_reason":null,"prompt_token_ids":null,')
-_SHAPES_THE_ECHO = (
+_PRELUDE_FIELDS = (
     "model", "prompt", "prompt_embeds", "logprobs", "prompt_logprobs", "logprob_token_ids", "cache_salt", "priority",
     "add_special_tokens", "truncate_prompt_tokens", "truncation_side", "return_tokens_as_token_ids",
 )  # fmt: skip
@@ -180,7 +180,7 @@ class CompletionsRequest(_ChoicesRequest):
     def prelude(self, fields: Json) -> Json | None:
         if not self.echo or self.return_token_ids:
             return None
-        return {name: fields[name] for name in _SHAPES_THE_ECHO if name in fields} | self.pass_through_fields
+        return {name: fields[name] for name in _PRELUDE_FIELDS if name in fields} | self.pass_through_fields
 
     def response_filter(self, capture: Capture) -> ResponseFilter:
         if capture.side_channel:
@@ -386,7 +386,7 @@ class _RestoringFilter(ChoicesFilter):
         self._has_extra_alternatives = self._own_alternatives != capture.alternatives and not request.logprob_token_ids
         self._shows_tokens = self._shows_ids or self._own_alternatives is not None
         self._shows_text_only = not (self._shows_tokens or hides_reasoning or request.echo)
-        """Then the shortcuts for vLLM's own spelling apply."""
+        """If so, our fields can be cut out of vLLM's compact JSON by byte patterns, without parsing it."""
 
     def _whole(self, body: bytes) -> bytes:
         self._read_whole(body := self._without_prompt(body) if self._shows_text_only else body)

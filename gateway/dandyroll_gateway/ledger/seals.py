@@ -85,7 +85,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, minute: int, statuses: Mapping[bytes, int], lost: int) -> Self:
-        """`statuses` has each record's status byte under its leaf."""
+        """Sum up a minute's records. `statuses` maps each record's hash (its `leaf`) to its status byte."""
         counts = sorted(Counter(statuses.values()).items())
         return cls(minute, {STATUSES[status]: count for status, count in counts}, digest(statuses), lost)
 

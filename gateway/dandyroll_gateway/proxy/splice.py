@@ -14,7 +14,7 @@ from aiohttp import HttpVersion11, ServerDisconnectedError, web
 
 from dandyroll_gateway.proxy.transport import KEEP_ALIVE, KEEP_ALIVE_SECONDS, Upstream
 
-_CLIENT_BUFFER, _BACKLOG = 64 * 1024, 32 * 1024
+_CLIENT_BUFFER, _LARGE_READ = 64 * 1024, 32 * 1024
 
 
 class ClientStalledError(ConnectionResetError):
@@ -122,7 +122,7 @@ class Splice(asyncio.Protocol):
                 going = self._pass_on() and not self._content.is_eof()
             if not going:
                 self._stop()
-            elif len(data) > _BACKLOG:  # the loop would read on, megabytes at a time, before any other stream's turn
+            elif len(data) > _LARGE_READ:  # the loop would read megabytes more before any other stream's turn
                 self._source.pause_reading()
                 asyncio.get_running_loop().call_soon(self._read_on, self._source)
         except Exception as error:

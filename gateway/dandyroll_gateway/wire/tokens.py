@@ -103,7 +103,8 @@ class Choice(Struct):
         self._find_parts("".join(token_texts), ends, reasoning, answer, called_tool)
 
     def _find_parts(self, spelt: str, ends: Ints, reasoning: str, answer: str, called_tool: bool) -> None:
-        """`ends` holds the length of the text after each token. No step loops over tokens, as streams wait for this."""
+        """Set `answer_start` and `answer_end`. `spelt` is all the tokens' text, `ends` its length after each."""
+        # No step loops over tokens, as streams wait for this.
         reasoning, answer = reasoning.strip(), answer.strip()
         start = max(spelt.find(reasoning[:40]), 0) + len(reasoning)
         if answer:
@@ -201,7 +202,7 @@ class Spelt(Struct, gc=False):
 
 
 def alternatives_of(entries: Sequence[Scored]) -> Values:
-    """ALTERNATIVES values for each entry, in one list."""
+    """Return one flat list of the entries' alternative log-probabilities, cut or padded to ALTERNATIVES each."""
     values = [other.logprob for entry in entries for other in entry.top_logprobs or ()]
     if len(values) == len(entries) * ALTERNATIVES:
         return values

@@ -292,7 +292,7 @@ class _TenantRound:
             return False
         with self._task("indexing"):
             mend_indexes(snapshot)
-        # Still being written: this hour, and for five minutes the last. A short retention must be able to expire both.
+        # Hours still being written: the last for up to five more minutes, and this one if retention exceeds an hour.
         busy_hours = range(int(now - min(300, retention)) // 3600, int(now) // 3600 + (retention > 3600))
         summariser = Summariser(snapshot, self._own, busy_hours, may_write=self._may_write)
         with self._task("summarising"):

@@ -243,7 +243,7 @@ class Chunk(NamedTuple):
     """The records that have the id and choice of an earlier one. They are checked, but left out of the page."""
     fields: list[bytes]
     sealed: list[bool]
-    """For each of the `fields`, which are those of all three kinds, whether a seal names its stamp and minute."""
+    """For each of `fields` (readable, unreadable and repeated alike), whether a seal names its stamp and minute."""
     in_redis: bool
     progress: float
 

@@ -24,7 +24,7 @@ ALPHA = 0.001
 """The false-positive rate at which a response counts as detectable, as in `dandyroll detect`."""
 
 SHORT = 50
-"""Scored tokens. A longer text that goes undetected is put down to its wording, not its length."""
+"""An undetected answer with fewer scored tokens than this counts as `short`, and any other as `predictable`."""
 
 NEAR_TIES_NATS = (0.19, 0.47)
 """The nats that `near_ties` leaves in a scored token of code, and of prose. A greedy reply's record cannot tell."""
@@ -115,5 +115,5 @@ def _z_score(alpha: float) -> float:
 
 
 def _normal_cdf(z: Floats) -> Floats:
-    """Within 0.0002. numpy has no error function."""
+    """Return the standard normal CDF to within 0.0002, by way of tanh, since numpy has no error function."""
     return np.asarray(0.5 + 0.5 * np.tanh(0.7988 * z * (1 + 0.04417 * z**2)), np.float64)

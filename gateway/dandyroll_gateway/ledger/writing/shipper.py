@@ -21,7 +21,7 @@ from dandyroll_gateway.ledger.writing.spool import BATCHES_AT_ONCE, BaseSpool, S
 from dandyroll_policies.settings import Settings
 
 MOST_IN_A_SEAL = 20_000
-"""Records, give or take a delivery. Sealing them holds up the streams for a few milliseconds."""
+"""A seal is made early once this many records wait for one. Sealing them holds up streams for a few milliseconds."""
 
 _SEAL_CHECK_EVERY = 0.5
 _CONFIRMED_AT_ONCE = 100

@@ -525,9 +525,8 @@ def _copy_version_1(path: Path, database: Connection) -> int:
     """Copy a spool of version 1, and return how many unsent records could not be read."""
     lost = 0
     for sent, records, packed in _readable_rows(path, "sent, records, entries"):
-        if entries := legacy.spooled_entries(
-            packed
-        ):  # what it has sent gets an empty map of stamps, and stays unsealed
+        # Version 1 had no seals. b"\x80" is an empty map of stamps, so what it sent is not queued for sealing.
+        if entries := legacy.spooled_entries(packed):
             _insert(database, entries, sent=bool(sent), stamps=b"\x80" if sent else None)
         elif not sent:
             lost += records
