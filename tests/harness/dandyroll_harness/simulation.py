@@ -240,6 +240,9 @@ class World:
     def join(self):
         stopped = [replica for replica in self.replicas if not replica.running]
         if not stopped:
+            if self.archive_away and self.may_have_lost:  # only another's witness can tell that there is an archive
+                for replica in self.running:
+                    replica.maintain()
             self.replicas += (stopped := [Replica(self, self.scratch / f"replica-{len(self.replicas)}")])
         self.random.choice(stopped).start()
         self.acknowledged = None  # its witness may know of more
@@ -319,7 +322,8 @@ class World:
             assert all(found.acknowledgement for found in self.check_reading(replica))
 
     def tamper(self, horizon):
-        sealed = {seal.stamp.packed(): seal for token, seal in self.seals.items() if token in self.stored_seals()}
+        whole = self.stored_seals() - {token for token, _ in self.missing_copies(horizon)}  # the others alarm already
+        sealed = {seal.stamp.packed(): seal for token, seal in self.seals.items() if token in whole}
         victims = sorted(
             (field, value, place)
             for field, value, place in self.stored_records()

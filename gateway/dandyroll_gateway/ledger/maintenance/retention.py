@@ -169,9 +169,10 @@ class Archiver:
 
         if hours:
             span = range(min(hours), max(hours) + 1)
-            self._archive.add(tenant, span, _full_pages(tenant, sources(), may_repeat=bool(merged)), tokens)
+            # Noted first, so that no replica takes the bare mount point of an archive with files for a new archive.
             until = max(3600.0 * span.stop, snapshot.checkpoint.archive[0])
             self._save(replace(snapshot.checkpoint, archive=(until, self._archive_id)))
+            self._archive.add(tenant, span, _full_pages(tenant, sources(), may_repeat=bool(merged)), tokens)
         store.delete_records(client, tenant, moved)
         names = {hour: [name for name, token in held.items() if token in tokens] for hour, held in in_redis.items()}
         commands = [("HDEL", store.seals_key(tenant, hour), *names[hour]) for hour in names if names[hour]]
