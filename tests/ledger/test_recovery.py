@@ -183,6 +183,17 @@ def test_nothing_is_written_onto_the_bare_mount_point_of_the_archive(folder, cli
     assert outcome(folder) == (0, 20) and not in_redis(client)
 
 
+@pytest.mark.parametrize("forgetful", ["replica", "redis"])
+def test_a_bare_mount_point_is_known_before_the_first_file_is_archived(folder, client, forgetful):
+    keep_up(configure(folder, archive="archive"))
+    (folder / "archive").rename(folder / "mount")
+    (folder / "archive").mkdir()
+    shutil.rmtree(folder / "state") if forgetful == "replica" else client.flushall()
+    assert "not mounted" in keep_up(folder).problems["opening the archive"]
+    assert not list((folder / "archive").iterdir())
+    assert not keep_up(configure(folder, archive="another")).problems and list((folder / "another/_id").iterdir())
+
+
 def test_an_absent_archive_stops_neither_totals_nor_retention_nor_reports_that_do_not_need_it(
     folder, client, requests, quick
 ):

@@ -122,6 +122,7 @@ class World:
         self.may_have_lost = self.is_edited = False
         self.acknowledged = None
         """The damage when it was last acknowledged."""
+        self.ever_acknowledged = set()
 
     def observe_writes(self, write):
         def observed(client, entries, now=0, seals={}):  # noqa: B006
@@ -240,18 +241,14 @@ class World:
     def join(self):
         stopped = [replica for replica in self.replicas if not replica.running]
         if not stopped:
-            if self.archive_away and self.may_have_lost:  # only another's witness can tell that there is an archive
-                for replica in self.running:
-                    replica.maintain()
             self.replicas += (stopped := [Replica(self, self.scratch / f"replica-{len(self.replicas)}")])
         self.random.choice(stopped).start()
         self.acknowledged = None  # its witness may know of more
 
     def lose_state(self):
         (replica := self.any_replica()).stop(cleanly=False)
-        if not self.archive_away:  # else nothing might be left to tell that there is an archive
-            shutil.rmtree(replica.folder / "state", ignore_errors=True)
-            self.may_have_lost, self.acknowledged = True, None
+        shutil.rmtree(replica.folder / "state", ignore_errors=True)
+        self.may_have_lost, self.acknowledged = True, None
         replica.start()
 
     def copy_state(self):
@@ -301,15 +298,18 @@ class World:
         self.heal()
         replica = self.any_replica()
         replica.maintain()
-        before = {repr(found.finding) for found in self.check_reading(replica) if not found.acknowledgement}
-        if not (deed := self.tamper(self.horizon(replica))):
+        before = {repr(found.finding) for found in self.check_reading(replica)}
+        earlier = self.damage(horizon := self.horizon(replica))
+        if not (deed := self.tamper(horizon)):
             return
         self.log.append(f"  {deed}")
         self.may_have_lost, self.is_edited, self.acknowledged = True, True, None
         if self.random.random() < 0.3:
             self.client.delete(*(key for name in INDEXES for key in self.client.keys(f"dandyroll:{name}*")))
-        alarms = {repr(found.finding) for found in self.check_reading(replica) if not found.acknowledgement}
-        assert alarms - before, f"nothing shows of {deed}"
+        # A rollback can undo an acknowledged loss, and the same loss again is still acknowledged.
+        is_repeat = set() < self.damage(horizon) - earlier <= self.ever_acknowledged
+        shown = [found for found in self.check_reading(replica) if repr(found.finding) not in before]
+        assert any(is_repeat or not found.acknowledgement for found in shown), f"nothing shows of {deed}"
         replica.maintain()
         if self.random.random() < 0.7:
             for one in self.running:  # a gap at the end of a chain may show only with its next seal
@@ -319,6 +319,7 @@ class World:
                 one.maintain()
             acknowledge(replica.reader(), signing.read_signing_key(replica.folder / "keys"), "an operator", "known")
             self.acknowledged = self.damage(self.horizon(replica))
+            self.ever_acknowledged |= self.acknowledged
             assert all(found.acknowledgement for found in self.check_reading(replica))
 
     def tamper(self, horizon):

@@ -23,7 +23,7 @@ from dandyroll_gateway.ledger.maintenance.retention import Archiver, expire
 from dandyroll_gateway.ledger.maintenance.summariser import Summariser, mend_indexes
 from dandyroll_gateway.ledger.reading.reader import Found, MovedError, Reader, ReadPass
 from dandyroll_gateway.ledger.reading.snapshot import Follower, Inventory, Site, Snapshot
-from dandyroll_gateway.ledger.seals import NO_STAMP, stamp_of
+from dandyroll_gateway.ledger.seals import NO_STAMP, sha256, stamp_of
 from dandyroll_gateway.ledger.storage import fingerprints, key_history, store
 from dandyroll_gateway.ledger.storage.archive import Archive, ArchiveContents, ArchiveError, not_mounted
 from dandyroll_gateway.ledger.storage.checkpoint import (
@@ -50,6 +50,9 @@ _ROUNDS_A_SCAN = 30
 
 _HEADS_KEPT = 2 * 3600
 """After this long without a seal, a writer's head leaves the checkpoint. The hours' counts of seals take over."""
+
+_OPENED_ARCHIVE = "dandyroll:archive"
+"""The key in Redis of the digest of the archive's URL, which may itself hold credentials."""
 
 _STATUS_FILE = "maintenance.json"
 _WHOLE_ROUND = ""
@@ -190,7 +193,7 @@ class Maintainer:
                         behind |= work.run(archive_id, thorough=thorough, leased=leased)
                     self._count_findings(snapshot)
             with self.task("opening the archive"):
-                behind |= bool(site.archive and self._open_archive(site.archive, inventory.listing, archive_id))
+                behind |= bool(site.archive and self._open_archive(client, site.archive, inventory.listing))
             self._rounds += 1
         with self.task("committing to the keys"):
             key_history.commit_keys(self.config, self._url)
@@ -249,20 +252,29 @@ class Maintainer:
         used = self._archives_used() - {""}
         return min(listing.ids & used if used else listing.ids, default=None)
 
-    def _open_archive(self, archive: Archive, listing: ArchiveContents, archive_id: str | None) -> bool:
-        """Give a new archive its id, and return whether it was new. A used one without its id is not mounted."""
-        note, used = self.config.state_folder / "archive-url", self._archives_used()
-        was_opened = note.exists() and note.read_text() == archive.url
+    def _open_archive(self, client: Client, archive: Archive, listing: ArchiveContents) -> bool:
+        """Give a new archive its id, and return whether it was new. A known one without its id is not mounted.
+
+        The state folder and Redis both note that the URL was opened, so that either can tell a replica.
+        """
         if listing.error:
             raise ArchiveError(listing.error)
-        if not archive_id:
+        note, digest = self.config.state_folder / "archive-url", sha256(archive.url.encode()).encode()
+        in_state = note.exists() and note.read_text() == archive.url
+        in_redis = store.execute_reads(client, [("GET", _OPENED_ARCHIVE)]) == [digest]
+        if is_new := not self._archive_id(listing):
+            used = self._archives_used()
+            was_opened = in_state or (in_redis and not archive.ids())  # another replica may have just opened it
             if used - {""} or (not listing.files and (used or was_opened)):
                 raise ArchiveError(not_mounted(max(used, default="") or "ID"))
             archive.create_id()
-        if not was_opened:
+        if not in_state:
             note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             note.write_text(archive.url)
-        return not archive_id
+        if not in_redis:
+            with suppress(OutOfMemoryError):
+                client.set(_OPENED_ARCHIVE, digest)
+        return is_new
 
 
 class _TenantRound:
