@@ -313,11 +313,15 @@ class DayCheck:
     def findings(self) -> list[Finding]:
         """Return what differs from the seals, once all was read. Raises MovedError if maintenance is the cause."""
         found = list(self.checker.findings(self._snapshot.lost_by_minute))
-        lacking = {finding.first // 3600 for finding in found if finding.kind == "removed"}
-        for file in self._files:  # a pair is written seals first, so seals alone may be a write cut short
-            if (damage := self._damage.get(file.stem)) and (file.size is not None or lacking.intersection(file.hours)):
+        acknowledged = self._snapshot.acknowledgement_of
+        lacking = {one.first // 3600 for one in found if one.kind == "removed" and not acknowledged(one)}
+        for file in self._files:
+            if damage := self._damage.get(file.stem):
                 times = 3600 * file.hours[0], 3600 * file.hours[-1] + 3599
-                found.append(Finding("file_changed", *times, 1, f"{file.name} {damage}", file.name))
+                finding = Finding("file_changed", *times, 1, f"{file.name} {damage}", file.name)
+                # A pair is written seals first. Unless records are newly lacking, seals alone are a write cut short.
+                if file.size is not None or lacking.intersection(file.hours) or acknowledged(finding):
+                    found.append(finding)
         for number, verified in self.seals.items():
             start = 3600 * number
             found += (Finding("seal_forged", start, start + 3599, 1, sha256(token)) for token in verified.forged)
