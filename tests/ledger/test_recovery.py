@@ -301,6 +301,22 @@ def test_an_acknowledged_loss_stays_in_sight_until_it_expires_and_a_later_change
     assert audited(folder)[1]["tampering"] == []
 
 
+def test_an_acknowledgement_lasts_while_a_late_record_keeps_its_hour_past_retention(folder, client, requests):
+    age = 3 * DAY + time.time() % 3600 - 600
+    deliver(folder, [*requests(1, age=4 * DAY), *(entries := requests(3, age))], per_seal=1)
+    keep_up(folder)
+    client.hset(entries[0].key, entries[0].field, with_status(client.hget(entries[0].key, entries[0].field), "off"))
+    with mock.patch("time.time", return_value=time.time() - 2 * DAY):
+        invoke("ledger", "acknowledge", "--config", folder, "--reason", "A bad disk")
+
+    deliver(folder, [*requests(1, age), *requests(1)])  # from a replica that was down for three days
+    write_tenant(folder, "acme", watermark="off", retention="1d")
+    keep_up(folder)
+    status, report = audited(folder, "--full")
+    assert (status, report["total"]["responses"]) == (0, 5)
+    assert [found["acknowledged"]["reason"] for found in report["tampering"]] == ["A bad disk"]
+
+
 def test_only_a_holder_of_the_signing_key_can_acknowledge_and_must_give_a_reason(folder, client, requests):
     deliver(folder, entries := requests(3))
     client.delete(entries[0].key)

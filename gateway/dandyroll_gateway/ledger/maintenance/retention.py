@@ -45,7 +45,9 @@ def expire(snapshot: Snapshot, horizon: float, now: float, save: Save) -> set[in
     due = [hour for hour in snapshot.hours.values() if last_arrival(hour, now) < horizon]
     filled = [hour for hour in due if not hour.is_empty]
     if filled or any(finding.last < horizon for finding in snapshot.missing_seals()):
+        kept = snapshot.hours.keys() - {hour.number for hour in due}
         expiry = _expiry_after(snapshot.checkpoint.expiry, filled, horizon, now)
+        expiry = replace(expiry, kept_since=min([horizon, *(3600.0 * number for number in kept)]))
         save(snapshot.checkpoint.merge(Checkpoint(snapshot.tenant, expiry=expiry)))
     arrivals = store.read_arrivals(snapshot.client, snapshot.tenant) if due else {}
     for hour in due:

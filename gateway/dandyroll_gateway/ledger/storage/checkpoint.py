@@ -44,6 +44,8 @@ class Expiry(Struct, frozen=True):
     before: float = 0
     """The end of the latest hour that was deleted, or the horizon if that is earlier."""
     days: dict[int, Expired] = {}
+    kept_since: float = 0
+    """The start of the earliest hour that was kept, or the horizon if that is earlier. A late record keeps its hour."""
 
 
 class Acknowledgement(Struct, frozen=True):
@@ -81,7 +83,7 @@ class Checkpoint(Struct, frozen=True):
     def merge(self, other: "Checkpoint") -> "Checkpoint":
         """Return all that either checkpoint knows, less what has expired."""
         older, newer = sorted((other, self), key=lambda one: one.time)
-        expiry = max(self.expiry, other.expiry, key=lambda one: (one.horizon, one.before))
+        expiry = max(self.expiry, other.expiry, key=lambda one: (one.horizon, one.before, one.kept_since))
         seals = self.seals | other.seals
         for day in self.seals.keys() & other.seals.keys():
             if self.seals[day] != other.seals[day]:
@@ -92,7 +94,7 @@ class Checkpoint(Struct, frozen=True):
         acknowledgements = {
             (one.time, one.by): one
             for one in (*self.acknowledgements, *other.acknowledgements)
-            if any(max(finding.last, one.time) >= expiry.horizon for finding in one.findings)
+            if any(max(finding.last, one.time) >= expiry.kept_since for finding in one.findings)
         }
         return Checkpoint(
             self.tenant,
