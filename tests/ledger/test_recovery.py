@@ -106,6 +106,25 @@ def test_a_failover_that_undoes_a_witnessed_checkpoint_hides_nothing(folder, cli
     assert outcome(folder) == (0, 0) and not in_redis(client)
 
 
+@pytest.mark.parametrize("own_records", [0, 2])
+def test_a_failover_to_the_stamps_of_a_copied_spool_is_no_alarm(folder, client, requests, own_records):
+    settings, entries = load_config(folder).settings, requests(3 + own_records, step=0.001)
+    original = Spool(folder / "state")
+    original.append(entries[:3])
+    Shipper(original, folder, settings).step(client, time.time())
+    copy = Spool(shutil.copytree(folder / "state", folder / "copy"))
+    if own_records:
+        copy.append(entries[3:])
+    Shipper(copy, folder, settings).step(client, time.time())
+    lagging = dump(client)  # every record bears the copy's stamp
+    for spool in (original, copy):
+        ship(spool, folder, client)
+    roll_back(client, lagging)
+    for spool in (copy, original):
+        ship(spool, folder, client)
+    assert outcome(folder, "--full") == (0, len(entries))
+
+
 @pytest.mark.parametrize("archive", [None, "archive"])
 def test_a_quiet_tenant_keeps_its_records_when_a_leaked_key_is_distrusted(folder, client, requests, archive, tmp_path):
     deliver(configure(folder, archive=archive), requests(30, age=2 * DAY, step=300))

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -219,13 +219,25 @@ def _look_for(client: Client, batches: list[SpooledBatch]) -> tuple[list[Spooled
     samples = [(batch, entry) for batch in batches for entry in {one.key: one for one in batch.entries}.values()]
     values = store.execute_reads(client, (("HGET", entry.key, entry.field) for _, entry in samples))
     missing, sealed_elsewhere = set[SpooledBatch](), set[SpooledBatch]()
+    is_sealed = cache(partial(_is_sealed, client))
     for (batch, entry), value in zip(samples, values, strict=True):
         if value is None:
             missing.add(batch)
         elif not entry.lost and stamp_of(value) != (batch.stamps or {}).get(entry.tenant, NO_STAMP):
-            command = "HEXISTS", store.seals_key(entry.tenant, minute_of(entry.field) // 60), stamp_of(value)
-            (sealed_elsewhere if any(store.execute_reads(client, [command])) else missing).add(batch)
+            # A rollback can put a copy's stamp back on records that we sealed, and that the copy's seal left out.
+            is_ours = bool(batch.stamps) and not batch.unsealed
+            is_theirs = is_sealed(entry.tenant, minute_of(entry.field), stamp_of(value), counted=is_ours)
+            (sealed_elsewhere if is_theirs else missing).add(batch)
     return [batch for batch in batches if batch in missing], list(sealed_elsewhere - missing)
+
+
+def _is_sealed(client: Client, tenant: str, minute: int, stamp: bytes, *, counted: bool) -> bool:
+    """Return whether Redis has the stamp's seal and, if `counted`, no more of the minute's records than it names."""
+    [token] = store.execute_reads(client, [("HGET", store.seals_key(tenant, minute // 60), stamp)])
+    if not (token and counted and (seal := signing.parse(token, Seal))):
+        return bool(token)
+    stamps = (stamp_of(value) for (_, values), _ in store.read_records(client, tenant, [minute]) for value in values)
+    return sum(one == stamp for one in stamps) <= sum(part.records for part in seal.parts if part.minute == minute)
 
 
 def _missing_seals(client: Client, seals: list[SpooledSeal]) -> list[SpooledSeal]:
