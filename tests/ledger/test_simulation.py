@@ -5,7 +5,7 @@ import pytest
 from dandyroll_harness.processes import redis_server
 from dandyroll_harness.simulation import simulate
 
-ONCE_FAILED = 1014, 1116, 1157, 60068, 70034, 72391, 73181, 73280, 73354, 73788, 74098, 76095
+ONCE_FAILED = 1014, 1116, 1157, 60068, 70034, 72391, 73181, 73280, 73354, 73788, 74098, 76095, 77115
 
 
 @pytest.fixture(scope="module")
