@@ -153,7 +153,7 @@ def listed(served, query):
 def test_pages_give_each_of_the_tenants_records_once_and_in_order(served):
     first = served.redis.hgetall(served.redis.keys("dandyroll:r:acme:*")[0]).popitem()
     siblings = [store.Entry("acme", first[0][:-2] + choice.to_bytes(2), first[1], RETENTION) for choice in range(1, 60)]
-    store.write(served.redis, siblings)
+    store.write(served.redis, siblings, time.time())  # or the hour may look as it did when it was summarised
     lines = invoke("audit", "--config", served.folder, "--tenant", "acme", "--records").stdout.splitlines()
     expected = sorted(map(json.loads, lines), key=lambda record: (record["id"], record["choice"]))
     assert listed(served, "limit=37&order=asc") == expected
