@@ -404,7 +404,7 @@ class World:
         records, tokens = self.stored_records(), self.stored_seals()
         living = {seal.stamp.packed() for seal in self.seals.values() if seal.time >= horizon}
         sealed = {field for field, stamps in self.delivered.items() if stamps & living}
-        # A record can outlive the horizon, and so miss the seal of any writer that delivered it.
+        # While a record is stored, also past the horizon, the seal of every stamp that it has borne must be too.
         living.update(*(self.delivered.get(field, set()) | {stamp_of(value)} for field, value, _ in records if value))
         return {
             *(token for token, seal in self.seals.items() if seal.stamp.packed() in living and token not in tokens),
